@@ -1,0 +1,92 @@
+//! How a model is loaded.
+
+use std::str::FromStr;
+use std::sync::Arc;
+
+use crate::checkpoint::DownloadObserver;
+use crate::error::{Error, Result, fail};
+
+/// How weights are held in memory. They are converted as they load.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
+pub enum Weights {
+    /// As stored, which loses nothing
+    #[default]
+    Auto,
+    /// 32-bit floats
+    F32,
+    /// 16-bit floats
+    F16,
+    /// 16-bit floats with the range of f32 and less precision
+    Bf16,
+}
+
+/// Where the model runs.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// The fastest that this build and machine have.
+    #[default]
+    Auto,
+    /// The CPU.
+    Cpu,
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name.to_ascii_lowercase().split(':').collect::<Vec<_>>()[..] {
+            ["auto"] => Ok(Self::Auto),
+            ["cpu"] => Ok(Self::Cpu),
+            ["cuda", ..] | ["metal" | "candle-cpu"] => {
+                fail!(Device, "this release runs only on the CPU; use auto or cpu")
+            }
+            _ => fail!(Device, "there is no such device; use auto or cpu"),
+        }
+    }
+}
+
+/// Options for [`Model::load_with`](crate::Model::load_with).
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct LoadOptions {
+    pub(super) weights: Weights,
+    pub(super) device: Device,
+    pub(super) threads: Option<usize>,
+    pub(super) offline: bool,
+    pub(super) cache_bytes: Option<usize>,
+    pub(super) on_download: Option<DownloadObserver>,
+}
+
+impl LoadOptions {
+    /// How weights are held in memory. The default is as stored.
+    pub fn weights(self, weights: Weights) -> Self {
+        Self { weights, ..self }
+    }
+
+    /// Where the model runs.
+    pub fn device(self, device: Device) -> Self {
+        Self { device, ..self }
+    }
+
+    /// The default is the cores that this process may use.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// Use only cached files, as `HF_HUB_OFFLINE` also says.
+    pub fn offline(self, offline: bool) -> Self {
+        Self { offline, ..self }
+    }
+
+    /// The most bytes that one request's KV cache may grow to. The default is a quarter of the machine's memory.
+    pub fn cache_size(self, bytes: usize) -> Self {
+        Self { cache_bytes: Some(bytes), ..self }
+    }
+
+    /// Called during a download with the file's name, the bytes that have arrived, and its size.
+    pub fn on_download(self, observer: impl Fn(&str, u64, u64) + Send + Sync + 'static) -> Self {
+        Self { on_download: Some(Arc::new(observer)), ..self }
+    }
+}

@@ -1,0 +1,140 @@
+//! A loaded model with all its parts in view, for the commands and the tests.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::record::Provenance;
+use super::{LoadOptions, Weights};
+use crate::backend::cpu::CpuBackend;
+use crate::checkpoint::config::{GenerationConfig, OneOrMany, read_json, read_optional_json};
+use crate::checkpoint::tensors::{Stored, Tensors};
+use crate::checkpoint::{Checkpoint, HubAccess};
+use crate::decode::{Language, Plan, Settings};
+use crate::encoding::MIB;
+use crate::engine::{Engine, EngineOptions};
+use crate::error::{Result, fail, fault};
+use crate::kernels::Cpu;
+use crate::kernels::formats::Width;
+use crate::kernels::pool::available_threads;
+use crate::kernels::simd::Isa;
+use crate::model::{Architecture, Network, Shape};
+use crate::text::Tokenizer;
+
+pub const PROMPT_LIMIT_MIB: usize = 4;
+
+pub struct Runtime {
+    pub checkpoint: Checkpoint,
+    pub tokenizer: Tokenizer,
+    pub language: Arc<Language>,
+    pub network: Arc<dyn Network>,
+    pub cpu: Arc<Cpu>,
+    pub width: Width,
+    pub cache_bytes: usize,
+    /// Without any download.
+    pub load_time: Duration,
+}
+
+/// Finds a model's files, downloading them as `access` allows, unless its configuration is one that we cannot run.
+pub fn open_checkpoint(name: &str, options: &LoadOptions, access: HubAccess) -> Result<Checkpoint> {
+    let access = if options.offline { HubAccess::Never } else { access };
+    Checkpoint::open(name, access, options.on_download.clone(), &vet)
+}
+
+pub fn vet(config: &Path) -> Result<()> {
+    Architecture::read(config).map(drop)
+}
+
+pub fn width_for(weights: Weights, tensors: &Tensors) -> Width {
+    match (weights, tensors.matrix_format()) {
+        (Weights::F32, _) | (Weights::Auto, Stored::F32) => Width::F32,
+        (Weights::F16, _) | (Weights::Auto, Stored::F16) => Width::F16,
+        (Weights::Bf16, _) | (Weights::Auto, Stored::Bf16) => Width::Bf16,
+    }
+}
+
+impl Runtime {
+    pub fn load(name: &str, options: &LoadOptions) -> Result<Self> {
+        Self::load_on(name, options, Isa::from_environment()?)
+    }
+
+    pub fn load_on(name: &str, options: &LoadOptions, isa: Isa) -> Result<Self> {
+        let cpu = Arc::new(Cpu::new(isa, options.threads.unwrap_or_else(available_threads))?);
+        let checkpoint = open_checkpoint(name, options, HubAccess::IfNotCached)?;
+        let started = Instant::now();
+        let architecture = Architecture::read(&checkpoint.files.config)?;
+        let tensors = Tensors::open(&checkpoint)?;
+        let width = width_for(options.weights, &tensors);
+
+        let (network, text) = std::thread::scope(|scope| {
+            let text = scope.spawn(|| load_text(&checkpoint, architecture.shape(), isa));
+            let network = architecture.load(CpuBackend::new(Arc::clone(&cpu), width), &tensors);
+            (network, text.join().unwrap_or_else(|_| Err(fault!(Model, "the tokenizer of {name} is damaged"))))
+        });
+        let (network, (tokenizer, language)) = (network?, text?);
+        let cache_bytes = options.cache_bytes.unwrap_or_else(|| machine_memory() / 4);
+        let load_time = started.elapsed();
+        Ok(Self { checkpoint, tokenizer, language: Arc::new(language), network, cpu, width, cache_bytes, load_time })
+    }
+
+    pub fn provenance(&self) -> Result<Provenance> {
+        let (model, checkpoint) = (self.checkpoint.name.clone(), self.checkpoint.identity()?.to_owned());
+        Ok(Provenance { model, checkpoint, weights: self.width.name(), device: "cpu" })
+    }
+
+    pub fn encode(&self, prompt: &str) -> Result<Vec<u32>> {
+        if prompt.len() > PROMPT_LIMIT_MIB * MIB {
+            fail!(Input, "the prompt is larger than the limit of {PROMPT_LIMIT_MIB} MiB");
+        }
+        self.tokenizer.encode(prompt)
+    }
+
+    /// `given` is the user's layers of settings, highest precedence first.
+    pub fn plan(&self, prompt: &str, given: &[&Settings]) -> Result<Arc<Plan>> {
+        Plan::new(&self.language, self.encode(prompt)?, given)
+    }
+
+    pub fn engine_options(&self) -> EngineOptions {
+        EngineOptions { cache_bytes: self.cache_bytes, ..EngineOptions::default() }
+    }
+
+    pub fn engine(&self) -> Engine {
+        Engine::new(&self.network, &self.cpu, self.engine_options())
+    }
+}
+
+fn load_text(checkpoint: &Checkpoint, shape: Shape, isa: Isa) -> Result<(Tokenizer, Language)> {
+    let tokenizer = Tokenizer::load(&checkpoint.files)?;
+    let generation: GenerationConfig = read_optional_json(checkpoint.files.generation_config.as_deref())?;
+    let config: GenerationConfig = read_json(&checkpoint.files.config)?;
+    let defaults = Settings::from_model(&generation);
+    if let (Err(why), Some(file)) = (defaults.check(), &checkpoint.files.generation_config) {
+        fail!(Model, "{}: {}", file.display(), why.to_string().replace('`', ""));
+    }
+
+    let exists = |token: i64| u32::try_from(token).ok().filter(|&token| (token as usize) < shape.vocabulary);
+    let starts = [generation.bos_token_id, config.bos_token_id, tokenizer.start_token.map(i64::from)];
+    let ends = [generation.eos_token_id, config.eos_token_id].into_iter().flatten().flat_map(OneOrMany::into_vec);
+    let mut end_tokens: Vec<_> = ends.chain(tokenizer.end_token.map(i64::from)).filter_map(exists).collect();
+    end_tokens.sort_unstable();
+    end_tokens.dedup();
+    let language = Language {
+        vocabulary: tokenizer.vocabulary(shape.vocabulary),
+        context: shape.context,
+        start_token: starts.into_iter().flatten().find_map(exists),
+        end_tokens,
+        defaults,
+        isa,
+    };
+    Ok((tokenizer, language))
+}
+
+/// The machine's memory, or its container's limit.
+pub fn machine_memory() -> usize {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    match system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) {
+        0 => usize::MAX,
+        bytes => bytes as usize,
+    }
+}

@@ -1,0 +1,76 @@
+//! The operations that a transformer is written in. Activations are always `[tokens, width]`.
+
+pub mod cpu;
+
+use crate::checkpoint::tensors::Tensor;
+use crate::error::Result;
+pub use crate::kernels::math::Activation;
+use crate::step::Step;
+
+/// `[rows, vocabulary]`, in the host's memory.
+pub type Logits = Box<dyn AsRef<[f32]> + Send + Sync>;
+
+/// Which axis of a stored matrix comes first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Layout {
+    InputsFirst,
+    OutputsFirst,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct AttentionShape {
+    pub layers: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+}
+
+impl AttentionShape {
+    pub fn cache_bytes_per_token(&self) -> usize {
+        self.layers * self.kv_heads * self.head_size * 2 * size_of::<f32>()
+    }
+}
+
+/// One layer's attention within a step.
+#[derive(Clone, Copy)]
+pub struct Attention<'a> {
+    pub step: &'a Step,
+    pub layer: usize,
+    pub scale: f32,
+    /// The rows whose results are wanted, ascending.
+    pub rows: &'a [usize],
+}
+
+pub trait Backend: Send + Sync + 'static {
+    /// Activations.
+    type Rows;
+    /// One vector for each id. It also serves as the output head.
+    type Table: Send + Sync;
+    type Linear: Send + Sync;
+    type Norm: Send + Sync;
+    type Cache: Send;
+
+    /// Token vectors, at the model's weight width.
+    fn load_table(&self, vectors: Tensor) -> Result<Self::Table>;
+    /// Vectors that are kept exactly.
+    fn load_exact_table(&self, vectors: Tensor) -> Result<Self::Table>;
+    fn load_linear(&self, weights: Tensor, layout: Layout, bias: Option<Tensor>) -> Result<Self::Linear>;
+    fn load_layer_norm(&self, gain: Tensor, bias: Tensor, epsilon: f32) -> Result<Self::Norm>;
+    /// The size of everything loaded.
+    fn weight_bytes(&self) -> usize;
+
+    fn new_cache(&self, shape: AttentionShape) -> Self::Cache;
+    /// Allocates the step's new blocks and makes its copies.
+    fn prepare_cache(&self, cache: &mut Self::Cache, step: &Step) -> Result<()>;
+
+    /// Each row is the sum of one vector from each table.
+    fn embed(&self, lookups: &[(&Self::Table, &[u32])]) -> Result<Self::Rows>;
+    fn norm(&self, norm: &Self::Norm, x: &Self::Rows) -> Result<Self::Rows>;
+    fn project(&self, linear: &Self::Linear, x: &Self::Rows, activation: Activation) -> Result<Self::Rows>;
+    /// `residual += linear(x)`.
+    fn project_onto(&self, linear: &Self::Linear, x: &Self::Rows, residual: &mut Self::Rows) -> Result<()>;
+    /// Stores every row's keys and values, and then attends. A row of `qkv` is its queries, keys and values.
+    fn attend(&self, cache: &mut Self::Cache, attention: Attention, qkv: &Self::Rows) -> Result<Self::Rows>;
+    fn select(&self, x: &Self::Rows, rows: &[usize]) -> Result<Self::Rows>;
+    fn logits(&self, head: &Self::Table, x: &Self::Rows) -> Result<Logits>;
+}

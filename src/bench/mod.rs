@@ -1,0 +1,195 @@
+//! Times prefill and decode through the real engine.
+
+mod machine;
+mod statistics;
+
+use std::sync::Arc;
+
+pub use machine::{Machine, peak_memory_mb, reset_peak_memory};
+use rand::rngs::ChaCha8Rng;
+use rand::{RngExt, SeedableRng};
+use serde::{Deserialize, Serialize};
+pub use statistics::Percentiles;
+use statistics::{median, spread};
+
+use crate::api::runtime::Runtime;
+use crate::decode::{Language, Plan, Plugins, Settings};
+use crate::encoding::byte_size;
+use crate::engine::{Engine, EngineOptions, Event};
+use crate::error::{Result, fail};
+use crate::kv::{BLOCK_TOKENS, blocks_for};
+
+/// One workload.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Case {
+    pub prompt_tokens: usize,
+    pub decode_steps: usize,
+    pub batch: usize,
+    pub beams: usize,
+    pub kv_cache: bool,
+}
+
+/// The figures of one case over its repeats. Those of decoding are 0 if there was no step.
+#[derive(Debug, Clone, Serialize)]
+pub struct Measurement {
+    pub repeats: usize,
+    pub prefill_tokens_per_s: f64,
+    pub decode_tokens_per_s: f64,
+    /// Half the range of the repeats, over their median.
+    pub prefill_spread: f64,
+    pub decode_spread: f64,
+    pub ttft_ms: Percentiles,
+    pub inter_token_ms: Percentiles,
+    /// For one step, all sequences together.
+    pub sampling_ms: f64,
+    /// Of a decoding step's time.
+    pub sampling_share: f64,
+}
+
+/// One line of output.
+#[derive(Debug, Clone, Serialize)]
+pub struct Outcome {
+    pub model: String,
+    pub weights: &'static str,
+    pub device: &'static str,
+    pub threads: usize,
+    #[serde(flatten)]
+    pub case: Case,
+    pub settings: Settings,
+    #[serde(flatten)]
+    pub measurement: Measurement,
+    pub load_ms: f64,
+    pub peak_memory_mb: Option<f64>,
+    pub machine: Machine,
+}
+
+/// The times of one run, in milliseconds.
+#[derive(Default)]
+struct Run {
+    prefill: f64,
+    first_tokens: Vec<f64>,
+    steps: Vec<f64>,
+    sampling: f64,
+}
+
+impl Case {
+    pub fn run(&self, runtime: &Runtime, settings: &Settings, repeats: usize) -> Result<Outcome> {
+        let plans = self.plans(&runtime.language, settings)?;
+        let engine = |options| Engine::new(&runtime.network, &runtime.cpu, options);
+        self.refuse_if_too_large(runtime)?;
+        Ok(Outcome {
+            model: runtime.checkpoint.name.clone(),
+            weights: runtime.width.name(),
+            device: "cpu",
+            threads: runtime.cpu.pool.threads(),
+            case: *self,
+            settings: plans[0].settings.clone(),
+            measurement: self.measure(engine, runtime.engine_options(), &plans, repeats)?,
+            load_ms: runtime.load_time.as_secs_f64() * 1e3,
+            peak_memory_mb: peak_memory_mb(),
+            machine: Machine::detect(runtime.cpu.isa),
+        })
+    }
+
+    /// Sequences that had to wait for room would not be the batch that was asked for.
+    fn refuse_if_too_large(&self, runtime: &Runtime) -> Result<()> {
+        let blocks = self.batch * self.beams * (blocks_for(self.prompt_tokens + self.decode_steps) + 1);
+        let need = blocks * BLOCK_TOKENS * runtime.network.shape().attention.cache_bytes_per_token();
+        if need > runtime.cache_bytes {
+            let [need, budget] = [need, runtime.cache_bytes].map(|bytes| byte_size(bytes as u64));
+            fail!(Memory, "this case needs {need} of KV cache, but the budget is {budget}; raise `cache_size`");
+        }
+        Ok(())
+    }
+
+    /// Seeded random prompts. Decoding is greedy unless `settings` has a sampling or penalty option.
+    pub fn plans(&self, language: &Arc<Language>, settings: &Settings) -> Result<Vec<Arc<Plan>>> {
+        let &Self { prompt_tokens, decode_steps, .. } = self;
+        if prompt_tokens + decode_steps > language.context {
+            fail!(
+                Settings,
+                "{prompt_tokens} prompt tokens and {decode_steps} steps do not fit the context of {}; \
+                 lower `prompt_tokens` or `decode_steps`",
+                language.context
+            );
+        }
+        let Settings { temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty, .. } =
+            *settings;
+        let shaping = [temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty];
+        let mut settings = Settings { max_tokens: Some(decode_steps + 1), ignore_eos: Some(true), ..settings.clone() };
+        if shaping.iter().all(Option::is_none) && settings.top_k.is_none() {
+            (settings.temperature, settings.repetition_penalty) = (Some(0.0), Some(1.0));
+        }
+        settings.seed.get_or_insert(0);
+        settings.beams = Some(self.beams);
+        let mut random = ChaCha8Rng::seed_from_u64(0);
+        let mut prompt =
+            || (0..prompt_tokens).map(|_| random.random_range(0..language.vocabulary.size() as u32)).collect();
+        (0..self.batch).map(|_| Plan::new(language, prompt(), &[&settings])).collect()
+    }
+
+    /// One run to warm up, and then `repeats` that count.
+    pub fn measure(
+        &self,
+        engine: impl FnOnce(EngineOptions) -> Engine,
+        options: EngineOptions,
+        plans: &[Arc<Plan>],
+        repeats: usize,
+    ) -> Result<Measurement> {
+        let (clock, sequences) = (Arc::clone(&options.clock), self.batch * self.beams);
+        let mut engine = engine(EngineOptions {
+            prefix_cache: false,
+            keep_cache: self.kv_cache,
+            prefill_first: true,
+            step_tokens: if self.kv_cache { options.step_tokens.max(sequences) } else { usize::MAX },
+            step_logits: options.step_logits.max(sequences),
+            ..options
+        });
+        let now = || clock().as_nanos() as f64 / 1e6;
+        let runs = (0..=repeats).map(|_| self.time(&mut engine, plans, &now)).collect::<Result<Vec<_>>>()?;
+        let runs = &runs[1..];
+
+        let each = |figure: &dyn Fn(&Run) -> f64| runs.iter().map(figure).collect::<Vec<_>>();
+        let ratio = |a: f64, b: f64| if b > 0.0 { a / b } else { 0.0 };
+        let prefill = each(&|run| ratio((self.batch * self.prompt_tokens) as f64 * 1e3, run.prefill));
+        let decode = each(&|run| ratio((self.batch * self.decode_steps) as f64 * 1e3, run.steps.iter().sum()));
+        Ok(Measurement {
+            repeats,
+            prefill_tokens_per_s: median(&prefill),
+            decode_tokens_per_s: median(&decode),
+            prefill_spread: spread(&prefill),
+            decode_spread: spread(&decode),
+            ttft_ms: Percentiles::of(runs.iter().flat_map(|run| &run.first_tokens)),
+            inter_token_ms: Percentiles::of(runs.iter().flat_map(|run| &run.steps)),
+            sampling_ms: median(&each(&|run| ratio(run.sampling, self.decode_steps as f64))),
+            sampling_share: median(&each(&|run| ratio(run.sampling, run.steps.iter().sum()))),
+        })
+    }
+
+    fn time(&self, engine: &mut Engine, plans: &[Arc<Plan>], now: &dyn Fn() -> f64) -> Result<Run> {
+        let (mut run, started) = (Run::default(), now());
+        for plan in plans {
+            engine.submit(plan.strategy(Plugins::default())?)?;
+        }
+        let mut step = |engine: &mut Engine| -> Result<()> {
+            for event in engine.step()? {
+                if let Event::Finished(_, outcome) = event {
+                    run.first_tokens.push(outcome?.1.prefill_ms);
+                }
+            }
+            Ok(())
+        };
+        while engine.is_prefilling() {
+            step(engine)?;
+        }
+        let (mut last, sampling_before) = (now(), engine.sampling_time());
+        run.prefill = last - started;
+        while engine.requests() > 0 {
+            step(engine)?;
+            let previous = std::mem::replace(&mut last, now());
+            run.steps.push(last - previous);
+        }
+        run.sampling = (engine.sampling_time() - sampling_before).as_secs_f64() * 1e3;
+        Ok(run)
+    }
+}

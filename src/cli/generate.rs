@@ -1,0 +1,174 @@
+//! `nextok generate`.
+
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+
+use clap::{ArgGroup, Args};
+use nextok::internal::api::record::Record;
+use nextok::internal::api::runtime::{PROMPT_LIMIT_MIB, Runtime};
+use nextok::internal::decode::Plugins;
+use nextok::internal::encoding::{open_input, read_text};
+use nextok::{Choice, Completion, FinishReason, Stream, Timings};
+use serde::Serialize;
+
+use super::exit::{Outcome, Stop};
+use super::interrupt;
+use super::options::{Decoding, ModelOptions};
+use super::terminal::{self, BOLD, DIM};
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true, group(ArgGroup::new("prompt_source").args(["text", "prompt", "file"])))]
+pub struct Arguments {
+    /// The text to continue; without one, standard input is read
+    #[arg(value_name = "PROMPT")]
+    text: Option<String>,
+
+    /// The same, for a prompt that starts with a dash
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+
+    /// Read the prompt from a file
+    #[arg(short, long)]
+    file: Option<PathBuf>,
+
+    /// Print the result as one line of JSON
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    model: ModelOptions,
+
+    #[command(flatten)]
+    decoding: Decoding,
+}
+
+impl Arguments {
+    fn prompt(&self) -> Outcome<String> {
+        if let Some(exact) = self.text.as_ref().or(self.prompt.as_ref()) {
+            return Ok(exact.clone());
+        }
+        if self.file.is_none() && std::io::stdin().is_terminal() {
+            return Err(Stop::usage("there is no prompt; give one in quotes, with -f FILE, or on standard input"));
+        }
+        let (bytes, name) = open_input(self.file.as_deref().unwrap_or(Path::new("-")))?;
+        let text = read_text(bytes, name, PROMPT_LIMIT_MIB)?.replace("\r\n", "\n");
+        Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
+    }
+}
+
+pub fn run(arguments: Arguments) -> Outcome {
+    let (settings, json, quiet) = (arguments.decoding.settings()?, arguments.json, arguments.model.quiet());
+    let samples = settings.samples.unwrap_or(1);
+    if !json && samples > 1 && !terminal::is_interactive() {
+        return Err(Stop::usage("several samples cannot be told apart in a pipe; add --json"));
+    }
+    if !json && settings.logprobs.is_some() {
+        return Err(Stop::usage("--logprobs are reported only as JSON; add --json"));
+    }
+    let prompt = arguments.prompt()?;
+    let runtime = arguments.model.load()?;
+    let plan = runtime.plan(&prompt, &[&settings])?;
+    let mut stream = Stream::of_plan(runtime.engine(), plan.clone(), Plugins::default())?;
+    let mut shown_prompt = prompt.clone();
+    if plan.truncated_tokens > 0 {
+        terminal::note(&format!("dropped the first {} tokens of the prompt to fit the context", plan.truncated_tokens));
+        shown_prompt = runtime.language.vocabulary.text(&plan.prompt);
+    }
+    if json {
+        return print_record(&runtime, &prompt, &stream.finish()?);
+    }
+
+    // A single output streams. Several are gathered, and listed when they end.
+    let listed = terminal::is_interactive() && (samples > 1 || plan.settings.beams.is_some());
+    let mut texts = vec![String::new(); samples];
+    if terminal::is_interactive() && !listed {
+        terminal::print_styled(DIM, &shown_prompt)?;
+    }
+    interrupt::defer();
+    while !interrupt::pressed()
+        && let Some(pieces) = stream.poll()
+    {
+        for piece in pieces {
+            if !listed {
+                terminal::print(&piece.text)?;
+            }
+            texts[piece.choice] += &piece.text;
+        }
+    }
+    if !listed {
+        terminal::print("\n")?;
+    }
+
+    let (choices, timings, outcome) = if interrupt::pressed() {
+        (Vec::new(), stream.cancel(), Err(Stop::Interrupted))
+    } else {
+        let Completion { choices, timings, .. } = stream.finish()?;
+        (choices, timings, Ok(()))
+    };
+    if listed {
+        list(&shown_prompt, &texts, &choices)?;
+    }
+    if !quiet {
+        terminal::note(&statistics(&timings, &choices, plan.seed));
+    }
+    outcome
+}
+
+fn print_record(runtime: &Runtime, prompt: &str, completion: &Completion) -> Outcome {
+    #[derive(Serialize)]
+    struct Timed<'a> {
+        #[serde(flatten)]
+        record: Record<'a>,
+        timings: WithLoad,
+    }
+    #[derive(Serialize)]
+    struct WithLoad {
+        load_ms: f64,
+        #[serde(flatten)]
+        request: Timings,
+    }
+    let id = serde_json::value::to_raw_value(&1).expect("a number is JSON");
+    let record = Record { id: &id, provenance: &runtime.provenance()?, prompt, completion };
+    let timings = WithLoad { load_ms: runtime.load_time.as_secs_f64() * 1e3, request: completion.timings };
+    terminal::print_json(&Timed { record, timings })
+}
+
+/// After Ctrl-C there are texts but no choices.
+fn list(prompt: &str, texts: &[String], choices: &[Choice]) -> Outcome {
+    for (index, text) in texts.iter().enumerate() {
+        let (number, choice) = (index + 1, choices.get(index));
+        let heading = match choice.map(|choice| (choice.score, ending(choice))) {
+            Some((Some(score), ending)) => format!("beam {number}, score {score:.4} ({ending})\n"),
+            Some((None, ending)) => format!("sample {number} ({ending})\n"),
+            None if text.is_empty() => continue,
+            None => format!("sample {number}\n"),
+        };
+        terminal::print_styled(BOLD, &heading)?;
+        terminal::print_styled(DIM, prompt)?;
+        terminal::print(&format!("{text}\n\n"))?;
+    }
+    Ok(())
+}
+
+fn ending(choice: &Choice) -> &'static str {
+    match choice.finish_reason {
+        FinishReason::Eos => "end token",
+        FinishReason::Stop => "stop text",
+        FinishReason::Context => "context full",
+        _ => "length limit",
+    }
+}
+
+fn statistics(timings: &Timings, choices: &[Choice], seed: u64) -> String {
+    let phase = |name: &str, count: usize, rate: f64| match count {
+        0 => format!("no {name}"),
+        _ => format!("{name} {count} at {rate:.1} tokens/s"),
+    };
+    let prefill = phase("prefill", timings.prefill_tokens, timings.prefill_tokens_per_s);
+    let decode = phase("decode", timings.decode_steps, timings.decode_tokens_per_s);
+    let mut endings: Vec<_> = choices.iter().map(ending).collect();
+    endings.sort_unstable();
+    endings.dedup();
+    let ending = if endings.is_empty() { "interrupted".to_owned() } else { endings.join(", ") };
+    format!("{prefill} | {decode} | {ending} | seed {seed}")
+}

@@ -1,0 +1,54 @@
+//! Arguments and the terminal. The work itself is the library's.
+
+mod bench;
+mod exit;
+mod generate;
+mod interrupt;
+mod models;
+mod options;
+mod table;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use exit::Outcome;
+
+/// Fast, repeatable text generation with small transformers, on your own machine.
+#[derive(Parser)]
+#[command(version, after_help = "Try:  nextok generate \"The lighthouse keeper found\"")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Stream a continuation of a prompt
+    Generate(generate::Arguments),
+    /// Measure prefill and decode
+    Bench(bench::Arguments),
+    /// List presets and cached models, or download one ahead of time
+    #[command(subcommand)]
+    Models(models::Command),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+pub fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    interrupt::install();
+    exit::report(match command {
+        Command::Generate(arguments) => generate::run(arguments),
+        Command::Bench(arguments) => bench::run(arguments),
+        Command::Models(command) => models::run(command),
+        Command::Completions { shell } => completions(shell),
+    })
+}
+
+fn completions(shell: clap_complete::Shell) -> Outcome {
+    // The generator panics if a write fails, so it writes to memory.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "nextok", &mut script);
+    terminal::print(&String::from_utf8_lossy(&script))
+}

@@ -1,0 +1,133 @@
+//! The options that several commands share.
+
+use clap::Args;
+use nextok::internal::api::runtime::Runtime;
+use nextok::{Device, LoadOptions, Settings, Weights};
+
+use super::exit::Outcome;
+use super::terminal;
+
+/// Which model, and how to get it.
+#[derive(Args)]
+#[command(about = None, next_help_heading = "Model")]
+pub struct Source {
+    /// A folder, a preset from 'nextok models list', or a hub id: owner/name[@revision]
+    #[arg(short, long, env = "NEXTOK_MODEL", default_value = "gpt2")]
+    pub model: String,
+
+    /// Use only cached files (also HF_HUB_OFFLINE)
+    #[arg(long)]
+    offline: bool,
+
+    /// No progress or statistics
+    #[arg(short, long)]
+    pub quiet: bool,
+}
+
+impl Source {
+    pub fn load_options(&self) -> LoadOptions {
+        const WORTH_A_BAR: u64 = 4 << 20;
+        let (quiet, shown) = (self.quiet, std::sync::Mutex::new(None));
+        LoadOptions::default().offline(self.offline).on_download(move |file, received, size| {
+            let Ok(mut shown) = shown.lock() else { return };
+            if quiet || size < WORTH_A_BAR || received >= size {
+                *shown = None;
+                return;
+            }
+            let bar = shown.get_or_insert_with(|| {
+                let bar = terminal::progress_bar(
+                    "{msg} [{wide_bar}] {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left",
+                    quiet,
+                );
+                if bar.is_hidden() {
+                    terminal::note(&format!("downloading {file} ({})", indicatif::HumanBytes(size)));
+                }
+                bar.with_message(format!("downloading {file}"))
+            });
+            bar.set_length(size);
+            bar.set_position(received);
+        })
+    }
+}
+
+/// Where the model runs.
+#[derive(Args)]
+#[command(about = None, next_help_heading = "Model")]
+pub struct Placement {
+    #[command(flatten)]
+    pub source: Source,
+
+    /// Where to run: auto or cpu
+    #[arg(long, default_value = "auto")]
+    device: Device,
+
+    /// The KV cache's budget, such as 512MiB or 2GB (default: a quarter of the machine's memory)
+    #[arg(long, value_name = "SIZE", value_parser = byte_count)]
+    cache_size: Option<usize>,
+}
+
+fn byte_count(size: &str) -> Result<usize, &'static str> {
+    let bytes = size.parse::<bytesize::ByteSize>().map_err(|_| "expected a size such as 512MiB or 2GB")?;
+    Ok(bytes.as_u64().try_into().unwrap_or(usize::MAX))
+}
+
+impl Placement {
+    pub fn load(&self, weights: Weights, threads: Option<usize>) -> Outcome<Runtime> {
+        let mut options = self.source.load_options().device(self.device).weights(weights);
+        if let Some(threads) = threads {
+            options = options.threads(threads);
+        }
+        if let Some(bytes) = self.cache_size {
+            options = options.cache_size(bytes);
+        }
+        Ok(Runtime::load(&self.source.model, &options)?)
+    }
+}
+
+#[derive(Args)]
+#[command(about = None, next_help_heading = "Model")]
+pub struct ModelOptions {
+    #[command(flatten)]
+    pub placement: Placement,
+
+    /// How weights are held in memory; they are converted as they load
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    pub weights: Weights,
+
+    /// Threads to compute on (default: the cores this process may use)
+    #[arg(short, long, value_name = "N")]
+    pub threads: Option<usize>,
+}
+
+impl ModelOptions {
+    pub fn load(&self) -> Outcome<Runtime> {
+        self.placement.load(self.weights, self.threads)
+    }
+
+    pub fn quiet(&self) -> bool {
+        self.placement.source.quiet
+    }
+}
+
+#[derive(Args)]
+#[command(about = None, next_help_heading = "Decoding")]
+pub struct Decoding {
+    /// Always take the best token: the same as --temperature 0
+    #[arg(long, conflicts_with = "temperature")]
+    greedy: bool,
+
+    #[command(flatten)]
+    settings: Settings,
+}
+
+impl Decoding {
+    /// Checked, so that a wrong value is refused before a model is loaded.
+    pub fn settings(&self) -> Outcome<Settings> {
+        let mut settings = self.settings.clone();
+        if self.greedy {
+            settings.temperature = Some(0.0);
+        }
+        settings.check_alone()?;
+        Ok(settings)
+    }
+}

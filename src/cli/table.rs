@@ -1,0 +1,31 @@
+//! Aligned columns, for the terminal and for Markdown.
+
+pub struct Table {
+    /// The first is the header.
+    rows: Vec<Vec<String>>,
+}
+
+impl Table {
+    pub fn new<'a>(header: impl IntoIterator<Item = &'a str>) -> Self {
+        Self { rows: vec![header.into_iter().map(String::from).collect()] }
+    }
+
+    pub fn push(&mut self, row: impl IntoIterator<Item = String>) {
+        self.rows.push(row.into_iter().collect());
+    }
+
+    fn is_numeric(&self, column: usize) -> bool {
+        let starts_as_a_number = |cell: &str| cell.starts_with(|c: char| c.is_ascii_digit() || "+-".contains(c));
+        self.rows[1..].iter().all(|row| row[column].is_empty() || starts_as_a_number(&row[column]))
+    }
+
+    pub fn plain(&self) -> String {
+        let width = |column: usize| self.rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+        let pad = |(column, cell): (usize, &String)| match (self.is_numeric(column), width(column)) {
+            (true, width) => format!("{cell:>width$}"),
+            (false, width) => format!("{cell:width$}"),
+        };
+        let line = |row: &Vec<String>| row.iter().enumerate().map(pad).collect::<Vec<_>>().join("  ");
+        self.rows.iter().map(|row| line(row).trim_end().to_owned() + "\n").collect()
+    }
+}

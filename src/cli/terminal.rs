@@ -1,0 +1,69 @@
+//! Writing to standard output and standard error. On a terminal, control characters are shown and never obeyed.
+
+use std::borrow::Cow;
+use std::io::{self, IsTerminal, Write};
+
+use anstyle::{AnsiColor, Style};
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
+
+use super::exit::{Outcome, Stop};
+
+pub const DIM: Style = Style::new().dimmed();
+pub const BOLD: Style = Style::new().bold();
+
+pub fn is_interactive() -> bool {
+    io::stdout().is_terminal()
+}
+
+/// Replaces every control character but the line feed and the tab with a picture of it.
+pub fn harmless(text: &str) -> Cow<'_, str> {
+    let is_harmful = |c: char| c.is_control() && c != '\n' && c != '\t';
+    let picture = |c: char| match c {
+        ..' ' if is_harmful(c) => char::from_u32(0x2400 + c as u32).unwrap_or_default(),
+        '\x7f' => '\u{2421}',
+        _ if is_harmful(c) => char::REPLACEMENT_CHARACTER,
+        _ => c,
+    };
+    if text.contains(is_harmful) { text.chars().map(picture).collect() } else { text.into() }
+}
+
+pub fn print(text: &str) -> Outcome {
+    print_styled(Style::new(), text)
+}
+
+/// Piped, the text is written exactly.
+pub fn print_styled(style: Style, text: &str) -> Outcome {
+    let written = match is_interactive() {
+        true => write!(anstream::stdout(), "{style}{}{style:#}", harmless(text)),
+        false => io::stdout().write_all(text.as_bytes()),
+    };
+    written.and_then(|()| io::stdout().flush()).map_err(|why| Stop::writing("standard output", why))
+}
+
+pub fn print_json(value: &impl Serialize) -> Outcome {
+    print(&(serde_json::to_string(value).map_err(|why| Stop::writing("standard output", why.into()))? + "\n"))
+}
+
+/// A line on standard error. If that cannot be written, there is nobody to tell.
+pub fn note(text: &str) {
+    writeln!(anstream::stderr(), "{DIM}{}{DIM:#}", harmless(text)).ok();
+}
+
+pub fn complain(text: &str) {
+    let red = AnsiColor::Red.on_default().bold();
+    writeln!(anstream::stderr(), "{red}error:{red:#} {}", harmless(text)).ok();
+}
+
+/// Leaves the cursor below whatever was being drawn.
+pub fn end_line() {
+    if io::stderr().is_terminal() {
+        writeln!(io::stderr()).ok();
+    }
+}
+
+/// A bar on standard error, drawn only on a terminal and erased when dropped.
+pub fn progress_bar(template: &str, quiet: bool) -> ProgressBar {
+    let bar = if quiet { ProgressBar::hidden() } else { ProgressBar::no_length() };
+    bar.with_style(ProgressStyle::with_template(template).expect("the template is valid").progress_chars("=> "))
+}

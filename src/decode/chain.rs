@@ -1,0 +1,105 @@
+//! The filters and the chooser of one branch, in their order.
+
+use std::sync::Arc;
+
+use super::choosers::{Draw, Greedy};
+use super::cuts::{MinP, Temperature, TopK, TopP};
+use super::penalties::{CountPenalty, LogitBias, MinTokens, NoRepeatNgram, RepetitionPenalty};
+use super::{Chooser, Context, Filter, Settings};
+use crate::error::{Result, fail, fault};
+use crate::kernels::scan;
+
+/// The steps that a library user adds.
+#[derive(Clone, Default)]
+pub struct Plugins {
+    pub filters: Vec<Box<dyn Filter>>,
+    pub chooser: Option<Box<dyn Chooser>>,
+}
+
+#[derive(Clone)]
+pub struct Chain {
+    /// These may ban every token.
+    edits: Vec<Box<dyn Filter>>,
+    /// These always keep the best one.
+    cuts: Vec<Box<dyn Filter>>,
+    chooser: Box<dyn Chooser>,
+}
+
+impl Chain {
+    /// `settings` are the effective ones.
+    pub fn new(settings: &Settings, end_tokens: &Arc<[u32]>, plugins: Plugins) -> Self {
+        fn boxed(filter: impl Filter + 'static) -> Box<dyn Filter> {
+            Box::new(filter)
+        }
+        let window = settings.repetition_window.map_or(usize::MAX, |window| window as usize);
+        let [presence, frequency] =
+            [settings.presence_penalty, settings.frequency_penalty].map(|x| x.unwrap_or(0.0) as f32);
+        let edits = [
+            settings.logit_bias.as_deref().map(|biases| boxed(LogitBias(biases.into()))),
+            settings.min_tokens.map(|count| boxed(MinTokens { count, end_tokens: Arc::clone(end_tokens) })),
+            settings.repetition_penalty.map(|penalty| boxed(RepetitionPenalty { penalty: penalty as f32, window })),
+            (presence != 0.0 || frequency != 0.0).then(|| boxed(CountPenalty::new(presence, frequency))),
+            settings.no_repeat_ngram.map(|size| boxed(NoRepeatNgram(size))),
+        ];
+        let temperature = settings.temperature.filter(|&temperature| temperature > 0.0);
+        let cuts = [
+            temperature.map(|temperature| boxed(Temperature(temperature))),
+            settings.top_k.map(|k| boxed(TopK(k as usize))),
+            settings.top_p.map(|p| boxed(TopP(p))),
+            settings.min_p.map(|p| boxed(MinP(p))),
+        ];
+        let built_in: Box<dyn Chooser> = if temperature.is_some() { Box::new(Draw) } else { Box::new(Greedy) };
+        Self {
+            edits: edits.into_iter().flatten().chain(plugins.filters).collect(),
+            cuts: cuts.into_iter().flatten().collect(),
+            chooser: plugins.chooser.unwrap_or(built_in),
+        }
+    }
+
+    /// Runs every filter. False if they leave no token.
+    pub fn filter(&mut self, logits: &mut [f32], context: &Context) -> Result<bool> {
+        refuse_non_numbers(logits, context, "the model")?;
+        context.vocabulary.textless().iter().for_each(|&token| logits[token as usize] = f32::NEG_INFINITY);
+        for filter in &mut self.edits {
+            filter.apply(logits, context).map_err(|why| fault!(Decoding, "the filter {}: {why}", filter.name()))?;
+            refuse_non_numbers(logits, context, &format!("the filter {}", filter.name()))?;
+        }
+        if scan::max(context.isa, logits) == f32::NEG_INFINITY {
+            return Ok(false);
+        }
+        self.cuts.iter_mut().try_for_each(|filter| filter.apply(logits, context))?;
+        Ok(true)
+    }
+
+    pub fn choose(&mut self, logits: &mut [f32], context: &Context) -> Result<u32> {
+        if !self.filter(logits, context)? {
+            return Err(self.all_banned());
+        }
+        let token = self.chooser.choose(logits, context)?;
+        if logits.get(token as usize).is_none_or(|&logit| logit == f32::NEG_INFINITY) {
+            fail!(Decoding, "the chooser picked token {token}, which was cut or does not exist");
+        }
+        Ok(token)
+    }
+
+    pub fn accept(&mut self, token: u32) {
+        self.edits.iter_mut().for_each(|filter| filter.accept(token));
+    }
+
+    pub(super) fn all_banned(&self) -> crate::Error {
+        let names: Vec<_> = self.edits.iter().map(|filter| filter.name()).collect();
+        fault!(Decoding, "every token is banned; loosen one of the filters: {}", names.join(", "))
+    }
+}
+
+fn refuse_non_numbers(logits: &[f32], context: &Context, source: &str) -> Result<()> {
+    let best = scan::max(context.isa, logits);
+    if best.is_nan() || best == f32::INFINITY {
+        fail!(
+            Decoding,
+            "{source} gave a logit of {best} at position {}, so no token can be chosen",
+            context.tokens.len()
+        );
+    }
+    Ok(())
+}

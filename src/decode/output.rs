@@ -1,0 +1,83 @@
+//! What decoding hands back.
+
+use serde::{Deserialize, Serialize};
+
+/// One completion of a prompt.
+#[serde_with::skip_serializing_none]
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Choice {
+    /// Ends before a stop text.
+    pub text: String,
+    /// Without the end token that ended the output.
+    pub token_ids: Vec<u32>,
+    /// Why the output ended.
+    pub finish_reason: FinishReason,
+    /// The stop text that matched.
+    pub stop: Option<String>,
+    /// A beam's log-probability, over its length to the power `length_penalty`.
+    pub score: Option<f64>,
+    /// One for each of `token_ids`, if `logprobs` is set.
+    pub logprobs: Option<Vec<TokenLogprob>>,
+}
+
+/// Why an output ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum FinishReason {
+    /// An end token.
+    Eos,
+    /// A stop text.
+    Stop,
+    /// It reached `max_tokens`.
+    Length,
+    /// The model's context is full.
+    Context,
+}
+
+/// A chosen token under the model's own distribution, before any filter.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct TokenLogprob {
+    /// The token's id.
+    pub id: u32,
+    /// Its bytes as text, with U+FFFD for part of a character.
+    pub text: String,
+    /// Its exact bytes.
+    pub bytes: Vec<u8>,
+    /// The natural logarithm of its probability.
+    pub logprob: f32,
+    /// The likeliest tokens of that step, best first.
+    pub top: Vec<Alternative>,
+}
+
+/// A token that could have been chosen.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Alternative {
+    /// The token's id.
+    pub id: u32,
+    /// Its bytes as text, with U+FFFD for part of a character.
+    pub text: String,
+    /// Its exact bytes.
+    pub bytes: Vec<u8>,
+    /// The natural logarithm of its probability.
+    pub logprob: f32,
+}
+
+/// A step of a [`Stream`](crate::Stream). The pieces of one choice join to its text and its tokens.
+///
+/// Beams are only ranked at the end, so each arrives as one piece.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Piece {
+    /// The index of the choice that it belongs to.
+    pub choice: usize,
+    /// Whole characters. Empty while a character is unfinished, or the text may be the start of a stop text.
+    pub text: String,
+    /// The tokens added.
+    pub token_ids: Vec<u32>,
+    /// One for each of `token_ids`, if `logprobs` is set.
+    pub logprobs: Vec<TokenLogprob>,
+}

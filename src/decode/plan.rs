@@ -1,0 +1,127 @@
+//! A request made ready to run: its effective settings, its prompt fitted to the context, and its limits.
+
+use std::sync::Arc;
+
+use super::beams::Beams;
+use super::branch::Branch;
+use super::samples::Samples;
+use super::{Chain, Context, FinishReason, Plugins, Settings, Strategy};
+use crate::error::{Result, fail, fault};
+use crate::kernels::simd::Isa;
+use crate::text::Vocabulary;
+
+/// What decoding knows of a model.
+pub struct Language {
+    pub vocabulary: Vocabulary,
+    pub context: usize,
+    pub start_token: Option<u32>,
+    pub end_tokens: Vec<u32>,
+    /// From `generation_config.json`.
+    pub defaults: Settings,
+    pub isa: Isa,
+}
+
+impl Language {
+    /// Starts an empty prompt from the start token, and refuses tokens that the model lacks.
+    pub fn check_prompt(&self, mut prompt: Vec<u32>) -> Result<Vec<u32>> {
+        if prompt.is_empty() {
+            let start =
+                self.start_token.ok_or_else(|| fault!(Input, "this model has no start token, so give a prompt"));
+            prompt.push(start?);
+        }
+        if let Some(token) = prompt.iter().find(|&&token| token as usize >= self.vocabulary.size()) {
+            let size = self.vocabulary.size();
+            fail!(Input, "the text has token {token}, but the model has only {size}; use the model's own tokenizer");
+        }
+        Ok(prompt)
+    }
+
+    /// The effective settings. `given` is the user's layers, highest precedence first.
+    pub fn resolve(&self, given: &[&Settings]) -> Result<Settings> {
+        let settings = Settings::resolve(given, &self.defaults)?;
+        let biased = settings.logit_bias.iter().flatten().map(|&(token, _)| ("logit_bias", token));
+        let mut named = biased.chain(settings.stop_token_ids.iter().flatten().map(|&token| ("stop_token_ids", token)));
+        if let Some((option, token)) = named.find(|&(_, token)| token as usize >= self.vocabulary.size()) {
+            fail!(Settings, "`{option}` names token {token}, but the ids end at {}", self.vocabulary.size() - 1);
+        }
+        Ok(settings)
+    }
+}
+
+pub struct Plan {
+    pub language: Arc<Language>,
+    /// The effective settings, without the seed. `None` means off.
+    pub settings: Settings,
+    pub seed: u64,
+    pub prompt: Vec<u32>,
+    pub truncated_tokens: usize,
+    pub end_tokens: Arc<[u32]>,
+    /// The most new tokens, and the reason to give on reaching it.
+    pub limit: (usize, FinishReason),
+}
+
+impl Plan {
+    pub fn new(language: &Arc<Language>, prompt: Vec<u32>, given: &[&Settings]) -> Result<Arc<Self>> {
+        let mut settings = language.resolve(given)?;
+        let mut prompt = language.check_prompt(prompt)?;
+        let (context, max_tokens) = (language.context, settings.max_tokens.unwrap_or(usize::MAX));
+
+        let mut truncated_tokens = 0;
+        if settings.truncate.is_some() {
+            if max_tokens >= context {
+                fail!(Settings, "`truncate` needs `max_tokens` ({max_tokens}) below the context of {context} tokens");
+            }
+            truncated_tokens = prompt.len().saturating_sub(context - max_tokens);
+            prompt.drain(..truncated_tokens);
+        }
+        if prompt.len() > context {
+            let tokens = prompt.len();
+            fail!(
+                Input,
+                "the prompt has {tokens} tokens, but the context holds {context}; shorten it or use `truncate`"
+            );
+        }
+        // The last token is never read by the model, so it needs no room.
+        let room = context - prompt.len() + 1;
+        let limit = if max_tokens <= room { (max_tokens, FinishReason::Length) } else { (room, FinishReason::Context) };
+
+        let own_ends = language.end_tokens.iter().filter(|_| settings.ignore_eos.is_none());
+        let end_tokens = own_ends.chain(settings.stop_token_ids.iter().flatten()).copied().collect();
+        let seed = settings.seed.take().unwrap_or_default();
+        Ok(Arc::new(Self {
+            language: Arc::clone(language),
+            settings,
+            seed,
+            prompt,
+            truncated_tokens,
+            end_tokens,
+            limit,
+        }))
+    }
+
+    pub fn strategy(self: &Arc<Self>, plugins: Plugins) -> Result<Box<dyn Strategy>> {
+        if self.settings.beams.is_some() && plugins.chooser.is_some() {
+            fail!(Settings, "beam search ranks tokens itself, so a chooser cannot go with `beams`");
+        }
+        let root = Branch::new(self, Chain::new(&self.settings, &self.end_tokens, plugins));
+        Ok(match self.settings.beams {
+            Some(width) => Box::new(Beams::new(root, width)),
+            None => Box::new(Samples::new(root)),
+        })
+    }
+
+    /// `tokens` starts with the prompt.
+    pub fn context<'a>(&'a self, tokens: &'a [u32], sample: usize) -> Context<'a> {
+        let Language { vocabulary, isa, .. } = &*self.language;
+        Context { tokens, prompt_len: self.prompt.len(), seed: self.seed, sample, vocabulary, isa: *isa }
+    }
+
+    pub(super) fn choices(&self) -> usize {
+        self.settings.samples.unwrap_or(1)
+    }
+
+    /// The most tokens that the model reads.
+    pub(super) fn longest_sequence(&self) -> usize {
+        self.prompt.len() + self.limit.0 - 1
+    }
+}

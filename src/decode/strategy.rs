@@ -1,0 +1,44 @@
+//! What the engine asks of a request at each step. Samples, beams and scoring are strategies.
+
+use super::{Choice, Piece, Scored};
+use crate::error::Result;
+
+/// One sequence of a strategy.
+#[derive(Clone, Copy)]
+pub struct Need<'a> {
+    pub tokens: &'a [u32],
+    /// The logits of every position from this one on are wanted. At `tokens.len()`, the sequence is waiting.
+    pub logits_from: usize,
+}
+
+/// The logits of one position of one sequence.
+#[derive(Clone, Copy)]
+pub struct Row<'a> {
+    pub sequence: usize,
+    pub logits: &'a [f32],
+}
+
+pub type Task<'a> = Box<dyn FnOnce() + Send + 'a>;
+
+#[derive(Debug)]
+pub enum Report {
+    Piece(Piece),
+    Scored(Scored),
+}
+
+/// A strategy starts with one sequence, and ends when it has none.
+pub trait Strategy: Send {
+    fn need(&self, sequence: usize) -> Need<'_>;
+
+    /// The most sequences that must be in the cache together, and the most tokens that each may hold.
+    fn footprint(&self) -> (usize, usize);
+
+    /// Gives the work that these rows call for, which the engine spreads over its threads.
+    fn read<'a>(&'a mut self, rows: &[Row<'a>]) -> Vec<Task<'a>>;
+
+    /// Called when those tasks are done. Gives the parent of each sequence that goes on: a sequence without a child is
+    /// released, and one with several is forked.
+    fn advance(&mut self, report: &mut dyn FnMut(Report)) -> Result<Vec<usize>>;
+
+    fn into_choices(self: Box<Self>) -> Vec<Choice>;
+}

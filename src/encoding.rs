@@ -1,0 +1,51 @@
+//! Bytes to text, for every file that a user hands in: UTF-8, or UTF-16 with a byte-order mark.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
+use crate::error::{Result, cannot, fail};
+
+pub const MIB: usize = 1 << 20;
+pub const SAVE_AS_UTF8: &str = "is not UTF-8 text; save it as UTF-8";
+
+/// Drops a byte-order mark and turns UTF-16 into UTF-8. Other bytes pass unchanged, so that bad ones can be refused.
+pub fn decoded(bytes: impl Read) -> impl Read {
+    DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)
+}
+
+/// Reads at most `limit_mib` of text. `name` is what errors call the source.
+pub fn read_text(bytes: impl Read, name: &Path, limit_mib: usize) -> Result<String> {
+    let mut text = Vec::new();
+    decoded(bytes).take((limit_mib * MIB + 1) as u64).read_to_end(&mut text).map_err(cannot("read", name))?;
+    if text.len() > limit_mib * MIB {
+        fail!(Input, "{} is larger than the limit of {limit_mib} MiB", name.display());
+    }
+    match String::from_utf8(text) {
+        Ok(text) => Ok(text),
+        Err(_) => fail!(Input, "{} {SAVE_AS_UTF8}", name.display()),
+    }
+}
+
+pub fn read_file(path: &Path, limit_mib: usize) -> Result<String> {
+    read_text(File::open(path).map_err(cannot("read", path))?, path, limit_mib)
+}
+
+/// Opens a file, or standard input for `-`. Also gives the name that errors should use.
+pub fn open_input(path: &Path) -> Result<(Box<dyn Read + Send>, &Path)> {
+    if path == Path::new("-") {
+        return Ok((Box::new(io::stdin()), Path::new("standard input")));
+    }
+    Ok((Box::new(File::open(path).map_err(cannot("read", path))?), path))
+}
+
+/// A size for people: "548 MiB".
+pub fn byte_size(bytes: u64) -> String {
+    match bytes {
+        ..0x10_0000 => format!("{} KiB", bytes.div_ceil(1 << 10)),
+        0x10_0000..0x1_0000_0000 => format!("{} MiB", bytes.div_ceil(1 << 20)),
+        _ => format!("{} GiB", bytes.div_ceil(1 << 30)),
+    }
+}

@@ -1,0 +1,80 @@
+//! Where one request's time went.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+/// Where a request's time went. Prefill ends with the first token, and decoding is the steps after it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Timings {
+    /// Prompt tokens that were found in the cache.
+    pub cached_tokens: usize,
+    /// Prompt tokens that were computed.
+    pub prefill_tokens: usize,
+    /// From the request's start to its first token.
+    pub prefill_ms: f64,
+    /// Of the computed tokens.
+    pub prefill_tokens_per_s: f64,
+    /// Each adds a token to every sample or beam that is still going.
+    pub decode_steps: usize,
+    /// From the first token to the last.
+    pub decode_ms: f64,
+    /// Steps per second, or 0 if there was none.
+    pub decode_tokens_per_s: f64,
+    /// The part of both phases that went into choosing tokens.
+    pub sampling_ms: f64,
+}
+
+#[derive(Default)]
+pub(super) struct Stopwatch {
+    started: Duration,
+    /// When the first and the latest token came.
+    tokens_at: Option<(Duration, Duration)>,
+    sampling: Duration,
+    cached_tokens: usize,
+    prefill_tokens: usize,
+    decode_steps: usize,
+}
+
+impl Stopwatch {
+    pub fn start(now: Duration) -> Self {
+        Self { started: now, ..Self::default() }
+    }
+
+    pub fn has_prefilled(&self) -> bool {
+        self.tokens_at.is_some()
+    }
+
+    pub fn count(&mut self, cached: usize, computed: usize) {
+        if !self.has_prefilled() {
+            self.cached_tokens += cached;
+            self.prefill_tokens += computed;
+        }
+    }
+
+    /// A step gave the request logits.
+    pub fn lap(&mut self, now: Duration, sampling: Duration) {
+        self.decode_steps += usize::from(self.has_prefilled());
+        self.tokens_at.get_or_insert((now, now)).1 = now;
+        self.sampling += sampling;
+    }
+
+    pub fn read(&self) -> Timings {
+        let (first, last) = self.tokens_at.unwrap_or((self.started, self.started));
+        let (prefill, decode) = (first - self.started, last - first);
+        let milliseconds = |time: Duration| time.as_nanos() as f64 / 1e6;
+        let rate =
+            |count: usize, time: Duration| if time.is_zero() { 0.0 } else { count as f64 * 1e3 / milliseconds(time) };
+        Timings {
+            cached_tokens: self.cached_tokens,
+            prefill_tokens: self.prefill_tokens,
+            prefill_ms: milliseconds(prefill),
+            prefill_tokens_per_s: rate(self.prefill_tokens, prefill),
+            decode_steps: self.decode_steps,
+            decode_ms: milliseconds(decode),
+            decode_tokens_per_s: rate(self.decode_steps, decode),
+            sampling_ms: milliseconds(self.sampling),
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! The matrix product, with its bias, activation and residual.
+//!
+//! Rows are first packed into tiles of up to six. A task is a band of tiles times 64 outputs. It takes the weights a
+//! *stretch* of slabs at a time, which stays in the second-level cache while every tile passes over it, and meanwhile
+//! prefetches the next stretch. So one loop serves decoding, where memory is the limit, and prefill, where arithmetic
+//! is. An output is its stretches' sums, each taken in input order, added in order.
+
+use std::ops::Range;
+
+use super::Cpu;
+use super::formats::{Ahead, Format, SLAB_INPUTS, SLAB_OUTPUTS, Slab, TileSums, with_format};
+use super::math::Activation;
+use super::matrix::Matrix;
+use super::pool::Window;
+use super::simd::{LANES, Simd, dispatch, enabled};
+use super::tile::{TILE_ROWS, TILE_VECTORS, even_part, with_tile};
+use crate::error::Result;
+
+/// Part of the order of summation: changing it changes results in their last bits.
+const SLABS_PER_STRETCH: usize = 12;
+const TILES_PER_BAND: usize = 48;
+/// How far ahead a lone tile prefetches, at least.
+const NEAR_BYTES: usize = 4096;
+
+/// What happens to a product on its way out.
+#[derive(Clone, Copy)]
+pub struct Finish<'a> {
+    pub bias: Option<&'a [f32]>,
+    /// Add to what the output holds, rather than replace it.
+    pub accumulate: bool,
+    /// Applied last.
+    pub activation: Activation,
+}
+
+/// `output[rows, outputs] = finish(input[rows, inputs] x weights)`.
+pub fn matmul(cpu: &Cpu, input: &[f32], weights: &Matrix, finish: Finish, output: &mut [f32]) -> Result<()> {
+    let rows = input.len() / weights.inputs;
+    assert_eq!((input.len(), output.len()), (rows * weights.inputs, rows * weights.outputs));
+    if rows == 0 {
+        return Ok(());
+    }
+    let tiles = rows.div_ceil(TILE_ROWS);
+    let bands_for_threads = cpu.pool.threads().div_ceil(weights.outputs.div_ceil(SLAB_OUTPUTS));
+    let bands = tiles.div_ceil(TILES_PER_BAND).max(bands_for_threads).min(tiles);
+    let row_cuts: Vec<_> = (0..=bands).map(|band| rows * (tiles * band / bands) / tiles).collect();
+
+    with_format!(weights.width, |F| {
+        let mut packed = cpu.scratch.take::<<F as Format>::Inputs>(tiles * TILE_ROWS * weights.depth())?;
+        pack_rows::<F>(cpu, input, weights, packed.get_mut());
+        let product = Product::<F> { weights, packed: packed.get(), rows, tiles, finish };
+        cpu.pool.for_each_window(output, weights.outputs, (&row_cuts, SLAB_OUTPUTS), |mut window| {
+            let band = even_part(tiles, bands, window.band());
+            dispatch!(cpu.isa, |s| product.task(s, band, &mut window));
+        });
+    });
+    Ok(())
+}
+
+/// Lays each tile out by slab and then by row.
+fn pack_rows<F: Format>(cpu: &Cpu, input: &[f32], weights: &Matrix, packed: &mut [F::Inputs]) {
+    let tiles = packed.chunks_mut(TILE_ROWS * weights.depth());
+    let (count, width) = (tiles.len(), weights.inputs);
+    cpu.pool.for_each(tiles.enumerate(), |(tile, packed)| {
+        let rows = even_part(input.len() / width, count, tile);
+        for (r, row) in input[rows.start * width..rows.end * width].chunks(width).enumerate() {
+            let (full, rest) = row.as_chunks();
+            let mut padded = [0.0; SLAB_INPUTS];
+            padded[..rest.len()].copy_from_slice(rest);
+            dispatch!(cpu.isa, |s| for slab in 0..weights.depth() {
+                F::prepare(s, full.get(slab).unwrap_or(&padded), &mut packed[slab * rows.len() + r]);
+            });
+        }
+    });
+}
+
+struct Product<'a, F: Format> {
+    weights: &'a Matrix,
+    packed: &'a [F::Inputs],
+    rows: usize,
+    tiles: usize,
+    finish: Finish<'a>,
+}
+
+impl<F: Format> Product<'_, F> {
+    #[inline(always)]
+    fn task<S: Simd>(&self, s: S, band: Range<usize>, window: &mut Window) {
+        let column = self.weights.column::<F>(window.columns().start);
+        let stretches = column.len().div_ceil(SLABS_PER_STRETCH);
+        let mut sums = [[[0.0; LANES]; TILE_VECTORS]; TILE_ROWS];
+        for stretch in 0..stretches {
+            let part = even_part(column.len(), stretches, stretch);
+            let slabs = &column[part.clone()];
+            let finish = Finish {
+                bias: self.finish.bias.filter(|_| stretch == 0),
+                accumulate: self.finish.accumulate || stretch > 0,
+                activation: if stretch + 1 == stretches { self.finish.activation } else { Activation::Identity },
+            };
+            for tile in band.clone() {
+                let rows = even_part(self.rows, self.tiles, tile);
+                let inputs = &self.packed[tile * TILE_ROWS * column.len() + part.start * rows.len()..];
+                let ahead = share_of_prefetching::<F>(slabs, tile - band.start, band.len());
+                with_tile!(s: S, rows.len(), |R, P| for first in (0..TILE_VECTORS).step_by(P) {
+                    F::multiply::<S, R, P>(s, slabs, first, inputs.as_chunks().0, ahead, &mut sums);
+                });
+                enabled!(s, finish.write(s, &sums, rows, window));
+            }
+        }
+    }
+}
+
+/// The next stretch follows this one in memory.
+#[inline(always)]
+fn share_of_prefetching<F: Format>(slabs: &[Slab<F>], tile: usize, tiles: usize) -> Ahead {
+    let (start, slab) = (slabs.as_ptr().cast::<u8>(), size_of::<Slab<F>>());
+    let distance = match tiles {
+        1 => NEAR_BYTES.next_multiple_of(slab),
+        _ => size_of_val(slabs) + size_of_val(slabs) * tile / tiles,
+    };
+    Ahead { start: start.wrapping_add(distance), bytes_per_slab: slab.div_ceil(tiles) }
+}
+
+impl Finish<'_> {
+    #[inline(always)]
+    fn write<S: Simd>(self, s: S, sums: &TileSums, rows: Range<usize>, window: &mut Window) {
+        let bias = self.bias.map(|bias| &bias[window.columns()]);
+        for (row, sums) in rows.zip(sums) {
+            for (p, (output, sum)) in window.row(row).chunks_mut(LANES).zip(sums).enumerate() {
+                let mut value = s.load(sum);
+                if let Some(bias) = bias {
+                    value = s.add(value, s.load_padded(&bias[p * LANES..], 0.0));
+                }
+                if self.accumulate {
+                    value = s.add(value, s.load_padded(output, 0.0));
+                }
+                s.store_clipped(self.activation.apply(s, value), output);
+            }
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! Layer normalisation.
+
+use super::Cpu;
+use super::simd::{LANES, Simd, dispatch};
+
+const ROWS_PER_TASK: usize = 16;
+
+pub struct LayerNorm {
+    pub gain: Vec<f32>,
+    pub bias: Vec<f32>,
+    pub epsilon: f32,
+}
+
+impl LayerNorm {
+    /// Normalises each row of `input` into `output`.
+    pub fn apply(&self, cpu: &Cpu, input: &[f32], output: &mut [f32]) {
+        let width = self.gain.len();
+        let tasks = input.chunks(ROWS_PER_TASK * width).zip(output.chunks_mut(ROWS_PER_TASK * width));
+        cpu.pool.for_each(tasks, |(input, output)| {
+            for (x, y) in input.chunks(width).zip(output.chunks_mut(width)) {
+                dispatch!(cpu.isa, |s| self.row(s, x, y));
+            }
+        });
+    }
+
+    #[inline(always)]
+    fn row<S: Simd>(&self, s: S, x: &[f32], y: &mut [f32]) {
+        let mut sum = s.zero();
+        for chunk in x.chunks(LANES) {
+            sum = s.add(sum, s.load_padded(chunk, 0.0));
+        }
+        let mean = s.sum_lanes(sum) / x.len() as f32;
+
+        let mut squares = s.zero();
+        for chunk in x.chunks(LANES) {
+            let centred = s.sub(s.load_padded(chunk, mean), s.splat(mean));
+            squares = s.mul_add(centred, centred, squares);
+        }
+        let scale = 1.0 / (s.sum_lanes(squares) / x.len() as f32 + self.epsilon).sqrt();
+
+        for at in (0..x.len()).step_by(LANES) {
+            let unit = s.mul(s.sub(s.load_padded(&x[at..], 0.0), s.splat(mean)), s.splat(scale));
+            let (gain, bias) = (s.load_padded(&self.gain[at..], 0.0), s.load_padded(&self.bias[at..], 0.0));
+            s.store_clipped(s.mul_add(unit, gain, bias), &mut y[at..]);
+        }
+    }
+}

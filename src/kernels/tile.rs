@@ -1,0 +1,56 @@
+//! Register tiles: the sums of `R` rows by `P` vectors, held in registers while their terms stream past.
+//! A tile's shape decides only which sums advance together, never the order of one sum's terms.
+
+use std::ops::Range;
+
+use super::simd::Simd;
+
+pub const TILE_ROWS: usize = 6;
+pub const TILE_VECTORS: usize = 4;
+
+/// Part `index` of `0..len` cut into `parts` whose sizes differ by at most one.
+#[inline]
+pub fn even_part(len: usize, parts: usize, index: usize) -> Range<usize> {
+    len * index / parts..len * (index + 1) / parts
+}
+
+/// `sums[r][p] += scalars[r] * vectors[p]`.
+#[inline(always)]
+pub fn add_products<S: Simd, const R: usize, const P: usize>(
+    s: S,
+    sums: &mut [[S::Vector; P]; R],
+    scalars: impl Fn(usize) -> f32,
+    vectors: &[S::Vector; P],
+) {
+    for (row, sums) in sums.iter_mut().enumerate() {
+        let scalar = s.splat(scalars(row));
+        for (sum, &vector) in sums.iter_mut().zip(vectors) {
+            *sum = s.mul_add(scalar, vector, *sum);
+        }
+    }
+}
+
+/// `with_tile!(s: S, rows, |R, P| body)` runs `body` with the constants `R = rows` and `P`, the most vectors that
+/// fit beside that many rows in the registers of `S`.
+macro_rules! with_tile {
+    ($s:ident: $simd:ty, $rows:expr, |$r:ident, $p:ident| $body:expr) => {
+        with_tile!(@ $s, $simd, $rows, $r, $p, $body, 1 => 4, 2 => 2, 3 => 2, 4 => 1, 5 => 1, 6 => 1)
+    };
+    (@ $s:ident, $simd:ty, $rows:expr, $r:ident, $p:ident, $body:expr, $($count:literal => $narrow:literal),+) => {
+        match $rows {
+            $($count => {
+                const $r: usize = $count;
+                if const { <$simd>::REGISTERS >= 32 } {
+                    const $p: usize = $crate::kernels::tile::TILE_VECTORS;
+                    $crate::kernels::simd::enabled!($s, $body)
+                } else {
+                    const $p: usize = $narrow;
+                    $crate::kernels::simd::enabled!($s, $body)
+                }
+            })+
+            rows => unreachable!("a tile of {rows} rows"),
+        }
+    };
+}
+
+pub(super) use with_tile;

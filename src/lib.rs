@@ -1,0 +1,62 @@
+//! Fast, repeatable text generation with small transformers, on your own machine.
+//!
+//! ```no_run
+//! let model = nextok::Model::load("gpt2")?;
+//! for piece in model.stream("The lighthouse keeper found")? {
+//!     print!("{}", piece?.text);
+//! }
+//! # Ok::<(), nextok::Error>(())
+//! ```
+//!
+//! A [`Request`] carries the [`Settings`], and any [`Filter`] or [`Chooser`] of your own.
+//!
+//! # Compatibility
+//!
+//! Every item in this documentation keeps working in later releases. Hidden items, which are the `internal` module
+//! and a few methods, serve the `nextok` program and its tests, and may change at any time.
+
+// Each module imports only from those above it.
+mod error;
+
+mod encoding;
+
+mod kv;
+
+mod step;
+
+mod checkpoint;
+
+mod text;
+
+mod kernels;
+
+mod backend;
+
+mod model;
+
+mod decode;
+
+mod engine;
+
+mod api;
+
+mod bench;
+
+pub use api::{Completion, Device, LoadOptions, Model, Request, Stream, Weights};
+pub use decode::{Alternative, Choice, Chooser, Context, Filter, FinishReason, Piece, Settings, TokenLogprob};
+pub use engine::Timings;
+pub use error::{Error, ErrorKind, Result};
+
+/// The engine, the cache, the backend and the rest. Outside the compatibility promise.
+#[doc(hidden)]
+pub mod internal {
+    macro_rules! expose {
+        ($($module:ident),+) => {$(
+            pub mod $module {
+                pub use crate::$module::*;
+            }
+        )+};
+    }
+
+    expose!(error, encoding, kv, step, checkpoint, text, kernels, backend, model, decode, engine, api, bench);
+}

@@ -1,0 +1,87 @@
+//! The architectures. A model sees a [`Step`] of flat tokens, and knows nothing of sequences.
+
+mod gpt2;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use serde_json::{Map, Value};
+
+use crate::backend::{AttentionShape, Backend, Logits};
+use crate::checkpoint::config::read_json;
+use crate::checkpoint::tensors::Tensors;
+use crate::error::{Result, fail, fault};
+use crate::step::Step;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Shape {
+    pub vocabulary: usize,
+    pub context: usize,
+    pub width: usize,
+    pub attention: AttentionShape,
+    pub parameters: usize,
+    /// The weights of the layers' matrices, which every token is multiplied by.
+    pub layer_weights: usize,
+}
+
+/// A loaded model.
+pub trait Network: Send + Sync {
+    fn shape(&self) -> Shape;
+    fn weight_bytes(&self) -> usize;
+    /// A forward pass with an empty cache of its own.
+    fn start(self: Arc<Self>) -> Forward;
+}
+
+/// Runs one step, and gives the logits of its `logit_rows`.
+pub type Forward = Box<dyn FnMut(&Step) -> Result<Logits> + Send>;
+
+/// A `config.json` that we can run.
+#[derive(Debug, Clone)]
+pub enum Architecture {
+    Gpt2(gpt2::Config),
+}
+
+impl Architecture {
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::parse(read_json(path)?).map_err(|why| fault!(Model, "{}: {why}", path.display()))
+    }
+
+    fn parse(config: Map<String, Value>) -> Result<Self> {
+        const SUPPORTED: &str = "the supported model_type is \"gpt2\"";
+        match config.get("model_type") {
+            Some(family) if family == "gpt2" => {
+                refuse_options(&config, &["quantization_config", "auto_map"])?;
+                Ok(Self::Gpt2(gpt2::Config::parse(config)?))
+            }
+            Some(family) => fail!(Model, "model_type {family} is not supported; {SUPPORTED}"),
+            None => fail!(Model, "there is no model_type; {SUPPORTED}"),
+        }
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Gpt2(_) => "gpt2",
+        }
+    }
+
+    pub fn shape(&self) -> Shape {
+        match self {
+            Self::Gpt2(config) => config.shape(),
+        }
+    }
+
+    pub fn load<B: Backend>(&self, backend: B, tensors: &Tensors) -> Result<Arc<dyn Network>> {
+        match self {
+            Self::Gpt2(config) => Ok(Arc::new(gpt2::Gpt2::load(config, backend, tensors)?)),
+        }
+    }
+}
+
+/// Refuses options that would change the maths, unless they are null, false or empty.
+fn refuse_options(config: &Map<String, Value>, options: &[&str]) -> Result<()> {
+    let is_off = |value: &Value| value.is_null() || value == false || value.as_object().is_some_and(Map::is_empty);
+    match options.iter().find(|&&option| config.get(option).is_some_and(|value| !is_off(value))) {
+        Some(option) => fail!(Model, "{option} is not supported; use a checkpoint without it"),
+        None => Ok(()),
+    }
+}

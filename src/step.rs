@@ -1,0 +1,39 @@
+//! What one forward pass must compute. The tokens of all sequences lie end to end, with no padding.
+
+use std::ops::Range;
+
+use crate::kv::{BlockCopy, BlockId};
+
+#[derive(Debug, Default)]
+pub struct Step {
+    pub tokens: Vec<u32>,
+    /// Each token's position in its own sequence.
+    pub positions: Vec<u32>,
+    /// One for each sequence, in the order of their rows.
+    pub spans: Vec<Span>,
+    /// The rows whose logits are wanted, ascending.
+    pub logit_rows: Vec<usize>,
+    /// To be made, in order, before the pass.
+    pub copies: Vec<BlockCopy>,
+}
+
+/// Consecutive tokens of one sequence.
+#[derive(Debug)]
+pub struct Span {
+    pub rows: Range<usize>,
+    /// The position of the first of them. The cache holds all that come before.
+    pub start: usize,
+    /// The sequence's blocks, with room for these tokens.
+    pub blocks: Vec<BlockId>,
+}
+
+impl Step {
+    /// Adds `tokens` at position `start`, and asks for the logits of the last `logits` of them.
+    pub fn push(&mut self, tokens: &[u32], start: usize, blocks: &[BlockId], logits: usize) {
+        let rows = self.tokens.len()..self.tokens.len() + tokens.len();
+        self.tokens.extend(tokens);
+        self.positions.extend((start as u32..).take(tokens.len()));
+        self.logit_rows.extend(rows.end - logits..rows.end);
+        self.spans.push(Span { rows, start, blocks: blocks.to_vec() });
+    }
+}

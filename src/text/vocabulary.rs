@@ -1,0 +1,45 @@
+//! Each token's bytes. A token may be part of a character, so text is only made from runs of them.
+
+pub struct Vocabulary {
+    bytes: Vec<u8>,
+    /// Where each token starts in `bytes`, and then where the last ends.
+    bounds: Vec<usize>,
+    textless: Vec<u32>,
+}
+
+impl Vocabulary {
+    /// One entry for each of the model's logits. `None` is an id that the tokenizer does not have.
+    pub fn new(tokens: impl IntoIterator<Item = Option<Vec<u8>>>) -> Self {
+        let mut vocabulary = Self { bytes: Vec::new(), bounds: vec![0], textless: Vec::new() };
+        for (id, token) in (0..).zip(tokens) {
+            match token {
+                Some(bytes) => vocabulary.bytes.extend(bytes),
+                None => vocabulary.textless.push(id),
+            }
+            vocabulary.bounds.push(vocabulary.bytes.len());
+        }
+        vocabulary
+    }
+
+    pub fn size(&self) -> usize {
+        self.bounds.len() - 1
+    }
+
+    /// Empty for an id without text.
+    pub fn bytes(&self, token: u32) -> &[u8] {
+        match self.bounds.get(token as usize..) {
+            Some(&[start, end, ..]) => &self.bytes[start..end],
+            _ => &[],
+        }
+    }
+
+    /// The ids that must never be chosen.
+    pub fn textless(&self) -> &[u32] {
+        &self.textless
+    }
+
+    pub fn text(&self, tokens: &[u32]) -> String {
+        let bytes: Vec<u8> = tokens.iter().flat_map(|&token| self.bytes(token)).copied().collect();
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+}
