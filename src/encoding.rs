@@ -41,6 +41,13 @@ pub fn open_input(path: &Path) -> Result<(Box<dyn Read + Send>, &Path)> {
     Ok((Box::new(File::open(path).map_err(cannot("read", path))?), path))
 }
 
+/// A text from a file or standard input, with CRLF as LF and without its final line end.
+pub fn read_input_text(path: &Path, limit_mib: usize) -> Result<String> {
+    let (bytes, name) = open_input(path)?;
+    let text = read_text(bytes, name, limit_mib)?.replace("\r\n", "\n");
+    Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
+}
+
 /// A size for people: "548 MiB".
 pub fn byte_size(bytes: u64) -> String {
     match bytes {

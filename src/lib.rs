@@ -20,6 +20,8 @@ mod error;
 
 mod encoding;
 
+mod rows;
+
 mod kv;
 
 mod step;
@@ -40,7 +42,10 @@ mod engine;
 
 mod api;
 
+// One folder for each use. None imports another.
+mod batch;
 mod bench;
+mod score;
 
 pub use api::{Completion, Device, LoadOptions, Model, Request, Stream, Weights};
 pub use decode::{Alternative, Choice, Chooser, Context, Filter, FinishReason, Piece, Settings, TokenLogprob};
@@ -58,5 +63,6 @@ pub mod internal {
         )+};
     }
 
-    expose!(error, encoding, kv, step, checkpoint, text, kernels, backend, model, decode, engine, api, bench);
+    expose!(error, encoding, rows, kv, step, checkpoint, text, kernels, backend, model, decode, engine, api);
+    expose!(batch, bench, score);
 }

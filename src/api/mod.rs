@@ -1,6 +1,7 @@
 //! The public face: load a model, and stream from it.
 
 mod options;
+pub mod pipeline;
 pub mod record;
 mod request;
 pub mod runtime;

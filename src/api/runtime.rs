@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::record::Provenance;
-use super::{LoadOptions, Weights};
+use super::{Device, LoadOptions, Weights};
 use crate::backend::cpu::CpuBackend;
 use crate::checkpoint::config::{GenerationConfig, OneOrMany, read_json, read_optional_json};
 use crate::checkpoint::tensors::{Stored, Tensors};
@@ -59,6 +59,7 @@ impl Runtime {
     }
 
     pub fn load_on(name: &str, options: &LoadOptions, isa: Isa) -> Result<Self> {
+        let (Device::Auto | Device::Cpu) = options.device;
         let cpu = Arc::new(Cpu::new(isa, options.threads.unwrap_or_else(available_threads))?);
         let checkpoint = open_checkpoint(name, options, HubAccess::IfNotCached)?;
         let started = Instant::now();

@@ -1,21 +1,16 @@
 //! `nextok bench`.
 
-use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
 use nextok::internal::bench::{Case, Outcome as Measured, reset_peak_memory};
 use nextok::{Settings, Weights};
 
 use super::exit::{Outcome, Stop};
-use super::options::{Decoding, Placement};
+use super::options::{Decoding, Placement, from};
 use super::table::Table;
 use super::terminal;
 
 /// The decoding options that a case fixes for itself.
 const FIXED: [&str; 7] = ["max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "samples", "truncate"];
-
-fn from(lowest: u64, highest: u64) -> RangedU64ValueParser<usize> {
-    (lowest..=highest).into()
-}
 
 #[derive(Args)]
 #[command(

@@ -19,6 +19,8 @@ pub enum Stop {
     /// Whoever reads our output has had enough.
     OutputClosed,
     Interrupted,
+    /// The run reached its end, with errors in place of some results.
+    RowsFailed(String),
 }
 
 impl From<Error> for Stop {
@@ -44,6 +46,10 @@ pub fn report(outcome: Outcome) -> ExitCode {
     match outcome {
         Ok(()) | Err(Stop::OutputClosed) => ExitCode::SUCCESS,
         Err(Stop::Interrupted) => INTERRUPTED.into(),
+        Err(Stop::RowsFailed(summary)) => {
+            terminal::complain(&summary);
+            3.into()
+        }
         Err(Stop::Failed(error)) => {
             terminal::complain(&with_flags(&error.to_string()));
             if error.kind() == ErrorKind::Settings { 2.into() } else { ExitCode::FAILURE }

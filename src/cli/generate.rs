@@ -7,7 +7,7 @@ use clap::{ArgGroup, Args};
 use nextok::internal::api::record::Record;
 use nextok::internal::api::runtime::{PROMPT_LIMIT_MIB, Runtime};
 use nextok::internal::decode::Plugins;
-use nextok::internal::encoding::{open_input, read_text};
+use nextok::internal::encoding::read_input_text;
 use nextok::{Choice, Completion, FinishReason, Stream, Timings};
 use serde::Serialize;
 
@@ -50,9 +50,7 @@ impl Arguments {
         if self.file.is_none() && std::io::stdin().is_terminal() {
             return Err(Stop::usage("there is no prompt; give one in quotes, with -f FILE, or on standard input"));
         }
-        let (bytes, name) = open_input(self.file.as_deref().unwrap_or(Path::new("-")))?;
-        let text = read_text(bytes, name, PROMPT_LIMIT_MIB)?.replace("\r\n", "\n");
-        Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
+        Ok(read_input_text(self.file.as_deref().unwrap_or(Path::new("-")), PROMPT_LIMIT_MIB)?)
     }
 }
 

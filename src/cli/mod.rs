@@ -1,11 +1,14 @@
 //! Arguments and the terminal. The work itself is the library's.
 
+mod batch;
 mod bench;
 mod exit;
 mod generate;
 mod interrupt;
 mod models;
 mod options;
+mod rows;
+mod score;
 mod table;
 mod terminal;
 
@@ -26,6 +29,10 @@ struct Cli {
 enum Command {
     /// Stream a continuation of a prompt
     Generate(generate::Arguments),
+    /// Run a file of prompts
+    Batch(batch::Arguments),
+    /// Measure the perplexity of a text, or the log-probabilities of continuations
+    Score(score::Arguments),
     /// Measure prefill and decode
     Bench(bench::Arguments),
     /// List presets and cached models, or download one ahead of time
@@ -40,6 +47,8 @@ pub fn main() -> ExitCode {
     interrupt::install();
     exit::report(match command {
         Command::Generate(arguments) => generate::run(arguments),
+        Command::Batch(arguments) => batch::run(arguments),
+        Command::Score(arguments) => score::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),
         Command::Models(command) => models::run(command),
         Command::Completions { shell } => completions(shell),

@@ -1,11 +1,17 @@
 //! The options that several commands share.
 
 use clap::Args;
+use clap::builder::RangedU64ValueParser;
 use nextok::internal::api::runtime::Runtime;
 use nextok::{Device, LoadOptions, Settings, Weights};
 
 use super::exit::Outcome;
 use super::terminal;
+
+/// Parses a count within these bounds.
+pub fn from(lowest: u64, highest: u64) -> RangedU64ValueParser<usize> {
+    (lowest..=highest).into()
+}
 
 /// Which model, and how to get it.
 #[derive(Args)]
@@ -121,13 +127,27 @@ pub struct Decoding {
 }
 
 impl Decoding {
-    /// Checked, so that a wrong value is refused before a model is loaded.
-    pub fn settings(&self) -> Outcome<Settings> {
+    fn unchecked(&self) -> Settings {
         let mut settings = self.settings.clone();
         if self.greedy {
             settings.temperature = Some(0.0);
         }
-        settings.check_alone()?;
-        Ok(settings)
+        settings
+    }
+
+    /// Checked, so that a wrong value is refused before a model is loaded.
+    pub fn settings(&self) -> Outcome<Settings> {
+        self.unchecked().check_alone()?;
+        Ok(self.unchecked())
+    }
+
+    /// As [`settings`](Self::settings), but rows may still supply the `beams` or `max_tokens` that others depend on.
+    pub fn row_defaults(&self) -> Outcome<Settings> {
+        let mut independent = self.unchecked();
+        independent.check()?;
+        independent.length_penalty = None;
+        independent.min_tokens = independent.max_tokens.and(independent.min_tokens);
+        independent.check_alone()?;
+        Ok(self.unchecked())
     }
 }

@@ -32,13 +32,17 @@ pub fn print(text: &str) -> Outcome {
     print_styled(Style::new(), text)
 }
 
-/// Piped, the text is written exactly.
 pub fn print_styled(style: Style, text: &str) -> Outcome {
-    let written = match is_interactive() {
-        true => write!(anstream::stdout(), "{style}{}{style:#}", harmless(text)),
-        false => io::stdout().write_all(text.as_bytes()),
-    };
-    written.and_then(|()| io::stdout().flush()).map_err(|why| Stop::writing("standard output", why))
+    write(style, text).map_err(|why| Stop::writing("standard output", why))
+}
+
+/// Piped, the text is written exactly.
+pub fn write(style: Style, text: &str) -> io::Result<()> {
+    match is_interactive() {
+        true => write!(anstream::stdout(), "{style}{}{style:#}", harmless(text))?,
+        false => io::stdout().write_all(text.as_bytes())?,
+    }
+    io::stdout().flush()
 }
 
 pub fn print_json(value: &impl Serialize) -> Outcome {

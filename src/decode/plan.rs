@@ -39,12 +39,16 @@ impl Language {
     /// The effective settings. `given` is the user's layers, highest precedence first.
     pub fn resolve(&self, given: &[&Settings]) -> Result<Settings> {
         let settings = Settings::resolve(given, &self.defaults)?;
+        self.check_token_ids(&settings).map(|()| settings)
+    }
+
+    pub fn check_token_ids(&self, settings: &Settings) -> Result<()> {
         let biased = settings.logit_bias.iter().flatten().map(|&(token, _)| ("logit_bias", token));
         let mut named = biased.chain(settings.stop_token_ids.iter().flatten().map(|&token| ("stop_token_ids", token)));
         if let Some((option, token)) = named.find(|&(_, token)| token as usize >= self.vocabulary.size()) {
             fail!(Settings, "`{option}` names token {token}, but the ids end at {}", self.vocabulary.size() - 1);
         }
-        Ok(settings)
+        Ok(())
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use clap::builder::{StringValueParser, TypedValueParser};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
@@ -34,7 +35,6 @@ pub struct Settings {
 
     /// Higher is more surprising; 0 always takes the best token (default 0.8)
     #[arg(long, alias = "temp", value_name = "T")]
-    #[serde(alias = "temp")]
     pub temperature: Option<f64>,
 
     /// Keep the K best tokens; 0 or -1 is off
@@ -79,7 +79,7 @@ pub struct Settings {
     pub logit_bias: Option<Vec<(u32, f64)>>,
 
     /// End the output before this text; the flag understands \n and \t. Repeatable
-    #[arg(long, value_name = "TEXT", value_parser = unescape, allow_hyphen_values = true)]
+    #[arg(long, value_name = "TEXT", value_parser = StringValueParser::new().map(|text| unescape(&text)), allow_hyphen_values = true)]
     #[serde(deserialize_with = "one_or_many")]
     pub stop: Option<Vec<String>>,
 
@@ -124,9 +124,10 @@ fn bias_from_flag(flag: &str) -> Result<(u32, f64), &'static str> {
     token.trim().parse().ok().zip(bias.trim().parse().ok()).ok_or("expected a token id and a number, such as 198=-5")
 }
 
-fn unescape(flag: &str) -> Result<String, std::convert::Infallible> {
-    let parts = flag.split(r"\\").map(|part| part.replace(r"\n", "\n").replace(r"\t", "\t"));
-    Ok(parts.collect::<Vec<_>>().join(r"\"))
+/// Understands `\n`, `\t` and `\\`, which are hard to type in a flag or a cell.
+pub fn unescape(text: &str) -> String {
+    let parts = text.split(r"\\").map(|part| part.replace(r"\n", "\n").replace(r"\t", "\t"));
+    parts.collect::<Vec<_>>().join(r"\")
 }
 
 /// JSON has no infinity, so a ban is the text "-inf".

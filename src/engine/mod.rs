@@ -2,6 +2,7 @@
 //!
 //! A sequence is its tokens and how many of them are cached. Prefill and decode are both just the gap between the two.
 
+mod in_order;
 mod scheduler;
 mod timings;
 
@@ -9,6 +10,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub use in_order::{Done, InOrder};
 use scheduler::Scheduler;
 pub use timings::Timings;
 

@@ -1,0 +1,91 @@
+//! A file of prompts to a file of results, with the same bytes however the run is scheduled, split or resumed.
+
+mod fields;
+mod output;
+mod resume;
+mod shard;
+
+use std::sync::Arc;
+
+pub use fields::FieldNames;
+use fields::Sorted;
+pub use output::{Existing, OutputFile, refuse_stdout_onto};
+use serde::Serialize;
+use serde_json::value::RawValue;
+use serde_with::{Map, serde_as};
+use sha2::{Digest, Sha256};
+pub use shard::Shard;
+
+use crate::api::Completion;
+use crate::api::pipeline::{Work, json_line};
+use crate::api::record::{Provenance, Record};
+use crate::api::runtime::Runtime;
+use crate::decode::{Plan, Plugins, Settings, Strategy};
+use crate::engine::Done;
+use crate::error::Result;
+use crate::rows::{Cell, Row};
+
+pub struct Batch<'a> {
+    runtime: &'a Runtime,
+    provenance: Provenance,
+    /// The flags, which rows override.
+    defaults: Settings,
+    prompt_field: String,
+    shard: Shard,
+    /// Sees each row before it is taken apart.
+    pub on_row: Box<dyn FnMut(&Row) + 'a>,
+}
+
+pub struct Job {
+    prompt: String,
+    plan: Arc<Plan>,
+    extra: Vec<(String, Box<RawValue>)>,
+}
+
+#[serde_as]
+#[derive(Serialize)]
+struct Line<'a> {
+    #[serde(flatten)]
+    record: Record<'a>,
+    #[serde_as(as = "Map<_, _>")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    extra: Vec<(String, Box<RawValue>)>,
+}
+
+/// The first 53 bits of the SHA-256 of "SEED:ID". Stored results depend on it.
+pub fn row_seed(run_seed: u64, id: &str) -> u64 {
+    let digest = Sha256::digest(format!("{run_seed}:{id}"));
+    digest.iter().take(size_of::<u64>()).fold(0, |bits, &byte| bits << 8 | u64::from(byte)) >> 11
+}
+
+impl<'a> Batch<'a> {
+    pub fn new(runtime: &'a Runtime, defaults: Settings, prompt_field: &str, shard: Shard) -> Result<Self> {
+        runtime.language.check_token_ids(&defaults)?;
+        let (provenance, prompt_field) = (runtime.provenance()?, prompt_field.to_owned());
+        Ok(Self { runtime, provenance, defaults, prompt_field, shard, on_row: Box::new(|_| ()) })
+    }
+}
+
+impl Work for Batch<'_> {
+    type Job = Job;
+
+    fn wants(&self, row: &Row) -> bool {
+        self.shard.holds(row.number)
+    }
+
+    fn start(&mut self, id: &Cell, row: Row) -> Result<(Job, Box<dyn Strategy>), String> {
+        (self.on_row)(&row);
+        let Sorted { prompt, mut settings, extra } = Sorted::new(row, &self.prompt_field)?;
+        settings.seed.get_or_insert_with(|| row_seed(self.defaults.seed.unwrap_or(0), &id.text()));
+        let plan = self.runtime.plan(&prompt, &[&settings, &self.defaults]).map_err(|why| why.to_string())?;
+        let strategy = plan.strategy(Plugins::default()).map_err(|why| why.to_string())?;
+        Ok((Job { prompt, plan, extra }, strategy))
+    }
+
+    fn finish(&self, id: &RawValue, Done { job, outcome, .. }: Done<Job>) -> Result<String> {
+        let (choices, timings) = outcome?;
+        let completion = &Completion::new(&job.plan, choices, timings);
+        let record = Record { id, provenance: &self.provenance, prompt: &job.prompt, completion };
+        Ok(json_line(&Line { record, extra: job.extra }))
+    }
+}

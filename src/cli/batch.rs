@@ -1,0 +1,96 @@
+//! `nextok batch`.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use nextok::internal::api::pipeline::Tally;
+use nextok::internal::batch::{Batch, Existing, FieldNames, OutputFile, Shard, refuse_stdout_onto};
+
+use super::exit::{Outcome, Stop};
+use super::options::{Decoding, ModelOptions};
+use super::rows::{RowOptions, Run, preview};
+use super::terminal;
+
+#[derive(Args)]
+#[command(
+    allow_negative_numbers = true,
+    mut_arg("seed", |seed| seed.help("Rows without a seed get one from this and their id (default 0)")),
+    after_help = "A row has a prompt, and may have an id and any decoding option (top_k for --top-k), which overrides \
+                  the flag. Other fields come back under \"extra\"."
+)]
+pub struct Arguments {
+    /// JSON Lines, a JSON array, CSV, TSV, or text with one prompt a line; - is standard input
+    input: PathBuf,
+
+    /// Write the results, as JSON Lines, to this file instead of standard output
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+
+    /// Check the rows that are already in the output, and go on after them
+    #[arg(long, requires = "output", conflicts_with = "overwrite")]
+    resume: bool,
+
+    /// Replace the output if it exists
+    #[arg(long, requires = "output")]
+    overwrite: bool,
+
+    /// Run only every Nth row, starting at row K
+    #[arg(long, value_name = "K/N", default_value = "1/1")]
+    shard: Shard,
+
+    #[command(flatten)]
+    rows: RowOptions,
+
+    #[command(flatten)]
+    model: ModelOptions,
+
+    #[command(flatten)]
+    decoding: Decoding,
+}
+
+pub fn run(arguments: Arguments) -> Outcome {
+    let Arguments { rows: options, model, shard, .. } = &arguments;
+    let (defaults, input, quiet) = (arguments.decoding.row_defaults()?, options.input(&arguments.input), model.quiet());
+    let existing = match (arguments.resume, arguments.overwrite) {
+        (true, _) => Existing::Resume,
+        (_, true) => Existing::Overwrite,
+        _ => Existing::Refuse,
+    };
+    let path = arguments.output.as_deref().filter(|&path| path != Path::new("-"));
+    if path.is_none() && arguments.resume {
+        return Err(Stop::usage("`resume` needs a file as `output`"));
+    }
+    refuse_stdout_onto(&input)?;
+
+    let mut names = FieldNames::default();
+    let total = preview(&input, |row| {
+        names.add(row, &options.prompt_field);
+        shard.holds(row.number)
+    })?;
+    let runtime = model.load()?;
+    let mut batch = Batch::new(&runtime, defaults, &options.prompt_field, *shard)?;
+    let mut file = path.map(|path| OutputFile::open(path, existing, &input)).transpose()?;
+    if !quiet && total.is_some() {
+        terminal::note(&names.to_string());
+    } else if !quiet {
+        batch.on_row = Box::new(move |row| {
+            if names.add(row, &options.prompt_field) {
+                terminal::note(&names.to_string());
+            }
+        });
+    }
+
+    let feed = input.feed()?;
+    let earlier = match &mut file {
+        Some(file) if existing == Existing::Resume => batch.resume(file, &feed)?,
+        Some(file) => file.keep(0).map(|()| Tally::default())?,
+        None => Tally::default(),
+    };
+    let named_file = file.as_mut().map(|file| file as &mut dyn Write).zip(path);
+    let outcome = Run { runtime: &runtime, options, quiet, total, earlier, file: named_file }.go(&feed, &mut batch);
+    match file.zip(path).map(|(mut file, path)| file.sync().map_err(|why| Stop::writing(path.display(), why))) {
+        Some(Err(unsaved)) => Err(unsaved),
+        _ => outcome,
+    }
+}

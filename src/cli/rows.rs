@@ -1,0 +1,124 @@
+//! What `batch` and `score --pairs` share: their input options, progress and summary.
+
+use std::io::{self, Write};
+use std::path::Path;
+use std::time::Instant;
+
+use clap::Args;
+use nextok::internal::api::pipeline::{Halt, Pipeline, Tally, Work};
+use nextok::internal::api::runtime::Runtime;
+use nextok::internal::rows::{Feed, Format, Input, Row};
+
+use super::exit::{Outcome, Stop};
+use super::options::from;
+use super::{interrupt, terminal};
+
+#[derive(Args)]
+#[command(about = None)]
+pub struct RowOptions {
+    /// The format of the rows (default: by extension; jsonl for standard input)
+    #[arg(long, value_enum, ignore_case = true, value_name = "FORMAT")]
+    input_format: Option<Format>,
+
+    /// The field or column that holds the prompt
+    #[arg(long, value_name = "NAME", default_value = "prompt")]
+    pub prompt_field: String,
+
+    /// Rows that run together. It changes speed and memory, never the results
+    #[arg(short, long, value_name = "N", default_value = "32", value_parser = from(1, 4096))]
+    batch_size: usize,
+}
+
+impl RowOptions {
+    pub fn input(&self, path: &Path) -> Input {
+        Input { path: path.to_owned(), format: self.input_format, main_field: self.prompt_field.clone() }
+    }
+}
+
+/// Counts the rows that `wanted` accepts, unless the input can be read only once. A file that is unusable from its
+/// start is refused here, before a model is loaded.
+pub fn preview(input: &Input, mut wanted: impl FnMut(&Row) -> bool) -> Outcome<Option<u64>> {
+    if !input.path.is_file() && (input.is_stdin() || (input.path.exists() && !input.path.is_dir())) {
+        return Ok(None);
+    }
+    let mut rows = input.rows()?.peekable();
+    rows.next_if(Result::is_err).transpose()?;
+    Ok(Some(rows.flatten().filter(|row| wanted(row)).count() as u64))
+}
+
+pub struct Run<'a> {
+    pub runtime: &'a Runtime,
+    pub options: &'a RowOptions,
+    pub quiet: bool,
+    pub total: Option<u64>,
+    /// What an earlier run finished.
+    pub earlier: Tally,
+    /// A file and its name; without one, standard output.
+    pub file: Option<(&'a mut dyn Write, &'a Path)>,
+}
+
+impl Run<'_> {
+    pub fn go(self, feed: &Feed, work: &mut impl Work) -> Outcome {
+        let template = match self.total {
+            Some(_) => "[{wide_bar}] {pos}/{len} rows, {msg}, {eta} left",
+            None => "{pos} rows, {msg}",
+        };
+        // Results on the terminal are progress enough, and a bar would be drawn through them.
+        let bar = terminal::progress_bar(template, self.quiet || (self.file.is_none() && terminal::is_interactive()));
+        self.total.inspect(|&total| bar.set_length(total));
+        bar.set_position(self.earlier.rows);
+        bar.reset_eta();
+
+        let (started, mut tally, mut stdout) = (Instant::now(), self.earlier.clone(), Printed);
+        let rate = |tally: &Tally| format!("{:.0} tokens/s", tally.tokens as f64 / started.elapsed().as_secs_f64());
+        let watch = &mut |tally: &Tally| {
+            bar.set_position(tally.rows);
+            bar.set_message(rate(tally));
+            !interrupt::pressed()
+        };
+        let resumable = self.file.is_some();
+        let (output, place): (&mut dyn Write, _) = match self.file {
+            Some((file, name)) => (file, name.display().to_string()),
+            None => (&mut stdout, "standard output".into()),
+        };
+        interrupt::defer();
+        let batch_size = self.options.batch_size;
+        let outcome = Pipeline { runtime: self.runtime, batch_size, output, tally: &mut tally, watch }.run(feed, work);
+        bar.finish_and_clear();
+
+        let is_closed = matches!(&outcome, Err(Halt::Writing(why)) if why.kind() == io::ErrorKind::BrokenPipe);
+        if !self.quiet && !is_closed {
+            let earlier = self.earlier.rows;
+            let earlier = if earlier > 0 { format!(" ({earlier} from the earlier run)") } else { String::new() };
+            let (rows, failed, seconds) = (tally.rows, tally.failed, started.elapsed().as_secs_f64());
+            let speed = format!("{} tokens in {seconds:.1} s, {}", tally.tokens, rate(&tally));
+            terminal::note(&format!("rows {rows}{earlier}, failed {failed} | {speed}"));
+        }
+        if outcome.is_err() && resumable {
+            terminal::note(&format!("the finished rows are in {place}; run again with --resume to go on"));
+        }
+        match (outcome, tally.first_failure) {
+            (Ok(()), None) => Ok(()),
+            (Ok(()), Some((line, why))) => {
+                let (failed, rows) = (tally.failed, tally.rows);
+                Err(Stop::RowsFailed(format!("{failed} of {rows} rows failed, the first at line {line}: {why}")))
+            }
+            (Err(Halt::Failed(why)), _) => Err(why.into()),
+            (Err(Halt::Writing(why)), _) => Err(Stop::writing(place, why)),
+            (Err(Halt::Asked), _) => Err(Stop::Interrupted),
+        }
+    }
+}
+
+/// Standard output, for whole lines of text.
+struct Printed;
+
+impl Write for Printed {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        terminal::write(anstyle::Style::new(), &String::from_utf8_lossy(line)).map(|()| line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

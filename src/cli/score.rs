@@ -1,0 +1,99 @@
+//! `nextok score`.
+
+use std::path::{Path, PathBuf};
+
+use clap::{ArgGroup, Args};
+use nextok::Weights;
+use nextok::internal::api::pipeline::Tally;
+use nextok::internal::api::record::Provenance;
+use nextok::internal::batch::refuse_stdout_onto;
+use nextok::internal::encoding::read_input_text;
+use nextok::internal::score::{Damage, Pairs, Perplexity, TEXT_LIMIT_MIB, Windows};
+use serde::Serialize;
+
+use super::exit::Outcome;
+use super::options::{ModelOptions, from};
+use super::rows::{RowOptions, Run, preview};
+use super::terminal;
+
+#[derive(Args)]
+#[command(
+    group(ArgGroup::new("scored").args(["file", "pairs"]).required(true)),
+    group(ArgGroup::new("for_text").args(["stride", "limit", "against"]).multiple(true).conflicts_with("pairs")),
+    group(ArgGroup::new("for_pairs").args(["input_format", "prompt_field", "batch_size"]).multiple(true).conflicts_with("file")),
+)]
+pub struct Arguments {
+    /// A text, to get its perplexity; - is standard input
+    file: Option<PathBuf>,
+
+    /// How far the window moves; less is slower and gives tokens more context (default: the context, at most 1024)
+    #[arg(long, value_name = "N")]
+    stride: Option<usize>,
+
+    /// Use only the text's first tokens
+    #[arg(long, value_name = "TOKENS", value_parser = from(2, u32::MAX.into()))]
+    limit: Option<usize>,
+
+    /// Also report how far --weights moves the model's answers from those at this width
+    #[arg(long, value_enum, ignore_case = true, value_name = "WEIGHTS")]
+    against: Option<Weights>,
+
+    /// Print the result as one line of JSON
+    #[arg(long)]
+    json: bool,
+
+    /// Instead of a text, rows of prompt and continuation, to get the log-probability of each continuation
+    #[arg(long, value_name = "FILE")]
+    pairs: Option<PathBuf>,
+
+    #[command(flatten)]
+    rows: RowOptions,
+
+    #[command(flatten)]
+    model: ModelOptions,
+}
+
+pub fn run(arguments: Arguments) -> Outcome {
+    match (&arguments.pairs, &arguments.file) {
+        (Some(pairs), _) => score_pairs(&arguments, pairs),
+        (_, file) => score_text(&arguments, file.as_deref().unwrap_or(Path::new("-"))),
+    }
+}
+
+fn score_pairs(Arguments { rows: options, model, .. }: &Arguments, path: &Path) -> Outcome {
+    let input = options.input(path);
+    refuse_stdout_onto(&input)?;
+    let (total, runtime) = (preview(&input, |_| true)?, &model.load()?);
+    let run = Run { runtime, options, quiet: model.quiet(), total, earlier: Tally::default(), file: None };
+    run.go(&input.feed()?, &mut Pairs { runtime, prompt_field: &options.prompt_field })
+}
+
+fn score_text(arguments: &Arguments, path: &Path) -> Outcome {
+    let (model, text) = (&arguments.model, read_input_text(path, TEXT_LIMIT_MIB)?);
+    let runtime = model.load()?;
+    let windows = Windows::new(&runtime, &text, arguments.stride, arguments.limit)?;
+    let reference = arguments.against.map(|weights| model.placement.load(weights, model.threads)).transpose()?;
+
+    let bar = terminal::progress_bar("[{wide_bar}] {pos}/{len} tokens, {eta} left", model.quiet());
+    bar.set_length(windows.scored_tokens() as u64);
+    let result = windows.score(&runtime, reference.as_ref(), &mut |tokens| bar.inc(tokens as u64))?;
+    bar.finish_and_clear();
+
+    let against = reference.map(|reference| reference.width.name());
+    if arguments.json {
+        #[derive(Serialize)]
+        struct Line {
+            #[serde(flatten)]
+            provenance: Provenance,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            against: Option<&'static str>,
+            #[serde(flatten)]
+            result: Perplexity,
+        }
+        return terminal::print_json(&Line { provenance: runtime.provenance()?, against, result });
+    }
+    terminal::print(&format!("perplexity {:.4} over {} tokens\n", result.perplexity, result.tokens))?;
+    let Some((Damage { kl, top1_agreement }, against)) = result.damage.zip(against) else { return Ok(()) };
+    let (weights, percent) = (runtime.width.name(), top1_agreement * 100.0);
+    terminal::print(&format!("{weights} against {against}: KL {kl:.6}, same top token {percent:.2}%\n"))
+}

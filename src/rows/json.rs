@@ -1,0 +1,115 @@
+//! Rows from JSON Lines, or from a JSON array that is read an element at a time.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use serde_json::value::{RawValue, to_raw_value};
+use serde_with::{Map, serde_as};
+
+use super::lines::{Line, Lines, ROW_LIMIT, row_text};
+use super::{Cell, Field, Fields, Reader};
+use crate::error::{Result, fail};
+
+/// An object's members, in order and unparsed.
+#[serde_as]
+#[derive(Serialize, Deserialize)]
+struct Members(#[serde_as(as = "Map<_, _>")] Vec<(String, Box<RawValue>)>);
+
+pub fn reader(mut lines: Lines, one_per_line: bool, main_field: String) -> Reader {
+    let mut is_array = None;
+    Box::new(move || {
+        let in_array = match is_array {
+            Some(known) => known,
+            None => *is_array.insert(open_array(&mut lines)?),
+        };
+        let line = if one_per_line && !in_array { lines.next_filled()? } else { next_value(&mut lines, in_array)? };
+        Ok(line.map(|line| (line.number, line.text.and_then(|text| fields(&text, &main_field)))))
+    })
+}
+
+fn skip_while(lines: &mut Lines, skipped: impl Fn(u8) -> bool) -> Result<Option<u8>> {
+    loop {
+        match lines.peek_byte()? {
+            Some(byte) if skipped(byte) => lines.skip_byte(byte),
+            other => return Ok(other),
+        }
+    }
+}
+
+fn open_array(lines: &mut Lines) -> Result<bool> {
+    let opens = skip_while(lines, |byte| byte.is_ascii_whitespace())? == Some(b'[');
+    if opens {
+        lines.skip_byte(b'[');
+    }
+    Ok(opens)
+}
+
+/// Finds where the next value ends without parsing it, so that a fault inside it spoils no other.
+fn next_value(lines: &mut Lines, in_array: bool) -> Result<Option<Line>> {
+    match skip_while(lines, |byte| byte.is_ascii_whitespace() || byte == b',')? {
+        None if in_array => fail!(Input, "{} ends before its array does; is it cut short?", lines.name.display()),
+        None => return Ok(None),
+        Some(b']') if in_array => {
+            lines.skip_byte(b']');
+            if skip_while(lines, |byte| byte.is_ascii_whitespace())?.is_some() {
+                let (name, line) = (lines.name.display(), lines.number());
+                fail!(Input, "{name} goes on after its array, at line {line}; make it one array, or one object a line");
+            }
+            return Ok(None);
+        }
+        Some(_) => {}
+    }
+    let (number, mut bytes) = (lines.number(), Vec::new());
+    let (mut depth, mut in_string, mut escaped) = (0usize, false, false);
+    while let Some(byte) = lines.peek_byte()? {
+        if depth == 0 && !in_string && !bytes.is_empty() && b",]\n".contains(&byte) {
+            break;
+        }
+        if bytes.len() > ROW_LIMIT {
+            let (name, why) = (lines.name.display(), row_text(bytes).err().unwrap_or_default());
+            fail!(Input, "{name}, line {number}: {why}; the file must be an array of rows, or one object a line");
+        }
+        lines.skip_byte(byte);
+        bytes.push(byte);
+        match byte {
+            b'\n' => in_string = false,
+            b'"' if !escaped => in_string = !in_string,
+            b'{' | b'[' if !in_string => depth += 1,
+            b'}' | b']' if !in_string && depth <= 1 => break,
+            b'}' | b']' if !in_string => depth -= 1,
+            _ => {}
+        }
+        escaped = in_string && byte == b'\\' && !escaped;
+    }
+    Ok(Some(Line { number, text: row_text(bytes) }))
+}
+
+fn fields(row: &str, main_field: &str) -> Fields {
+    let invalid = |why: serde_json::Error| {
+        let why = why.to_string().replace(" at line 1 column ", " at column ");
+        format!("the row is not valid JSON: {why}")
+    };
+    // Parsing it whole also bounds the nesting that `compact` recurses through.
+    let members = match serde_json::from_str(row).map_err(invalid)? {
+        Value::Object(_) => serde_json::from_str::<Members>(row).map_err(invalid)?.0,
+        text @ Value::String(_) => vec![(main_field.to_owned(), to_raw_value(&text).map_err(invalid)?)],
+        _ => return Err(format!(r#"the row must be an object, such as {{"{main_field}": "..."}}"#)),
+    };
+    let set = members.into_iter().filter(|(_, value)| value.get() != "null");
+    set.map(|(name, value)| Ok(Field { name, value: Cell::Json(compact(value).map_err(invalid)?) })).collect()
+}
+
+/// Drops spaces and needless escapes. Numbers keep their digits, however many.
+fn compact(json: Box<RawValue>) -> serde_json::Result<Box<RawValue>> {
+    match json.get().as_bytes().first() {
+        Some(b'{') => {
+            let members = serde_json::from_str::<Members>(json.get())?.0.into_iter();
+            to_raw_value(&Members(members.map(|(name, value)| Ok((name, compact(value)?))).collect::<Result<_, _>>()?))
+        }
+        Some(b'[') => {
+            let elements = serde_json::from_str::<Vec<_>>(json.get())?.into_iter();
+            to_raw_value(&elements.map(compact).collect::<Result<Vec<_>, _>>()?)
+        }
+        Some(b'"') => to_raw_value(&serde_json::from_str::<String>(json.get())?),
+        _ => Ok(json),
+    }
+}

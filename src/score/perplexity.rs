@@ -1,0 +1,134 @@
+//! The perplexity of a long text under a sliding window, and the damage that narrow weights do.
+
+use serde::Serialize;
+
+use crate::api::runtime::Runtime;
+use crate::decode::choosers::best_token;
+use crate::decode::{Report, Scored, Scoring, log_sum_exp};
+use crate::engine::{Engine, EngineOptions, Event};
+use crate::error::{Result, fail};
+use crate::kernels::scan;
+use crate::kernels::simd::Isa;
+
+pub const TEXT_LIMIT_MIB: usize = 16;
+const LARGEST_DEFAULT_STRIDE: usize = 1024;
+
+#[derive(Debug, Serialize)]
+pub struct Perplexity {
+    /// Those that were scored. A window's first token has nothing before it, so it never is.
+    pub tokens: usize,
+    pub text_tokens: usize,
+    pub stride: usize,
+    pub perplexity: f64,
+    #[serde(flatten)]
+    pub damage: Option<Damage>,
+}
+
+#[derive(Debug, Default, Clone, Serialize)]
+pub struct Damage {
+    /// The mean divergence from the reference's distribution, in nats.
+    pub kl: f64,
+    pub top1_agreement: f64,
+}
+
+/// A text cut as in the perplexity guide of transformers: each window scores the tokens that no earlier one reached.
+pub struct Windows {
+    tokens: Vec<u32>,
+    context: usize,
+    stride: usize,
+}
+
+impl Windows {
+    pub fn new(runtime: &Runtime, text: &str, stride: Option<usize>, limit: Option<usize>) -> Result<Self> {
+        let context = runtime.language.context;
+        let stride = stride.unwrap_or(context.min(LARGEST_DEFAULT_STRIDE));
+        if !(1..=context).contains(&stride) {
+            fail!(Settings, "`stride` must be from 1 to the context of {context} tokens, not {stride}");
+        }
+        let mut tokens = runtime.tokenizer.encode(text)?;
+        tokens.truncate(limit.unwrap_or(usize::MAX));
+        if tokens.len().min(context) < 2 {
+            fail!(Input, "a perplexity needs at least 2 tokens, and the text has {}", tokens.len());
+        }
+        Ok(Self { tokens: runtime.language.check_prompt(tokens)?, context, stride })
+    }
+
+    /// Each window's tokens, and the index of the first that it scores.
+    fn iter(&self) -> impl Iterator<Item = (&[u32], usize)> {
+        let (mut reached, starts) = (0usize, (0..self.tokens.len()).step_by(self.stride));
+        starts.filter_map(move |start| {
+            let end = self.tokens.len().min(start + self.context);
+            let first = std::mem::replace(&mut reached, end).saturating_sub(start).max(1);
+            (start + first < end).then(|| (&self.tokens[start..end], first))
+        })
+    }
+
+    pub fn scored_tokens(&self) -> usize {
+        self.iter().map(|(window, first)| window.len() - first).sum()
+    }
+
+    /// `on_progress` is told how many tokens each step scored.
+    pub fn score(
+        &self,
+        runtime: &Runtime,
+        reference: Option<&Runtime>,
+        on_progress: &mut dyn FnMut(usize),
+    ) -> Result<Perplexity> {
+        let (isa, mut logprob, mut damage) = (runtime.cpu.isa, 0.0, Damage::default());
+        let engine = |runtime: &Runtime| {
+            let options = EngineOptions { prefix_cache: false, ..runtime.engine_options() };
+            Engine::new(&runtime.network, &runtime.cpu, options)
+        };
+        // Both engines plan the same steps, so only one step's logits are ever held.
+        let (mut ours, mut theirs) = (engine(runtime), reference.map(engine));
+        for (window, first) in self.iter() {
+            for engine in [&mut ours].into_iter().chain(&mut theirs) {
+                engine.submit(Box::new(Scoring::new(isa, window.to_vec(), first, reference.is_some())))?;
+            }
+            while ours.requests() > 0 {
+                let scores = step(&mut ours)?;
+                logprob = scores.iter().fold(logprob, |sum, token| sum + token.logprob);
+                let expected = theirs.as_mut().map(step).transpose()?.unwrap_or_default();
+                let mut each = vec![Damage::default(); expected.len()];
+                runtime.cpu.pool.for_each(each.iter_mut().zip(expected.iter().zip(&scores)), |(one, (from, to))| {
+                    *one = Damage::between(isa, &from.logits, &to.logits);
+                });
+                for one in each {
+                    damage.kl += one.kl;
+                    damage.top1_agreement += one.top1_agreement;
+                }
+                on_progress(scores.len());
+            }
+        }
+        let tokens = self.scored_tokens();
+        let mean = |sum: f64| sum / tokens as f64;
+        Ok(Perplexity {
+            tokens,
+            text_tokens: self.tokens.len(),
+            stride: self.stride,
+            perplexity: libm::exp(-mean(logprob)),
+            damage: reference.map(|_| Damage { kl: mean(damage.kl), top1_agreement: mean(damage.top1_agreement) }),
+        })
+    }
+}
+
+fn step(engine: &mut Engine) -> Result<Vec<Scored>> {
+    let scores = engine.step()?.into_iter().filter_map(|event| match event {
+        Event::Report(_, Report::Scored(scored)) => Some(Ok(scored)),
+        Event::Report(..) => None,
+        Event::Finished(_, outcome) => outcome.err().map(Err),
+    });
+    scores.collect()
+}
+
+impl Damage {
+    /// At one position.
+    pub fn between(isa: Isa, reference: &[f32], logits: &[f32]) -> Self {
+        let mut weights = vec![0.0; reference.len()];
+        let total = scan::exponentiate(isa, reference, scan::max(isa, reference), &mut weights);
+        let shift = log_sum_exp(isa, reference) - log_sum_exp(isa, logits);
+        let terms = weights.iter().zip(reference).zip(logits);
+        let sum: f64 = terms.map(|((&weight, &a), &b)| f64::from(weight) * (f64::from(a) - f64::from(b) - shift)).sum();
+        Self { kl: sum / total, top1_agreement: f64::from(best_token(isa, reference) == best_token(isa, logits)) }
+    }
+}
