@@ -30,7 +30,8 @@ impl Sorted {
                 return Err(format!("the row has two fields named {option}; remove one"));
             }
         }
-        let settings = serde_json::from_value(options.into()).map_err(|why| format!("{why}; give it under one name"))?;
+        let settings =
+            serde_json::from_value(options.into()).map_err(|why| format!("{why}; give it under one name"))?;
         Ok(Self { prompt: prompt?, settings, extra })
     }
 }
@@ -77,9 +78,10 @@ fn loose_readings(text: &str) -> Vec<Value> {
         "false" | "no" | "0" => Some(false),
         _ => None,
     };
-    let list = text.split([',', ';', ' ']).filter(|part| !part.is_empty()).map(|part| {
-        part.parse::<u32>().ok().filter(|id| id.to_string() == part)
-    });
+    let list = text
+        .split([',', ';', ' '])
+        .filter(|part| !part.is_empty())
+        .map(|part| part.parse::<u32>().ok().filter(|id| id.to_string() == part));
     let readings = [
         (text.is_empty() || text == "null").then_some(Value::Null),
         whole.parse::<u64>().ok().map(Value::from),

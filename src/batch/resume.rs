@@ -70,7 +70,9 @@ impl Batch<'_> {
         let failure = stored.get("error").map(|why| why.as_str().unwrap_or_default());
         tally.rows += 1;
         let expected = match (failure, started) {
-            (None, Err(why)) => return Ok(Some(format!("is a result, but line {line} of the input now fails ({why})"))),
+            (None, Err(why)) => {
+                return Ok(Some(format!("is a result, but line {line} of the input now fails ({why})")));
+            }
             (None, Ok((job, _))) => {
                 self.finish(&id.json(), Done { job, scores: Vec::new(), outcome: Ok(Default::default()) })?
             }

@@ -51,7 +51,8 @@ impl Work for Pairs<'_> {
 
     fn finish(&self, id: &RawValue, Done { scores, outcome, .. }: Done<()>) -> Result<String> {
         outcome?;
-        let (logprob, greedy) = (scores.iter().map(|token| token.logprob).sum(), scores.iter().all(|token| token.greedy));
+        let (logprob, greedy) =
+            (scores.iter().map(|token| token.logprob).sum(), scores.iter().all(|token| token.greedy));
         Ok(json_line(&Line { id, logprob, tokens: scores.len(), greedy }))
     }
 }

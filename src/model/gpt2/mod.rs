@@ -9,7 +9,7 @@ pub use config::Config;
 use super::{Forward, Network, Shape};
 use crate::backend::{Activation, Attention, Backend, Layout, Logits};
 use crate::checkpoint::tensors::Tensors;
-use crate::error::Result;
+use crate::error::{Result, fail};
 use crate::step::Step;
 
 const HEAD: &str = "lm_head.weight";
@@ -64,6 +64,10 @@ impl<B: Backend> Gpt2<B> {
     pub fn load(config: &Config, backend: B, tensors: &Tensors) -> Result<Self> {
         let (width, inner) = (config.n_embd, config.inner_width());
         let prefix = if tensors.contains("transformer.wpe.weight") { "transformer." } else { "" };
+        let surplus = format!("{prefix}h.{}.ln_1.weight", config.n_layer);
+        if tensors.contains(&surplus) {
+            fail!(Model, "the weights have {surplus}, but config.json says that n_layer is {}", config.n_layer);
+        }
         let get = |name: &str, part: &str, shape: &[usize]| tensors.get(&format!("{prefix}{name}.{part}"), shape);
         let norm = |name: &str| {
             backend.load_layer_norm(

@@ -1,0 +1,118 @@
+//! However a sequence is scheduled, and on whatever CPU, its logits have the same bits.
+
+use clap::ValueEnum;
+use nextok::internal::api::runtime::Runtime;
+use nextok::internal::decode::{Plan, Report, Scoring};
+use nextok::internal::engine::{Engine, EngineOptions, Event};
+use nextok::internal::kernels::simd::Isa;
+use nextok::{LoadOptions, Weights};
+use serde_json::{Value, json};
+
+use crate::support::fake::run_together;
+use crate::support::{best_isa, bits, fixture, last_logits, load, settings, tiny};
+
+fn tokens(count: u32, salt: u32) -> Vec<u32> {
+    (0..count).map(|index| (index * index * 7 + salt * 31 + index) % 331).collect()
+}
+
+fn widths() -> impl Iterator<Item = Weights> {
+    Weights::value_variants().iter().copied().filter(|&weights| weights != Weights::Auto)
+}
+
+fn at_width(weights: Weights, threads: usize, isa: Isa) -> Runtime {
+    load(&fixture("tiny-gpt2"), LoadOptions::default().weights(weights).threads(threads), isa)
+}
+
+/// For each sequence, the logits of all its positions but the last.
+fn all_logits(runtime: &Runtime, options: EngineOptions, sequences: &[Vec<u32>]) -> Vec<Vec<u32>> {
+    let mut engine = Engine::new(&runtime.network, &runtime.cpu, options);
+    for tokens in sequences {
+        engine.submit(Box::new(Scoring::new(runtime.cpu.isa, tokens.clone(), 1, true))).unwrap();
+    }
+    let mut logits = vec![Vec::new(); sequences.len()];
+    while engine.requests() > 0 {
+        for event in engine.step().unwrap() {
+            if let Event::Report(id, Report::Scored(scored)) = event {
+                logits[id as usize].extend(bits(&scored.logits));
+            }
+        }
+    }
+    assert_eq!(logits[0].len(), (sequences[0].len() - 1) * 331);
+    logits
+}
+
+fn digest(bytes: &[u8]) -> String {
+    blake3::hash(bytes).to_hex()[..16].to_owned()
+}
+
+/// A change to these is a change to every user's results, in the last bits at least.
+#[test]
+fn every_instruction_set_and_thread_count_gives_the_stored_bits() {
+    let stored = [("f32", "STORED_f32"), ("f16", "STORED_f16"), ("bf16", "STORED_bf16")];
+    for isa in Isa::available() {
+        for threads in [1, 2, 5] {
+            let got = widths().map(|weights| {
+                let runtime = at_width(weights, threads, isa);
+                let logits = all_logits(&runtime, EngineOptions::default(), &[tokens(70, 0)]);
+                (runtime.width.name(), digest(bytemuck::cast_slice(&logits[0])))
+            });
+            let stored = stored.map(|(width, digest)| (width, digest.to_owned()));
+            assert_eq!(got.collect::<Vec<_>>(), stored, "{} on {threads} threads", isa.name());
+        }
+    }
+}
+
+#[test]
+fn every_instruction_set_draws_the_stored_tokens() {
+    let options = settings(json!({"seed": 7, "max_tokens": 40, "samples": 2, "min_p": 0.001, "logprobs": 2}));
+    for isa in Isa::available() {
+        let runtime = at_width(Weights::F32, 2, isa);
+        let results = run_together(&mut runtime.engine(), &[runtime.plan("The lamp", &[&options]).unwrap()]);
+        assert_eq!(digest(&serde_json::to_vec(&results[0].0).unwrap()), "STORED_draws", "{}", isa.name());
+    }
+}
+
+#[test]
+fn chunk_sizes_and_neighbours_change_nothing() {
+    for weights in widths() {
+        let (runtime, ours) = (at_width(weights, 2, best_isa()), tokens(100, 0));
+        let alone = all_logits(&runtime, EngineOptions::default(), std::slice::from_ref(&ours)).remove(0);
+        for step_tokens in [1, 2, 3, 4, 5, 7, 31, 33, 512] {
+            let options = EngineOptions { step_tokens, step_logits: 512, ..EngineOptions::default() };
+            let together = all_logits(&runtime, options, &[tokens(3, 1), ours.clone(), tokens(40, 2)]);
+            assert!(together[1] == alone, "{weights:?} in chunks of {step_tokens}");
+        }
+    }
+}
+
+#[test]
+fn cached_decoding_equals_recomputing_from_scratch() {
+    let (runtime, tokens) = (tiny(), tokens(70, 3));
+    let one_at_a_time = EngineOptions { step_tokens: 1, ..EngineOptions::default() };
+    let cached = all_logits(&runtime, one_at_a_time, std::slice::from_ref(&tokens)).remove(0);
+    for (position, cached) in cached.chunks(331).enumerate() {
+        assert!(bits(&last_logits(&runtime, &tokens[..=position])) == cached, "at {position}");
+    }
+}
+
+#[test]
+fn a_seeded_row_is_the_same_alone_among_others_and_from_the_prefix_cache() {
+    let runtime = tiny();
+    let plan = |prompt: Vec<u32>, options: Value| Plan::new(&runtime.language, prompt, &[&settings(options)]).unwrap();
+    let plans = [
+        plan(tokens(70, 0), json!({"seed": 5, "max_tokens": 30, "logprobs": 2, "ignore_eos": true})),
+        plan(tokens(2, 1), json!({"temperature": 0, "max_tokens": 45, "logprobs": 0})),
+        plan(tokens(40, 0), json!({"beams": 3, "max_tokens": 30, "logprobs": 0})),
+        plan(tokens(33, 2), json!({"seed": 1, "samples": 3, "max_tokens": 9, "logprobs": 1})),
+    ];
+    let alone =
+        plans.each_ref().map(|plan| run_together(&mut runtime.engine(), std::slice::from_ref(plan)).remove(0).0);
+    let mut engine = runtime.engine();
+    for order in [[0, 1, 2, 3], [3, 2, 1, 0], [1, 0, 0, 2]] {
+        let results = run_together(&mut engine, &order.map(|index| plans[index].clone()));
+        for (index, (choices, _)) in order.into_iter().zip(&results) {
+            assert_eq!(choices, &alone[index]);
+        }
+        assert!(results.iter().any(|(_, timings)| timings.cached_tokens > 0));
+    }
+}

@@ -1,0 +1,133 @@
+//! Scheduling changes when things are computed, never what comes out, and no cache block leaks.
+
+use std::collections::BTreeMap;
+
+use nextok::internal::decode::Plugins;
+use nextok::internal::engine::{EngineOptions, Event};
+use nextok::internal::kv::blocks_for;
+use proptest::prelude::*;
+use serde_json::json;
+
+use crate::support::fake::{BLOCK_BYTES, Fake, run_together};
+use crate::support::{assert_mentions, seeded};
+
+#[derive(Debug, Clone)]
+struct Job {
+    /// Prompts of one family share their start.
+    family: u32,
+    prompt: usize,
+    max_tokens: usize,
+    branches: usize,
+    is_beam: bool,
+    arrives: usize,
+    cancelled_after: Option<usize>,
+}
+
+fn job() -> impl Strategy<Value = Job> {
+    let parts = (
+        1..3u32,
+        1..100usize,
+        1..45usize,
+        1..4usize,
+        any::<bool>(),
+        0..30usize,
+        prop::option::weighted(0.2, 0..9usize),
+    );
+    parts.prop_map(|(family, prompt, max_tokens, branches, is_beam, arrives, cancelled_after)| Job {
+        family,
+        prompt,
+        max_tokens,
+        branches,
+        is_beam,
+        arrives,
+        cancelled_after,
+    })
+}
+
+proptest! {
+    #![proptest_config(seeded(150))]
+
+    #[test]
+    fn any_schedule_gives_the_solo_results_and_frees_every_block(
+        jobs in prop::collection::vec(job(), 1..8),
+        (step_tokens, step_logits) in (1..150usize, 1..12usize),
+        (spare_blocks, prefix_cache, threads) in (prop_oneof![Just(0usize), 0..12usize], any::<bool>(), 1..3usize),
+    ) {
+        let model = Fake::chaotic(24);
+        let plans: Vec<_> = jobs.iter().map(|job| {
+            let branches = if job.is_beam { "beams" } else { "samples" };
+            let options = json!({"seed": 1, "max_tokens": job.max_tokens, branches: job.branches, "logprobs": 0});
+            model.plan(&vec![job.family; job.prompt], options).unwrap()
+        }).collect();
+        let need = |job: &Job| blocks_for(job.prompt + job.max_tokens - 1) * if job.is_beam { job.branches } else { 1 };
+        let cache_bytes = (jobs.iter().map(need).max().unwrap() + spare_blocks) * BLOCK_BYTES;
+        let options = EngineOptions { cache_bytes, step_tokens, step_logits, prefix_cache, ..EngineOptions::default() };
+
+        let (mut engine, mut running) = (model.engine(threads, options), BTreeMap::new());
+        for step in 0.. {
+            prop_assert!(step < 50_000, "no progress");
+            for (index, job) in jobs.iter().enumerate() {
+                if job.arrives == step {
+                    running.insert(engine.submit(plans[index].strategy(Plugins::default()).unwrap()).unwrap(), index);
+                }
+                if job.cancelled_after.is_some_and(|delay| job.arrives + delay == step) {
+                    running.retain(|&id, &mut other| other != index || engine.cancel(id).is_none());
+                }
+            }
+            for event in engine.step().unwrap() {
+                if let Event::Finished(id, outcome) = event {
+                    let plan = &plans[running.remove(&id).unwrap()];
+                    let solo = run_together(&mut model.engine(1, EngineOptions::default()), std::slice::from_ref(plan));
+                    prop_assert_eq!(&outcome.unwrap().0, &solo[0].0);
+                }
+            }
+            prop_assert!(engine.cache_bytes_in_use() <= cache_bytes);
+            if step >= 30 && running.is_empty() {
+                break;
+            }
+        }
+        prop_assert_eq!((engine.requests(), engine.cache_bytes_in_use()), (0, 0));
+    }
+}
+
+#[test]
+fn a_shared_prefix_is_computed_once_even_when_rows_start_together() {
+    let model = Fake::chaotic(24);
+    let plans = [1, 2, 3].map(|last| model.plan(&[&[5; 64][..], &[last]].concat(), json!({"max_tokens": 1})).unwrap());
+    let results = run_together(&mut model.engine(1, EngineOptions::default()), &plans);
+    let counts: Vec<_> = results.iter().map(|(_, timings)| (timings.prefill_tokens, timings.cached_tokens)).collect();
+    assert_eq!(counts, [(65, 0), (1, 64), (1, 64)]);
+}
+
+#[test]
+fn a_long_prompt_is_read_in_chunks_beside_a_decoding_row() {
+    let model = Fake::constant(&[0.0, 1.0]);
+    let mut engine = model.engine(1, EngineOptions { step_tokens: 101, ..EngineOptions::default() });
+    for prompt in [&[1][..], &[0; 500]] {
+        engine.submit(model.plan(prompt, json!({})).unwrap().strategy(Plugins::default()).unwrap()).unwrap();
+    }
+    let tokens_per_step: Vec<_> = (0..6).map(|_| engine.step().unwrap().len()).collect();
+    assert_eq!(tokens_per_step, [1, 1, 1, 1, 2, 2]);
+}
+
+#[test]
+fn a_budget_below_one_rows_need_is_refused_with_both_sizes() {
+    let model = Fake::chaotic(24);
+    let mut engine = model.engine(1, EngineOptions { cache_bytes: 2 * BLOCK_BYTES, ..EngineOptions::default() });
+    let strategy = model.plan(&[1; 60], json!({"max_tokens": 30})).unwrap().strategy(Plugins::default()).unwrap();
+    assert_mentions(engine.submit(strategy).unwrap_err(), &["3 KiB", "2 KiB", "cache_size"]);
+}
+
+#[test]
+fn a_failing_row_frees_its_blocks_and_spares_its_neighbour() {
+    let model = Fake::constant(&[0.0, 1.0, 2.0]);
+    let mut engine = model.engine(1, EngineOptions::default());
+    for options in [json!({"no_repeat_ngram": 1}), json!({"max_tokens": 9})] {
+        engine.submit(model.plan(&[0], options).unwrap().strategy(Plugins::default()).unwrap()).unwrap();
+    }
+    let endings: Vec<_> = (0..9)
+        .flat_map(|_| engine.step().unwrap())
+        .filter_map(|event| if let Event::Finished(id, outcome) = event { Some((id, outcome.is_ok())) } else { None })
+        .collect();
+    assert_eq!((endings, engine.cache_bytes_in_use()), (vec![(0, false), (1, true)], 0));
+}

@@ -1,0 +1,21 @@
+//! Everything that can be tested with no network and no real model, as one program so that it links once.
+
+mod support;
+
+mod batch;
+mod batch_files;
+mod batch_resume;
+mod beams;
+mod bench;
+mod bit_identity;
+mod checkpoints;
+mod engine;
+mod filters;
+mod generate;
+mod hub;
+mod kernels;
+mod library;
+mod reference;
+mod score;
+mod settings;
+mod stopping;

@@ -1,0 +1,73 @@
+//! Holds a model to what `scripts/make_fixtures.py` recorded from transformers.
+
+use nextok::{Model, Request, Settings};
+use serde::Deserialize;
+
+#[derive(Deserialize)]
+pub struct Answers {
+    pub cases: Vec<Case>,
+    pub text: String,
+    pub perplexities: Vec<Perplexity>,
+}
+
+#[derive(Deserialize)]
+pub struct Case {
+    pub prompt: String,
+    pub tokens: Vec<u32>,
+    pub searches: Vec<Search>,
+}
+
+#[derive(Deserialize)]
+pub struct Search {
+    pub settings: Settings,
+    pub choices: Vec<Choice>,
+}
+
+#[derive(Deserialize)]
+pub struct Choice {
+    pub token_ids: Vec<u32>,
+    pub logprobs: Vec<f32>,
+    pub score: Option<f64>,
+}
+
+#[derive(Deserialize)]
+pub struct Perplexity {
+    pub stride: usize,
+    pub tokens: usize,
+    pub perplexity: f64,
+}
+
+pub fn recorded<T: serde::de::DeserializeOwned>(name: &str) -> T {
+    let path = format!("{}/tests/fixtures/answers/{name}.json", env!("CARGO_MANIFEST_DIR"));
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+impl Answers {
+    pub fn check_searches(&self, model: &Model, tolerance: f64) {
+        for Case { prompt, tokens, searches } in &self.cases {
+            if !prompt.is_empty() {
+                assert_eq!(&model.tokenize(prompt).unwrap(), tokens);
+            }
+            for Search { settings, choices } in searches {
+                let got = model.generate(Request::new(prompt).settings(settings.clone())).unwrap().choices;
+                assert_eq!(got.len(), choices.len());
+                for (got, expected) in got.iter().zip(choices) {
+                    assert_eq!(got.token_ids, expected.token_ids, "{prompt:?} with {settings:?}");
+                    let logprobs = got.logprobs.iter().flatten().zip(&expected.logprobs);
+                    let errors = logprobs.map(|(got, expected)| f64::from(got.logprob - expected));
+                    let mut errors = errors.chain(expected.score.map(|score| score - got.score.unwrap()));
+                    assert_eq!(errors.find(|error| error.is_nan() || error.abs() > tolerance), None, "{prompt:?}");
+                }
+            }
+        }
+    }
+
+    pub fn check_perplexities(&self, runtime: &nextok::internal::api::runtime::Runtime) {
+        for expected in &self.perplexities {
+            let windows = nextok::internal::score::Windows::new(runtime, &self.text, Some(expected.stride), None);
+            let got = windows.unwrap().score(runtime, None, &mut |_| ()).unwrap();
+            assert_eq!(got.tokens, expected.tokens);
+            assert!((got.perplexity / expected.perplexity - 1.0).abs() < 1e-4, "{got:?}, not {}", expected.perplexity);
+        }
+    }
+}

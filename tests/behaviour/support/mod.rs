@@ -1,0 +1,73 @@
+//! What the tests share.
+
+pub mod answers;
+pub mod fake;
+pub mod folder;
+pub mod hub;
+pub mod program;
+
+use std::path::{Path, PathBuf};
+
+use nextok::internal::api::runtime::Runtime;
+use nextok::internal::kernels::simd::Isa;
+use nextok::{LoadOptions, Settings};
+use proptest::test_runner::{Config, RngSeed};
+use rand::rngs::ChaCha8Rng;
+use rand::{RngExt, SeedableRng};
+
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+}
+
+pub fn load(folder: &Path, options: LoadOptions, isa: Isa) -> Runtime {
+    Runtime::load_on(folder.to_str().unwrap(), &options, isa).unwrap()
+}
+
+pub fn best_isa() -> Isa {
+    Isa::available()[0]
+}
+
+pub fn tiny() -> Runtime {
+    load(&fixture("tiny-gpt2"), LoadOptions::default(), best_isa())
+}
+
+pub fn settings(json: serde_json::Value) -> Settings {
+    serde_json::from_value(json).unwrap()
+}
+
+/// The same cases on every run.
+pub fn seeded(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
+
+/// From -1 to 1.
+pub fn noise(seed: u64, count: usize) -> Vec<f32> {
+    let mut random = ChaCha8Rng::seed_from_u64(seed);
+    (0..count).map(|_| random.random_range(-1.0..1.0)).collect()
+}
+
+pub fn bits(values: &[f32]) -> Vec<u32> {
+    values.iter().map(|value| value.to_bits()).collect()
+}
+
+#[track_caller]
+pub fn assert_close<A: Copy + Into<f64>, B: Copy + Into<f64>>(got: &[A], expected: &[B], tolerance: f64) {
+    assert_eq!(got.len(), expected.len());
+    for (index, (&got, &expected)) in got.iter().zip(expected).enumerate() {
+        let (got, expected) = (got.into(), expected.into());
+        assert!((got - expected).abs() <= tolerance, "at {index}: {got} is not within {tolerance} of {expected}");
+    }
+}
+
+#[track_caller]
+pub fn assert_mentions(message: impl ToString, parts: &[&str]) {
+    let message = message.to_string();
+    parts.iter().for_each(|part| assert!(message.contains(part), "{part:?} is not in {message:?}"));
+}
+
+/// The logits after `tokens`, from one forward pass with an empty cache.
+pub fn last_logits(runtime: &Runtime, tokens: &[u32]) -> Vec<f32> {
+    let mut step = nextok::internal::step::Step::default();
+    step.push(tokens, 0, &(0..nextok::internal::kv::blocks_for(tokens.len())).collect::<Vec<_>>(), 1);
+    (*runtime.network.clone().start()(&step).unwrap()).as_ref().to_vec()
+}

@@ -1,0 +1,54 @@
+//! Real GPT-2 against transformers. These download 0.9 GB, so they run only when asked:
+//!
+//! ```text
+//! cargo test --release --test real_models -- --ignored
+//! ```
+
+#[path = "behaviour/support/answers.rs"]
+mod answers;
+
+use answers::{Answers, recorded};
+use nextok::internal::api::runtime::Runtime;
+use nextok::internal::kernels::simd::Isa;
+use nextok::{FinishReason, LoadOptions, Model, Request, Settings, Stream};
+use serde_json::{Value, json};
+
+fn settings(json: Value) -> Settings {
+    serde_json::from_value(json).unwrap()
+}
+
+#[test]
+#[ignore = "downloads models"]
+fn searches_and_perplexities_match_transformers() {
+    for name in ["gpt2", "distilgpt2"] {
+        let answers: Answers = recorded(name);
+        // Logits near -100 have steps of 8e-6 in f32, and transformers rounds as often as we do.
+        answers.check_searches(&Model::load(name).unwrap(), 1e-3);
+        answers.check_perplexities(&Runtime::load(name, &LoadOptions::default()).unwrap());
+    }
+}
+
+#[test]
+#[ignore = "downloads models"]
+fn one_seed_gives_one_result_on_every_instruction_set_and_thread_count() {
+    let options = settings(json!({"seed": 7, "max_tokens": 6, "logprobs": 3}));
+    let run = |(isa, threads)| {
+        let runtime = Runtime::load_on("distilgpt2", &LoadOptions::default().threads(threads), isa).unwrap();
+        let plan = runtime.plan("The lighthouse keeper found a letter", &[&options]).unwrap();
+        Stream::of_plan(runtime.engine(), plan, Default::default()).unwrap().finish().unwrap().choices
+    };
+    let results: Vec<_> = Isa::available().into_iter().zip(1..).map(run).collect();
+    assert!(results.iter().all(|choices| choices == &results[0]));
+}
+
+#[test]
+#[ignore = "downloads models"]
+fn the_context_ends_at_1024_tokens() {
+    let model = Model::load("gpt2").unwrap();
+    let request =
+        |tokens| Request::new(" the".repeat(tokens)).settings(settings(json!({"max_tokens": 50, "ignore_eos": true})));
+    let choice = model.generate(request(1020)).unwrap().choices.remove(0);
+    assert_eq!((choice.token_ids.len(), choice.finish_reason), (5, FinishReason::Context));
+    let refusal = model.generate(request(1025)).unwrap_err().to_string();
+    assert!(refusal.contains("1025") && refusal.contains("1024"), "{refusal}");
+}
