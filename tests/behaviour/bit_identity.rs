@@ -48,7 +48,7 @@ fn digest(bytes: &[u8]) -> String {
 /// A change to these is a change to every user's results, in the last bits at least.
 #[test]
 fn every_instruction_set_and_thread_count_gives_the_stored_bits() {
-    let stored = [("f32", "STORED_f32"), ("f16", "STORED_f16"), ("bf16", "STORED_bf16")];
+    let stored = [("f32", "d1235cab615baa55"), ("f16", "199b3000f13b4a3b"), ("bf16", "797a41fd8373f494")];
     for isa in Isa::available() {
         for threads in [1, 2, 5] {
             let got = widths().map(|weights| {
@@ -68,7 +68,7 @@ fn every_instruction_set_draws_the_stored_tokens() {
     for isa in Isa::available() {
         let runtime = at_width(Weights::F32, 2, isa);
         let results = run_together(&mut runtime.engine(), &[runtime.plan("The lamp", &[&options]).unwrap()]);
-        assert_eq!(digest(&serde_json::to_vec(&results[0].0).unwrap()), "STORED_draws", "{}", isa.name());
+        assert_eq!(digest(&serde_json::to_vec(&results[0].0).unwrap()), "a7976d3b83795579", "{}", isa.name());
     }
 }
 
