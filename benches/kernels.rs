@@ -1,8 +1,8 @@
 //! The kernels at GPT-2's shapes. One matrix fits in a CPU's caches, so these show arithmetic, not memory.
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
+use nextok::internal::backend::Layout;
 use nextok::internal::backend::cpu::TensorSource;
-use nextok::internal::backend::{Activation, Layout};
 use nextok::internal::checkpoint::tensors::Tensor;
 use nextok::internal::kernels::Cpu;
 use nextok::internal::kernels::attention::{PAGE_TOKENS, Query, attend, page_len};
@@ -30,14 +30,13 @@ fn products(criterion: &mut Criterion) {
     let (cpu, mut group, outputs) = (cpu(), criterion.benchmark_group("matmul"), 4 * WIDTH);
     let tensor = Tensor::from_values(values(WIDTH * outputs), &[WIDTH, outputs]);
     let source = TensorSource { tensor: &tensor, layout: Layout::InputsFirst };
-    for width in [Width::F32, Width::F16, Width::Bf16] {
+    for width in [Width::F32, Width::F16, Width::Bf16, Width::Q8, Width::Q4] {
         let weights = Matrix::pack(&cpu, &mut Arena::default(), &source, width).unwrap();
         for rows in [1, 4, 8, 32, 512] {
             let (x, mut y) = (values(rows * WIDTH), vec![0.0; rows * outputs]);
-            let finish = Finish { bias: None, accumulate: false, activation: Activation::Identity };
             group.throughput(Throughput::Elements((2 * rows * WIDTH * outputs) as u64));
             group.bench_function(format!("{}/{rows}", width.name()), |bench| {
-                bench.iter(|| matmul(&cpu, &x, &weights, finish, &mut y).unwrap());
+                bench.iter(|| matmul(&cpu, &x, &weights, Finish::PLAIN, &mut y).unwrap());
             });
         }
     }

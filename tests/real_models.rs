@@ -10,7 +10,8 @@ mod answers;
 use answers::{Answers, recorded};
 use nextok::internal::api::runtime::Runtime;
 use nextok::internal::kernels::simd::Isa;
-use nextok::{FinishReason, LoadOptions, Model, Request, Settings, Stream};
+use nextok::internal::score::Windows;
+use nextok::{FinishReason, LoadOptions, Model, Request, Settings, Stream, Weights};
 use serde_json::{Value, json};
 
 fn settings(json: Value) -> Settings {
@@ -32,13 +33,30 @@ fn searches_and_perplexities_match_transformers() {
 #[ignore = "downloads models"]
 fn one_seed_gives_one_result_on_every_instruction_set_and_thread_count() {
     let options = settings(json!({"seed": 7, "max_tokens": 6, "logprobs": 3}));
-    let run = |(isa, threads)| {
-        let runtime = Runtime::load_on("distilgpt2", &LoadOptions::default().threads(threads), isa).unwrap();
-        let plan = runtime.plan("The lighthouse keeper found a letter", &[&options]).unwrap();
-        Stream::of_plan(runtime.engine(), plan, Default::default()).unwrap().finish().unwrap().choices
-    };
-    let results: Vec<_> = Isa::available().into_iter().zip(1..).map(run).collect();
-    assert!(results.iter().all(|choices| choices == &results[0]));
+    for weights in [Weights::F32, Weights::F16, Weights::Q8, Weights::Q4] {
+        let run = |(isa, threads)| {
+            let runtime =
+                Runtime::load_on("distilgpt2", &LoadOptions::default().threads(threads).weights(weights), isa).unwrap();
+            let plan = runtime.plan("The lighthouse keeper found a letter", &[&options]).unwrap();
+            Stream::of_plan(runtime.engine(), plan, Default::default()).unwrap().finish().unwrap().choices
+        };
+        let results: Vec<_> = Isa::available().into_iter().zip(1..).map(run).collect();
+        assert!(results.iter().all(|choices| choices == &results[0]), "{weights:?}");
+    }
+}
+
+#[test]
+#[ignore = "downloads models"]
+fn narrow_weights_stay_within_their_limits() {
+    let load = |weights| Runtime::load("gpt2", &LoadOptions::default().weights(weights)).unwrap();
+    let exact = load(Weights::F32);
+    let windows = Windows::new(&exact, &recorded::<Answers>("gpt2").text, None, None).unwrap();
+    for (weights, limit) in
+        [(Weights::F16, 0.000125), (Weights::Bf16, 0.006), (Weights::Q8, 0.0025), (Weights::Q4, 0.1)]
+    {
+        let damage = windows.score(&load(weights), Some(&exact), &mut |_| ()).unwrap().damage.unwrap();
+        assert!(damage.kl <= limit, "{weights:?}: {damage:?}");
+    }
 }
 
 #[test]

@@ -19,6 +19,10 @@ pub enum Weights {
     F16,
     /// 16-bit floats with the range of f32 and less precision
     Bf16,
+    /// 8-bit integers: about a quarter of the size, with nearly the same answers
+    Q8,
+    /// 4-bit integers: the fastest, with noticeably different answers
+    Q4,
 }
 
 /// Where the model runs.

@@ -50,6 +50,8 @@ pub fn width_for(weights: Weights, tensors: &Tensors) -> Width {
         (Weights::F32, _) | (Weights::Auto, Stored::F32) => Width::F32,
         (Weights::F16, _) | (Weights::Auto, Stored::F16) => Width::F16,
         (Weights::Bf16, _) | (Weights::Auto, Stored::Bf16) => Width::Bf16,
+        (Weights::Q8, _) => Width::Q8,
+        (Weights::Q4, _) => Width::Q4,
     }
 }
 

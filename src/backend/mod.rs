@@ -41,6 +41,25 @@ pub struct Attention<'a> {
     pub rows: &'a [usize],
 }
 
+/// What matrix products and attention have cost. A multiplication and an addition are an operation each.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Effort {
+    /// Weights, keys and values, once for each step that reads them.
+    pub bytes: u64,
+    pub float_operations: u64,
+    pub integer_operations: u64,
+}
+
+impl Effort {
+    pub fn since(self, earlier: Self) -> Self {
+        Self {
+            bytes: self.bytes - earlier.bytes,
+            float_operations: self.float_operations - earlier.float_operations,
+            integer_operations: self.integer_operations - earlier.integer_operations,
+        }
+    }
+}
+
 pub trait Backend: Send + Sync + 'static {
     /// Activations.
     type Rows;
@@ -54,10 +73,12 @@ pub trait Backend: Send + Sync + 'static {
     fn load_table(&self, vectors: Tensor) -> Result<Self::Table>;
     /// Vectors that are kept exactly.
     fn load_exact_table(&self, vectors: Tensor) -> Result<Self::Table>;
+    /// The output head, whose input comes from `norm`. If it `embeds`, it is also the table of token vectors.
+    fn load_head(&self, vectors: Tensor, norm: &Self::Norm, embeds: bool) -> Result<Self::Table>;
     fn load_linear(&self, weights: Tensor, layout: Layout, bias: Option<Tensor>) -> Result<Self::Linear>;
     fn load_layer_norm(&self, gain: Tensor, bias: Tensor, epsilon: f32) -> Result<Self::Norm>;
-    /// The size of everything loaded.
-    fn weight_bytes(&self) -> usize;
+    /// Since it was loaded.
+    fn effort(&self) -> Effort;
 
     fn new_cache(&self, shape: AttentionShape) -> Self::Cache;
     /// Allocates the step's new blocks and makes its copies.

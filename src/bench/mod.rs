@@ -1,18 +1,27 @@
 //! Times prefill and decode through the real engine.
 
+mod baseline;
+mod limits;
 mod machine;
+mod plot;
 mod statistics;
+mod summary;
 
 use std::sync::Arc;
 
+pub use baseline::{Baseline, Change};
+pub use limits::{Achieved, Limits};
 pub use machine::{Machine, peak_memory_mb, reset_peak_memory};
+pub use plot::plot;
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 use serde::{Deserialize, Serialize};
 pub use statistics::Percentiles;
 use statistics::{median, spread};
+pub use summary::{Figures, Phase, Summary};
 
 use crate::api::runtime::Runtime;
+use crate::backend::Effort;
 use crate::decode::{Language, Plan, Plugins, Settings};
 use crate::encoding::byte_size;
 use crate::engine::{Engine, EngineOptions, Event};
@@ -44,6 +53,9 @@ pub struct Measurement {
     pub sampling_ms: f64,
     /// Of a decoding step's time.
     pub sampling_share: f64,
+    /// Of prefill and of decoding in one run, and their median times in seconds.
+    #[serde(skip)]
+    pub efforts: [(Effort, f64); 2],
 }
 
 /// One line of output.
@@ -58,9 +70,14 @@ pub struct Outcome {
     pub settings: Settings,
     #[serde(flatten)]
     pub measurement: Measurement,
+    pub prefill_achieved: Achieved,
+    pub decode_achieved: Achieved,
+    pub limits: Limits,
     pub load_ms: f64,
     pub peak_memory_mb: Option<f64>,
     pub machine: Machine,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<Change>,
 }
 
 /// The times of one run, in milliseconds.
@@ -70,13 +87,17 @@ struct Run {
     first_tokens: Vec<f64>,
     steps: Vec<f64>,
     sampling: f64,
+    efforts: [Effort; 2],
 }
 
 impl Case {
-    pub fn run(&self, runtime: &Runtime, settings: &Settings, repeats: usize) -> Result<Outcome> {
+    pub fn run(&self, runtime: &Runtime, settings: &Settings, repeats: usize, limits: Limits) -> Result<Outcome> {
         let plans = self.plans(&runtime.language, settings)?;
         let engine = |options| Engine::new(&runtime.network, &runtime.cpu, options);
         self.refuse_if_too_large(runtime)?;
+        let measurement = self.measure(engine, runtime.engine_options(), &plans, repeats)?;
+        let [prefill_achieved, decode_achieved] =
+            measurement.efforts.map(|(effort, time)| limits.compare(effort, time));
         Ok(Outcome {
             model: runtime.checkpoint.name.clone(),
             weights: runtime.width.name(),
@@ -84,10 +105,14 @@ impl Case {
             threads: runtime.cpu.pool.threads(),
             case: *self,
             settings: plans[0].settings.clone(),
-            measurement: self.measure(engine, runtime.engine_options(), &plans, repeats)?,
+            measurement,
+            prefill_achieved,
+            decode_achieved,
+            limits,
             load_ms: runtime.load_time.as_secs_f64() * 1e3,
             peak_memory_mb: peak_memory_mb(),
             machine: Machine::detect(runtime.cpu.isa),
+            baseline: None,
         })
     }
 
@@ -163,11 +188,15 @@ impl Case {
             inter_token_ms: Percentiles::of(runs.iter().flat_map(|run| &run.steps)),
             sampling_ms: median(&each(&|run| ratio(run.sampling, self.decode_steps as f64))),
             sampling_share: median(&each(&|run| ratio(run.sampling, run.steps.iter().sum()))),
+            efforts: [
+                (runs[0].efforts[0], median(&each(&|run| run.prefill)) / 1e3),
+                (runs[0].efforts[1], median(&each(&|run| run.steps.iter().sum())) / 1e3),
+            ],
         })
     }
 
     fn time(&self, engine: &mut Engine, plans: &[Arc<Plan>], now: &dyn Fn() -> f64) -> Result<Run> {
-        let (mut run, started) = (Run::default(), now());
+        let (mut run, effort_at_start, started) = (Run::default(), engine.effort(), now());
         for plan in plans {
             engine.submit(plan.strategy(Plugins::default())?)?;
         }
@@ -182,7 +211,7 @@ impl Case {
         while engine.is_prefilling() {
             step(engine)?;
         }
-        let (mut last, sampling_before) = (now(), engine.sampling_time());
+        let (mut last, sampling_before, effort_before) = (now(), engine.sampling_time(), engine.effort());
         run.prefill = last - started;
         while engine.requests() > 0 {
             step(engine)?;
@@ -190,6 +219,7 @@ impl Case {
             run.steps.push(last - previous);
         }
         run.sampling = (engine.sampling_time() - sampling_before).as_secs_f64() * 1e3;
+        run.efforts = [effort_before.since(effort_at_start), engine.effort().since(effort_before)];
         Ok(run)
     }
 }

@@ -140,11 +140,10 @@ impl Tensors {
         let stored = entry.stored.clone();
         let stored =
             stored.map_err(|other| fault!(Model, "{name} in {file} is {other}; use f32, f16 or bf16 weights"))?;
-        let (stored, bytes) = match &entry.place {
-            Place::Mapped(map, range) => (stored, Bytes::Mapped(Arc::clone(map), range.clone())),
+        let bytes = match &entry.place {
+            Place::Mapped(map, range) => Bytes::Mapped(Arc::clone(map), range.clone()),
             Place::Zipped(archive) => {
-                let values = unzip(archive, name).map_err(|why| self.damaged(&entry.file, why))?;
-                (Stored::F32, Bytes::Owned(values))
+                Bytes::Widened(unzip(archive, name).map_err(|why| self.damaged(&entry.file, why))?)
             }
         };
         Ok(Tensor { shape: shape.to_vec(), stored, bytes })
@@ -158,7 +157,7 @@ fn unzip(archive: &PthTensors, name: &str) -> candle_core::Result<Vec<f32>> {
 
 enum Bytes {
     Mapped(Arc<Mmap>, Range<usize>),
-    Owned(Vec<f32>),
+    Widened(Vec<f32>),
 }
 
 /// Row-major values of any alignment.
@@ -171,7 +170,11 @@ pub struct Tensor {
 impl Tensor {
     pub fn from_values(values: Vec<f32>, shape: &[usize]) -> Self {
         assert_eq!(values.len(), shape.iter().product::<usize>());
-        Self { shape: shape.to_vec(), stored: Stored::F32, bytes: Bytes::Owned(values) }
+        Self { shape: shape.to_vec(), stored: Stored::F32, bytes: Bytes::Widened(values) }
+    }
+
+    pub fn stored(&self) -> Stored {
+        self.stored
     }
 
     pub fn element_count(&self) -> usize {
@@ -183,7 +186,7 @@ impl Tensor {
     pub fn read(&self, start: usize, into: &mut [f32]) {
         let bytes = match &self.bytes {
             Bytes::Mapped(map, range) => &map[range.clone()],
-            Bytes::Owned(values) => bytemuck::cast_slice(values),
+            Bytes::Widened(values) => return into.copy_from_slice(&values[start..][..into.len()]),
         };
         let bytes = &bytes[start * self.stored.size()..][..into.len() * self.stored.size()];
         match self.stored {

@@ -28,4 +28,18 @@ impl Table {
         let line = |row: &Vec<String>| row.iter().enumerate().map(pad).collect::<Vec<_>>().join("  ");
         self.rows.iter().map(|row| line(row).trim_end().to_owned() + "\n").collect()
     }
+
+    pub fn markdown(&self) -> String {
+        let line = |row: &Vec<String>| {
+            format!("| {} |\n", row.iter().map(|cell| markdown_text(cell)).collect::<Vec<_>>().join(" | "))
+        };
+        let rule: String =
+            (0..self.rows[0].len()).map(|column| if self.is_numeric(column) { "--:|" } else { "---|" }).collect();
+        format!("{}|{rule}\n{}", line(&self.rows[0]), self.rows[1..].iter().map(line).collect::<String>())
+    }
+}
+
+/// Escapes what Markdown would take as markup.
+pub fn markdown_text(text: &str) -> String {
+    text.chars().flat_map(|c| r"\`*_[]<>|#&~".contains(c).then_some('\\').into_iter().chain([c])).collect()
 }

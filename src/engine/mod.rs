@@ -14,6 +14,7 @@ pub use in_order::{Done, InOrder};
 use scheduler::Scheduler;
 pub use timings::Timings;
 
+use crate::backend::Effort;
 use crate::decode::{Choice, Report, Row, Strategy};
 use crate::encoding::byte_size;
 use crate::error::{Result, fail};
@@ -73,6 +74,7 @@ struct Request {
 }
 
 pub struct Engine {
+    network: Arc<dyn Network>,
     forward: Forward,
     cpu: Arc<Cpu>,
     vocabulary: usize,
@@ -89,6 +91,7 @@ impl Engine {
     pub fn new(network: &Arc<dyn Network>, cpu: &Arc<Cpu>, options: EngineOptions) -> Self {
         let block_bytes = BLOCK_TOKENS * network.shape().attention.cache_bytes_per_token();
         Self {
+            network: Arc::clone(network),
             forward: Arc::clone(network).start(),
             cpu: Arc::clone(cpu),
             vocabulary: network.shape().vocabulary,
@@ -138,6 +141,11 @@ impl Engine {
     /// The time spent choosing tokens so far.
     pub fn sampling_time(&self) -> Duration {
         self.sampling
+    }
+
+    /// The model's so far, in this engine and any other.
+    pub fn effort(&self) -> Effort {
+        self.network.effort()
     }
 
     /// After an error the cache holds blocks that were never written, so the engine must be dropped.

@@ -8,16 +8,16 @@
 use std::ops::Range;
 
 use super::Cpu;
-use super::formats::{Ahead, Format, SLAB_INPUTS, SLAB_OUTPUTS, Slab, TileSums, with_format};
+use super::formats::{Ahead, Multiply, SLAB_INPUTS, SLAB_OUTPUTS, TileSums, with_format};
 use super::math::Activation;
 use super::matrix::Matrix;
 use super::pool::Window;
-use super::simd::{LANES, Simd, dispatch, enabled};
+use super::simd::{Features, Isa, LANES, Simd, dispatch, dispatch_dot, enabled};
 use super::tile::{TILE_ROWS, TILE_VECTORS, even_part, with_tile};
 use crate::error::Result;
 
 /// Part of the order of summation: changing it changes results in their last bits.
-const SLABS_PER_STRETCH: usize = 12;
+const SLABS_PER_STRETCH: usize = 24;
 const TILES_PER_BAND: usize = 48;
 /// How far ahead a lone tile prefetches, at least.
 const NEAR_BYTES: usize = 4096;
@@ -39,41 +39,57 @@ pub fn matmul(cpu: &Cpu, input: &[f32], weights: &Matrix, finish: Finish, output
     if rows == 0 {
         return Ok(());
     }
+    with_format!(
+        weights.width,
+        |F| dispatch!(cpu.isa, |s| multiply::<F, _>(s, cpu, input, weights, finish, output)),
+        dispatch_dot!(cpu.isa, |d| multiply::<F, _>(d, cpu, input, weights, finish, output))
+    )
+}
+
+fn multiply<F: Multiply<S>, S: Features>(
+    s: S,
+    cpu: &Cpu,
+    input: &[f32],
+    weights: &Matrix,
+    finish: Finish,
+    output: &mut [f32],
+) -> Result<()> {
+    let rows = input.len() / weights.inputs;
     let tiles = rows.div_ceil(TILE_ROWS);
     let bands_for_threads = cpu.pool.threads().div_ceil(weights.outputs.div_ceil(SLAB_OUTPUTS));
     let bands = tiles.div_ceil(TILES_PER_BAND).max(bands_for_threads).min(tiles);
     let row_cuts: Vec<_> = (0..=bands).map(|band| rows * (tiles * band / bands) / tiles).collect();
 
-    with_format!(weights.width, |F| {
-        let mut packed = cpu.scratch.take::<<F as Format>::Inputs>(tiles * TILE_ROWS * weights.depth())?;
-        pack_rows::<F>(cpu, input, weights, packed.get_mut());
-        let product = Product::<F> { weights, packed: packed.get(), rows, tiles, finish };
-        cpu.pool.for_each_window(output, weights.outputs, (&row_cuts, SLAB_OUTPUTS), |mut window| {
-            let band = even_part(tiles, bands, window.band());
-            dispatch!(cpu.isa, |s| product.task(s, band, &mut window));
-        });
+    let mut packed = cpu.scratch.take::<F::Inputs>(tiles * TILE_ROWS * weights.depth())?;
+    cpu.pool.for_each(packed.get_mut().chunks_mut(TILE_ROWS * weights.depth()).enumerate(), |(tile, packed)| {
+        let rows = even_part(rows, tiles, tile);
+        let input = &input[rows.start * weights.inputs..rows.end * weights.inputs];
+        enabled!(s, pack_tile::<F, S>(input, weights.inputs, packed));
+    });
+    let product = Product::<F, S> { s, isa: cpu.isa, weights, packed: packed.get(), rows, tiles, finish };
+    cpu.pool.for_each_window(output, weights.outputs, (&row_cuts, SLAB_OUTPUTS), |mut window| {
+        product.task(even_part(tiles, bands, window.band()), &mut window);
     });
     Ok(())
 }
 
-/// Lays each tile out by slab and then by row.
-fn pack_rows<F: Format>(cpu: &Cpu, input: &[f32], weights: &Matrix, packed: &mut [F::Inputs]) {
-    let tiles = packed.chunks_mut(TILE_ROWS * weights.depth());
-    let (count, width) = (tiles.len(), weights.inputs);
-    cpu.pool.for_each(tiles.enumerate(), |(tile, packed)| {
-        let rows = even_part(input.len() / width, count, tile);
-        for (r, row) in input[rows.start * width..rows.end * width].chunks(width).enumerate() {
-            let (full, rest) = row.as_chunks();
-            let mut padded = [0.0; SLAB_INPUTS];
-            padded[..rest.len()].copy_from_slice(rest);
-            dispatch!(cpu.isa, |s| for slab in 0..weights.depth() {
-                F::prepare(s, full.get(slab).unwrap_or(&padded), &mut packed[slab * rows.len() + r]);
-            });
+/// Lays a tile's rows out by slab and then by row.
+#[inline(always)]
+fn pack_tile<F: Multiply<S>, S: Features>(input: &[f32], width: usize, packed: &mut [F::Inputs]) {
+    let rows = input.len() / width;
+    for (r, row) in input.chunks(width).enumerate() {
+        let (full, rest) = row.as_chunks();
+        let mut padded = [0.0; SLAB_INPUTS];
+        padded[..rest.len()].copy_from_slice(rest);
+        for slab in 0..width.div_ceil(SLAB_INPUTS) {
+            packed[slab * rows + r] = F::prepare(full.get(slab).unwrap_or(&padded));
         }
-    });
+    }
 }
 
-struct Product<'a, F: Format> {
+struct Product<'a, F: Multiply<S>, S: Features> {
+    s: S,
+    isa: Isa,
     weights: &'a Matrix,
     packed: &'a [F::Inputs],
     rows: usize,
@@ -81,10 +97,9 @@ struct Product<'a, F: Format> {
     finish: Finish<'a>,
 }
 
-impl<F: Format> Product<'_, F> {
-    #[inline(always)]
-    fn task<S: Simd>(&self, s: S, band: Range<usize>, window: &mut Window) {
-        let column = self.weights.column::<F>(window.columns().start);
+impl<F: Multiply<S>, S: Features> Product<'_, F, S> {
+    fn task(&self, band: Range<usize>, window: &mut Window) {
+        let (s, column) = (self.s, self.weights.column::<F>(window.columns().start));
         let stretches = column.len().div_ceil(SLABS_PER_STRETCH);
         let mut sums = [[[0.0; LANES]; TILE_VECTORS]; TILE_ROWS];
         for stretch in 0..stretches {
@@ -98,11 +113,11 @@ impl<F: Format> Product<'_, F> {
             for tile in band.clone() {
                 let rows = even_part(self.rows, self.tiles, tile);
                 let inputs = &self.packed[tile * TILE_ROWS * column.len() + part.start * rows.len()..];
-                let ahead = share_of_prefetching::<F>(slabs, tile - band.start, band.len());
+                let ahead = share_of_prefetching(slabs, tile - band.start, band.len());
                 with_tile!(s: S, rows.len(), |R, P| for first in (0..TILE_VECTORS).step_by(P) {
-                    F::multiply::<S, R, P>(s, slabs, first, inputs.as_chunks().0, ahead, &mut sums);
+                    F::multiply::<R, P>(s, slabs, first, inputs.as_chunks().0, ahead, &mut sums);
                 });
-                enabled!(s, finish.write(s, &sums, rows, window));
+                finish.write(self.isa, &sums, rows, window);
             }
         }
     }
@@ -110,8 +125,8 @@ impl<F: Format> Product<'_, F> {
 
 /// The next stretch follows this one in memory.
 #[inline(always)]
-fn share_of_prefetching<F: Format>(slabs: &[Slab<F>], tile: usize, tiles: usize) -> Ahead {
-    let (start, slab) = (slabs.as_ptr().cast::<u8>(), size_of::<Slab<F>>());
+fn share_of_prefetching<F>(slabs: &[F], tile: usize, tiles: usize) -> Ahead {
+    let (start, slab) = (slabs.as_ptr().cast::<u8>(), size_of::<F>());
     let distance = match tiles {
         1 => NEAR_BYTES.next_multiple_of(slab),
         _ => size_of_val(slabs) + size_of_val(slabs) * tile / tiles,
@@ -120,8 +135,14 @@ fn share_of_prefetching<F: Format>(slabs: &[Slab<F>], tile: usize, tiles: usize)
 }
 
 impl Finish<'_> {
+    pub const PLAIN: Self = Self { bias: None, accumulate: false, activation: Activation::Identity };
+
+    fn write(self, isa: Isa, sums: &TileSums, rows: Range<usize>, window: &mut Window) {
+        dispatch!(isa, |s| self.write_with(s, sums, rows, window));
+    }
+
     #[inline(always)]
-    fn write<S: Simd>(self, s: S, sums: &TileSums, rows: Range<usize>, window: &mut Window) {
+    fn write_with<S: Simd>(self, s: S, sums: &TileSums, rows: Range<usize>, window: &mut Window) {
         let bias = self.bias.map(|bias| &bias[window.columns()]);
         for (row, sums) in rows.zip(sums) {
             for (p, (output, sum)) in window.row(row).chunks_mut(LANES).zip(sums).enumerate() {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Cpu;
-use super::formats::{Format, SLAB_INPUTS, SLAB_OUTPUTS, Slab, Width, with_format};
+use super::formats::{SLAB_INPUTS, SLAB_OUTPUTS, Slab, Staging, Width, with_format};
 use super::memory::{Arena, Region};
 use super::simd::{LANES, Lanes, dispatch};
 use super::tile::TILE_VECTORS;
@@ -11,9 +11,6 @@ use crate::error::Result;
 
 /// Outputs packed between two calls of [`Source::release`].
 const OUTPUTS_PER_SLICE: usize = 64 * SLAB_OUTPUTS;
-
-/// One slab's weights before they are encoded, by input and then output.
-pub type Staging = [[f32; SLAB_OUTPUTS]; SLAB_INPUTS];
 
 /// Weights to be packed.
 pub trait Source: Sync {
@@ -38,7 +35,7 @@ impl Matrix {
         let (inputs, outputs) = (source.inputs(), source.outputs());
         let count = inputs.div_ceil(SLAB_INPUTS) * outputs.div_ceil(SLAB_OUTPUTS);
         with_format!(width, |F| {
-            let mut slabs = arena.take(count * size_of::<Slab<F>>())?;
+            let mut slabs = arena.take(count * size_of::<F>())?;
             pack::<F>(cpu, source, &mut slabs.get_mut()[..count]);
             Ok(Self { inputs, outputs, width, slabs })
         })
@@ -54,7 +51,7 @@ impl Matrix {
     }
 
     /// The slabs of the 64 outputs that include `output`.
-    pub(super) fn column<F: Format>(&self, output: usize) -> &[Slab<F>] {
+    pub(super) fn column<F: Slab>(&self, output: usize) -> &[F] {
         &self.slabs.get()[output / SLAB_OUTPUTS * self.depth()..][..self.depth()]
     }
 
@@ -63,14 +60,14 @@ impl Matrix {
         with_format!(self.width, |F| {
             for (slab, into) in self.column::<F>(output).iter().zip(into.chunks_mut(SLAB_INPUTS)) {
                 for (input, value) in into.iter_mut().enumerate() {
-                    *value = F::decode(&slab[output / LANES % TILE_VECTORS], input, output % LANES);
+                    *value = slab.decode(output / LANES % TILE_VECTORS, input, output % LANES);
                 }
             }
         });
     }
 }
 
-fn pack<F: Format>(cpu: &Cpu, source: &dyn Source, slabs: &mut [Slab<F>]) {
+fn pack<F: Slab>(cpu: &Cpu, source: &dyn Source, slabs: &mut [F]) {
     let (inputs, outputs) = (source.inputs(), source.outputs());
     let mut columns = slabs.chunks_mut(inputs.div_ceil(SLAB_INPUTS));
     for start in (0..outputs).step_by(OUTPUTS_PER_SLICE) {
@@ -83,10 +80,9 @@ fn pack<F: Format>(cpu: &Cpu, source: &dyn Source, slabs: &mut [Slab<F>]) {
                 }
                 let ranges = (input..inputs.min(input + SLAB_INPUTS), output..outputs.min(output + SLAB_OUTPUTS));
                 source.read(ranges.0, ranges.1, &mut staging);
-                for (p, panel) in slab.iter_mut().enumerate() {
-                    let weights = |input: usize| -> &Lanes { &staging[input].as_chunks().0[p] };
-                    dispatch!(cpu.isa, |s| F::encode(s, weights, panel));
-                }
+                dispatch!(cpu.isa, |s| for panel in 0..TILE_VECTORS {
+                    slab.encode(s, panel, |input: usize| -> &Lanes { &staging[input].as_chunks().0[panel] });
+                });
             }
         });
         source.release(slice);

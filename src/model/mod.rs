@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
-use crate::backend::{AttentionShape, Backend, Logits};
+use crate::backend::{AttentionShape, Backend, Effort, Logits};
 use crate::checkpoint::config::read_json;
 use crate::checkpoint::tensors::Tensors;
 use crate::error::{Result, fail, fault};
@@ -20,14 +20,12 @@ pub struct Shape {
     pub width: usize,
     pub attention: AttentionShape,
     pub parameters: usize,
-    /// The weights of the layers' matrices, which every token is multiplied by.
-    pub layer_weights: usize,
 }
 
 /// A loaded model.
 pub trait Network: Send + Sync {
     fn shape(&self) -> Shape;
-    fn weight_bytes(&self) -> usize;
+    fn effort(&self) -> Effort;
     /// A forward pass with an empty cache of its own.
     fn start(self: Arc<Self>) -> Forward;
 }

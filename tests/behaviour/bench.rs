@@ -1,17 +1,20 @@
 //! What `bench` and the timings count, on a clock that the fake model winds.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use nextok::Settings;
-use nextok::internal::bench::Case;
+use nextok::internal::backend::Effort;
+use nextok::internal::bench::{Case, Limits};
 use nextok::internal::engine::EngineOptions;
+use nextok::{LoadOptions, Settings, Weights};
 use serde_json::json;
 
 use crate::support::fake::{Fake, numbered, run_together};
+use crate::support::folder::Folder;
 use crate::support::program::{json_lines, run};
-use crate::support::{assert_close, assert_mentions};
+use crate::support::{assert_close, assert_mentions, best_isa, fixture, load};
 
 /// Reading a 64-token prompt takes 100 ms, and each later token 10 ms.
 fn clocked() -> (Fake, EngineOptions) {
@@ -73,6 +76,78 @@ fn every_combination_runs_and_has_the_promised_fields() {
 
 #[test]
 fn the_table_names_the_model_and_a_case_beyond_the_context_is_refused() {
-    assert_mentions(run("bench -p 4 -n 2 -r 1").ok(), &["tiny-gpt2", "prefill", "decode"]);
+    assert_mentions(run("bench -p 4 -n 2 -r 1").ok(), &["tiny-gpt2", "Prefill", "Decode", "GB/s"]);
     run("bench -p 4,100 -n 29").fails(2, &["128", "--prompt-tokens"]);
+}
+
+#[test]
+fn effort_counts_what_each_phase_reads_and_computes() {
+    let effort = |weights, kv_cache| {
+        let runtime = load(&fixture("tiny-gpt2"), LoadOptions::default().weights(weights), best_isa());
+        let case = Case { prompt_tokens: 3, decode_steps: 1, batch: 1, beams: 1, kv_cache };
+        let limits = Limits { gb_per_s: 1.0, gflop_per_s: 1.0, gop_per_s: 1.0 };
+        case.run(&runtime, &Settings::default(), 1, limits).unwrap().measurement.efforts.map(|(effort, _)| effort)
+    };
+    // Two layers of width 48, and 331 tokens. Before a prompt's last token, the last layer gives only keys and values.
+    let (layer, qkv, head, pair) = (2 * 12 * 48 * 48, 2 * 3 * 48 * 48, 2 * 48 * 331, 4 * 48);
+    let [prefill, decode] = effort(Weights::F32, true);
+    assert_eq!(prefill.float_operations, 4 * layer + 2 * qkv + head + (1 + 2 + 3 + 3) * pair);
+    assert_eq!((decode.float_operations, decode.integer_operations), (2 * layer + head + 2 * 4 * pair, 0));
+    // Matrices are padded to 32 inputs and 64 outputs.
+    assert_eq!(decode.bytes, 4 * (2 * (64 * (192 + 64 + 192) + 192 * 64) + 64 * 384 + 2 * 4 * 2 * 48));
+    assert_eq!(effort(Weights::Q8, true)[1].integer_operations, 2 * layer + head);
+    assert_eq!(effort(Weights::F32, false)[1].float_operations, 5 * layer + 3 * qkv + head + (10 + 4) * pair);
+}
+
+#[test]
+fn the_slower_limit_binds() {
+    let limits = Limits { gb_per_s: 10.0, gflop_per_s: 100.0, gop_per_s: 400.0 };
+    let achieved = |[bytes, float_operations, integer_operations]: [u64; 3]| {
+        let got = limits.compare(Effort { bytes, float_operations, integer_operations }, 1e-9);
+        (got.bound_by.unwrap(), [got.gb_per_s, got.gflop_per_s, got.share_of_limit * 100.0].map(f64::round))
+    };
+    assert_eq!(achieved([8, 20, 40]), ("memory", [8.0, 60.0, 80.0]));
+    assert_eq!(achieved([1, 20, 200]), ("arithmetic", [1.0, 220.0, 70.0]));
+}
+
+#[test]
+fn a_stored_baseline_is_compared_however_it_was_saved() {
+    let (folder, stored) = (Folder::empty(), std::fs::read_to_string(fixture("stored-bench.jsonl")).unwrap());
+    let utf16 = format!("\u{feff}{}", stored.replace('\n', "\r\n")).encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let earlier = json_lines(&stored).remove(0)["decode_tokens_per_s"].as_f64().unwrap();
+    for saved in [utf16, format!("{:#}", json!(json_lines(&stored))).into_bytes()] {
+        folder.write("old.json", saved);
+        let ran = folder.run("bench -p 4,5 -n 2 -t 1 -r 1 --baseline old.json --format json");
+        assert_mentions(&ran.stderr, &["1 of 2 cases are not in the baseline"]);
+        let cases = json_lines(&ran.ok());
+        let now = cases[0]["decode_tokens_per_s"].as_f64().unwrap();
+        assert_eq!(
+            [&cases[0]["baseline"]["decode_change"], &cases[1]["baseline"]],
+            [&json!(now / earlier - 1.0), &json!(null)]
+        );
+    }
+    folder.write("table.txt", "Prefill\n");
+    folder.run("bench --baseline table.txt").fails(1, &["table.txt", "--format json"]);
+    folder.run("bench --plot out.png").fails(2, &[".svg"]);
+    folder.run("bench --plot nowhere/out.svg").fails(2, &["folder"]);
+}
+
+#[test]
+#[cfg(unix)]
+fn a_models_name_stays_text_in_every_format() {
+    let (folder, name) = (Folder::empty(), "=a|<b>&*c");
+    for file in ["config.json", "tokenizer.json", "model.safetensors"] {
+        folder.write(&format!("{name}/{file}"), std::fs::read(fixture("tiny-gpt2").join(file)).unwrap());
+    }
+    let bench = |rest: &str| folder.run(&format!("bench -m ./{name} -p 4 -n 2 -r 1 --weights f16,q4 {rest}")).ok();
+    let csv = bench("--format csv --plot out.svg");
+    let rows: Vec<BTreeMap<String, String>> =
+        csv::Reader::from_reader(csv.as_bytes()).deserialize().flatten().collect();
+    assert_eq!([&rows[0]["model"], &rows[1]["weights"]], [&format!("'{name}"), "q4"]);
+    assert!(rows[1]["ttft_ms.p99"].parse::<f64>().unwrap() > 0.0);
+    assert_mentions(
+        String::from_utf8(folder.read("out.svg")).unwrap(),
+        &["=a|&lt;b&gt;&amp;*c", "weights q4", "Decode"],
+    );
+    assert_mentions(bench("--format markdown"), &[r"=a\|\<b\>\&\*c", "| weights | tokens/s |", "|---|--:|", "| q4 |"]);
 }

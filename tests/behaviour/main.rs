@@ -13,6 +13,7 @@ mod engine;
 mod filters;
 mod generate;
 mod hub;
+mod integer_weights;
 mod kernels;
 mod library;
 mod reference;

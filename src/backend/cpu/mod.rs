@@ -2,22 +2,22 @@
 
 mod cache;
 mod source;
+mod table;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
 use cache::Cache;
 use parking_lot::Mutex;
 pub use source::TensorSource;
+use table::Table;
 
-use super::{Activation, Attention, AttentionShape, Backend, Layout, Logits};
-use crate::checkpoint::tensors::Tensor;
+use super::{Activation, Attention, AttentionShape, Backend, Effort, Layout, Logits};
+use crate::checkpoint::tensors::{Stored, Tensor};
 use crate::error::Result;
 use crate::kernels::Cpu;
 use crate::kernels::formats::Width;
 use crate::kernels::matmul::{Finish, matmul};
-use crate::kernels::matrix::Matrix;
+use crate::kernels::matrix::{Matrix, Source};
 use crate::kernels::memory::{Arena, Scratch};
 use crate::kernels::norm::LayerNorm;
 use crate::step::Step;
@@ -26,7 +26,7 @@ pub struct CpuBackend {
     cpu: Arc<Cpu>,
     width: Width,
     arena: Mutex<Arena>,
-    weight_bytes: AtomicUsize,
+    effort: Mutex<Effort>,
 }
 
 pub struct Rows {
@@ -57,50 +57,65 @@ pub struct Linear {
 
 impl CpuBackend {
     pub fn new(cpu: Arc<Cpu>, width: Width) -> Self {
-        Self { cpu, width, arena: Mutex::default(), weight_bytes: AtomicUsize::new(0) }
+        Self { cpu, width, arena: Mutex::default(), effort: Mutex::default() }
     }
 
     fn rows(&self, count: usize, width: usize) -> Result<Rows> {
         Ok(Rows { values: self.cpu.scratch.take::<f32>(count * width)?, width })
     }
 
-    fn pack(&self, tensor: &Tensor, layout: Layout, width: Width) -> Result<Matrix> {
-        let matrix = Matrix::pack(&self.cpu, &mut self.arena.lock(), &TensorSource { tensor, layout }, width)?;
-        self.weight_bytes.fetch_add(matrix.bytes(), Relaxed);
-        Ok(matrix)
+    fn pack(&self, source: &dyn Source, width: Width) -> Result<Matrix> {
+        Matrix::pack(&self.cpu, &mut self.arena.lock(), source, width)
     }
 
-    fn vector(&self, tensor: Tensor) -> Vec<f32> {
-        self.weight_bytes.fetch_add(tensor.element_count() * size_of::<f32>(), Relaxed);
-        tensor.to_vec()
+    fn multiply(&self, x: &[f32], weights: &Matrix, finish: Finish, y: &mut Rows) -> Result<()> {
+        let operations = 2 * x.len() as u64 * weights.outputs as u64;
+        self.count(if x.is_empty() { 0 } else { weights.bytes() }, operations, weights.width);
+        matmul(&self.cpu, x, weights, finish, y.values.get_mut())
+    }
+
+    fn count(&self, bytes: usize, operations: u64, width: Width) {
+        let mut effort = self.effort.lock();
+        effort.bytes += bytes as u64;
+        *if width.is_integer() { &mut effort.integer_operations } else { &mut effort.float_operations } += operations;
     }
 }
 
 impl Backend for CpuBackend {
     type Rows = Rows;
-    type Table = Matrix;
+    type Table = Table;
     type Linear = Linear;
     type Norm = LayerNorm;
     type Cache = Cache;
 
-    fn load_table(&self, vectors: Tensor) -> Result<Matrix> {
-        self.pack(&vectors, Layout::OutputsFirst, self.width)
+    fn load_table(&self, vectors: Tensor) -> Result<Table> {
+        // Only one vector is read for a token, so four bits would cost quality and buy no speed.
+        Table::plain(self, &vectors, if self.width == Width::Q4 { Width::Q8 } else { self.width })
     }
 
-    fn load_exact_table(&self, vectors: Tensor) -> Result<Matrix> {
-        self.pack(&vectors, Layout::OutputsFirst, Width::F32)
+    fn load_exact_table(&self, vectors: Tensor) -> Result<Table> {
+        Table::plain(self, &vectors, Width::F32)
+    }
+
+    fn load_head(&self, vectors: Tensor, norm: &LayerNorm, embeds: bool) -> Result<Table> {
+        match self.width {
+            Width::F32 | Width::F16 => Table::plain(self, &vectors, self.width),
+            Width::Bf16 if vectors.stored() == Stored::Bf16 => Table::plain(self, &vectors, self.width),
+            Width::Bf16 | Width::Q8 | Width::Q4 => Table::split(self, &vectors, norm, embeds),
+        }
     }
 
     fn load_linear(&self, weights: Tensor, layout: Layout, bias: Option<Tensor>) -> Result<Linear> {
-        Ok(Linear { weights: self.pack(&weights, layout, self.width)?, bias: bias.map(|bias| self.vector(bias)) })
+        let weights = self.pack(&TensorSource { tensor: &weights, layout }, self.width)?;
+        Ok(Linear { weights, bias: bias.map(|bias| bias.to_vec()) })
     }
 
     fn load_layer_norm(&self, gain: Tensor, bias: Tensor, epsilon: f32) -> Result<LayerNorm> {
-        Ok(LayerNorm { gain: self.vector(gain), bias: self.vector(bias), epsilon })
+        Ok(LayerNorm { gain: gain.to_vec(), bias: bias.to_vec(), epsilon })
     }
 
-    fn weight_bytes(&self) -> usize {
-        self.weight_bytes.load(Relaxed)
+    fn effort(&self) -> Effort {
+        *self.effort.lock()
     }
 
     fn new_cache(&self, shape: AttentionShape) -> Cache {
@@ -111,14 +126,14 @@ impl Backend for CpuBackend {
         cache.prepare(&self.cpu, step)
     }
 
-    fn embed(&self, lookups: &[(&Matrix, &[u32])]) -> Result<Rows> {
-        let (count, width) = (lookups[0].1.len(), lookups[0].0.inputs);
+    fn embed(&self, lookups: &[(&Table, &[u32])]) -> Result<Rows> {
+        let (count, width) = (lookups[0].1.len(), lookups[0].0.matrix.inputs);
         let mut sums = self.rows(count, width)?;
         self.cpu.pool.for_each(sums.values.get_mut::<f32>().chunks_mut(width).enumerate(), |(row, sum)| {
             let mut vector = vec![0.0; width];
             sum.fill(0.0);
             for (table, ids) in lookups {
-                table.unpack_output(ids[row] as usize, &mut vector);
+                table.vector(ids[row] as usize, &mut vector);
                 sum.iter_mut().zip(&vector).for_each(|(sum, value)| *sum += value);
             }
         });
@@ -134,19 +149,23 @@ impl Backend for CpuBackend {
     fn project(&self, linear: &Linear, x: &Rows, activation: Activation) -> Result<Rows> {
         let mut y = self.rows(x.count(), linear.weights.outputs)?;
         let finish = Finish { bias: linear.bias.as_deref(), accumulate: false, activation };
-        matmul(&self.cpu, x.as_ref(), &linear.weights, finish, y.values.get_mut())?;
+        self.multiply(x.as_ref(), &linear.weights, finish, &mut y)?;
         Ok(y)
     }
 
     fn project_onto(&self, linear: &Linear, x: &Rows, residual: &mut Rows) -> Result<()> {
         let finish = Finish { bias: linear.bias.as_deref(), accumulate: true, activation: Activation::Identity };
-        matmul(&self.cpu, x.as_ref(), &linear.weights, finish, residual.values.get_mut())
+        self.multiply(x.as_ref(), &linear.weights, finish, residual)
     }
 
     fn attend(&self, cache: &mut Cache, attention: Attention, qkv: &Rows) -> Result<Rows> {
         let mut mixed = self.rows(attention.rows.len(), cache.shape.heads * cache.shape.head_size)?;
         cache.store(&self.cpu, attention, qkv);
         cache.attend(&self.cpu, attention, qkv, &mut mixed);
+        let shape = cache.shape;
+        let cached: usize = attention.step.spans.iter().map(|span| span.start + span.rows.len()).sum();
+        let pairs: u64 = attention.rows.iter().map(|&row| u64::from(attention.step.positions[row]) + 1).sum();
+        self.count(cached * shape.cache_bytes_per_token() / shape.layers, 4 * pairs * mixed.width as u64, Width::F32);
         Ok(mixed)
     }
 
@@ -158,10 +177,7 @@ impl Backend for CpuBackend {
         Ok(selected)
     }
 
-    fn logits(&self, head: &Matrix, x: &Rows) -> Result<Logits> {
-        let mut logits = self.rows(x.count(), head.outputs)?;
-        let finish = Finish { bias: None, accumulate: false, activation: Activation::Identity };
-        matmul(&self.cpu, x.as_ref(), head, finish, logits.values.get_mut())?;
-        Ok(Box::new(logits))
+    fn logits(&self, head: &Table, x: &Rows) -> Result<Logits> {
+        Ok(Box::new(head.logits(self, x)?))
     }
 }

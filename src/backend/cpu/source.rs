@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use crate::backend::Layout;
 use crate::checkpoint::tensors::Tensor;
-use crate::kernels::formats::{SLAB_INPUTS, SLAB_OUTPUTS};
-use crate::kernels::matrix::{Source, Staging};
+use crate::kernels::formats::{SLAB_INPUTS, SLAB_OUTPUTS, Staging};
+use crate::kernels::matrix::Source;
 
 pub struct TensorSource<'a> {
     pub tensor: &'a Tensor,

@@ -1,16 +1,17 @@
 //! Weights as f32, f16 or bf16. They are widened in registers, and the arithmetic is f32.
 
-use std::marker::PhantomData;
-
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::{Ahead, Format, SLAB_INPUTS, Slab, TileSums};
+use super::{Ahead, Multiply, SLAB_INPUTS, Slab, TileSums};
 use crate::kernels::simd::{LANES, Lanes, Simd};
-use crate::kernels::tile::add_products;
+use crate::kernels::tile::{TILE_VECTORS, add_products};
 
-pub struct Float<T>(PhantomData<T>);
+/// By panel, then input.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Float<T>([[[T; LANES]; SLAB_INPUTS]; TILE_VECTORS]);
 
 pub trait Element: Pod + Send + Sync + Into<f32> {
     fn narrow(values: &Lanes, into: &mut [Self; LANES]);
@@ -48,30 +49,31 @@ macro_rules! half_element {
 half_element!(f16, load_f16);
 half_element!(bf16, load_bf16);
 
-impl<T: Element> Format for Float<T> {
-    type Panel = [[T; LANES]; SLAB_INPUTS];
-    type Inputs = [f32; SLAB_INPUTS];
-
+impl<T: Element> Slab for Float<T> {
     #[inline(always)]
-    fn encode<'a, S: Simd>(_: S, weights: impl Fn(usize) -> &'a Lanes, panel: &mut Self::Panel) {
-        for (input, stored) in panel.iter_mut().enumerate() {
+    fn encode<'a, S: Simd>(&mut self, _: S, panel: usize, weights: impl Fn(usize) -> &'a Lanes) {
+        for (input, stored) in self.0[panel].iter_mut().enumerate() {
             T::narrow(weights(input), stored);
         }
     }
 
-    fn decode(panel: &Self::Panel, input: usize, output: usize) -> f32 {
-        panel[input][output].into()
+    fn decode(&self, panel: usize, input: usize, lane: usize) -> f32 {
+        self.0[panel][input][lane].into()
+    }
+}
+
+impl<T: Element, S: Simd> Multiply<S> for Float<T> {
+    type Inputs = [f32; SLAB_INPUTS];
+
+    #[inline(always)]
+    fn prepare(activations: &[f32; SLAB_INPUTS]) -> Self::Inputs {
+        *activations
     }
 
     #[inline(always)]
-    fn prepare<S: Simd>(_: S, activations: &[f32; SLAB_INPUTS], inputs: &mut Self::Inputs) {
-        *inputs = *activations;
-    }
-
-    #[inline(always)]
-    fn multiply<S: Simd, const R: usize, const P: usize>(
+    fn multiply<const R: usize, const P: usize>(
         s: S,
-        slabs: &[Slab<Self>],
+        slabs: &[Self],
         first: usize,
         inputs: &[[Self::Inputs; R]],
         ahead: Ahead,
@@ -79,12 +81,11 @@ impl<T: Element> Format for Float<T> {
     ) {
         let mut sums = [[s.zero(); P]; R];
         for (index, (slab, inputs)) in slabs.iter().zip(inputs).enumerate() {
-            let panels = &slab[first..first + P];
+            let panels = &slab.0[first..first + P];
             for input in 0..SLAB_INPUTS {
                 let mut weights = [s.zero(); P];
                 for (p, weights) in weights.iter_mut().enumerate() {
-                    let (start, stride) = ahead.cursor(index, first + p, SLAB_INPUTS);
-                    s.prefetch(start.wrapping_add(input * stride));
+                    s.prefetch(ahead.address(index, first + p, (input, SLAB_INPUTS)));
                     *weights = T::widen(s, &panels[p][input]);
                 }
                 add_products(s, &mut sums, |row| inputs[row][input], &weights);

@@ -1,38 +1,47 @@
 //! How weights are stored, and the innermost loop of the matrix product for each way.
 //!
-//! Every format has the same layout. A *panel* is 64 inputs by 16 outputs, and a *slab* is four panels side by side.
+//! Every format has the same layout. A *panel* is 32 inputs by 16 outputs, and a *slab* is four panels side by side.
 //! A matrix is its slabs in the order in which a product reads them: all inputs of the first 64 outputs, and so on.
 
 mod float;
+mod q4;
+mod q8;
+mod rounding;
 
 use bytemuck::Pod;
 pub use float::Float;
+pub use q4::Q4;
+pub use q8::Q8;
 
-use super::simd::{LANES, Lanes, Simd};
+use super::simd::{Features, LANES, Lanes, Simd};
 use super::tile::{TILE_ROWS, TILE_VECTORS};
 
-pub const SLAB_INPUTS: usize = 64;
+pub const SLAB_INPUTS: usize = 32;
 pub const SLAB_OUTPUTS: usize = TILE_VECTORS * LANES;
 
-pub type Slab<F> = [<F as Format>::Panel; TILE_VECTORS];
+/// One slab's weights before they are encoded, by input and then output.
+pub type Staging = [[f32; SLAB_OUTPUTS]; SLAB_INPUTS];
 pub type TileSums = [[Lanes; TILE_VECTORS]; TILE_ROWS];
 
-pub trait Format {
-    type Panel: Pod + Send + Sync;
-    /// One row's 64 activations, as `multiply` wants them.
+/// A slab in one format.
+pub trait Slab: Pod + Send + Sync {
+    /// Sets one panel. `weights(input)` gives that input's weights for its 16 outputs.
+    fn encode<'a, S: Simd>(&mut self, s: S, panel: usize, weights: impl Fn(usize) -> &'a Lanes);
+
+    fn decode(&self, panel: usize, input: usize, lane: usize) -> f32;
+}
+
+/// A format's product on the instructions `S`.
+pub trait Multiply<S: Features>: Slab {
+    /// One row's 32 activations, as `multiply` wants them.
     type Inputs: Pod + Send + Sync;
 
-    /// `weight(input)` gives that input's weights for the panel's 16 outputs.
-    fn encode<'a, S: Simd>(s: S, weights: impl Fn(usize) -> &'a Lanes, panel: &mut Self::Panel);
-
-    fn decode(panel: &Self::Panel, input: usize, output: usize) -> f32;
-
-    fn prepare<S: Simd>(s: S, activations: &[f32; SLAB_INPUTS], inputs: &mut Self::Inputs);
+    fn prepare(activations: &[f32; SLAB_INPUTS]) -> Self::Inputs;
 
     /// Sets `sums[..R][first..first + P]` to the products of `inputs` and those panels of `slabs`.
-    fn multiply<S: Simd, const R: usize, const P: usize>(
+    fn multiply<const R: usize, const P: usize>(
         s: S,
-        slabs: &[Slab<Self>],
+        slabs: &[Self],
         first: usize,
         inputs: &[[Self::Inputs; R]],
         ahead: Ahead,
@@ -49,11 +58,11 @@ pub struct Ahead {
 }
 
 impl Ahead {
-    /// Where panel `panel` of slab `slab` starts prefetching, and how far each of its `touches` moves on.
+    /// The address to prefetch at step `touch` of the `touches` that a panel of slab `slab` takes.
     #[inline(always)]
-    fn cursor(self, slab: usize, panel: usize, touches: usize) -> (*const u8, usize) {
+    fn address(self, slab: usize, panel: usize, (touch, touches): (usize, usize)) -> *const u8 {
         let per_panel = self.bytes_per_slab / TILE_VECTORS;
-        (self.start.wrapping_add(slab * self.bytes_per_slab + panel * per_panel), per_panel.div_ceil(touches))
+        self.start.wrapping_add(slab * self.bytes_per_slab + panel * per_panel + touch * per_panel.div_ceil(touches))
     }
 }
 
@@ -63,6 +72,8 @@ pub enum Width {
     F32,
     F16,
     Bf16,
+    Q8,
+    Q4,
 }
 
 impl Width {
@@ -71,17 +82,28 @@ impl Width {
             Self::F32 => "f32",
             Self::F16 => "f16",
             Self::Bf16 => "bf16",
+            Self::Q8 => "q8",
+            Self::Q4 => "q4",
         }
+    }
+
+    pub fn is_integer(self) -> bool {
+        matches!(self, Self::Q8 | Self::Q4)
     }
 }
 
-/// `with_format!(width, |F| body)` runs `body` with `F` as that width's [`Format`].
+/// `with_format!(width, |F| body)` runs `body` with `F` as that width's [`Slab`]. A second body is for integer formats.
 macro_rules! with_format {
-    ($width:expr, |$format:ident| $body:expr) => {{
-        use $crate::kernels::formats::{Float, Width};
-        with_format!(@ $width, $format, $body, F32 => Float<f32>, F16 => Float<half::f16>, Bf16 => Float<half::bf16>)
+    ($width:expr, |$format:ident| $body:expr) => {
+        with_format!($width, |$format| $body, $body)
+    };
+    ($width:expr, |$format:ident| $float:expr, $integer:expr) => {{
+        use $crate::kernels::formats::{Float, Q4, Q8, Width};
+        with_format!(@ $width, $format,
+            F32: Float<f32> => $float, F16: Float<half::f16> => $float, Bf16: Float<half::bf16> => $float,
+            Q8: Q8 => $integer, Q4: Q4 => $integer)
     }};
-    (@ $width:expr, $format:ident, $body:expr, $($variant:ident => $type:ty),+) => {
+    (@ $width:expr, $format:ident, $($variant:ident: $type:ty => $body:expr),+) => {
         match $width {
             $(Width::$variant => {
                 type $format = $type;

@@ -1,6 +1,6 @@
 //! AVX2 with FMA and F16C: the logical vector is two registers.
 //!
-//! Safety, for every block in this file: an [`Avx2`] exists only once `detect` has seen the features that the
+//! Safety, for every block in this file: a value of either type exists only once `detect` has seen the features that its
 //! intrinsics need, and each load or store goes through a reference to exactly the bytes that it touches.
 #![allow(unsafe_code)]
 
@@ -8,19 +8,14 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::{LANES, Lanes, Simd, intrinsics};
+use super::dot::even_and_odd_bytes;
+use super::{Codes, Dot, LANES, Lanes, Quads, Simd, features, intrinsics};
 
-#[derive(Debug, Clone, Copy)]
-pub struct Avx2(());
-
-impl Avx2 {
-    pub fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c"))
-            .then_some(Self(()))
-    }
-}
+features!(Avx2, 8, is_x86_feature_detected, "avx2", "fma", "f16c");
+features!(Avx2Vnni, 8, is_x86_feature_detected, "avx2", "fma", "f16c", "avxvnni");
 
 type Pair = [__m256; 2];
+type IntPair = [__m256i; 2];
 
 /// `halves!(|h| body)` is the pair of `body` for the low and the high half.
 macro_rules! halves {
@@ -40,17 +35,6 @@ macro_rules! halves {
 
 impl Simd for Avx2 {
     type Vector = Pair;
-    const REGISTERS: usize = 8;
-
-    #[inline(always)]
-    fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx2,fma,f16c")]
-        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
-            kernel()
-        }
-        // SAFETY: `self` proves these features.
-        unsafe { enabled(kernel) }
-    }
 
     intrinsics! {
         splat(value: f32) -> Pair = [_mm256_set1_ps(value); 2];
@@ -82,4 +66,74 @@ impl Simd for Avx2 {
             halves!(|h| _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a[h]))));
         prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
+}
+
+/// What both kinds of dot product share.
+macro_rules! integers {
+    () => {
+        type Floats = Avx2;
+        type Ints = IntPair;
+
+        #[inline(always)]
+        fn floats(self) -> Avx2 {
+            Avx2(())
+        }
+
+        intrinsics! {
+            splat_int(value: i32) -> IntPair = [_mm256_set1_epi32(value); 2];
+            to_floats(sums: IntPair) -> Pair = halves!(|h| _mm256_cvtepi32_ps(sums[h]));
+            load_nibbles(codes: &Codes, half: usize) -> IntPair = halves!(|h| {
+                let bytes = _mm256_loadu_si256(codes.as_ptr().add(8 * h).cast());
+                _mm256_and_si256(if half == 0 { bytes } else { _mm256_srli_epi32::<4>(bytes) }, _mm256_set1_epi8(15))
+            });
+        }
+    };
+}
+
+impl Dot for Avx2 {
+    integers!();
+    type Parts = [Quads; 2];
+
+    #[inline(always)]
+    fn parts(quads: Quads) -> [Quads; 2] {
+        even_and_odd_bytes(quads)
+    }
+
+    intrinsics! {
+        load_bytes(codes: &Codes, part: usize) -> IntPair = halves!(|h| {
+            let bytes = _mm256_loadu_si256(codes.as_ptr().add(8 * h).cast());
+            if part == 0 { _mm256_and_si256(bytes, _mm256_set1_epi16(255)) } else { _mm256_srli_epi16::<8>(bytes) }
+        });
+        add_byte_products(sums: IntPair, bytes: IntPair, word: i32) -> IntPair =
+            halves!(|h| pinned(_mm256_add_epi32(sums[h], _mm256_madd_epi16(bytes[h], _mm256_set1_epi32(word)))));
+        add_nibble_products(sums: IntPair, nibbles: IntPair, quad: i32) -> IntPair =
+            halves!(|h| pinned(_mm256_add_epi16(sums[h], _mm256_maddubs_epi16(nibbles[h], _mm256_set1_epi32(quad)))));
+        end_nibble_sums(sums: IntPair) -> IntPair = halves!(|h| _mm256_madd_epi16(sums[h], _mm256_set1_epi16(1)));
+    }
+}
+
+impl Dot for Avx2Vnni {
+    integers!();
+    type Parts = [Quads; 1];
+
+    #[inline(always)]
+    fn parts(quads: Quads) -> [Quads; 1] {
+        [quads]
+    }
+
+    intrinsics! {
+        load_bytes(codes: &Codes, _part: usize) -> IntPair =
+            halves!(|h| _mm256_loadu_si256(codes.as_ptr().add(8 * h).cast()));
+        add_byte_products(sums: IntPair, bytes: IntPair, quad: i32) -> IntPair =
+            halves!(|h| _mm256_dpbusd_avx_epi32(sums[h], bytes[h], _mm256_set1_epi32(quad)));
+    }
+}
+
+/// Keeps the compiler from regrouping integer sums, which takes more registers than there are.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn pinned(mut sums: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) sums, options(nomem, nostack, preserves_flags)) };
+    sums
 }

@@ -8,23 +8,32 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod dot;
+mod isa;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
+pub use dot::{Codes, Dot, QUADS, Quads};
 use half::{bf16, f16};
-
-use crate::error::{Result, fail};
+pub use isa::Isa;
+pub(crate) use isa::{dispatch, dispatch_dot};
 
 pub const LANES: usize = 16;
 
 pub type Lanes = [f32; LANES];
 
-pub trait Simd: Copy + Send + Sync {
-    type Vector: Copy;
+/// Proof that the CPU has some features.
+pub trait Features: Copy + Send + Sync {
     /// How many logical vectors fit in the registers.
     const REGISTERS: usize;
 
-    /// Runs `kernel`, which must be `#[inline(always)]`, compiled with this set's features.
+    /// Runs `kernel`, which must be `#[inline(always)]`, compiled with these features.
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R;
+}
+
+pub trait Simd: Features {
+    type Vector: Copy;
 
     fn splat(self, value: f32) -> Self::Vector;
     fn load(self, values: &Lanes) -> Self::Vector;
@@ -106,69 +115,10 @@ fn fold_halves(mut lanes: Lanes, combine: impl Fn(f32, f32) -> f32) -> f32 {
     lanes[0]
 }
 
-/// An instruction set that this CPU has.
-#[derive(Debug, Clone, Copy)]
-pub enum Isa {
-    #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512),
-    #[cfg(target_arch = "x86_64")]
-    Avx2(avx2::Avx2),
-    Portable(portable::Portable),
-}
-
-impl Isa {
-    /// Fastest first.
-    pub fn available() -> Vec<Isa> {
-        let detected = [
-            #[cfg(target_arch = "x86_64")]
-            avx512::Avx512::detect().map(Isa::Avx512),
-            #[cfg(target_arch = "x86_64")]
-            avx2::Avx2::detect().map(Isa::Avx2),
-            Some(Isa::Portable(portable::Portable)),
-        ];
-        detected.into_iter().flatten().collect()
-    }
-
-    /// The one that `NEXTOK_ISA` names, or else the fastest.
-    pub fn from_environment() -> Result<Isa> {
-        let available = Self::available();
-        let wanted = std::env::var_os("NEXTOK_ISA").unwrap_or_default();
-        if let Some(&isa) = available.iter().find(|isa| wanted.is_empty() || wanted.eq_ignore_ascii_case(isa.name())) {
-            return Ok(isa);
-        }
-        let names: Vec<_> = available.iter().map(|isa| isa.name()).collect();
-        fail!(Device, "NEXTOK_ISA is {wanted:?}, but this CPU offers only {}; name one or unset it", names.join(", "))
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx512(_) => "avx512",
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx2(_) => "avx2",
-            Isa::Portable(_) => "portable",
-        }
-    }
-}
-
-/// `dispatch!(isa, |s| body)` compiles `body` once for each instruction set, and runs the one that `isa` names.
-macro_rules! dispatch {
-    ($isa:expr, |$s:ident| $body:expr) => {{
-        use $crate::kernels::simd::Isa;
-        match $isa {
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx512($s) => $crate::kernels::simd::enabled!($s, $body),
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx2($s) => $crate::kernels::simd::enabled!($s, $body),
-            Isa::Portable($s) => $crate::kernels::simd::enabled!($s, $body),
-        }
-    }};
-}
-
 /// Runs `body` in a function of its own with the features of `s`.
 macro_rules! enabled {
     ($s:ident, $body:expr) => {
-        $crate::kernels::simd::Simd::enable(
+        $crate::kernels::simd::Features::enable(
             $s,
             #[inline(always)]
             || $body,
@@ -176,8 +126,37 @@ macro_rules! enabled {
     };
 }
 
+/// Declares a type whose only source is `detect`, which checks the very features that `enable` turns on.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! features {
+    ($name:ident, $registers:literal, $detected:ident, $($feature:tt),+) => {
+        #[derive(Debug, Clone, Copy)]
+        pub struct $name(());
+
+        impl $name {
+            pub fn detect() -> Option<Self> {
+                ($(std::arch::$detected!($feature))&&+).then_some(Self(()))
+            }
+        }
+
+        impl super::Features for $name {
+            const REGISTERS: usize = $registers;
+
+            #[inline(always)]
+            fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
+                $(#[target_feature(enable = $feature)])+
+                fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+                    kernel()
+                }
+                // SAFETY: `self` proves these features.
+                unsafe { enabled(kernel) }
+            }
+        }
+    };
+}
+
 /// Methods whose bodies are intrinsics. The file that uses this states why they are safe.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($($name:ident($($argument:ident: $type:ty),+) $(-> $result:ty)? = $body:expr;)+) => {$(
         #[inline(always)]
@@ -188,6 +167,6 @@ macro_rules! intrinsics {
     )+};
 }
 
-#[cfg(target_arch = "x86_64")]
-use intrinsics;
-pub(crate) use {dispatch, enabled};
+pub(crate) use enabled;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use {features, intrinsics};

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{LANES, Lanes, Simd};
+use super::{Codes, Dot, Features, LANES, Lanes, Quads, Simd};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Portable;
@@ -21,14 +21,17 @@ macro_rules! lanewise {
     )+};
 }
 
-impl Simd for Portable {
-    type Vector = Lanes;
+impl Features for Portable {
     const REGISTERS: usize = 8;
 
     #[inline]
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
         kernel()
     }
+}
+
+impl Simd for Portable {
+    type Vector = Lanes;
 
     #[inline]
     fn splat(self, value: f32) -> Lanes {
@@ -70,5 +73,47 @@ impl Simd for Portable {
     #[inline]
     fn at_least(self, a: Lanes, b: Lanes) -> u16 {
         (0..LANES).map(|lane| u16::from(a[lane] >= b[lane]) << lane).sum()
+    }
+}
+
+impl Dot for Portable {
+    type Floats = Self;
+    type Ints = [i32; LANES];
+    type Parts = [Quads; 1];
+
+    #[inline]
+    fn floats(self) -> Self {
+        self
+    }
+
+    #[inline]
+    fn parts(quads: Quads) -> [Quads; 1] {
+        [quads]
+    }
+
+    #[inline]
+    fn splat_int(self, value: i32) -> Self::Ints {
+        [value; LANES]
+    }
+
+    #[inline]
+    fn to_floats(self, sums: Self::Ints) -> Lanes {
+        sums.map(|sum| sum as f32)
+    }
+
+    #[inline]
+    fn load_bytes(self, codes: &Codes, _part: usize) -> Self::Ints {
+        codes.map(u32::cast_signed)
+    }
+
+    #[inline]
+    fn add_byte_products(self, sums: Self::Ints, bytes: Self::Ints, quad: i32) -> Self::Ints {
+        let product = |bytes: i32, shift: i32| (bytes >> shift & 255) * i32::from((quad >> shift) as i8);
+        from_fn(|lane| sums[lane] + [0, 8, 16, 24].iter().map(|&shift| product(bytes[lane], shift)).sum::<i32>())
+    }
+
+    #[inline]
+    fn load_nibbles(self, codes: &Codes, half: usize) -> Self::Ints {
+        codes.map(|word| (word >> (4 * half) & 0x0f0f_0f0f).cast_signed())
     }
 }

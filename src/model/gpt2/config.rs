@@ -118,7 +118,6 @@ impl Config {
             width,
             attention: AttentionShape { layers: self.n_layer, heads, kv_heads: heads, head_size: width / heads },
             parameters: layer_weights + self.n_layer * (9 * width + inner) + (tables + 2) * width,
-            layer_weights,
         }
     }
 }

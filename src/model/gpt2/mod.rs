@@ -7,7 +7,7 @@ use std::sync::Arc;
 pub use config::Config;
 
 use super::{Forward, Network, Shape};
-use crate::backend::{Activation, Attention, Backend, Layout, Logits};
+use crate::backend::{Activation, Attention, Backend, Effort, Layout, Logits};
 use crate::checkpoint::tensors::Tensors;
 use crate::error::{Result, fail};
 use crate::step::Step;
@@ -90,7 +90,8 @@ impl<B: Backend> Gpt2<B> {
             _ => (tensors.get(HEAD, &table)?, Some(get("wte", "weight", &table)?)),
         };
         let wte = wte.filter(|wte| !(tied && wte.equals(&head))).map(|wte| backend.load_table(wte)).transpose()?;
-        let lm_head = backend.load_table(head)?;
+        let ln_f = norm("ln_f")?;
+        let lm_head = backend.load_head(head, &ln_f, wte.is_none())?;
 
         let block = |layer: usize| {
             Ok(Block {
@@ -104,7 +105,6 @@ impl<B: Backend> Gpt2<B> {
         };
         let blocks = (0..config.n_layer).map(block).collect::<Result<_>>()?;
         let wpe = backend.load_exact_table(get("wpe", "weight", &[config.n_positions, width])?)?;
-        let ln_f = norm("ln_f")?;
         Ok(Self { backend, config: config.clone(), activation: config.activation()?, wte, wpe, blocks, ln_f, lm_head })
     }
 }
@@ -114,8 +114,8 @@ impl<B: Backend> Network for Gpt2<B> {
         self.config.shape()
     }
 
-    fn weight_bytes(&self) -> usize {
-        self.backend.weight_bytes()
+    fn effort(&self) -> Effort {
+        self.backend.effort()
     }
 
     fn start(self: Arc<Self>) -> Forward {

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use nextok::internal::backend::{AttentionShape, Logits};
+use nextok::internal::backend::{AttentionShape, Effort, Logits};
 use nextok::internal::decode::{Language, Plan, Plugins};
 use nextok::internal::engine::{Engine, EngineOptions, Event};
 use nextok::internal::kernels::Cpu;
@@ -31,11 +31,11 @@ struct Scripted {
 impl Network for Scripted {
     fn shape(&self) -> Shape {
         let vocabulary = self.vocabulary;
-        Shape { vocabulary, context: CONTEXT, width: 4, attention: ATTENTION, parameters: 0, layer_weights: 0 }
+        Shape { vocabulary, context: CONTEXT, width: 4, attention: ATTENTION, parameters: 0 }
     }
 
-    fn weight_bytes(&self) -> usize {
-        0
+    fn effort(&self) -> Effort {
+        Effort::default()
     }
 
     fn start(self: Arc<Self>) -> Forward {

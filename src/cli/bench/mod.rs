@@ -1,12 +1,19 @@
 //! `nextok bench`.
 
+mod report;
+
+use std::path::{Path, PathBuf};
+
 use clap::{Args, ValueEnum};
-use nextok::internal::bench::{Case, Outcome as Measured, reset_peak_memory};
+use nextok::internal::bench::{Baseline, Case, Limits, Outcome as Measured, Summary, plot, reset_peak_memory};
+use nextok::internal::error::cannot;
+use nextok::internal::kernels::Cpu;
+use nextok::internal::kernels::pool::available_threads;
+use nextok::internal::kernels::simd::Isa;
 use nextok::{Settings, Weights};
 
 use super::exit::{Outcome, Stop};
 use super::options::{Decoding, Placement, from};
-use super::table::Table;
 use super::terminal;
 
 /// The decoding options that a case fixes for itself.
@@ -51,6 +58,14 @@ pub struct Arguments {
     #[arg(long, value_enum, ignore_case = true, default_value = "table")]
     format: Format,
 
+    /// Also draw the results in this SVG file
+    #[arg(long, value_name = "FILE.svg", value_parser = svg_path)]
+    plot: Option<PathBuf>,
+
+    /// Show the change from an earlier run, saved with --format json
+    #[arg(long, value_name = "FILE")]
+    baseline: Option<PathBuf>,
+
     #[command(flatten)]
     placement: Placement,
 
@@ -62,6 +77,21 @@ pub struct Arguments {
 enum Format {
     Table,
     Json,
+    Csv,
+    #[value(alias = "md")]
+    Markdown,
+}
+
+/// Checked now, and not after minutes of measuring.
+fn svg_path(name: &str) -> Result<PathBuf, &'static str> {
+    let path = Path::new(name);
+    if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg")) {
+        return Err("the plot is SVG, so give a name that ends in .svg");
+    }
+    if path.parent().is_some_and(|folder| folder != Path::new("") && !folder.is_dir()) {
+        return Err("its folder does not exist; make it first");
+    }
+    Ok(path.to_owned())
 }
 
 impl Arguments {
@@ -90,61 +120,55 @@ impl Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Outcome {
+    let baseline = arguments.baseline.as_deref().map(Baseline::read).transpose()?;
+    let outcomes = measure(&arguments, baseline.as_ref())?;
+    let summary = Summary::new(&outcomes);
+    match arguments.format {
+        Format::Table => terminal::print(&report::plain(&summary))?,
+        Format::Markdown => terminal::print(&report::markdown(&summary))?,
+        Format::Csv => terminal::print(&report::csv(&outcomes))?,
+        Format::Json => {}
+    }
+    let unmatched = outcomes.iter().filter(|outcome| outcome.baseline.is_none()).count();
+    if baseline.is_some() && unmatched > 0 {
+        terminal::note(&format!(
+            "{unmatched} of {} cases are not in the baseline; one must have the same model, weights, threads, sizes and settings",
+            outcomes.len()
+        ));
+    }
+    let Some(path) = &arguments.plot else { return Ok(()) };
+    Ok(std::fs::write(path, plot(&summary)?).map_err(cannot("write", path))?)
+}
+
+/// JSON is printed as each case ends.
+fn measure(arguments: &Arguments, baseline: Option<&Baseline>) -> Outcome<Vec<Measured>> {
     let settings = arguments.settings()?;
     let cases = arguments.cases(settings.beams.unwrap_or(1));
-    let mut threads: Vec<_> = arguments.threads.iter().copied().map(Some).collect();
-    threads.resize(threads.len().max(1), None);
+    let threads = if arguments.threads.is_empty() { &[available_threads()] } else { &arguments.threads[..] };
+    // Before any model is loaded, so that the memory that this takes is not counted as the model's.
+    let limits = |&threads: &usize| Limits::measure(&Cpu::new(Isa::from_environment()?, threads)?);
+    let limits = threads.iter().map(limits).collect::<nextok::Result<Vec<_>>>()?;
 
     let bar = terminal::progress_bar("measuring case {pos} of {len}", arguments.placement.source.quiet);
     bar.set_length((cases.len() * threads.len() * arguments.weights.len()) as u64);
-    let mut results = Vec::new();
+    let mut outcomes = Vec::new();
     for &weights in &arguments.weights {
-        for &threads in &threads {
+        for (&threads, &limits) in threads.iter().zip(&limits) {
             reset_peak_memory();
-            let runtime = arguments.placement.load(weights, threads)?;
+            let runtime = arguments.placement.load(weights, Some(threads))?;
             cases.iter().try_for_each(|case| case.plans(&runtime.language, &settings).map(drop))?;
             for case in &cases {
                 bar.inc(1);
-                let result = case.run(&runtime, &settings, arguments.repeats)?;
+                let mut outcome = case.run(&runtime, &settings, arguments.repeats, limits)?;
                 reset_peak_memory();
+                outcome.baseline = baseline.and_then(|baseline| baseline.compare(&outcome));
                 if arguments.format == Format::Json {
-                    bar.suspend(|| terminal::print_json(&result))?;
+                    bar.suspend(|| terminal::print_json(&outcome))?;
                 }
-                results.push(result);
+                outcomes.push(outcome);
             }
         }
     }
     bar.finish_and_clear();
-    match arguments.format {
-        Format::Table => terminal::print(&table(&results)),
-        Format::Json => Ok(()),
-    }
-}
-
-fn table(results: &[Measured]) -> String {
-    let mut table = Table::new([
-        "weights",
-        "threads",
-        "batch",
-        "prompt",
-        "steps",
-        "prefill/s",
-        "decode/s",
-        "first ms",
-        "step ms",
-        "peak MiB",
-    ]);
-    for Measured { weights, threads, case, measurement, peak_memory_mb, .. } in results {
-        let counts = [*threads, case.batch, case.prompt_tokens, case.decode_steps].map(|count| count.to_string());
-        let figures = [
-            measurement.prefill_tokens_per_s,
-            measurement.decode_tokens_per_s,
-            measurement.ttft_ms.p50,
-            measurement.inter_token_ms.p50,
-            peak_memory_mb.unwrap_or_default(),
-        ];
-        table.push([weights.to_string()].into_iter().chain(counts).chain(figures.map(|figure| format!("{figure:.1}"))));
-    }
-    let Measured { model, machine, .. } = &results[0];
-    format!("{model} on {} ({})\n\n{}", machine.cpu, machine.isa, table.plain())
+    Ok(outcomes)
 }

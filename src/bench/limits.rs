@@ -1,0 +1,128 @@
+//! The most that this machine can read and compute, and how near a phase came to it.
+
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+use crate::backend::Effort;
+use crate::encoding::MIB;
+use crate::error::Result;
+use crate::kernels::Cpu;
+use crate::kernels::memory::{Arena, CACHE_LINE};
+use crate::kernels::simd::{Dot, LANES, Lanes, Simd, dispatch, dispatch_dot};
+
+/// Well beyond most CPUs' caches.
+const READ_BYTES: usize = 256 * MIB;
+const READ_TASK_BYTES: usize = MIB;
+const ROUNDS: usize = 20_000;
+const TASKS_PER_THREAD: usize = 8;
+
+#[derive(Debug, Clone, Copy, Serialize)]
+pub struct Limits {
+    pub gb_per_s: f64,
+    pub gflop_per_s: f64,
+    /// Of 8-bit integers.
+    pub gop_per_s: f64,
+}
+
+/// What one phase achieved.
+#[derive(Debug, Clone, Copy, Default, Serialize)]
+pub struct Achieved {
+    pub gb_per_s: f64,
+    /// Integer operations included.
+    pub gflop_per_s: f64,
+    /// The limit that would take longer, `memory` or `arithmetic`.
+    pub bound_by: Option<&'static str>,
+    pub share_of_limit: f64,
+}
+
+impl Limits {
+    pub fn measure(cpu: &Cpu) -> Result<Self> {
+        let mut memory = Arena::default().take(READ_BYTES)?;
+        cpu.pool.for_each(memory.get_mut::<u8>().chunks_mut(READ_TASK_BYTES), |bytes| bytes.fill(1));
+        let (parts, tasks) =
+            (memory.get::<Lanes>().chunks(READ_TASK_BYTES / CACHE_LINE), cpu.pool.threads() * TASKS_PER_THREAD);
+        let arithmetic = |kernel: &(dyn Fn() -> usize + Sync)| {
+            best_rate(tasks * kernel(), || cpu.pool.run(tasks, &|_| _ = kernel()))
+        };
+        Ok(Self {
+            gb_per_s: best_rate(READ_BYTES, || {
+                cpu.pool.for_each(parts.clone(), |part| dispatch!(cpu.isa, |s| read(s, part)))
+            }),
+            gflop_per_s: arithmetic(&|| dispatch!(cpu.isa, |s| multiply_floats(s))),
+            gop_per_s: arithmetic(&|| dispatch_dot!(cpu.isa, |d| multiply_integers(d))),
+        })
+    }
+
+    pub fn compare(&self, effort: Effort, seconds: f64) -> Achieved {
+        if seconds <= 0.0 {
+            return Achieved::default();
+        }
+        let [bytes, floats, integers] = [effort.bytes, effort.float_operations, effort.integer_operations]
+            .map(|count| count as f64 / 1e9 / seconds);
+        let (memory, arithmetic) = (bytes / self.gb_per_s, floats / self.gflop_per_s + integers / self.gop_per_s);
+        Achieved {
+            gb_per_s: bytes,
+            gflop_per_s: floats + integers,
+            bound_by: Some(if memory > arithmetic { "memory" } else { "arithmetic" }),
+            share_of_limit: memory.max(arithmetic),
+        }
+    }
+}
+
+/// Thousands of millions a second, in the fastest of the runs that fit a moment.
+fn best_rate(count: usize, run: impl Fn()) -> f64 {
+    let (started, mut best) = (Instant::now(), Duration::MAX);
+    while best == Duration::MAX || started.elapsed() < Duration::from_millis(100) {
+        let lap = Instant::now();
+        run();
+        best = best.min(lap.elapsed());
+    }
+    count as f64 / best.as_nanos().max(1) as f64
+}
+
+/// One stream alone cannot keep the memory busy.
+#[inline(always)]
+fn read<S: Simd>(s: S, lines: &[Lanes]) {
+    const STREAMS: usize = 4;
+    let (length, mut highest) = (lines.len() / STREAMS, [s.zero(); STREAMS]);
+    for at in 0..length {
+        for (stream, highest) in highest.iter_mut().enumerate() {
+            s.prefetch(lines.as_ptr().wrapping_add(stream * length + at + 32).cast());
+            *highest = s.max(*highest, s.load(&lines[stream * length + at]));
+        }
+    }
+    black_box(highest);
+}
+
+/// As many independent sums as hide the instructions' latency and still fit in the registers.
+const fn chains(registers: usize) -> usize {
+    if registers >= 32 { 12 } else { 6 }
+}
+
+/// Gives the operations that it did.
+#[inline(always)]
+fn multiply_floats<S: Simd>(s: S) -> usize {
+    let (factor, mut sums) = (s.splat(black_box(0.5)), black_box([s.zero(); 12]));
+    for _ in 0..ROUNDS {
+        for sum in &mut sums[..chains(S::REGISTERS)] {
+            *sum = s.mul_add(factor, factor, *sum);
+        }
+    }
+    black_box(sums);
+    ROUNDS * chains(S::REGISTERS) * LANES * 2
+}
+
+#[inline(always)]
+fn multiply_integers<D: Dot>(d: D) -> usize {
+    // Each sum is also its own weights, or the products would be computed only once.
+    let (quad, mut sums) = (black_box(0), black_box([d.splat_int(0); 12]));
+    for _ in 0..ROUNDS {
+        for sum in &mut sums[..chains(D::REGISTERS)] {
+            *sum = d.add_nibble_products(*sum, *sum, quad);
+        }
+    }
+    black_box(sums);
+    ROUNDS * chains(D::REGISTERS) * LANES * 8
+}

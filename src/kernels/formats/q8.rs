@@ -1,0 +1,118 @@
+//! Weights as bytes, with a scale for each 32 inputs of each output: 8.5 bits a weight. Activations are rounded alike.
+
+use bytemuck::{Pod, Zeroable};
+use half::bf16;
+
+use super::rounding::{ROUNDER, insert, inverse, round_activations, to_bf16};
+use super::{Ahead, Multiply, SLAB_INPUTS, Slab, TileSums};
+use crate::kernels::simd::{Codes, Dot, LANES, Lanes, QUADS, Simd};
+use crate::kernels::tile::TILE_VECTORS;
+
+/// A weight is its scale times its byte less 128. Each field is by panel.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Q8 {
+    codes: [[Codes; QUADS]; TILE_VECTORS],
+    scales: [[bf16; LANES]; TILE_VECTORS],
+}
+
+impl Slab for Q8 {
+    #[inline(always)]
+    fn encode<'a, S: Simd>(&mut self, s: S, panel: usize, weights: impl Fn(usize) -> &'a Lanes) {
+        // `poison` is 0, or NaN if a weight is not finite.
+        let (mut largest, mut poison) = (s.zero(), s.zero());
+        for input in 0..SLAB_INPUTS {
+            let weights = s.load(weights(input));
+            largest = s.max(largest, s.max(weights, s.sub(s.zero(), weights)));
+            poison = s.mul_add(weights, s.zero(), poison);
+        }
+        self.scales[panel] = to_bf16(s.lanes(s.mul_add(largest, s.splat(1.0 / 127.0), poison)), 0xffff);
+        let inverse = inverse(s, s.load_bf16(&self.scales[panel]));
+        for (quad, stored) in self.codes[panel].iter_mut().enumerate() {
+            let mut codes = [0; LANES];
+            for byte in 0..4 {
+                let rounded = s.mul_add(s.load(weights(4 * quad + byte)), inverse, s.splat(ROUNDER + 128.0));
+                insert(&mut codes, s.lanes(rounded), 255, 8 * byte);
+            }
+            *stored = codes;
+        }
+    }
+
+    fn decode(&self, panel: usize, input: usize, lane: usize) -> f32 {
+        let byte = self.codes[panel][input / 4][lane].to_le_bytes()[input % 4];
+        self.scales[panel][lane].to_f32() * (f32::from(byte) - 128.0)
+    }
+}
+
+/// Packed, since only then can a generic struct be shown to have no padding.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, packed)]
+pub struct Inputs<Parts> {
+    parts: Parts,
+    scale: f32,
+    offset: i32,
+}
+
+impl<D: Dot> Multiply<D> for Q8 {
+    type Inputs = Inputs<D::Parts>;
+
+    #[inline(always)]
+    fn prepare(activations: &[f32; SLAB_INPUTS]) -> Self::Inputs {
+        let rounded = round_activations(activations);
+        Inputs { parts: D::parts(rounded.quads), scale: rounded.scale, offset: -128 * rounded.sum }
+    }
+
+    #[inline(always)]
+    fn multiply<const R: usize, const P: usize>(
+        d: D,
+        slabs: &[Self],
+        first: usize,
+        inputs: &[[Self::Inputs; R]],
+        ahead: Ahead,
+        into: &mut TileSums,
+    ) {
+        let (s, parts) = (d.floats(), size_of::<D::Parts>() / size_of::<[i32; QUADS]>());
+        for totals in &mut into[..R] {
+            totals[first..first + P].fill([0.0; LANES]);
+        }
+        for (index, (slab, inputs)) in slabs.iter().zip(inputs).enumerate() {
+            let (codes, scales) = (&slab.codes[first..first + P], &slab.scales[first..first + P]);
+            let mut sums = [[d.splat_int(0); P]; R];
+            for row in 0..R {
+                sums[row] = [d.start_byte_sums(inputs[row].offset); P];
+            }
+            for quad in 0..QUADS {
+                for part in 0..parts {
+                    let mut bytes = [d.splat_int(0); P];
+                    for p in 0..P {
+                        if part == 0 {
+                            s.prefetch(ahead.address(index, first + p, (quad, QUADS + 1)));
+                        }
+                        bytes[p] = d.load_bytes(&codes[p][quad], part);
+                    }
+                    for row in 0..R {
+                        let word = inputs[row].word(part * QUADS + quad);
+                        for p in 0..P {
+                            sums[row][p] = d.add_byte_products(sums[row][p], bytes[p], word);
+                        }
+                    }
+                }
+            }
+            for p in 0..P {
+                s.prefetch(ahead.address(index, first + p, (QUADS, QUADS + 1)));
+                let scales = s.load_bf16(&scales[p]);
+                for row in 0..R {
+                    let (total, scales) = (&mut into[row][first + p], s.mul(scales, s.splat(inputs[row].scale)));
+                    s.store(s.mul_add(d.to_floats(sums[row][p]), scales, s.load(total)), total);
+                }
+            }
+        }
+    }
+}
+
+impl<Parts: Pod> Inputs<Parts> {
+    #[inline(always)]
+    fn word(&self, index: usize) -> i32 {
+        bytemuck::pod_read_unaligned(&bytemuck::bytes_of(self)[4 * index..][..4])
+    }
+}

@@ -1,0 +1,57 @@
+//! Dot products of small integers, 16 at a time. The sums are exact, so any route to them gives the same bits.
+
+use bytemuck::Pod;
+
+use super::{Features, LANES, Simd};
+
+/// Four bytes for each of 16 outputs, the first in the low bits.
+pub type Codes = [u32; LANES];
+
+/// A *quad* is four consecutive activations, each from -127 to 127, as the bytes of one word.
+pub const QUADS: usize = 8;
+pub type Quads = [i32; QUADS];
+
+pub trait Dot: Features {
+    type Floats: Simd;
+    /// 16 words.
+    type Ints: Copy;
+    /// One [`Quads`] for each *part* that a product with whole bytes takes. Where 16-bit products would overflow,
+    /// there are two: the even bytes and the odd ones, each widened to 16 bits.
+    type Parts: Pod + Send + Sync;
+
+    fn floats(self) -> Self::Floats;
+    fn parts(quads: Quads) -> Self::Parts;
+    fn splat_int(self, value: i32) -> Self::Ints;
+    fn to_floats(self, sums: Self::Ints) -> <Self::Floats as Simd>::Vector;
+
+    /// A byte stands for its value less 128. `offset` is -128 times the sum of the activations, which corrects the
+    /// instructions that take it as unsigned.
+    #[inline(always)]
+    fn start_byte_sums(self, offset: i32) -> Self::Ints {
+        self.splat_int(offset)
+    }
+    fn load_bytes(self, codes: &Codes, part: usize) -> Self::Ints;
+    fn add_byte_products(self, sums: Self::Ints, bytes: Self::Ints, word: i32) -> Self::Ints;
+
+    /// The low (0) or the high (1) half of each byte.
+    fn load_nibbles(self, codes: &Codes, half: usize) -> Self::Ints;
+    /// Starts from 0, and may be called [`QUADS`] times before [`end_nibble_sums`](Self::end_nibble_sums).
+    #[inline(always)]
+    fn add_nibble_products(self, sums: Self::Ints, nibbles: Self::Ints, quad: i32) -> Self::Ints {
+        self.add_byte_products(sums, nibbles, quad)
+    }
+    #[inline(always)]
+    fn end_nibble_sums(self, sums: Self::Ints) -> Self::Ints {
+        sums
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(super) fn even_and_odd_bytes(quads: Quads) -> [Quads; 2] {
+    let (mut even, mut odd): ([i16; 2 * QUADS], [i16; 2 * QUADS]) = (bytemuck::cast(quads), bytemuck::cast(quads));
+    for at in 0..2 * QUADS {
+        (even[at], odd[at]) = (even[at] << 8 >> 8, odd[at] >> 8);
+    }
+    bytemuck::cast([even, odd])
+}
