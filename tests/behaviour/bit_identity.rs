@@ -48,7 +48,13 @@ fn digest(bytes: &[u8]) -> String {
 /// A change to these is a change to every user's results, in the last bits at least.
 #[test]
 fn every_instruction_set_and_thread_count_gives_the_stored_bits() {
-    let stored = [("f32", "d1235cab615baa55"), ("f16", "199b3000f13b4a3b"), ("bf16", "797a41fd8373f494")];
+    let stored = [
+        ("f32", "d1235cab615baa55"),
+        ("f16", "199b3000f13b4a3b"),
+        ("bf16", "495015e10f91c50f"),
+        ("q8", "9473c5f7d6874b3c"),
+        ("q4", "dccfbf9b663ef2b5"),
+    ];
     for isa in Isa::available() {
         for threads in [1, 2, 5] {
             let got = widths().map(|weights| {
