@@ -5,6 +5,10 @@
 //! a score sums over dimensions in order, and an output over positions in order. The softmax's lanes are tied to
 //! absolute positions. So a query's result does not depend on which other queries share its tile.
 
+use std::cell::Cell;
+
+use bytemuck::{Pod, Zeroable};
+
 use super::math::exp;
 use super::simd::{Isa, LANES, Lanes, Simd, dispatch};
 use super::tile::{TILE_ROWS, add_products, even_part, with_tile};
@@ -40,11 +44,12 @@ pub struct Query<'a> {
 pub fn attend(isa: Isa, queries: &[Query], pages: &[&[Lanes]], scale: f32, emit: &mut dyn FnMut(usize, &[f32])) {
     let head_size = queries[0].vector.len();
     let (most_rows, vectors) = (queries.len().min(TILE_ROWS), head_size.div_ceil(LANES));
-    let mut workspace = Workspace {
-        queries: vec![0.0; most_rows * head_size],
-        scores: vec![[0.0; LANES]; most_rows * pages.len()],
-        results: vec![[0.0; LANES]; most_rows * vectors],
-    };
+    thread_local!(static MEMORY: Cell<Vec<Line>> = const { Cell::new(Vec::new()) });
+    let mut memory = MEMORY.take();
+    memory.resize(memory.len().max(most_rows * (2 * vectors + pages.len())), Line::default());
+    let (transposed, rest) = bytemuck::cast_slice_mut::<_, Lanes>(&mut memory).split_at_mut(most_rows * vectors);
+    let (results, scores) = rest.split_at_mut(most_rows * vectors);
+    let mut workspace = Workspace { queries: transposed.as_flattened_mut(), scores, results };
     let tiles = queries.len().div_ceil(TILE_ROWS);
     for tile in 0..tiles {
         let rows = even_part(queries.len(), tiles, tile);
@@ -53,23 +58,29 @@ pub fn attend(isa: Isa, queries: &[Query], pages: &[&[Lanes]], scale: f32, emit:
             emit(index, &result.as_flattened()[..head_size]);
         }
     }
+    MEMORY.set(memory);
 }
 
-struct Workspace {
+/// A vector that does not straddle two cache lines.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Line(Lanes);
+
+struct Workspace<'a> {
     /// By dimension, then row.
-    queries: Vec<f32>,
+    queries: &'a mut [f32],
     /// By page, then row.
-    scores: Vec<Lanes>,
+    scores: &'a mut [Lanes],
     /// By row.
-    results: Vec<Lanes>,
+    results: &'a mut [Lanes],
 }
 
-impl Workspace {
+impl Workspace<'_> {
     #[inline(always)]
     fn tile<S: Simd>(&mut self, s: S, queries: &[Query], pages: &[&[Lanes]], scale: f32) {
         let (head_size, visible) = (queries[0].vector.len(), queries[queries.len() - 1].visible);
         let pages = &pages[..visible.div_ceil(PAGE_TOKENS)];
-        with_tile!(s: S, queries.len(), |R, P| {
+        with_tile!(s, S::REGISTERS, queries.len(), |R, P| {
             let transposed = &mut self.queries.as_chunks_mut::<R>().0[..head_size];
             for (row, query) in queries.iter().enumerate() {
                 for (dimension, &element) in transposed.iter_mut().zip(query.vector) {
@@ -82,7 +93,7 @@ impl Workspace {
             for (row, total) in totals.iter_mut().enumerate() {
                 *total = exponentiate(s, scores, row, queries[row].visible);
             }
-            mix::<S, R, P>(s, scores, &totals, (pages, visible), head_size, &mut self.results);
+            mix::<S, R, P>(s, scores, &totals, (pages, visible), head_size, self.results);
         });
     }
 }

@@ -101,7 +101,7 @@ impl<F: Multiply<S>, S: Features> Product<'_, F, S> {
     fn task(&self, band: Range<usize>, window: &mut Window) {
         let (s, column) = (self.s, self.weights.column::<F>(window.columns().start));
         let stretches = column.len().div_ceil(SLABS_PER_STRETCH);
-        let mut sums = [[[0.0; LANES]; TILE_VECTORS]; TILE_ROWS];
+        let mut sums = TileSums::default();
         for stretch in 0..stretches {
             let part = even_part(column.len(), stretches, stretch);
             let slabs = &column[part.clone()];
@@ -114,7 +114,10 @@ impl<F: Multiply<S>, S: Features> Product<'_, F, S> {
                 let rows = even_part(self.rows, self.tiles, tile);
                 let inputs = &self.packed[tile * TILE_ROWS * column.len() + part.start * rows.len()..];
                 let ahead = share_of_prefetching(slabs, tile - band.start, band.len());
-                with_tile!(s: S, rows.len(), |R, P| for first in (0..TILE_VECTORS).step_by(P) {
+                finish.prefetch(self.isa, rows.clone(), window);
+                with_tile!(s, S::REGISTERS / F::REGISTERS_PER_SUM, rows.len(), |R, P| for first in
+                    (0..TILE_VECTORS).step_by(P)
+                {
                     F::multiply::<R, P>(s, slabs, first, inputs.as_chunks().0, ahead, &mut sums);
                 });
                 finish.write(self.isa, &sums, rows, window);
@@ -137,6 +140,15 @@ fn share_of_prefetching<F>(slabs: &[F], tile: usize, tiles: usize) -> Ahead {
 impl Finish<'_> {
     pub const PLAIN: Self = Self { bias: None, accumulate: false, activation: Activation::Identity };
 
+    /// What `write` will touch is in memory or another core's cache, and can come while the tile is multiplied.
+    fn prefetch(self, isa: Isa, rows: Range<usize>, window: &mut Window) {
+        dispatch!(isa, |s| {
+            let fetch = |values: &[f32]| values.chunks(LANES).for_each(|line| s.prefetch_near(line.as_ptr().cast()));
+            fetch(self.bias.map_or(&[], |bias| &bias[window.columns()]));
+            rows.for_each(|row| fetch(window.row(row)));
+        });
+    }
+
     fn write(self, isa: Isa, sums: &TileSums, rows: Range<usize>, window: &mut Window) {
         dispatch!(isa, |s| self.write_with(s, sums, rows, window));
     }
@@ -144,7 +156,7 @@ impl Finish<'_> {
     #[inline(always)]
     fn write_with<S: Simd>(self, s: S, sums: &TileSums, rows: Range<usize>, window: &mut Window) {
         let bias = self.bias.map(|bias| &bias[window.columns()]);
-        for (row, sums) in rows.zip(sums) {
+        for (row, sums) in rows.zip(&sums.0) {
             for (p, (output, sum)) in window.row(row).chunks_mut(LANES).zip(sums).enumerate() {
                 let mut value = s.load(sum);
                 if let Some(bias) = bias {

@@ -30,21 +30,24 @@ pub fn add_products<S: Simd, const R: usize, const P: usize>(
     }
 }
 
-/// `with_tile!(s: S, rows, |R, P| body)` runs `body` with the constants `R = rows` and `P`, the most vectors that
-/// fit beside that many rows in the registers of `S`.
+/// `with_tile!(s, registers, rows, |R, P| body)` runs `body` with the features of `s` and the constants `R = rows` and
+/// `P`, the most vectors that fit beside that many rows in that many registers.
 macro_rules! with_tile {
-    ($s:ident: $simd:ty, $rows:expr, |$r:ident, $p:ident| $body:expr) => {
-        with_tile!(@ $s, $simd, $rows, $r, $p, $body, 1 => 4, 2 => 2, 3 => 2, 4 => 1, 5 => 1, 6 => 1)
+    ($s:ident, $registers:expr, $rows:expr, |$r:ident, $p:ident| $body:expr) => {
+        with_tile!(@ $s, $registers, $rows, $r, $p, $body, 1 => 4 4, 2 => 4 2, 3 => 4 2, 4 => 2 1, 5 => 2 1, 6 => 2 1)
     };
-    (@ $s:ident, $simd:ty, $rows:expr, $r:ident, $p:ident, $body:expr, $($count:literal => $narrow:literal),+) => {
+    (@ $s:ident, $registers:expr, $rows:expr, $r:ident, $p:ident, $body:expr, $($count:literal => $in_16:literal $in_8:literal),+) => {
         match $rows {
             $($count => {
                 const $r: usize = $count;
-                if const { <$simd>::REGISTERS >= 32 } {
+                if const { $registers >= 32 } {
                     const $p: usize = $crate::kernels::tile::TILE_VECTORS;
                     $crate::kernels::simd::enabled!($s, $body)
+                } else if const { $registers >= 16 } {
+                    const $p: usize = $in_16;
+                    $crate::kernels::simd::enabled!($s, $body)
                 } else {
-                    const $p: usize = $narrow;
+                    const $p: usize = $in_8;
                     $crate::kernels::simd::enabled!($s, $body)
                 }
             })+

@@ -50,6 +50,8 @@ half_element!(f16, load_f16);
 half_element!(bf16, load_bf16);
 
 impl<T: Element> Slab for Float<T> {
+    const REGISTERS_PER_SUM: usize = 1;
+
     #[inline(always)]
     fn encode<'a, S: Simd>(&mut self, _: S, panel: usize, weights: impl Fn(usize) -> &'a Lanes) {
         for (input, stored) in self.0[panel].iter_mut().enumerate() {
@@ -85,16 +87,12 @@ impl<T: Element, S: Simd> Multiply<S> for Float<T> {
             for input in 0..SLAB_INPUTS {
                 let mut weights = [s.zero(); P];
                 for (p, weights) in weights.iter_mut().enumerate() {
-                    s.prefetch(ahead.address(index, first + p, (input, SLAB_INPUTS)));
+                    ahead.fetch::<_, R>(s, index, first + p, (input, SLAB_INPUTS));
                     *weights = T::widen(s, &panels[p][input]);
                 }
                 add_products(s, &mut sums, |row| inputs[row][input], &weights);
             }
         }
-        for row in 0..R {
-            for p in 0..P {
-                s.store(sums[row][p], &mut into[row][first + p]);
-            }
-        }
+        into.set(s, first, &sums);
     }
 }

@@ -21,10 +21,26 @@ pub const SLAB_OUTPUTS: usize = TILE_VECTORS * LANES;
 
 /// One slab's weights before they are encoded, by input and then output.
 pub type Staging = [[f32; SLAB_OUTPUTS]; SLAB_INPUTS];
-pub type TileSums = [[Lanes; TILE_VECTORS]; TILE_ROWS];
+
+#[derive(Default)]
+#[repr(align(64))]
+pub struct TileSums(pub [[Lanes; TILE_VECTORS]; TILE_ROWS]);
+
+impl TileSums {
+    #[inline(always)]
+    fn set<S: Simd, const R: usize, const P: usize>(&mut self, s: S, first: usize, sums: &[[S::Vector; P]; R]) {
+        for row in 0..R {
+            for p in 0..P {
+                s.store(sums[row][p], &mut self.0[row][first + p]);
+            }
+        }
+    }
+}
 
 /// A slab in one format.
 pub trait Slab: Pod + Send + Sync {
+    const REGISTERS_PER_SUM: usize;
+
     /// Sets one panel. `weights(input)` gives that input's weights for its 16 outputs.
     fn encode<'a, S: Simd>(&mut self, s: S, panel: usize, weights: impl Fn(usize) -> &'a Lanes);
 
@@ -58,11 +74,15 @@ pub struct Ahead {
 }
 
 impl Ahead {
-    /// The address to prefetch at step `touch` of the `touches` that a panel of slab `slab` takes.
+    /// Step `touch` of the `touches` that a panel of slab `slab` takes.
     #[inline(always)]
-    fn address(self, slab: usize, panel: usize, (touch, touches): (usize, usize)) -> *const u8 {
+    fn fetch<S: Simd, const R: usize>(self, s: S, slab: usize, panel: usize, (touch, touches): (usize, usize)) {
         let per_panel = self.bytes_per_slab / TILE_VECTORS;
-        self.start.wrapping_add(slab * self.bytes_per_slab + panel * per_panel + touch * per_panel.div_ceil(touches))
+        let address = self
+            .start
+            .wrapping_add(slab * self.bytes_per_slab + panel * per_panel + touch * per_panel.div_ceil(touches));
+        // A short tile is usually alone, and fetches what it will itself read in a moment.
+        if R <= 4 { s.prefetch_near(address) } else { s.prefetch(address) }
     }
 }
 

@@ -57,6 +57,9 @@ fn fit<'a, S: Simd>(s: S, weights: &impl Fn(usize) -> &'a Lanes) -> (S::Vector, 
 }
 
 impl Slab for Q4 {
+    /// An integer for the slab, and a float for the whole.
+    const REGISTERS_PER_SUM: usize = 2;
+
     #[inline(always)]
     fn encode<'a, S: Simd>(&mut self, s: S, panel: usize, weights: impl Fn(usize) -> &'a Lanes) {
         let (scale, floor) = fit(s, &weights);
@@ -112,9 +115,7 @@ impl<D: Dot> Multiply<D> for Q4 {
         into: &mut TileSums,
     ) {
         let s = d.floats();
-        for totals in &mut into[..R] {
-            totals[first..first + P].fill([0.0; LANES]);
-        }
+        let mut totals = [[s.zero(); P]; R];
         for (index, (slab, inputs)) in slabs.iter().zip(inputs).enumerate() {
             let (codes, mut sums) = (&slab.codes[first..first + P], [[d.splat_int(0); P]; R]);
             for pair in 0..PAIRS {
@@ -122,7 +123,7 @@ impl<D: Dot> Multiply<D> for Q4 {
                     let mut levels = [d.splat_int(0); P];
                     for p in 0..P {
                         if half == 0 {
-                            s.prefetch(ahead.address(index, first + p, (pair, PAIRS + 1)));
+                            ahead.fetch::<_, R>(s, index, first + p, (pair, PAIRS + 1));
                         }
                         levels[p] = d.load_nibbles(&codes[p][pair], half);
                     }
@@ -135,14 +136,15 @@ impl<D: Dot> Multiply<D> for Q4 {
                 }
             }
             for p in 0..P {
-                s.prefetch(ahead.address(index, first + p, (PAIRS, PAIRS + 1)));
+                ahead.fetch::<_, R>(s, index, first + p, (PAIRS, PAIRS + 1));
                 let (scales, floors) = (s.load_bf16(&slab.scales[first + p]), s.load_bf16(&slab.floors[first + p]));
                 for row in 0..R {
-                    let (total, scales) = (&mut into[row][first + p], s.mul(scales, s.splat(inputs[row].scale)));
-                    let with_floors = s.mul_add(floors, s.splat(inputs[row].sum), s.load(total));
-                    s.store(s.mul_add(d.to_floats(d.end_nibble_sums(sums[row][p])), scales, with_floors), total);
+                    let scales = s.mul(scales, s.splat(inputs[row].scale));
+                    let with_floors = s.mul_add(floors, s.splat(inputs[row].sum), totals[row][p]);
+                    totals[row][p] = s.mul_add(d.to_floats(d.end_nibble_sums(sums[row][p])), scales, with_floors);
                 }
             }
         }
+        into.set(s, first, &totals);
     }
 }

@@ -17,6 +17,9 @@ pub struct Q8 {
 }
 
 impl Slab for Q8 {
+    /// An integer for the slab, and a float for the whole.
+    const REGISTERS_PER_SUM: usize = 2;
+
     #[inline(always)]
     fn encode<'a, S: Simd>(&mut self, s: S, panel: usize, weights: impl Fn(usize) -> &'a Lanes) {
         // `poison` is 0, or NaN if a weight is not finite.
@@ -72,9 +75,7 @@ impl<D: Dot> Multiply<D> for Q8 {
         into: &mut TileSums,
     ) {
         let (s, parts) = (d.floats(), size_of::<D::Parts>() / size_of::<[i32; QUADS]>());
-        for totals in &mut into[..R] {
-            totals[first..first + P].fill([0.0; LANES]);
-        }
+        let mut totals = [[s.zero(); P]; R];
         for (index, (slab, inputs)) in slabs.iter().zip(inputs).enumerate() {
             let (codes, scales) = (&slab.codes[first..first + P], &slab.scales[first..first + P]);
             let mut sums = [[d.splat_int(0); P]; R];
@@ -86,7 +87,7 @@ impl<D: Dot> Multiply<D> for Q8 {
                     let mut bytes = [d.splat_int(0); P];
                     for p in 0..P {
                         if part == 0 {
-                            s.prefetch(ahead.address(index, first + p, (quad, QUADS + 1)));
+                            ahead.fetch::<_, R>(s, index, first + p, (quad, QUADS + 1));
                         }
                         bytes[p] = d.load_bytes(&codes[p][quad], part);
                     }
@@ -99,14 +100,15 @@ impl<D: Dot> Multiply<D> for Q8 {
                 }
             }
             for p in 0..P {
-                s.prefetch(ahead.address(index, first + p, (QUADS, QUADS + 1)));
+                ahead.fetch::<_, R>(s, index, first + p, (QUADS, QUADS + 1));
                 let scales = s.load_bf16(&scales[p]);
                 for row in 0..R {
-                    let (total, scales) = (&mut into[row][first + p], s.mul(scales, s.splat(inputs[row].scale)));
-                    s.store(s.mul_add(d.to_floats(sums[row][p]), scales, s.load(total)), total);
+                    let scales = s.mul(scales, s.splat(inputs[row].scale));
+                    totals[row][p] = s.mul_add(d.to_floats(sums[row][p]), scales, totals[row][p]);
                 }
             }
         }
+        into.set(s, first, &totals);
     }
 }
 

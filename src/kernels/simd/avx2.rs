@@ -65,6 +65,7 @@ impl Simd for Avx2 {
         low_bits_to_exponent(a: Pair) -> Pair =
             halves!(|h| _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a[h]))));
         prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T1>(address.cast());
+        prefetch_near(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
     }
 }
 

@@ -58,9 +58,13 @@ pub trait Simd: Features {
     /// Shifts each lane's bits left, so that its lowest ones become the exponent.
     fn low_bits_to_exponent(self, vector: Self::Vector) -> Self::Vector;
 
-    /// A hint that the line at `address` will be read soon. Any address is allowed.
+    /// A hint to bring the line at `address` to the second-level cache. Any address is allowed.
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
+
+    /// The same, to the first level.
+    #[inline(always)]
+    fn prefetch_near(self, _address: *const u8) {}
 
     #[inline(always)]
     fn zero(self) -> Self::Vector {
