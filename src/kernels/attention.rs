@@ -47,9 +47,9 @@ pub fn attend(isa: Isa, queries: &[Query], pages: &[&[Lanes]], scale: f32, emit:
     thread_local!(static MEMORY: Cell<Vec<Line>> = const { Cell::new(Vec::new()) });
     let mut memory = MEMORY.take();
     memory.resize(memory.len().max(most_rows * (2 * vectors + pages.len())), Line::default());
-    let (transposed, rest) = bytemuck::cast_slice_mut::<_, Lanes>(&mut memory).split_at_mut(most_rows * vectors);
+    let (scaled, rest) = bytemuck::cast_slice_mut::<_, Lanes>(&mut memory).split_at_mut(most_rows * vectors);
     let (results, scores) = rest.split_at_mut(most_rows * vectors);
-    let mut workspace = Workspace { queries: transposed.as_flattened_mut(), scores, results };
+    let mut workspace = Workspace { queries: scaled, scores, results };
     let tiles = queries.len().div_ceil(TILE_ROWS);
     for tile in 0..tiles {
         let rows = even_part(queries.len(), tiles, tile);
@@ -67,8 +67,8 @@ pub fn attend(isa: Isa, queries: &[Query], pages: &[&[Lanes]], scale: f32, emit:
 struct Line(Lanes);
 
 struct Workspace<'a> {
-    /// By dimension, then row.
-    queries: &'a mut [f32],
+    /// By 16 dimensions, then row.
+    queries: &'a mut [Lanes],
     /// By page, then row.
     scores: &'a mut [Lanes],
     /// By row.
@@ -81,14 +81,14 @@ impl Workspace<'_> {
         let (head_size, visible) = (queries[0].vector.len(), queries[queries.len() - 1].visible);
         let pages = &pages[..visible.div_ceil(PAGE_TOKENS)];
         with_tile!(s, S::REGISTERS, queries.len(), |R, P| {
-            let transposed = &mut self.queries.as_chunks_mut::<R>().0[..head_size];
+            let scaled = &mut self.queries.as_chunks_mut::<R>().0[..head_size.div_ceil(LANES)];
             for (row, query) in queries.iter().enumerate() {
-                for (dimension, &element) in transposed.iter_mut().zip(query.vector) {
-                    dimension[row] = element * scale;
+                for (scaled, elements) in scaled.iter_mut().zip(query.vector.chunks(LANES)) {
+                    s.store(s.mul(s.load_padded(elements, 0.0), s.splat(scale)), &mut scaled[row]);
                 }
             }
             let scores = &mut self.scores.as_chunks_mut::<R>().0[..pages.len()];
-            score::<S, R, P>(s, transposed, pages, scores);
+            score::<S, R, P>(s, scaled, head_size, pages, scores);
             let mut totals = [0.0; R];
             for (row, total) in totals.iter_mut().enumerate() {
                 *total = exponentiate(s, scores, row, queries[row].visible);
@@ -101,27 +101,29 @@ impl Workspace<'_> {
 #[inline(always)]
 fn score<S: Simd, const R: usize, const P: usize>(
     s: S,
-    queries: &[[f32; R]],
+    queries: &[[Lanes; R]],
+    head_size: usize,
     pages: &[&[Lanes]],
     scores: &mut [[Lanes; R]],
 ) {
     // Past the end, the last page stands in and its extra scores are dropped.
     let page = |index: usize| pages[index.min(pages.len() - 1)];
     for (first, scores) in (0..).step_by(P).zip(scores.chunks_mut(P)) {
-        let keys: [&[Lanes]; P] = std::array::from_fn(|p| &page(first + p)[..queries.len()]);
+        let keys: [&[Lanes]; P] = std::array::from_fn(|p| &page(first + p)[..head_size]);
         let next_keys: [*const Lanes; P] = std::array::from_fn(|p| page(first + P + p).as_ptr());
         let mut sums = [[s.zero(); P]; R];
-        for (dimension, query) in queries.iter().enumerate() {
+        for dimension in 0..head_size {
+            let query = &queries[dimension / LANES];
             let mut vectors = [s.zero(); P];
             for p in 0..P {
                 // A short tile means decoding, which waits for memory: ask for these pages' values and the next keys.
-                if R < TILE_ROWS {
-                    s.prefetch(keys[p].as_ptr().wrapping_add(queries.len() + dimension).cast());
+                if R < 4 {
+                    s.prefetch(keys[p].as_ptr().wrapping_add(head_size + dimension).cast());
                     s.prefetch(next_keys[p].wrapping_add(dimension).cast());
                 }
                 vectors[p] = s.load(&keys[p][dimension]);
             }
-            add_products(s, &mut sums, |row| query[row], &vectors);
+            add_products(s, &mut sums, |row| query[row][dimension % LANES], &vectors);
         }
         for p in 0..P {
             if let Some(scores) = scores.get_mut(p) {

@@ -40,18 +40,26 @@ pub enum Activation {
 
 impl Activation {
     #[inline(always)]
-    pub fn apply<S: Simd>(self, s: S, x: S::Vector) -> S::Vector {
+    pub fn apply<S: Simd, const N: usize>(self, s: S, values: &mut [S::Vector; N]) {
+        macro_rules! each {
+            (|$x:ident| $result:expr) => {
+                for value in values {
+                    let $x = *value;
+                    *value = $result;
+                }
+            };
+        }
+        // (1 + tanh(u)) / 2 is sigmoid(2u), with u = sqrt(2 / pi) (x + 0.044715 x^3).
+        const LINEAR: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
         match self {
-            Self::Identity => x,
-            Self::GeluTanh => {
-                // (1 + tanh(u)) / 2 is sigmoid(2u), with u = sqrt(2 / pi) (x + 0.044715 x^3).
-                const LINEAR: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+            Self::Identity => {}
+            Self::GeluTanh => each!(|x| {
                 let slope = s.mul_add(s.mul(x, x), s.splat(LINEAR * 0.044715), s.splat(LINEAR));
                 times_sigmoid(s, x, s.mul(x, slope))
-            }
-            Self::GeluErf => s.load(&s.lanes(x).map(|x| 0.5 * x * (1.0 + libm::erff(x * FRAC_1_SQRT_2)))),
-            Self::Relu => s.max(s.zero(), x),
-            Self::Silu => times_sigmoid(s, x, x),
+            }),
+            Self::GeluErf => each!(|x| s.load(&s.lanes(x).map(|x| 0.5 * x * (1.0 + libm::erff(x * FRAC_1_SQRT_2))))),
+            Self::Relu => each!(|x| s.max(s.zero(), x)),
+            Self::Silu => each!(|x| times_sigmoid(s, x, x)),
         }
     }
 }

@@ -12,7 +12,7 @@ use super::formats::{Ahead, Multiply, SLAB_INPUTS, SLAB_OUTPUTS, TileSums, with_
 use super::math::Activation;
 use super::matrix::Matrix;
 use super::pool::Window;
-use super::simd::{Features, Isa, LANES, Simd, dispatch, dispatch_dot, enabled};
+use super::simd::{Features, Isa, LANES, Lanes, Simd, dispatch, dispatch_dot, enabled};
 use super::tile::{TILE_ROWS, TILE_VECTORS, even_part, with_tile};
 use crate::error::Result;
 
@@ -64,7 +64,7 @@ fn multiply<F: Multiply<S>, S: Features>(
     cpu.pool.for_each(packed.get_mut().chunks_mut(TILE_ROWS * weights.depth()).enumerate(), |(tile, packed)| {
         let rows = even_part(rows, tiles, tile);
         let input = &input[rows.start * weights.inputs..rows.end * weights.inputs];
-        enabled!(s, pack_tile::<F, S>(input, weights.inputs, packed));
+        enabled!(s, pack_tile::<F, S>(s, input, weights.inputs, packed));
     });
     let product = Product::<F, S> { s, isa: cpu.isa, weights, packed: packed.get(), rows, tiles, finish };
     cpu.pool.for_each_window(output, weights.outputs, (&row_cuts, SLAB_OUTPUTS), |mut window| {
@@ -75,14 +75,14 @@ fn multiply<F: Multiply<S>, S: Features>(
 
 /// Lays a tile's rows out by slab and then by row.
 #[inline(always)]
-fn pack_tile<F: Multiply<S>, S: Features>(input: &[f32], width: usize, packed: &mut [F::Inputs]) {
+fn pack_tile<F: Multiply<S>, S: Features>(s: S, input: &[f32], width: usize, packed: &mut [F::Inputs]) {
     let rows = input.len() / width;
     for (r, row) in input.chunks(width).enumerate() {
         let (full, rest) = row.as_chunks();
         let mut padded = [0.0; SLAB_INPUTS];
         padded[..rest.len()].copy_from_slice(rest);
         for slab in 0..width.div_ceil(SLAB_INPUTS) {
-            packed[slab * rows + r] = F::prepare(full.get(slab).unwrap_or(&padded));
+            packed[slab * rows + r] = F::prepare(s, full.get(slab).unwrap_or(&padded));
         }
     }
 }
@@ -155,18 +155,43 @@ impl Finish<'_> {
 
     #[inline(always)]
     fn write_with<S: Simd>(self, s: S, sums: &TileSums, rows: Range<usize>, window: &mut Window) {
-        let bias = self.bias.map(|bias| &bias[window.columns()]);
+        // Adding -0 changes nothing, not even the sign of a zero.
+        let mut bias = [s.splat(-0.0); TILE_VECTORS];
+        let given = self.bias.map_or(&[][..], |bias| &bias[window.columns()]);
+        for (bias, given) in bias.iter_mut().zip(given.chunks(LANES)) {
+            *bias = s.load_padded(given, 0.0);
+        }
         for (row, sums) in rows.zip(&sums.0) {
-            for (p, (output, sum)) in window.row(row).chunks_mut(LANES).zip(sums).enumerate() {
-                let mut value = s.load(sum);
-                if let Some(bias) = bias {
-                    value = s.add(value, s.load_padded(&bias[p * LANES..], 0.0));
-                }
-                if self.accumulate {
-                    value = s.add(value, s.load_padded(output, 0.0));
-                }
-                s.store_clipped(self.activation.apply(s, value), output);
+            let output = window.row(row);
+            if let Some(full) = output.as_chunks_mut().0.first_chunk_mut() {
+                self.write_row(s, sums, &bias, full);
+                continue;
             }
+            let mut padded = [[0.0; LANES]; TILE_VECTORS];
+            padded.as_flattened_mut()[..output.len()].copy_from_slice(output);
+            self.write_row(s, sums, &bias, &mut padded);
+            output.copy_from_slice(&padded.as_flattened()[..output.len()]);
+        }
+    }
+
+    #[inline(always)]
+    fn write_row<S: Simd>(
+        self,
+        s: S,
+        sums: &[Lanes; TILE_VECTORS],
+        bias: &[S::Vector; TILE_VECTORS],
+        output: &mut [Lanes; TILE_VECTORS],
+    ) {
+        let mut values = *bias;
+        for p in 0..TILE_VECTORS {
+            values[p] = s.add(s.load(&sums[p]), values[p]);
+            if self.accumulate {
+                values[p] = s.add(values[p], s.load(&output[p]));
+            }
+        }
+        self.activation.apply(s, &mut values);
+        for (value, output) in values.into_iter().zip(output) {
+            s.store(value, output);
         }
     }
 }

@@ -68,7 +68,7 @@ impl<T: Element, S: Simd> Multiply<S> for Float<T> {
     type Inputs = [f32; SLAB_INPUTS];
 
     #[inline(always)]
-    fn prepare(activations: &[f32; SLAB_INPUTS]) -> Self::Inputs {
+    fn prepare(_: S, activations: &[f32; SLAB_INPUTS]) -> Self::Inputs {
         *activations
     }
 

@@ -52,7 +52,7 @@ pub trait Multiply<S: Features>: Slab {
     /// One row's 32 activations, as `multiply` wants them.
     type Inputs: Pod + Send + Sync;
 
-    fn prepare(activations: &[f32; SLAB_INPUTS]) -> Self::Inputs;
+    fn prepare(s: S, activations: &[f32; SLAB_INPUTS]) -> Self::Inputs;
 
     /// Sets `sums[..R][first..first + P]` to the products of `inputs` and those panels of `slabs`.
     fn multiply<const R: usize, const P: usize>(

@@ -100,9 +100,9 @@ impl<D: Dot> Multiply<D> for Q4 {
     type Inputs = Inputs;
 
     #[inline(always)]
-    fn prepare(activations: &[f32; SLAB_INPUTS]) -> Inputs {
-        let rounded = round_activations(activations);
-        Inputs { quads: rounded.quads, scale: rounded.scale, sum: rounded.scale * rounded.sum as f32 }
+    fn prepare(d: D, activations: &[f32; SLAB_INPUTS]) -> Inputs {
+        let rounded = round_activations(d.floats(), activations);
+        Inputs { quads: rounded.quads, scale: rounded.scale, sum: rounded.scale * rounded.sum }
     }
 
     #[inline(always)]

@@ -60,9 +60,9 @@ impl<D: Dot> Multiply<D> for Q8 {
     type Inputs = Inputs<D::Parts>;
 
     #[inline(always)]
-    fn prepare(activations: &[f32; SLAB_INPUTS]) -> Self::Inputs {
-        let rounded = round_activations(activations);
-        Inputs { parts: D::parts(rounded.quads), scale: rounded.scale, offset: -128 * rounded.sum }
+    fn prepare(d: D, activations: &[f32; SLAB_INPUTS]) -> Self::Inputs {
+        let rounded = round_activations(d.floats(), activations);
+        Inputs { parts: D::parts(rounded.quads), scale: rounded.scale, offset: (-128.0 * rounded.sum) as i32 }
     }
 
     #[inline(always)]

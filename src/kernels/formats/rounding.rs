@@ -1,4 +1,4 @@
-//! The roundings that the integer formats share. The loops are plain so that the compiler vectorises them.
+//! The roundings that the integer formats share.
 
 use half::bf16;
 
@@ -16,20 +16,19 @@ pub struct Rounded {
     /// NaN if any activation is.
     pub scale: f32,
     /// Of the multiples.
-    pub sum: i32,
+    pub sum: f32,
 }
 
 #[inline(always)]
-pub fn round_activations(activations: &[f32; SLAB_INPUTS]) -> Rounded {
-    // Compared as bits, a NaN is the largest of all.
-    let largest = f32::from_bits(activations.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())));
-    let inverse = if largest < TINY { 0.0 } else { 127.0 / largest };
-    let (mut bytes, mut sum) = ([0i8; SLAB_INPUTS], 0);
-    for (byte, value) in bytes.iter_mut().zip(activations) {
-        *byte = value.mul_add(inverse, ROUNDER).to_bits() as i8;
-        sum += i32::from(*byte);
-    }
-    Rounded { quads: bytemuck::cast::<_, Quads>(bytes).map(i32::from_le), scale: largest * (1.0 / 127.0), sum }
+pub fn round_activations<S: Simd>(s: S, activations: &[f32; SLAB_INPUTS]) -> Rounded {
+    let [low, high]: &[Lanes; 2] = bytemuck::cast_ref(activations);
+    let (low, high, rounder) = (s.load(low), s.load(high), s.splat(ROUNDER));
+    let largest = s.max_lane(s.max(s.max(low, high), s.sub(s.zero(), s.min(low, high))));
+    let inverse = s.splat(if largest < TINY { 0.0 } else { 127.0 / largest });
+    let (low, high) = (s.mul_add(low, inverse, rounder), s.mul_add(high, inverse, rounder));
+    let sum = s.sum_lanes(s.add(s.sub(low, rounder), s.sub(high, rounder)));
+    let quads = bytemuck::cast::<_, Quads>([s.low_bytes(low), s.low_bytes(high)]).map(i32::from_le);
+    Rounded { quads, scale: if sum.is_nan() { sum } else { largest * (1.0 / 127.0) }, sum }
 }
 
 /// Cuts each value to 16 bits. Its magnitude goes up if `carry` is 0xffff, and to the nearest if it is 0x8000.

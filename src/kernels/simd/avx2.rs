@@ -64,6 +64,11 @@ impl Simd for Avx2 {
         };
         low_bits_to_exponent(a: Pair) -> Pair =
             halves!(|h| _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a[h]))));
+        low_bytes(a: Pair) -> [u8; LANES] = {
+            let [low, high] = halves!(|h| _mm256_and_si256(_mm256_castps_si256(a[h]), _mm256_set1_epi32(255)));
+            let words = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi32(low, high));
+            bytemuck::cast(_mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256::<1>(words)))
+        };
         prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T1>(address.cast());
         prefetch_near(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
     }

@@ -57,6 +57,8 @@ pub trait Simd: Features {
     fn at_least(self, a: Self::Vector, b: Self::Vector) -> u16;
     /// Shifts each lane's bits left, so that its lowest ones become the exponent.
     fn low_bits_to_exponent(self, vector: Self::Vector) -> Self::Vector;
+    /// The lowest eight bits of each lane.
+    fn low_bytes(self, vector: Self::Vector) -> [u8; LANES];
 
     /// A hint to bring the line at `address` to the second-level cache. Any address is allowed.
     #[inline(always)]

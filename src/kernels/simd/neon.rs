@@ -64,6 +64,10 @@ impl Simd for Neon {
         };
         low_bits_to_exponent(a: Four) -> Four =
             quarters!(|q| vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(a[q]))));
+        low_bytes(a: Four) -> [u8; LANES] = {
+            let [w, x, y, z] = quarters!(|q| vreinterpretq_u8_f32(a[q]));
+            bytemuck::cast(vuzp1q_u8(vuzp1q_u8(w, x), vuzp1q_u8(y, z)))
+        };
         prefetch(address: *const u8) =
             asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
         prefetch_near(address: *const u8) =

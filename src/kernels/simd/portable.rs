@@ -71,6 +71,11 @@ impl Simd for Portable {
     }
 
     #[inline]
+    fn low_bytes(self, vector: Lanes) -> [u8; LANES] {
+        vector.map(|value| value.to_bits() as u8)
+    }
+
+    #[inline]
     fn at_least(self, a: Lanes, b: Lanes) -> u16 {
         (0..LANES).map(|lane| u16::from(a[lane] >= b[lane]) << lane).sum()
     }
