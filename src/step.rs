@@ -13,6 +13,8 @@ pub struct Step {
     pub spans: Vec<Span>,
     /// The rows whose logits are wanted, ascending.
     pub logit_rows: Vec<usize>,
+    /// If set, only this many of each row's highest logits need be right. The others may be anything lower.
+    pub only_best: Option<usize>,
     /// To be made, in order, before the pass.
     pub copies: Vec<BlockCopy>,
 }

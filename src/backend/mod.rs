@@ -93,5 +93,6 @@ pub trait Backend: Send + Sync + 'static {
     /// Stores every row's keys and values, and then attends. A row of `qkv` is its queries, keys and values.
     fn attend(&self, cache: &mut Self::Cache, attention: Attention, qkv: &Self::Rows) -> Result<Self::Rows>;
     fn select(&self, x: &Self::Rows, rows: &[usize]) -> Result<Self::Rows>;
-    fn logits(&self, head: &Self::Table, x: &Self::Rows) -> Result<Logits>;
+    /// `best` is [`Step::only_best`].
+    fn logits(&self, head: &Self::Table, x: &Self::Rows, best: Option<usize>) -> Result<Logits>;
 }

@@ -23,6 +23,8 @@ pub struct Chain {
     /// These always keep the best one.
     cuts: Vec<Box<dyn Filter>>,
     chooser: Box<dyn Chooser>,
+    /// Set if the choice depends on only this many of the highest logits.
+    pub only_best: Option<usize>,
 }
 
 impl Chain {
@@ -49,8 +51,11 @@ impl Chain {
             settings.min_p.map(|p| boxed(MinP(p))),
         ];
         let built_in: Box<dyn Chooser> = if temperature.is_some() { Box::new(Draw) } else { Box::new(Greedy) };
+        let edits: Vec<_> = edits.into_iter().flatten().chain(plugins.filters).collect();
+        let kept = if temperature.is_some() { settings.top_k.map(|k| k as usize) } else { Some(1) };
         Self {
-            edits: edits.into_iter().flatten().chain(plugins.filters).collect(),
+            only_best: kept.filter(|_| edits.is_empty() && plugins.chooser.is_none()),
+            edits,
             cuts: cuts.into_iter().flatten().collect(),
             chooser: plugins.chooser.unwrap_or(built_in),
         }

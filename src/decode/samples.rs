@@ -37,6 +37,12 @@ impl Strategy for Samples {
         (1, self.live[0].branch.plan.longest_sequence())
     }
 
+    fn only_best(&self) -> Option<usize> {
+        let Branch { plan, chain, .. } = &self.live[0].branch;
+        let kept = chain.only_best.filter(|_| plan.settings.logprobs.is_none())?;
+        Some(kept + plan.language.vocabulary.textless().len())
+    }
+
     fn read<'a>(&'a mut self, rows: &[Row<'a>]) -> Vec<Task<'a>> {
         for sample in 1..=std::mem::take(&mut self.unborn) {
             self.live.push(Sample {

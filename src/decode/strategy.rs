@@ -33,6 +33,11 @@ pub trait Strategy: Send {
     /// The most sequences that must be in the cache together, and the most tokens that each may hold.
     fn footprint(&self) -> (usize, usize);
 
+    /// Set if nothing but this many of a row's highest logits can affect the result.
+    fn only_best(&self) -> Option<usize> {
+        None
+    }
+
     /// Gives the work that these rows call for, which the engine spreads over its threads.
     fn read<'a>(&'a mut self, rows: &[Row<'a>]) -> Vec<Task<'a>>;
 

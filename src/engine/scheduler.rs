@@ -49,6 +49,8 @@ impl<'a> Scheduler<'a> {
                 this.serve(owner, &order[at + 1..]);
             }
         }
+        let mut needs = this.owners.iter().map(|owner| this.requests[owner.request].strategy.only_best());
+        this.step.only_best = needs.try_fold(1, |most, best| Some(best?.max(most)));
         (this.step, this.owners)
     }
 

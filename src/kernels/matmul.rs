@@ -34,6 +34,21 @@ pub struct Finish<'a> {
 
 /// `output[rows, outputs] = finish(input[rows, inputs] x weights)`.
 pub fn matmul(cpu: &Cpu, input: &[f32], weights: &Matrix, finish: Finish, output: &mut [f32]) -> Result<()> {
+    matmul_where(cpu, input, weights, finish, None, output)
+}
+
+/// For each row, and then each 64 outputs, whether they are wanted.
+pub type Wanted<'a> = Option<&'a [bool]>;
+
+/// As [`matmul`], but outputs that are not wanted may be left as they are.
+pub fn matmul_where(
+    cpu: &Cpu,
+    input: &[f32],
+    weights: &Matrix,
+    finish: Finish,
+    wanted: Wanted,
+    output: &mut [f32],
+) -> Result<()> {
     let rows = input.len() / weights.inputs;
     assert_eq!((input.len(), output.len()), (rows * weights.inputs, rows * weights.outputs));
     if rows == 0 {
@@ -41,8 +56,8 @@ pub fn matmul(cpu: &Cpu, input: &[f32], weights: &Matrix, finish: Finish, output
     }
     with_format!(
         weights.width,
-        |F| dispatch!(cpu.isa, |s| multiply::<F, _>(s, cpu, input, weights, finish, output)),
-        dispatch_dot!(cpu.isa, |d| multiply::<F, _>(d, cpu, input, weights, finish, output))
+        |F| dispatch!(cpu.isa, |s| multiply::<F, _>(s, cpu, input, weights, finish, wanted, output)),
+        dispatch_dot!(cpu.isa, |d| multiply::<F, _>(d, cpu, input, weights, finish, wanted, output))
     )
 }
 
@@ -52,6 +67,7 @@ fn multiply<F: Multiply<S>, S: Features>(
     input: &[f32],
     weights: &Matrix,
     finish: Finish,
+    wanted: Wanted,
     output: &mut [f32],
 ) -> Result<()> {
     let rows = input.len() / weights.inputs;
@@ -66,7 +82,7 @@ fn multiply<F: Multiply<S>, S: Features>(
         let input = &input[rows.start * weights.inputs..rows.end * weights.inputs];
         enabled!(s, pack_tile::<F, S>(s, input, weights.inputs, packed));
     });
-    let product = Product::<F, S> { s, isa: cpu.isa, weights, packed: packed.get(), rows, tiles, finish };
+    let product = Product::<F, S> { s, isa: cpu.isa, weights, packed: packed.get(), rows, tiles, finish, wanted };
     cpu.pool.for_each_window(output, weights.outputs, (&row_cuts, SLAB_OUTPUTS), |mut window| {
         product.task(even_part(tiles, bands, window.band()), &mut window);
     });
@@ -95,12 +111,19 @@ struct Product<'a, F: Multiply<S>, S: Features> {
     rows: usize,
     tiles: usize,
     finish: Finish<'a>,
+    wanted: Wanted<'a>,
 }
 
 impl<F: Multiply<S>, S: Features> Product<'_, F, S> {
     fn task(&self, band: Range<usize>, window: &mut Window) {
         let (s, column) = (self.s, self.weights.column::<F>(window.columns().start));
         let stretches = column.len().div_ceil(SLABS_PER_STRETCH);
+        let (index, columns) = (window.columns().start / SLAB_OUTPUTS, self.weights.outputs.div_ceil(SLAB_OUTPUTS));
+        let is_skipped =
+            |mut rows: Range<usize>| self.wanted.is_some_and(|wanted| !rows.any(|row| wanted[row * columns + index]));
+        if is_skipped(0..self.rows) {
+            return;
+        }
         let mut sums = TileSums::default();
         for stretch in 0..stretches {
             let part = even_part(column.len(), stretches, stretch);
@@ -112,8 +135,12 @@ impl<F: Multiply<S>, S: Features> Product<'_, F, S> {
             };
             for tile in band.clone() {
                 let rows = even_part(self.rows, self.tiles, tile);
+                if is_skipped(rows.clone()) {
+                    continue;
+                }
                 let inputs = &self.packed[tile * TILE_ROWS * column.len() + part.start * rows.len()..];
-                let ahead = share_of_prefetching(slabs, tile - band.start, band.len());
+                let ahead =
+                    share_of_prefetching(slabs, tile - band.start, if self.wanted.is_some() { 1 } else { band.len() });
                 finish.prefetch(self.isa, rows.clone(), window);
                 with_tile!(s, S::REGISTERS / F::REGISTERS_PER_SUM, rows.len(), |R, P| for first in
                     (0..TILE_VECTORS).step_by(P)

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Cpu;
 use super::formats::{SLAB_INPUTS, SLAB_OUTPUTS, Slab, Staging, Width, with_format};
 use super::memory::{Arena, Region};
-use super::simd::{LANES, Lanes, dispatch};
+use super::simd::{Isa, LANES, Lanes, dispatch};
 use super::tile::TILE_VECTORS;
 use crate::error::Result;
 
@@ -16,10 +16,15 @@ const OUTPUTS_PER_SLICE: usize = 64 * SLAB_OUTPUTS;
 pub trait Source: Sync {
     fn inputs(&self) -> usize;
     fn outputs(&self) -> usize;
-    /// Fills the top left corner of `staging`.
+    /// Fills the top left corner of `staging`, and leaves the rows below it alone.
     fn read(&self, inputs: Range<usize>, outputs: Range<usize>, staging: &mut Staging);
     /// These outputs will not be read again.
     fn release(&self, _outputs: Range<usize>) {}
+}
+
+/// The inputs of each slab.
+pub fn slab_ranges(inputs: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..inputs).step_by(SLAB_INPUTS).map(move |start| start..inputs.min(start + SLAB_INPUTS))
 }
 
 /// Padded with zeros to whole slabs.
@@ -27,6 +32,7 @@ pub struct Matrix {
     pub inputs: usize,
     pub outputs: usize,
     pub width: Width,
+    isa: Isa,
     slabs: Region,
 }
 
@@ -37,7 +43,7 @@ impl Matrix {
         with_format!(width, |F| {
             let mut slabs = arena.take(count * size_of::<F>())?;
             pack::<F>(cpu, source, &mut slabs.get_mut()[..count]);
-            Ok(Self { inputs, outputs, width, slabs })
+            Ok(Self { inputs, outputs, width, isa: cpu.isa, slabs })
         })
     }
 
@@ -67,6 +73,28 @@ impl Matrix {
     }
 }
 
+/// `outputs` must start at a multiple of 64.
+impl Source for Matrix {
+    fn inputs(&self) -> usize {
+        self.inputs
+    }
+
+    fn outputs(&self) -> usize {
+        self.outputs
+    }
+
+    fn read(&self, inputs: Range<usize>, outputs: Range<usize>, staging: &mut Staging) {
+        with_format!(self.width, |F| {
+            let column = self.column::<F>(outputs.start);
+            dispatch!(self.isa, |s| for (input, row) in inputs.zip(staging) {
+                for (panel, lanes) in row.as_chunks_mut().0.iter_mut().enumerate() {
+                    column[input / SLAB_INPUTS].decode_lanes(s, panel, input % SLAB_INPUTS, lanes);
+                }
+            });
+        });
+    }
+}
+
 fn pack<F: Slab>(cpu: &Cpu, source: &dyn Source, slabs: &mut [F]) {
     let (inputs, outputs) = (source.inputs(), source.outputs());
     let mut columns = slabs.chunks_mut(inputs.div_ceil(SLAB_INPUTS));
@@ -74,12 +102,9 @@ fn pack<F: Slab>(cpu: &Cpu, source: &dyn Source, slabs: &mut [F]) {
         let slice = start..outputs.min(start + OUTPUTS_PER_SLICE);
         cpu.pool.for_each(slice.clone().step_by(SLAB_OUTPUTS).zip(&mut columns), |(output, column)| {
             let mut staging = [[0.0; SLAB_OUTPUTS]; SLAB_INPUTS];
-            for (input, slab) in (0..).step_by(SLAB_INPUTS).zip(column) {
-                if input + SLAB_INPUTS > inputs {
-                    staging.as_flattened_mut().fill(0.0);
-                }
-                let ranges = (input..inputs.min(input + SLAB_INPUTS), output..outputs.min(output + SLAB_OUTPUTS));
-                source.read(ranges.0, ranges.1, &mut staging);
+            for (inputs, slab) in slab_ranges(inputs).zip(column) {
+                staging[inputs.len()..].fill([0.0; SLAB_OUTPUTS]);
+                source.read(inputs, output..outputs.min(output + SLAB_OUTPUTS), &mut staging);
                 dispatch!(cpu.isa, |s| for panel in 0..TILE_VECTORS {
                     slab.encode(s, panel, |input: usize| -> &Lanes { &staging[input].as_chunks().0[panel] });
                 });

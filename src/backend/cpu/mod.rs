@@ -1,7 +1,9 @@
 //! The backend over our own kernels.
 
 mod cache;
+mod shortcut;
 mod source;
+mod split;
 mod table;
 
 use std::sync::Arc;
@@ -12,7 +14,7 @@ pub use source::TensorSource;
 use table::Table;
 
 use super::{Activation, Attention, AttentionShape, Backend, Effort, Layout, Logits};
-use crate::checkpoint::tensors::{Stored, Tensor};
+use crate::checkpoint::tensors::Tensor;
 use crate::error::Result;
 use crate::kernels::Cpu;
 use crate::kernels::formats::Width;
@@ -90,19 +92,15 @@ impl Backend for CpuBackend {
 
     fn load_table(&self, vectors: Tensor) -> Result<Table> {
         // Only one vector is read for a token, so four bits would cost quality and buy no speed.
-        Table::plain(self, &vectors, if self.width == Width::Q4 { Width::Q8 } else { self.width })
+        Table::whole(self, &vectors, if self.width == Width::Q4 { Width::Q8 } else { self.width })
     }
 
     fn load_exact_table(&self, vectors: Tensor) -> Result<Table> {
-        Table::plain(self, &vectors, Width::F32)
+        Table::whole(self, &vectors, Width::F32)
     }
 
     fn load_head(&self, vectors: Tensor, norm: &LayerNorm, embeds: bool) -> Result<Table> {
-        match self.width {
-            Width::F32 | Width::F16 => Table::plain(self, &vectors, self.width),
-            Width::Bf16 if vectors.stored() == Stored::Bf16 => Table::plain(self, &vectors, self.width),
-            Width::Bf16 | Width::Q8 | Width::Q4 => Table::split(self, &vectors, norm, embeds),
-        }
+        Table::head(self, &vectors, norm, embeds)
     }
 
     fn load_linear(&self, weights: Tensor, layout: Layout, bias: Option<Tensor>) -> Result<Linear> {
@@ -127,7 +125,7 @@ impl Backend for CpuBackend {
     }
 
     fn embed(&self, lookups: &[(&Table, &[u32])]) -> Result<Rows> {
-        let (count, width) = (lookups[0].1.len(), lookups[0].0.matrix.inputs);
+        let (count, width) = (lookups[0].1.len(), lookups[0].0.shape().0);
         let mut sums = self.rows(count, width)?;
         self.cpu.pool.for_each(sums.values.get_mut::<f32>().chunks_mut(width).enumerate(), |(row, sum)| {
             let mut vector = vec![0.0; width];
@@ -177,7 +175,7 @@ impl Backend for CpuBackend {
         Ok(selected)
     }
 
-    fn logits(&self, head: &Table, x: &Rows) -> Result<Logits> {
-        Ok(Box::new(head.logits(self, x)?))
+    fn logits(&self, head: &Table, x: &Rows, best: Option<usize>) -> Result<Logits> {
+        Ok(Box::new(head.logits(self, x, best)?))
     }
 }

@@ -33,7 +33,7 @@ impl Source for TensorSource<'_> {
         for (output, row) in outputs.zip(&mut by_output) {
             self.tensor.read(output * stride + inputs.start, &mut row[..inputs.len()]);
         }
-        for (input, row) in staging.iter_mut().enumerate() {
+        for (input, row) in staging[..inputs.len()].iter_mut().enumerate() {
             *row = std::array::from_fn(|output| by_output[output][input]);
         }
     }

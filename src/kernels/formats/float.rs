@@ -59,8 +59,14 @@ impl<T: Element> Slab for Float<T> {
         }
     }
 
+    #[inline(always)]
     fn decode(&self, panel: usize, input: usize, lane: usize) -> f32 {
         self.0[panel][input][lane].into()
+    }
+
+    #[inline(always)]
+    fn decode_lanes<S: Simd>(&self, s: S, panel: usize, input: usize, into: &mut Lanes) {
+        s.store(T::widen(s, &self.0[panel][input]), into);
     }
 }
 

@@ -12,6 +12,7 @@ use bytemuck::Pod;
 pub use float::Float;
 pub use q4::Q4;
 pub use q8::Q8;
+pub use rounding::rounding_error;
 
 use super::simd::{Features, LANES, Lanes, Simd};
 use super::tile::{TILE_ROWS, TILE_VECTORS};
@@ -45,6 +46,14 @@ pub trait Slab: Pod + Send + Sync {
     fn encode<'a, S: Simd>(&mut self, s: S, panel: usize, weights: impl Fn(usize) -> &'a Lanes);
 
     fn decode(&self, panel: usize, input: usize, lane: usize) -> f32;
+
+    /// One input's weights for a panel's 16 outputs.
+    #[inline(always)]
+    fn decode_lanes<S: Simd>(&self, _: S, panel: usize, input: usize, into: &mut Lanes) {
+        for (lane, weight) in into.iter_mut().enumerate() {
+            *weight = self.decode(panel, input, lane);
+        }
+    }
 }
 
 /// A format's product on the instructions `S`.

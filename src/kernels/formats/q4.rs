@@ -4,7 +4,7 @@
 use bytemuck::{Pod, Zeroable};
 use half::bf16;
 
-use super::rounding::{ROUNDER, TINY, insert, inverse, round_activations, to_bf16};
+use super::rounding::{ROUNDER, TINY, from_bf16, insert, inverse, round_activations, to_bf16};
 use super::{Ahead, Multiply, SLAB_INPUTS, Slab, TileSums};
 use crate::kernels::simd::{Codes, Dot, LANES, Lanes, QUADS, Quads, Simd};
 use crate::kernels::tile::TILE_VECTORS;
@@ -75,9 +75,10 @@ impl Slab for Q4 {
         }
     }
 
+    #[inline(always)]
     fn decode(&self, panel: usize, input: usize, lane: usize) -> f32 {
         let level = self.codes[panel][input / 8][lane] >> shift(input % 8) & 15;
-        self.floors[panel][lane].to_f32() + self.scales[panel][lane].to_f32() * level as f32
+        from_bf16(self.floors[panel][lane]) + from_bf16(self.scales[panel][lane]) * level as f32
     }
 }
 

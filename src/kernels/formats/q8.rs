@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use half::bf16;
 
-use super::rounding::{ROUNDER, insert, inverse, round_activations, to_bf16};
+use super::rounding::{ROUNDER, from_bf16, insert, inverse, round_activations, to_bf16};
 use super::{Ahead, Multiply, SLAB_INPUTS, Slab, TileSums};
 use crate::kernels::simd::{Codes, Dot, LANES, Lanes, QUADS, Simd};
 use crate::kernels::tile::TILE_VECTORS;
@@ -41,9 +41,10 @@ impl Slab for Q8 {
         }
     }
 
+    #[inline(always)]
     fn decode(&self, panel: usize, input: usize, lane: usize) -> f32 {
-        let byte = self.codes[panel][input / 4][lane].to_le_bytes()[input % 4];
-        self.scales[panel][lane].to_f32() * (f32::from(byte) - 128.0)
+        let byte = self.codes[panel][input / 4][lane] >> (input % 4 * 8) & 255;
+        from_bf16(self.scales[panel][lane]) * (byte.cast_signed() - 128) as f32
     }
 }
 

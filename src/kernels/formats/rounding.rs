@@ -3,7 +3,7 @@
 use half::bf16;
 
 use super::SLAB_INPUTS;
-use crate::kernels::simd::{Codes, LANES, Lanes, Quads, Simd};
+use crate::kernels::simd::{Codes, Isa, LANES, Lanes, Quads, Simd, dispatch};
 
 /// Adding this rounds to a whole number, and leaves it in the low bits.
 pub const ROUNDER: f32 = (3 << 22) as f32;
@@ -31,6 +31,18 @@ pub fn round_activations<S: Simd>(s: S, activations: &[f32; SLAB_INPUTS]) -> Rou
     Rounded { quads, scale: if sum.is_nan() { sum } else { largest * (1.0 / 127.0) }, sum }
 }
 
+/// The length of the vector by which rounding moves a row.
+pub fn rounding_error(isa: Isa, row: &[f32]) -> f32 {
+    let squares = row.chunks(SLAB_INPUTS).map(|group| {
+        let mut padded = [0.0; SLAB_INPUTS];
+        padded[..group.len()].copy_from_slice(group);
+        let Rounded { quads, scale, .. } = dispatch!(isa, |s| round_activations(s, &padded));
+        let multiples = quads.into_iter().flat_map(i32::to_le_bytes).map(|byte| f32::from(byte.cast_signed()));
+        multiples.zip(padded).map(|(multiple, value)| multiple * scale - value).map(|error| error * error).sum::<f32>()
+    });
+    squares.sum::<f32>().sqrt()
+}
+
 /// Cuts each value to 16 bits. Its magnitude goes up if `carry` is 0xffff, and to the nearest if it is 0x8000.
 #[inline(always)]
 pub fn to_bf16(values: Lanes, carry: u32) -> [bf16; LANES] {
@@ -39,6 +51,12 @@ pub fn to_bf16(values: Lanes, carry: u32) -> [bf16; LANES] {
         *narrow = if value.is_nan() { bf16::NAN } else { bf16::from_bits(((value.to_bits() + carry) >> 16) as u16) };
     }
     narrow
+}
+
+/// Unlike the crate's own, this has no branch for NaN.
+#[inline(always)]
+pub fn from_bf16(value: bf16) -> f32 {
+    f32::from_bits(u32::from(value.to_bits()) << 16)
 }
 
 #[inline(always)]

@@ -64,6 +64,12 @@ impl Simd for Avx2 {
         };
         low_bits_to_exponent(a: Pair) -> Pair =
             halves!(|h| _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a[h]))));
+        move_down(a: Pair, count: usize) -> Pair = [match count {
+            8 => a[1],
+            4 => _mm256_permute2f128_ps::<1>(a[0], a[0]),
+            2 => _mm256_permute_ps::<0b11_10_11_10>(a[0]),
+            _ => _mm256_movehdup_ps(a[0]),
+        }; 2];
         low_bytes(a: Pair) -> [u8; LANES] = {
             let [low, high] = halves!(|h| _mm256_and_si256(_mm256_castps_si256(a[h]), _mm256_set1_epi32(255)));
             let words = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi32(low, high));

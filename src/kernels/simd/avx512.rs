@@ -38,6 +38,12 @@ impl Simd for Avx512 {
         at_least(a: __m512, b: __m512) -> u16 = _mm512_cmp_ps_mask::<_CMP_GE_OQ>(a, b);
         low_bits_to_exponent(a: __m512) -> __m512 =
             _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a)));
+        move_down(a: __m512, count: usize) -> __m512 = match count {
+            8 => _mm512_shuffle_f32x4::<0b11_10_11_10>(a, a),
+            4 => _mm512_shuffle_f32x4::<0b01_01_01_01>(a, a),
+            2 => _mm512_permute_ps::<0b11_10_11_10>(a),
+            _ => _mm512_movehdup_ps(a),
+        };
         low_bytes(a: __m512) -> [u8; LANES] = bytemuck::cast(_mm512_cvtepi32_epi8(_mm512_castps_si512(a)));
         prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T1>(address.cast());
         prefetch_near(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());

@@ -32,6 +32,16 @@ pub trait Features: Copy + Send + Sync {
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R;
 }
 
+/// Combines the lanes in one fixed order.
+macro_rules! fold_halves {
+    ($s:ident, $combine:ident, $vector:ident) => {{
+        let eight = $s.$combine($vector, $s.move_down($vector, 8));
+        let four = $s.$combine(eight, $s.move_down(eight, 4));
+        let two = $s.$combine(four, $s.move_down(four, 2));
+        $s.lanes($s.$combine(two, $s.move_down(two, 1)))[0]
+    }};
+}
+
 pub trait Simd: Features {
     type Vector: Copy;
 
@@ -57,6 +67,8 @@ pub trait Simd: Features {
     fn at_least(self, a: Self::Vector, b: Self::Vector) -> u16;
     /// Shifts each lane's bits left, so that its lowest ones become the exponent.
     fn low_bits_to_exponent(self, vector: Self::Vector) -> Self::Vector;
+    /// Moves the second `count` lanes to the first, for a `count` of 8, 4, 2 or 1. The other lanes are arbitrary.
+    fn move_down(self, vector: Self::Vector, count: usize) -> Self::Vector;
     /// The lowest eight bits of each lane.
     fn low_bytes(self, vector: Self::Vector) -> [u8; LANES];
 
@@ -102,23 +114,13 @@ pub trait Simd: Features {
 
     #[inline(always)]
     fn sum_lanes(self, vector: Self::Vector) -> f32 {
-        fold_halves(self.lanes(vector), |a, b| a + b)
+        fold_halves!(self, add, vector)
     }
 
     #[inline(always)]
     fn max_lane(self, vector: Self::Vector) -> f32 {
-        fold_halves(self.lanes(vector), |a, b| if a > b { a } else { b })
+        fold_halves!(self, max, vector)
     }
-}
-
-#[inline(always)]
-fn fold_halves(mut lanes: Lanes, combine: impl Fn(f32, f32) -> f32) -> f32 {
-    for half in [8, 4, 2, 1] {
-        for lane in 0..half {
-            lanes[lane] = combine(lanes[lane], lanes[lane + half]);
-        }
-    }
-    lanes[0]
 }
 
 /// Runs `body` in a function of its own with the features of `s`.

@@ -64,6 +64,12 @@ impl Simd for Neon {
         };
         low_bits_to_exponent(a: Four) -> Four =
             quarters!(|q| vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(a[q]))));
+        move_down(a: Four, count: usize) -> Four = match count {
+            8 => [a[2], a[3], a[2], a[3]],
+            4 => [a[1]; 4],
+            2 => [vextq_f32::<2>(a[0], a[0]); 4],
+            _ => [vextq_f32::<1>(a[0], a[0]); 4],
+        };
         low_bytes(a: Four) -> [u8; LANES] = {
             let [w, x, y, z] = quarters!(|q| vreinterpretq_u8_f32(a[q]));
             bytemuck::cast(vuzp1q_u8(vuzp1q_u8(w, x), vuzp1q_u8(y, z)))

@@ -71,6 +71,11 @@ impl Simd for Portable {
     }
 
     #[inline]
+    fn move_down(self, vector: Lanes, count: usize) -> Lanes {
+        from_fn(|lane| vector[(lane + count) % LANES])
+    }
+
+    #[inline]
     fn low_bytes(self, vector: Lanes) -> [u8; LANES] {
         vector.map(|value| value.to_bits() as u8)
     }

@@ -58,7 +58,7 @@ impl<B: Backend> Gpt2<B> {
             let hidden = b.project(&block.c_fc, &b.norm(&block.ln_2, &x)?, self.activation)?; // [tokens, 4 width]
             b.project_onto(&block.mlp_proj, &hidden, &mut x)?;
         }
-        b.logits(&self.lm_head, &b.norm(&self.ln_f, &x)?) // [logit rows, vocabulary]
+        b.logits(&self.lm_head, &b.norm(&self.ln_f, &x)?, step.only_best) // [logit rows, vocabulary]
     }
 
     pub fn load(config: &Config, backend: B, tensors: &Tensors) -> Result<Self> {

@@ -1,0 +1,136 @@
+//! An output head that survives rounding.
+//!
+//! A head's vectors share a large mean, and the final norm multiplies a few channels by ten times the usual gain. So
+//! it is *split* into that centre, a thin f16 matrix of those loud channels, and the rest, which rounds well.
+
+use std::ops::Range;
+
+use super::{CpuBackend, Rows};
+use crate::error::Result;
+use crate::kernels::formats::{SLAB_INPUTS, SLAB_OUTPUTS, Staging, Width};
+use crate::kernels::matmul::Finish;
+use crate::kernels::matrix::{Matrix, Source, slab_ranges};
+use crate::kernels::norm::LayerNorm;
+
+/// With the centre's logit, these fill one slab.
+const LOUD_CHANNELS: usize = SLAB_INPUTS - 1;
+
+pub struct Split {
+    pub centring: Centring,
+    /// Zero in the loud channels.
+    pub rest: Matrix,
+    /// Its inputs are the loud channels, and then one whose weights are all 1.
+    pub loud: Matrix,
+}
+
+pub struct Centring {
+    pub centre: Vec<f32>,
+    channels: Vec<usize>,
+}
+
+pub fn loudest_channels(norm: &LayerNorm) -> Vec<usize> {
+    let power = |channel: usize| norm.gain[channel] * norm.gain[channel] + norm.bias[channel] * norm.bias[channel];
+    let mut channels: Vec<_> = (0..norm.gain.len()).collect();
+    channels.sort_by(|&a, &b| power(b).total_cmp(&power(a)));
+    channels.truncate(LOUD_CHANNELS.min(norm.gain.len() / 4));
+    channels
+}
+
+impl Split {
+    pub fn new(backend: &CpuBackend, source: &dyn Source, channels: Vec<usize>, width: Width) -> Result<Self> {
+        let centring = Centring { centre: centre_of(source), channels };
+        let rest = backend.pack(&centring.rest_of(source), width)?;
+        let loud = backend.pack(&centring.loud_of(source), Width::F16)?;
+        Ok(Self { centring, rest, loud })
+    }
+
+    /// Turns the rest of vector `id` into the whole.
+    pub fn restore(&self, id: usize, vector: &mut [f32]) {
+        let mut loud = [0.0; LOUD_CHANNELS];
+        self.loud.unpack_output(id, &mut loud);
+        self.centring.channels.iter().zip(loud).for_each(|(&channel, value)| vector[channel] = value);
+        vector.iter_mut().zip(&self.centring.centre).for_each(|(value, centre)| *value += centre);
+    }
+
+    pub fn logits(&self, backend: &CpuBackend, x: &Rows, logits: &mut Rows) -> Result<()> {
+        let (rest, loud) = self.centring.divide(x.as_ref());
+        backend.multiply(&rest, &self.rest, Finish::PLAIN, logits)?;
+        backend.multiply(&loud, &self.loud, Finish { accumulate: true, ..Finish::PLAIN }, logits)
+    }
+}
+
+/// The mean of a few runs of vectors. Any centre is added back exactly, so it need only be near the true mean.
+fn centre_of(source: &dyn Source) -> Vec<f32> {
+    const RUNS: usize = 16;
+    let (mut sums, mut taken, mut staging) = (vec![0.0; source.inputs()], 0, [[0.0; SLAB_OUTPUTS]; SLAB_INPUTS]);
+    for start in (0..source.outputs()).step_by(source.outputs().div_ceil(RUNS).next_multiple_of(SLAB_OUTPUTS)) {
+        let run = start..source.outputs().min(start + SLAB_OUTPUTS);
+        for inputs in slab_ranges(source.inputs()) {
+            source.read(inputs.clone(), run.clone(), &mut staging);
+            sums[inputs].iter_mut().zip(&staging).for_each(|(sum, row)| *sum += row[..run.len()].iter().sum::<f32>());
+        }
+        taken += run.len();
+        source.release(run);
+    }
+    sums.iter().map(|sum| sum / taken as f32).collect()
+}
+
+impl Centring {
+    /// Rows of activations as the inputs of the two matrices. The loud channels leave the first, whose rounding they
+    /// would coarsen.
+    pub fn divide(&self, x: &[f32]) -> (Vec<f32>, Vec<f32>) {
+        let (mut rest, mut loud) = (x.to_vec(), Vec::new());
+        for row in rest.chunks_mut(self.centre.len()) {
+            let shared: f64 = row.iter().zip(&self.centre).map(|(&x, &centre)| f64::from(x) * f64::from(centre)).sum();
+            loud.extend(self.channels.iter().map(|&channel| std::mem::take(&mut row[channel])).chain([shared as f32]));
+        }
+        (rest, loud)
+    }
+
+    pub fn rest_of<'a>(&'a self, source: &'a dyn Source) -> impl Source {
+        Part { source, centring: self, is_loud: false }
+    }
+
+    pub fn loud_of<'a>(&'a self, source: &'a dyn Source) -> impl Source {
+        Part { source, centring: self, is_loud: true }
+    }
+}
+
+struct Part<'a> {
+    source: &'a dyn Source,
+    centring: &'a Centring,
+    is_loud: bool,
+}
+
+impl Source for Part<'_> {
+    fn inputs(&self) -> usize {
+        if self.is_loud { self.centring.channels.len() + 1 } else { self.source.inputs() }
+    }
+
+    fn outputs(&self) -> usize {
+        self.source.outputs()
+    }
+
+    fn read(&self, inputs: Range<usize>, outputs: Range<usize>, staging: &mut Staging) {
+        let Centring { centre, channels } = self.centring;
+        if self.is_loud {
+            // Each is read into the first row, so that row's own comes last.
+            for (row, &channel) in channels.iter().enumerate().rev() {
+                self.source.read(channel..channel + 1, outputs.clone(), staging);
+                staging[row] = staging[0].map(|weight| weight - centre[channel]);
+            }
+            return staging[channels.len()].fill(1.0);
+        }
+        self.source.read(inputs.clone(), outputs, staging);
+        for (row, centre) in staging.iter_mut().zip(&centre[inputs.clone()]) {
+            row.iter_mut().for_each(|weight| *weight -= centre);
+        }
+        for channel in channels.iter().filter(|channel| inputs.contains(channel)) {
+            staging[channel - inputs.start].fill(0.0);
+        }
+    }
+
+    fn release(&self, outputs: Range<usize>) {
+        self.source.release(outputs);
+    }
+}
