@@ -14,7 +14,8 @@ use crate::kernels::simd::{Dot, LANES, Lanes, Simd, dispatch, dispatch_dot};
 
 /// Well beyond most CPUs' caches.
 const READ_BYTES: usize = 256 * MIB;
-const READ_TASK_BYTES: usize = MIB;
+/// Not a power of two, so that streams do not share the caches' sets.
+const READ_TASK_BYTES: usize = 1_000_000;
 const ROUNDS: usize = 20_000;
 const TASKS_PER_THREAD: usize = 8;
 
@@ -46,10 +47,14 @@ impl Limits {
         let arithmetic = |kernel: &(dyn Fn() -> usize + Sync)| {
             best_rate(tasks * kernel(), || cpu.pool.run(tasks, &|_| _ = kernel()))
         };
+        let reading =
+            |kernel: &(dyn Fn(&[Lanes]) + Sync)| best_rate(READ_BYTES, || cpu.pool.for_each(parts.clone(), kernel));
         Ok(Self {
-            gb_per_s: best_rate(READ_BYTES, || {
-                cpu.pool.for_each(parts.clone(), |part| dispatch!(cpu.isa, |s| read(s, part)))
-            }),
+            // Some CPUs read fastest in one stream, and some need several.
+            gb_per_s: f64::max(
+                reading(&|part| dispatch!(cpu.isa, |s| read::<_, 1>(s, part))),
+                reading(&|part| dispatch!(cpu.isa, |s| read::<_, 4>(s, part))),
+            ),
             gflop_per_s: arithmetic(&|| dispatch!(cpu.isa, |s| multiply_floats(s))),
             gop_per_s: arithmetic(&|| dispatch_dot!(cpu.isa, |d| multiply_integers(d))),
         })
@@ -74,7 +79,7 @@ impl Limits {
 /// Thousands of millions a second, in the fastest of the runs that fit a moment.
 fn best_rate(count: usize, run: impl Fn()) -> f64 {
     let (started, mut best) = (Instant::now(), Duration::MAX);
-    while best == Duration::MAX || started.elapsed() < Duration::from_millis(100) {
+    while best == Duration::MAX || started.elapsed() < Duration::from_millis(150) {
         let lap = Instant::now();
         run();
         best = best.min(lap.elapsed());
@@ -82,14 +87,12 @@ fn best_rate(count: usize, run: impl Fn()) -> f64 {
     count as f64 / best.as_nanos().max(1) as f64
 }
 
-/// One stream alone cannot keep the memory busy.
 #[inline(always)]
-fn read<S: Simd>(s: S, lines: &[Lanes]) {
-    const STREAMS: usize = 4;
+fn read<S: Simd, const STREAMS: usize>(s: S, lines: &[Lanes]) {
     let (length, mut highest) = (lines.len() / STREAMS, [s.zero(); STREAMS]);
     for at in 0..length {
         for (stream, highest) in highest.iter_mut().enumerate() {
-            s.prefetch(lines.as_ptr().wrapping_add(stream * length + at + 32).cast());
+            s.prefetch_near(lines.as_ptr().wrapping_add(stream * length + at + 64 / STREAMS).cast());
             *highest = s.max(*highest, s.load(&lines[stream * length + at]));
         }
     }

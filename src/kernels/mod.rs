@@ -7,6 +7,8 @@
 //! - There is one logical vector of 16 floats ([`simd`]), and products are always fused with their addition.
 //! - `exp` is our own ([`math`]), and other transcendentals come from `libm`, never from the system.
 
+#![allow(clippy::needless_range_loop, reason = "a register tile is indexed by row and by vector, in step")]
+
 pub mod attention;
 pub mod formats;
 pub mod math;

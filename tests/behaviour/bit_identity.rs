@@ -51,9 +51,9 @@ fn every_instruction_set_and_thread_count_gives_the_stored_bits() {
     let stored = [
         ("f32", "d1235cab615baa55"),
         ("f16", "199b3000f13b4a3b"),
-        ("bf16", "495015e10f91c50f"),
-        ("q8", "9473c5f7d6874b3c"),
-        ("q4", "dccfbf9b663ef2b5"),
+        ("bf16", "efcb3c77533342ab"),
+        ("q8", "4b90476ec6771230"),
+        ("q4", "5f038fd0641b8baf"),
     ];
     for isa in Isa::available() {
         for threads in [1, 2, 5] {

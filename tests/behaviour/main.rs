@@ -19,4 +19,5 @@ mod library;
 mod reference;
 mod score;
 mod settings;
+mod shortcut;
 mod stopping;

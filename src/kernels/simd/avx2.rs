@@ -138,10 +138,12 @@ impl Dot for Avx2Vnni {
             halves!(|h| _mm256_loadu_si256(codes.as_ptr().add(8 * h).cast()));
         add_byte_products(sums: IntPair, bytes: IntPair, quad: i32) -> IntPair =
             halves!(|h| _mm256_dpbusd_avx_epi32(sums[h], bytes[h], _mm256_set1_epi32(quad)));
+        add_nibble_products(sums: IntPair, nibbles: IntPair, quad: i32) -> IntPair =
+            halves!(|h| pinned(_mm256_dpbusd_avx_epi32(sums[h], nibbles[h], _mm256_set1_epi32(quad))));
     }
 }
 
-/// Keeps the compiler from regrouping integer sums, which takes more registers than there are.
+/// Keeps the compiler from regrouping or reordering integer sums, which takes more registers than there are.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn pinned(mut sums: __m256i) -> __m256i {
