@@ -1,6 +1,6 @@
 //! Checks the rows that an earlier run finished against what this run would write for them.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Write};
 
 use serde_json::{Map, Value};
 
@@ -23,7 +23,7 @@ impl Batch<'_> {
     /// Takes the finished rows from `feed`. Only if they all agree is the file changed, by dropping a torn last line.
     pub fn resume(&mut self, output: &mut OutputFile, feed: &Feed) -> Result<Tally> {
         let (mut stored, mut tally, mut whole_bytes) = (BufReader::new(&output.file), Tally::default(), 0);
-        let unreadable = cannot("read", &output.path);
+        let (unreadable, mut lacks_line_end) = (cannot("read", &output.path), false);
         for number in 1u64.. {
             let refusal = |why: String| {
                 let name = output.path.display();
@@ -33,8 +33,7 @@ impl Batch<'_> {
             let length = stored.by_ref().take(LINE_LIMIT).read_until(b'\n', &mut line).map_err(&unreadable)?;
             let is_last = stored.fill_buf().map_err(&unreadable)?.is_empty();
             let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
-            let result = serde_json::from_slice::<Object>(text).ok().filter(|_| line.ends_with(b"\n"));
-            match result {
+            match serde_json::from_slice::<Object>(text).ok() {
                 Some(result) if result.contains_key("choices") || result.contains_key("error") => {
                     let Some(row) = self.next_row(feed)? else {
                         return Err(refusal("comes after the input's last row".into()));
@@ -42,6 +41,7 @@ impl Batch<'_> {
                     if let Some(difference) = self.difference(&result, row, &mut tally)? {
                         return Err(refusal(difference));
                     }
+                    lacks_line_end = !line.ends_with(b"\n");
                 }
                 None if is_last && is_torn(text) => break,
                 None if text.is_empty() => {}
@@ -51,6 +51,9 @@ impl Batch<'_> {
         }
         drop(unreadable);
         output.keep(whole_bytes)?;
+        if lacks_line_end {
+            output.write_all(b"\n").map_err(cannot("write", &output.path))?;
+        }
         Ok(tally)
     }
 

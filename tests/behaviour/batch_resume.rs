@@ -123,7 +123,7 @@ fn another_model_settings_or_input_is_refused_and_nothing_changes() {
 #[test]
 fn existing_files_are_kept_unless_overwrite_is_given() {
     let (folder, whole) = prepared(3);
-    for notes in ["my notes", "my\nnotes\n", "{\"id\": 1, \"mine\": true}\n"] {
+    for notes in ["my notes", "my\nnotes\n", "{\"id\": 1, \"mine\": true}\n", "{\"id\":1,\"mine\":true}"] {
         folder.write("out.jsonl", notes);
         folder.run("batch in.jsonl -o out.jsonl").fails(1, &["--resume", "--overwrite"]);
         folder.run(RESUME).fails(1, &["not a result"]);
