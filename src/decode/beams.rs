@@ -2,7 +2,7 @@
 
 use super::branch::Branch;
 use super::cuts::best;
-use super::{Choice, Need, Piece, Report, Row, Strategy, Task, TokenLogprob, log_sum_exp};
+use super::{Choice, Footprint, Need, Piece, Report, Row, Strategy, Task, TokenLogprob, log_sum_exp};
 use crate::error::Result;
 use crate::kernels::scan;
 
@@ -69,8 +69,8 @@ impl Strategy for Beams {
         Need { tokens: &branch.tokens, logits_from: branch.tokens.len() - usize::from(offers.is_none()) }
     }
 
-    fn footprint(&self) -> (usize, usize) {
-        (self.width, self.live[0].branch.plan.longest_sequence())
+    fn footprint(&self) -> Footprint {
+        self.live[0].branch.plan.footprint()
     }
 
     fn read<'a>(&'a mut self, rows: &[Row<'a>]) -> Vec<Task<'a>> {

@@ -21,10 +21,9 @@ mod traits;
 pub use chain::{Chain, Plugins};
 pub use output::{Alternative, Choice, FinishReason, Piece, TokenLogprob};
 pub use plan::{Language, Plan};
-pub use resolve::MAX_SEED;
 pub use scoring::{Scored, Scoring, log_sum_exp};
 pub use settings::{Settings, unescape};
-pub use strategy::{Need, Report, Row, Strategy, Task};
+pub use strategy::{Footprint, Need, Report, Row, Strategy, Task};
 pub use traits::{Chooser, Context, Filter};
 
 use std::cell::Cell;

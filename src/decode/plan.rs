@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::beams::Beams;
 use super::branch::Branch;
 use super::samples::Samples;
-use super::{Chain, Context, FinishReason, Plugins, Settings, Strategy};
+use super::{Chain, Context, FinishReason, Footprint, Plugins, Settings, Strategy};
 use crate::error::{Result, fail, fault};
 use crate::kernels::simd::Isa;
 use crate::text::Vocabulary;
@@ -124,8 +124,9 @@ impl Plan {
         self.settings.samples.unwrap_or(1)
     }
 
-    /// The most tokens that the model reads.
-    pub(super) fn longest_sequence(&self) -> usize {
-        self.prompt.len() + self.limit.0 - 1
+    /// Samples can take turns in the cache, but beams must be there together.
+    pub fn footprint(&self) -> Footprint {
+        let (sequences, shared_tokens) = (self.settings.beams.unwrap_or(1), self.prompt.len());
+        Footprint { sequences, tokens: shared_tokens + self.limit.0 - 1, shared_tokens }
     }
 }

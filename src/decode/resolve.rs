@@ -8,8 +8,6 @@ use super::Settings;
 use crate::checkpoint::config::GenerationConfig;
 use crate::error::{Result, fail};
 
-/// The seeds that we make are exact in JavaScript's numbers.
-pub const MAX_SEED: u64 = (1 << 53) - 1;
 const MAX_BRANCHES: usize = 1024;
 const MAX_ALTERNATIVES: usize = 1000;
 const MAX_STOPS: usize = 256;
@@ -90,7 +88,8 @@ impl Settings {
             stop: first!(stop).and_then(unless_empty),
             stop_token_ids: first!(stop_token_ids).and_then(unless_empty),
             ignore_eos: first!(ignore_eos).filter(|&on| on),
-            seed: first!(seed).or_else(|| Some(rand::random::<u64>() & MAX_SEED)),
+            // Short enough to type again.
+            seed: first!(seed).or_else(|| Some(rand::random::<u32>().into())),
             samples: first!(samples).filter(|&samples| samples > 1),
             beams,
             length_penalty: beams.map(|_| first!(length_penalty).unwrap_or(1.0)),

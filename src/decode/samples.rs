@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::branch::Branch;
-use super::{Choice, Need, Piece, Report, Row, Strategy, Task, TokenLogprob};
+use super::{Choice, Footprint, Need, Piece, Report, Row, Strategy, Task, TokenLogprob};
 use crate::error::Result;
 
 struct Sample {
@@ -33,8 +33,8 @@ impl Strategy for Samples {
         Need { tokens, logits_from: tokens.len() - 1 }
     }
 
-    fn footprint(&self) -> (usize, usize) {
-        (1, self.live[0].branch.plan.longest_sequence())
+    fn footprint(&self) -> Footprint {
+        self.live[0].branch.plan.footprint()
     }
 
     fn only_best(&self) -> Option<usize> {

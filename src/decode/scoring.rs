@@ -1,7 +1,7 @@
 //! The log-probabilities of given tokens, a step's worth at a time.
 
 use super::choosers::best_token;
-use super::{Choice, Need, Report, Row, Strategy, Task};
+use super::{Choice, Footprint, Need, Report, Row, Strategy, Task};
 use crate::error::{Result, fail};
 use crate::kernels::scan;
 use crate::kernels::simd::Isa;
@@ -44,8 +44,8 @@ impl Strategy for Scoring {
         Need { tokens: &self.tokens[..self.tokens.len() - 1], logits_from: self.next - 1 }
     }
 
-    fn footprint(&self) -> (usize, usize) {
-        (1, self.tokens.len() - 1)
+    fn footprint(&self) -> Footprint {
+        Footprint { sequences: 1, tokens: self.tokens.len() - 1, shared_tokens: 0 }
     }
 
     fn read<'a>(&'a mut self, rows: &[Row<'a>]) -> Vec<Task<'a>> {

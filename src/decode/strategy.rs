@@ -18,6 +18,16 @@ pub struct Row<'a> {
     pub logits: &'a [f32],
 }
 
+/// The most that a strategy must have in the cache at once.
+#[derive(Clone, Copy)]
+pub struct Footprint {
+    pub sequences: usize,
+    /// Of each sequence.
+    pub tokens: usize,
+    /// The first of those, which all its sequences have in common.
+    pub shared_tokens: usize,
+}
+
 pub type Task<'a> = Box<dyn FnOnce() + Send + 'a>;
 
 #[derive(Debug)]
@@ -30,8 +40,7 @@ pub enum Report {
 pub trait Strategy: Send {
     fn need(&self, sequence: usize) -> Need<'_>;
 
-    /// The most sequences that must be in the cache together, and the most tokens that each may hold.
-    fn footprint(&self) -> (usize, usize);
+    fn footprint(&self) -> Footprint;
 
     /// Set if nothing but this many of a row's highest logits can affect the result.
     fn only_best(&self) -> Option<usize> {

@@ -15,7 +15,7 @@ use scheduler::Scheduler;
 pub use timings::Timings;
 
 use crate::backend::Effort;
-use crate::decode::{Choice, Report, Row, Strategy};
+use crate::decode::{Choice, Footprint, Report, Row, Strategy};
 use crate::encoding::byte_size;
 use crate::error::{Result, fail};
 use crate::kernels::Cpu;
@@ -70,6 +70,8 @@ struct Request {
     strategy: Box<dyn Strategy>,
     /// One for each of the strategy's sequences.
     tables: Vec<BlockTable>,
+    /// The tables' first blocks, which are held only once.
+    shared_blocks: usize,
     stopwatch: timings::Stopwatch,
 }
 
@@ -105,8 +107,9 @@ impl Engine {
     }
 
     pub fn submit(&mut self, strategy: Box<dyn Strategy>) -> Result<RequestId> {
-        let (sequences, tokens) = strategy.footprint();
-        let blocks = sequences * blocks_for(tokens);
+        let Footprint { sequences, tokens, shared_tokens } = strategy.footprint();
+        let shared_blocks = if self.options.keep_cache { shared_tokens / BLOCK_TOKENS } else { 0 };
+        let blocks = shared_blocks + sequences * (blocks_for(tokens) - shared_blocks);
         if blocks > self.blocks.capacity() {
             let [need, budget] =
                 [blocks * self.block_bytes, self.options.cache_bytes].map(|bytes| byte_size(bytes as u64));
@@ -114,7 +117,13 @@ impl Engine {
         }
         let (id, stopwatch) = (self.next_id, timings::Stopwatch::start((self.options.clock)()));
         self.next_id += 1;
-        self.requests.push_back(Request { id, strategy, tables: vec![BlockTable::default()], stopwatch });
+        self.requests.push_back(Request {
+            id,
+            strategy,
+            tables: vec![BlockTable::default()],
+            shared_blocks,
+            stopwatch,
+        });
         Ok(id)
     }
 
@@ -190,6 +199,19 @@ impl Engine {
 }
 
 impl Request {
+    /// A sequence that lost its blocks takes the prompt's from a sibling, so that they are never held twice.
+    fn catch_up(&mut self, sequence: usize, blocks: &mut BlockPool) {
+        let shared = |table: &BlockTable| self.shared_blocks.min(table.cached() / BLOCK_TOKENS);
+        let own = shared(&self.tables[sequence]);
+        if own < self.shared_blocks
+            && let Some(ahead) =
+                self.tables.iter().filter(|table| shared(table) > own).max_by_key(|table| shared(table))
+        {
+            let borrowed = blocks.fork_start(ahead, shared(ahead));
+            blocks.release(&mut std::mem::replace(&mut self.tables[sequence], borrowed));
+        }
+    }
+
     /// Gives each sequence that goes on its parent's blocks. After an error there is none.
     fn advance(&mut self, blocks: &mut BlockPool, keep_cache: bool, events: &mut Vec<Event>) -> Result<()> {
         let parents = self.strategy.advance(&mut |report| events.push(Event::Report(self.id, report)));

@@ -56,12 +56,14 @@ impl<'a> Scheduler<'a> {
 
     fn serve(&mut self, owner: Owner, mut younger: &[Owner]) {
         let is_first = self.step.tokens.is_empty();
-        let Request { strategy, tables, .. } = &mut self.requests[owner.request];
-        let (Need { tokens, logits_from }, table) = (strategy.need(owner.sequence), &mut tables[owner.sequence]);
-        let is_starting = table.blocks().is_empty();
+        let request = &mut self.requests[owner.request];
+        let Need { tokens, logits_from } = request.strategy.need(owner.sequence);
+        let is_starting = request.tables[owner.sequence].blocks().is_empty();
         if logits_from == tokens.len() || (is_starting && self.queue_is_held) {
             return;
         }
+        request.catch_up(owner.sequence, self.blocks);
+        let (tokens, table) = (request.strategy.need(owner.sequence).tokens, &mut request.tables[owner.sequence]);
         // Starting without room for the whole prompt, and for those under way to grow, would be work thrown away.
         let headroom = self.step.spans.len();
         let before = table.cached();

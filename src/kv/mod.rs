@@ -118,8 +118,13 @@ impl BlockPool {
     }
 
     pub fn fork(&mut self, table: &BlockTable) -> BlockTable {
-        table.blocks.iter().for_each(|&id| self.hold(id));
-        BlockTable { blocks: table.blocks.clone(), cached: table.cached }
+        self.fork_start(table, table.blocks.len())
+    }
+
+    /// A fork of only the first `blocks`.
+    pub fn fork_start(&mut self, table: &BlockTable, blocks: usize) -> BlockTable {
+        table.blocks[..blocks].iter().for_each(|&id| self.hold(id));
+        BlockTable { blocks: table.blocks[..blocks].to_vec(), cached: table.cached.min(blocks * BLOCK_TOKENS) }
     }
 
     /// Empties the table. Its last blocks are the first to be forgotten, since they are useless without the rest.

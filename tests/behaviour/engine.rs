@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use nextok::internal::decode::Plugins;
 use nextok::internal::engine::{EngineOptions, Event};
-use nextok::internal::kv::blocks_for;
+use nextok::internal::kv::{BLOCK_TOKENS, blocks_for};
 use proptest::prelude::*;
 use serde_json::json;
 
@@ -59,7 +59,10 @@ proptest! {
             let options = json!({"seed": 1, "max_tokens": job.max_tokens, branches: job.branches, "logprobs": 0});
             model.plan(&vec![job.family; job.prompt], options).unwrap()
         }).collect();
-        let need = |job: &Job| blocks_for(job.prompt + job.max_tokens - 1) * if job.is_beam { job.branches } else { 1 };
+        let need = |job: &Job| {
+            let shared = job.prompt / BLOCK_TOKENS;
+            shared + (blocks_for(job.prompt + job.max_tokens - 1) - shared) * if job.is_beam { job.branches } else { 1 }
+        };
         let cache_bytes = (jobs.iter().map(need).max().unwrap() + spare_blocks) * BLOCK_BYTES;
         let options = EngineOptions { cache_bytes, step_tokens, step_logits, prefix_cache, ..EngineOptions::default() };
 
