@@ -49,6 +49,8 @@ impl Baseline {
             true => serde_json::from_str(&text),
             false => serde_json::Deserializer::from_str(&text).into_iter().collect(),
         };
+        // Backquotes would make a field's name read as an option's.
+        let cases = cases.map_err(|why| why.to_string().replace('`', "\""));
         let cases: Vec<_> = cases.map_err(|why| fault!(Input, "cannot use {}: {why}; {FIX}", path.display()))?;
         if cases.is_empty() {
             fail!(Input, "{} is empty; {FIX}", path.display());

@@ -22,6 +22,7 @@ pub use summary::{Figures, Phase, Summary};
 
 use crate::api::runtime::Runtime;
 use crate::backend::Effort;
+use crate::backend::cpu::STEPS_BEFORE_BUILDING;
 use crate::decode::{Language, Plan, Plugins, Settings};
 use crate::encoding::byte_size;
 use crate::engine::{Engine, EngineOptions, Event};
@@ -80,6 +81,14 @@ pub struct Outcome {
     pub baseline: Option<Change>,
 }
 
+/// How many runs of a case are timed.
+#[derive(Clone, Copy)]
+pub struct Repeats {
+    pub count: usize,
+    /// Asked before each step. If it says so, the case ends with an error.
+    pub give_up: fn() -> bool,
+}
+
 /// The times of one run, in milliseconds.
 #[derive(Default)]
 struct Run {
@@ -91,10 +100,14 @@ struct Run {
 }
 
 impl Case {
-    pub fn run(&self, runtime: &Runtime, settings: &Settings, repeats: usize, limits: Limits) -> Result<Outcome> {
+    pub fn run(&self, runtime: &Runtime, settings: &Settings, repeats: Repeats, limits: Limits) -> Result<Outcome> {
         let plans = self.plans(&runtime.language, settings)?;
         let engine = |options| Engine::new(&runtime.network, &runtime.cpu, options);
-        self.refuse_if_too_large(runtime)?;
+        // The head's shortcut is built once, after some steps, and that must not fall into a timed run.
+        let step = Self { prompt_tokens: 1, decode_steps: 0, batch: 1, ..*self };
+        let warm_up = Repeats { count: STEPS_BEFORE_BUILDING, ..repeats };
+        step.measure(engine, runtime.engine_options(), &step.plans(&runtime.language, settings)?, warm_up)?;
+
         let measurement = self.measure(engine, runtime.engine_options(), &plans, repeats)?;
         let [prefill_achieved, decode_achieved] =
             measurement.efforts.map(|(effort, time)| limits.compare(effort, time));
@@ -116,13 +129,16 @@ impl Case {
         })
     }
 
-    /// Sequences that had to wait for room would not be the batch that was asked for.
-    fn refuse_if_too_large(&self, runtime: &Runtime) -> Result<()> {
-        let blocks = self.batch * self.beams * (blocks_for(self.prompt_tokens + self.decode_steps) + 1);
+    /// Refuses a case that cannot run, or whose sequences would have to wait for room in the cache.
+    pub fn check(&self, runtime: &Runtime, settings: &Settings) -> Result<()> {
+        self.plans(&runtime.language, settings)?;
+        let shared = if self.kv_cache { self.prompt_tokens / BLOCK_TOKENS } else { 0 };
+        let own = blocks_for(self.prompt_tokens + self.decode_steps) - shared + 1;
+        let blocks = self.batch * (shared + self.beams * own);
         let need = blocks * BLOCK_TOKENS * runtime.network.shape().attention.cache_bytes_per_token();
         if need > runtime.cache_bytes {
             let [need, budget] = [need, runtime.cache_bytes].map(|bytes| byte_size(bytes as u64));
-            fail!(Memory, "this case needs {need} of KV cache, but the budget is {budget}; raise `cache_size`");
+            fail!(Memory, "a case needs {need} of KV cache, but the budget is {budget}; raise `cache_size`");
         }
         Ok(())
     }
@@ -159,7 +175,7 @@ impl Case {
         engine: impl FnOnce(EngineOptions) -> Engine,
         options: EngineOptions,
         plans: &[Arc<Plan>],
-        repeats: usize,
+        Repeats { count: repeats, give_up }: Repeats,
     ) -> Result<Measurement> {
         let (clock, sequences) = (Arc::clone(&options.clock), self.batch * self.beams);
         let mut engine = engine(EngineOptions {
@@ -171,7 +187,7 @@ impl Case {
             ..options
         });
         let now = || clock().as_nanos() as f64 / 1e6;
-        let runs = (0..=repeats).map(|_| self.time(&mut engine, plans, &now)).collect::<Result<Vec<_>>>()?;
+        let runs = (0..=repeats).map(|_| self.time(&mut engine, plans, &now, give_up)).collect::<Result<Vec<_>>>()?;
         let runs = &runs[1..];
 
         let each = |figure: &dyn Fn(&Run) -> f64| runs.iter().map(figure).collect::<Vec<_>>();
@@ -195,12 +211,21 @@ impl Case {
         })
     }
 
-    fn time(&self, engine: &mut Engine, plans: &[Arc<Plan>], now: &dyn Fn() -> f64) -> Result<Run> {
+    fn time(
+        &self,
+        engine: &mut Engine,
+        plans: &[Arc<Plan>],
+        now: &dyn Fn() -> f64,
+        give_up: fn() -> bool,
+    ) -> Result<Run> {
         let (mut run, effort_at_start, started) = (Run::default(), engine.effort(), now());
         for plan in plans {
             engine.submit(plan.strategy(Plugins::default())?)?;
         }
         let mut step = |engine: &mut Engine| -> Result<()> {
+            if give_up() {
+                fail!(Io, "the benchmark was interrupted");
+            }
             for event in engine.step()? {
                 if let Event::Finished(_, outcome) = event {
                     run.first_tokens.push(outcome?.1.prefill_ms);

@@ -7,7 +7,10 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 use super::{Figures, Outcome, Phase, Summary};
 use crate::error::{Result, fault};
 
-const WIDTH: u32 = 860;
+const BARS_WIDTH: u32 = 600;
+/// For the figures to the right of the longest bar.
+const FIGURES_WIDTH: u32 = 210;
+const CHARACTER_WIDTH: u32 = 8;
 const HEADING: u32 = 78;
 const AXIS_AND_TITLE: u32 = 76;
 const BAR: u32 = 26;
@@ -29,7 +32,8 @@ fn draw(summary: &Summary, svg: &mut String) -> Drawn {
     let phases = [Phase::Prefill, Phase::Decode].map(|phase| (phase, summary.cases(phase)));
     let height = |bars: usize| if bars == 0 { 0 } else { AXIS_AND_TITLE + BAR * bars as u32 };
     let total = HEADING + phases.iter().map(|(_, cases)| height(cases.len())).sum::<u32>();
-    let page = SVGBackend::with_string(svg, (WIDTH, total)).into_drawing_area();
+    let page =
+        SVGBackend::with_string(svg, (label_width(summary) + BARS_WIDTH + FIGURES_WIDTH, total)).into_drawing_area();
     page.fill(&WHITE)?;
     page.draw_text(&summary.heading[0], &(FONT, 22).into(), (16, 12))?;
     page.draw_text(&summary.heading[1], &(FONT, 16).into(), (16, 36))?;
@@ -48,22 +52,28 @@ fn draw(summary: &Summary, svg: &mut String) -> Drawn {
     page.present()
 }
 
+fn label(summary: &Summary, outcome: &Outcome) -> String {
+    let parts = summary.swept.iter().map(|(name, value)| format!("{name} {}", value(outcome)));
+    parts.collect::<Vec<_>>().join(", ")
+}
+
+fn label_width(summary: &Summary) -> u32 {
+    let longest = summary.outcomes.iter().map(|outcome| label(summary, outcome).len()).max().unwrap_or(0);
+    (longest as u32 + 3) * CHARACTER_WIDTH
+}
+
 fn draw_phase(panel: &Area, summary: &Summary, phase: Phase, cases: &[(&Outcome, Figures)]) -> Drawn {
-    let label = |outcome: &Outcome| {
-        let parts = summary.swept.iter().map(|(name, value)| format!("{name} {}", value(outcome)));
-        parts.collect::<Vec<_>>().join(", ")
-    };
     let limit = |figures: &Figures| figures.rate / figures.achieved.share_of_limit.max(1e-3);
     let reach = |figures: &Figures| limit(figures).max(figures.rate).max(figures.baseline.unwrap_or_default().0);
     let longest = cases.iter().map(|(_, figures)| reach(figures)).fold(1.0, f64::max);
-    let label_width = summary.outcomes.iter().map(|outcome| label(outcome).len() as u32 * 7).max().unwrap_or(0);
 
     let mut chart = ChartBuilder::on(panel)
         .caption(format!("{}, tokens/s", phase.title(cases[0].0)), (FONT, 19))
         .margin(10)
-        .margin_left(label_width + 24)
+        .margin_left(label_width(summary))
+        .margin_right(FIGURES_WIDTH)
         .x_label_area_size(24)
-        .build_cartesian_2d(0.0..longest * 1.3, cases.len() as f64..0.0)?;
+        .build_cartesian_2d(0.0..longest, cases.len() as f64..0.0)?;
     let mut axes = chart.configure_mesh();
     axes.disable_mesh().label_style((FONT, 15)).x_label_formatter(&|rate| format!("{rate:.0}")).draw()?;
 
@@ -80,7 +90,7 @@ fn draw_phase(panel: &Area, summary: &Summary, phase: Phase, cases: &[(&Outcome,
         let (share, bound) = (figures.achieved.share_of_limit * 100.0, figures.achieved.bound_by.unwrap_or_default());
         let figure = format!("{:.0}, {share:.0}% of {bound}", figures.rate);
         area.draw(&(EmptyElement::at((reach(figures), middle)) + Text::new(figure, (8, 0), text(HPos::Left))))?;
-        area.draw(&(EmptyElement::at((0.0, middle)) + Text::new(label(outcome), (-8, 0), text(HPos::Right))))?;
+        area.draw(&(EmptyElement::at((0.0, middle)) + Text::new(label(summary, outcome), (-8, 0), text(HPos::Right))))?;
     }
     Ok(())
 }

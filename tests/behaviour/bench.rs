@@ -1,20 +1,24 @@
 //! What `bench` and the timings count, on a clock that the fake model winds.
 
 use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use nextok::internal::backend::Effort;
-use nextok::internal::bench::{Case, Limits};
+use nextok::internal::bench::{Case, Limits, Repeats};
 use nextok::internal::engine::EngineOptions;
 use nextok::{LoadOptions, Settings, Weights};
 use serde_json::json;
 
 use crate::support::fake::{Fake, numbered, run_together};
 use crate::support::folder::Folder;
-use crate::support::program::{json_lines, run};
-use crate::support::{assert_close, assert_mentions, best_isa, fixture, load};
+use crate::support::program::{command, json_lines, run};
+use crate::support::{assert_close, assert_mentions, best_isa, fixture, load, settings};
+
+const THREE_RUNS: Repeats = Repeats { count: 3, give_up: || false };
 
 /// Reading a 64-token prompt takes 100 ms, and each later token 10 ms.
 fn clocked() -> (Fake, EngineOptions) {
@@ -51,7 +55,7 @@ fn bench_sums_over_a_batch_and_counts_steps_for_beams() {
         let (model, options) = clocked();
         let case = Case { prompt_tokens: 64, decode_steps: 10, batch, beams, kv_cache: true };
         let plans = case.plans(&model.language, &Settings::default()).unwrap();
-        let got = case.measure(|options| model.engine(1, options), options, &plans, 3).unwrap();
+        let got = case.measure(|options| model.engine(1, options), options, &plans, THREE_RUNS).unwrap();
         let figures = [got.ttft_ms.p50, got.prefill_tokens_per_s, got.decode_tokens_per_s, got.inter_token_ms.p99];
         assert_close(&figures, &[first_token, 640.0, decode, 10.0 * (batch * beams) as f64], 1e-6);
     }
@@ -86,7 +90,11 @@ fn effort_counts_what_each_phase_reads_and_computes() {
         let runtime = load(&fixture("tiny-gpt2"), LoadOptions::default().weights(weights), best_isa());
         let case = Case { prompt_tokens: 3, decode_steps: 1, batch: 1, beams: 1, kv_cache };
         let limits = Limits { gb_per_s: 1.0, gflop_per_s: 1.0, gop_per_s: 1.0 };
-        case.run(&runtime, &Settings::default(), 1, limits).unwrap().measurement.efforts.map(|(effort, _)| effort)
+        case.run(&runtime, &settings(json!({"top_p": 0.9})), THREE_RUNS, limits)
+            .unwrap()
+            .measurement
+            .efforts
+            .map(|(effort, _)| effort)
     };
     // Two layers of width 48, and 331 tokens. Before a prompt's last token, the last layer gives only keys and values.
     let (layer, qkv, head, pair) = (2 * 12 * 48 * 48, 2 * 3 * 48 * 48, 2 * 48 * 331, 4 * 48);
@@ -97,6 +105,37 @@ fn effort_counts_what_each_phase_reads_and_computes() {
     assert_eq!(decode.bytes, 4 * (2 * (64 * (192 + 64 + 192) + 192 * 64) + 64 * 384 + 2 * 4 * 2 * 48));
     assert_eq!(effort(Weights::Q8, true)[1].integer_operations, 2 * layer + head);
     assert_eq!(effort(Weights::F32, false)[1].float_operations, 5 * layer + 3 * qkv + head + (10 + 4) * pair);
+}
+
+#[test]
+fn the_heads_shortcut_is_built_before_the_first_timed_run() {
+    let runtime = load(&fixture("tiny-gpt2"), LoadOptions::default(), best_isa());
+    let case = Case { prompt_tokens: 3, decode_steps: 1, batch: 1, beams: 1, kv_cache: true };
+    let limits = Limits { gb_per_s: 1.0, gflop_per_s: 1.0, gop_per_s: 1.0 };
+    let outcome = case.run(&runtime, &Settings::default(), THREE_RUNS, limits).unwrap();
+    assert_eq!(outcome.measurement.efforts[0].0.integer_operations, 2 * 48 * 331);
+}
+
+#[test]
+fn a_sweep_is_refused_before_it_starts_if_one_case_would_not_fit() {
+    let ran = run("bench -p 64 -n 2 -b 1,99 -r 1 --cache-size 1MiB --format json");
+    assert_eq!(ran.fails(1, &["--cache-size"]).stdout, "");
+    // Forty beams fit only because they share the prompt.
+    run("bench -p 96 -n 2 --beams 40 -r 1 --cache-size 2MiB").ok();
+}
+
+#[test]
+#[cfg(unix)]
+fn ctrl_c_keeps_the_finished_cases() {
+    let folder = Folder::empty();
+    let mut sweep =
+        command(&folder, "bench -p 4 -n 1,120 -b 1,4096 -r 9 --cache-size 9GB --format json --plot out.svg");
+    let mut child = sweep.stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+    lines.nth(1).unwrap().unwrap();
+    Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status().unwrap();
+    assert_eq!(child.wait().unwrap().code(), Some(130));
+    assert_mentions(String::from_utf8(folder.read("out.svg")).unwrap(), &["steps 120"]);
 }
 
 #[test]
@@ -128,6 +167,8 @@ fn a_stored_baseline_is_compared_however_it_was_saved() {
     }
     folder.write("table.txt", "Prefill\n");
     folder.run("bench --baseline table.txt").fails(1, &["table.txt", "--format json"]);
+    folder.write("other.json", "{}");
+    folder.run("bench --baseline other.json").fails(1, &["missing field \"model\""]);
     folder.run("bench --plot out.png").fails(2, &[".svg"]);
     folder.run("bench --plot nowhere/out.svg").fails(2, &["folder"]);
 }

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use cache::Cache;
 use parking_lot::Mutex;
+pub use shortcut::STEPS_BEFORE_BUILDING;
 pub use source::TensorSource;
 use table::Table;
 

@@ -17,7 +17,7 @@ use crate::kernels::scan;
 use crate::kernels::simd::Isa;
 
 /// Making the rough head takes about what this many steps would save, so a short output does without.
-const STEPS_BEFORE_BUILDING: usize = 16;
+pub const STEPS_BEFORE_BUILDING: usize = 16;
 /// Beyond this, so many columns are in doubt that nothing is saved.
 const MOST_BEST: usize = 64;
 

@@ -5,7 +5,7 @@ mod report;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
-use nextok::internal::bench::{Baseline, Case, Limits, Outcome as Measured, Summary, plot, reset_peak_memory};
+use nextok::internal::bench::{Baseline, Case, Limits, Outcome as Measured, Repeats, Summary, plot, reset_peak_memory};
 use nextok::internal::error::cannot;
 use nextok::internal::kernels::Cpu;
 use nextok::internal::kernels::pool::available_threads;
@@ -14,7 +14,7 @@ use nextok::{Settings, Weights};
 
 use super::exit::{Outcome, Stop};
 use super::options::{Decoding, Placement, from};
-use super::terminal;
+use super::{interrupt, terminal};
 
 /// The decoding options that a case fixes for itself.
 const FIXED: [&str; 7] = ["max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "samples", "truncate"];
@@ -121,27 +121,36 @@ impl Arguments {
 
 pub fn run(arguments: Arguments) -> Outcome {
     let baseline = arguments.baseline.as_deref().map(Baseline::read).transpose()?;
-    let outcomes = measure(&arguments, baseline.as_ref())?;
-    let summary = Summary::new(&outcomes);
-    match arguments.format {
-        Format::Table => terminal::print(&report::plain(&summary))?,
-        Format::Markdown => terminal::print(&report::markdown(&summary))?,
-        Format::Csv => terminal::print(&report::csv(&outcomes))?,
-        Format::Json => {}
-    }
+    let mut outcomes = Vec::new();
+    let measured = measure(&arguments, baseline.as_ref(), &mut outcomes);
+    // However the sweep ended, the cases that it finished are shown.
+    let shown = if outcomes.is_empty() { Ok(()) } else { show(&arguments, &outcomes) };
+    if interrupt::pressed() { Err(Stop::Interrupted) } else { measured.and(shown) }
+}
+
+fn show(arguments: &Arguments, outcomes: &[Measured]) -> Outcome {
+    let summary = Summary::new(outcomes);
+    let printed = match arguments.format {
+        Format::Table => terminal::print(&report::plain(&summary)),
+        Format::Markdown => terminal::print(&report::markdown(&summary)),
+        Format::Csv => terminal::print(&report::csv(outcomes)),
+        Format::Json => Ok(()),
+    };
     let unmatched = outcomes.iter().filter(|outcome| outcome.baseline.is_none()).count();
-    if baseline.is_some() && unmatched > 0 {
+    if arguments.baseline.is_some() && unmatched > 0 {
         terminal::note(&format!(
             "{unmatched} of {} cases are not in the baseline; one must have the same model, weights, threads, sizes and settings",
             outcomes.len()
         ));
     }
-    let Some(path) = &arguments.plot else { return Ok(()) };
-    Ok(std::fs::write(path, plot(&summary)?).map_err(cannot("write", path))?)
+    if let Some(path) = &arguments.plot {
+        std::fs::write(path, plot(&summary)?).map_err(cannot("write", path))?;
+    }
+    printed
 }
 
 /// JSON is printed as each case ends.
-fn measure(arguments: &Arguments, baseline: Option<&Baseline>) -> Outcome<Vec<Measured>> {
+fn measure(arguments: &Arguments, baseline: Option<&Baseline>, outcomes: &mut Vec<Measured>) -> Outcome {
     let settings = arguments.settings()?;
     let cases = arguments.cases(settings.beams.unwrap_or(1));
     let threads = if arguments.threads.is_empty() { &[available_threads()] } else { &arguments.threads[..] };
@@ -151,24 +160,25 @@ fn measure(arguments: &Arguments, baseline: Option<&Baseline>) -> Outcome<Vec<Me
 
     let bar = terminal::progress_bar("measuring case {pos} of {len}", arguments.placement.source.quiet);
     bar.set_length((cases.len() * threads.len() * arguments.weights.len()) as u64);
-    let mut outcomes = Vec::new();
+    let repeats = Repeats { count: arguments.repeats, give_up: interrupt::pressed };
     for &weights in &arguments.weights {
         for (&threads, &limits) in threads.iter().zip(&limits) {
             reset_peak_memory();
             let runtime = arguments.placement.load(weights, Some(threads))?;
-            cases.iter().try_for_each(|case| case.plans(&runtime.language, &settings).map(drop))?;
+            cases.iter().try_for_each(|case| case.check(&runtime, &settings))?;
             for case in &cases {
                 bar.inc(1);
-                let mut outcome = case.run(&runtime, &settings, arguments.repeats, limits)?;
+                let mut outcome = case.run(&runtime, &settings, repeats, limits)?;
                 reset_peak_memory();
                 outcome.baseline = baseline.and_then(|baseline| baseline.compare(&outcome));
                 if arguments.format == Format::Json {
                     bar.suspend(|| terminal::print_json(&outcome))?;
                 }
                 outcomes.push(outcome);
+                interrupt::defer();
             }
         }
     }
     bar.finish_and_clear();
-    Ok(outcomes)
+    Ok(())
 }
