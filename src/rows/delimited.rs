@@ -41,6 +41,37 @@ fn split(record: &str, separator: u8, quoting: bool) -> Vec<String> {
     cells.iter().flatten().map(String::from).collect()
 }
 
+/// The separator and the names, if one of them is `wanted`.
+fn as_header(line: &str, wanted: &str) -> Option<(u8, Vec<String>)> {
+    let readings = SEPARATORS.into_iter().map(|separator| (separator, split(line, separator, true)));
+    let named = readings.filter(|(_, names)| names.iter().any(|name| key(unquoted(name)) == wanted));
+    named.max_by_key(|(_, names)| names.len())
+}
+
+/// Whether a line that reads just "Prompt" stands above a fuller header.
+fn is_title(cells: &[String], wanted: &str, lines: &mut Lines) -> Result<bool> {
+    let filled = |cells: &[String]| cells.iter().filter(|cell| !cell.trim().is_empty()).count();
+    let is_blank = |text: &String| text.bytes().all(|byte| byte == b' ' || SEPARATORS.contains(&byte));
+    let mut below = Vec::<Line>::new();
+    while filled(cells) == 1
+        && below.len() < HEADER_WITHIN_LINES
+        && below.last().is_none_or(|line| line.text.as_ref().is_ok_and(is_blank))
+        && let Some(line) = lines.next()?
+    {
+        below.push(line);
+    }
+    let header = below.last().and_then(|line| Some((line.number, as_header(line.text.as_ref().ok()?, wanted)?.1)));
+    lines.put_back(below);
+    match header.filter(|(_, names)| filled(names) > 1) {
+        Some((number, _)) if cells.len() == 1 => fail!(
+            Input,
+            "line {number} of {} may be the header or a text; remove the title above it, or put the text in quotes",
+            lines.name.display()
+        ),
+        fuller => Ok(fuller.is_some()),
+    }
+}
+
 impl Header {
     /// `None` for an empty file.
     fn find(lines: &mut Lines, main_field: &str) -> Result<Option<Self>> {
@@ -49,9 +80,9 @@ impl Header {
             let Some(Line { text, .. }) = lines.next_filled()? else { break };
             first.get_or_insert_with(|| text.clone());
             let Ok(text) = &text else { continue };
-            let readings = SEPARATORS.into_iter().map(|separator| (separator, split(text, separator, true)));
-            let named = readings.filter(|(_, names)| names.iter().any(|name| key(unquoted(name)) == wanted));
-            if let Some((separator, names)) = named.max_by_key(|(_, names)| names.len()) {
+            if let Some((separator, names)) = as_header(text, &wanted)
+                && !is_title(&names, &wanted, lines)?
+            {
                 return Self::new(separator, &names, lines).map(Some);
             }
         }

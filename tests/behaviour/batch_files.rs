@@ -44,6 +44,7 @@ fn every_way_to_save_a_table_gives_the_same_results() {
         ("in.csv", csv.replace('\n', "\r").into()),
         ("in.csv", utf16(&format!("#TYPE System.Object\r\n{csv}"))),
         ("in.csv", format!("sep=,\n\"Prompts, for Monday\",,\n,,\n\n{csv}\n\n,,,,\n").into()),
+        ("in.csv", format!("Prompt,,,,\n,,,,\n{csv}").into()),
         ("in.tsv", "id\tprompt\ttemperature\ttop_k\tignore_eos\t\n7\t\"Café, \"\"two\"\"\nlines; ok\"\t.5\t\tyes\t\n\t b\t\t3\n".into()),
         ("in.json", serde_json::to_vec_pretty(&rows).unwrap()),
         ("in.json", utf16(&json!(rows).to_string())),
@@ -112,6 +113,7 @@ fn a_broken_row_spoils_no_other() {
 fn an_unusable_file_gets_one_message_with_the_cause() {
     batch("in.csv", "question,answer\na,b\n").fails(1, &["no column named prompt", "question", "--prompt-field"]);
     batch("in.csv", "prompt,Prompt\na,b\n").fails(1, &["two columns"]);
+    batch("in.csv", "Prompt\nid,prompt\n1,a\n").fails(1, &["line 2", "title"]);
     batch("in.xlsx", "PK").fails(2, &["--input-format", ".csv"]);
     assert_eq!(batch("in.json", "[\"a\", \"b\"").fails(1, &["cut short"]).stdout.lines().count(), 2);
     assert_eq!(batch("in.csv", "").ok(), "");
