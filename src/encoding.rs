@@ -6,7 +6,7 @@ use std::path::Path;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use crate::error::{Result, cannot, fail};
+use crate::error::{Result, cannot, fail, fault};
 
 pub const MIB: usize = 1 << 20;
 pub const SAVE_AS_UTF8: &str = "is not UTF-8 text; save it as UTF-8";
@@ -23,10 +23,12 @@ pub fn read_text(bytes: impl Read, name: &Path, limit_mib: usize) -> Result<Stri
     if text.len() > limit_mib * MIB {
         fail!(Input, "{} is larger than the limit of {limit_mib} MiB", name.display());
     }
-    match String::from_utf8(text) {
-        Ok(text) => Ok(text),
-        Err(_) => fail!(Input, "{} {SAVE_AS_UTF8}", name.display()),
-    }
+    utf8_text(text).ok_or_else(|| fault!(Input, "{} {SAVE_AS_UTF8}", name.display()))
+}
+
+/// No text has a zero byte, and UTF-16 without its mark would otherwise pass for UTF-8.
+pub fn utf8_text(bytes: Vec<u8>) -> Option<String> {
+    String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'))
 }
 
 pub fn read_file(path: &Path, limit_mib: usize) -> Result<String> {
@@ -51,7 +53,8 @@ pub fn read_input_text(path: &Path, limit_mib: usize) -> Result<String> {
 /// A size for people: "548 MiB".
 pub fn byte_size(bytes: u64) -> String {
     match bytes {
-        ..0x10_0000 => format!("{} KiB", bytes.div_ceil(1 << 10)),
+        ..0x400 => format!("{bytes} B"),
+        0x400..0x10_0000 => format!("{} KiB", bytes.div_ceil(1 << 10)),
         0x10_0000..0x1_0000_0000 => format!("{} MiB", bytes.div_ceil(1 << 20)),
         _ => format!("{} GiB", bytes.div_ceil(1 << 30)),
     }

@@ -58,7 +58,7 @@ fn typed(option: &str, cell: &Cell) -> Result<Value, String> {
             (json!(0.5), "a number"),
             (json!([1]), "a token id or a list of them, such as [13, 198]"),
             (json!(-1), "a whole number without separators"),
-            (json!(1), "a whole number from 0 up, without separators"),
+            (json!(1), "a whole number without a sign or separators"),
             (json!(true), "true or false"),
             (json!("."), "a text or a list of texts"),
         ];

@@ -61,6 +61,7 @@ impl Checkpoint {
         vet: Vet,
     ) -> Result<Self> {
         let cache = RepositoryCache::new(&hf_hub::resolve_cache_dir(), repository);
+        let access = if hub::forbidden_by_environment() { HubAccess::Never } else { access };
         let cached = match cache.commit(&repository.revision) {
             Some(commit) if access != HubAccess::Always => {
                 Files::in_folder(&cache.snapshot(&commit), vet)?.ok().map(|files| (commit, files))
@@ -69,7 +70,7 @@ impl Checkpoint {
         };
         let (commit, files) = match cached {
             Some(found) => found,
-            None if access == HubAccess::Never || hub::forbidden_by_environment() => fail!(
+            None if access == HubAccess::Never => fail!(
                 Hub,
                 "{repository} is not in the cache at {}, and `offline` or HF_HUB_OFFLINE forbids a download; \
                  run 'nextok models pull {repository}' with a network first",

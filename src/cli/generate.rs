@@ -150,17 +150,17 @@ fn list(prompt: &str, texts: &[String], choices: &[Choice]) -> Outcome {
 
 fn ending(choice: &Choice) -> &'static str {
     match choice.finish_reason {
-        FinishReason::Eos => "end token",
-        FinishReason::Stop => "stop text",
-        FinishReason::Context => "context full",
-        _ => "length limit",
+        FinishReason::Eos => "end",
+        FinishReason::Stop => "stop",
+        FinishReason::Context => "context",
+        _ => "length",
     }
 }
 
 fn statistics(timings: &Timings, choices: &[Choice], seed: u64) -> String {
     let phase = |name: &str, count: usize, rate: f64| match count {
         0 => format!("no {name}"),
-        _ => format!("{name} {count} at {rate:.1} tokens/s"),
+        _ => format!("{name} {count} at {rate:.*} tok/s", usize::from(rate < 99.95)),
     };
     let prefill = phase("prefill", timings.prefill_tokens, timings.prefill_tokens_per_s);
     let decode = phase("decode", timings.decode_steps, timings.decode_tokens_per_s);

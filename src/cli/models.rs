@@ -47,7 +47,7 @@ pub struct Target {
 
 impl Target {
     fn open(&self, access: HubAccess) -> Outcome<Checkpoint> {
-        Ok(open_checkpoint(self.name.as_ref().unwrap_or(&self.source.model), &self.source.load_options(), access)?)
+        Ok(open_checkpoint(self.name.as_ref().unwrap_or(&self.source.model()), &self.source.load_options(), access)?)
     }
 }
 

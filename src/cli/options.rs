@@ -17,9 +17,9 @@ pub fn from(lowest: u64, highest: u64) -> RangedU64ValueParser<usize> {
 #[derive(Args)]
 #[command(about = None, next_help_heading = "Model")]
 pub struct Source {
-    /// A folder, a preset from 'nextok models list', or a hub id: owner/name[@revision]
-    #[arg(short, long, env = "NEXTOK_MODEL", default_value = "gpt2")]
-    pub model: String,
+    /// A folder, a preset from 'nextok models list', or a hub id: owner/name[@revision] (default: NEXTOK_MODEL, or gpt2)
+    #[arg(short, long)]
+    model: Option<String>,
 
     /// Use only cached files (also HF_HUB_OFFLINE)
     #[arg(long)]
@@ -31,6 +31,11 @@ pub struct Source {
 }
 
 impl Source {
+    pub fn model(&self) -> String {
+        let from_environment = || std::env::var("NEXTOK_MODEL").ok().filter(|name| !name.is_empty());
+        self.model.clone().or_else(from_environment).unwrap_or_else(|| "gpt2".into())
+    }
+
     pub fn load_options(&self) -> LoadOptions {
         const WORTH_A_BAR: u64 = 4 << 20;
         let (quiet, shown) = (self.quiet, std::sync::Mutex::new(None));
@@ -86,7 +91,7 @@ impl Placement {
         if let Some(bytes) = self.cache_size {
             options = options.cache_size(bytes);
         }
-        Ok(Runtime::load(&self.source.model, &options)?)
+        Ok(Runtime::load(&self.source.model(), &options)?)
     }
 }
 

@@ -63,7 +63,8 @@ impl Chain {
 
     /// Runs every filter. False if they leave no token.
     pub fn filter(&mut self, logits: &mut [f32], context: &Context) -> Result<bool> {
-        refuse_non_numbers(logits, context, "the model")?;
+        refuse_non_numbers(logits, context, "the model")
+            .map_err(|why| fault!(Decoding, "{why}; its weights may be damaged, or need `weights` f32"))?;
         context.vocabulary.textless().iter().for_each(|&token| logits[token as usize] = f32::NEG_INFINITY);
         for filter in &mut self.edits {
             filter.apply(logits, context).map_err(|why| fault!(Decoding, "the filter {}: {why}", filter.name()))?;

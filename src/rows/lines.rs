@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use crate::encoding::{MIB, SAVE_AS_UTF8, decoded};
+use crate::encoding::{MIB, SAVE_AS_UTF8, decoded, utf8_text};
 use crate::error::{Result, cannot, fail};
 
 pub const ROW_LIMIT_MIB: usize = 8;
@@ -30,8 +30,7 @@ pub fn row_text(bytes: Vec<u8>) -> Result<String, String> {
     if bytes.len() > ROW_LIMIT {
         return Err(format!("the row is larger than the limit of {ROW_LIMIT_MIB} MiB"));
     }
-    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    text.ok_or_else(|| format!("the file {SAVE_AS_UTF8}"))
+    utf8_text(bytes).ok_or_else(|| format!("the file {SAVE_AS_UTF8}"))
 }
 
 impl Lines {

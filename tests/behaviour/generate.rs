@@ -77,11 +77,20 @@ fn mistakes_get_a_short_error_with_the_fix() {
     }
     pipe("generate", "x".repeat(129)).fails(1, &["129", "128", "--truncate"]);
     pipe("generate", b"caf\xe9").fails(1, &["UTF-8"]);
+    pipe("generate", b"c\0a\0f\0").fails(1, &["UTF-8"]);
     pipe("generate", "x".repeat(5 << 20)).fails(1, &["4 MiB"]);
     let folder = Folder::empty();
     let mut command = command(&folder, "generate a");
     command.env("NEXTOK_ISA", "mmx");
     finish(command, "").fails(1, &["NEXTOK_ISA", "portable"]);
+}
+
+#[test]
+fn an_empty_variable_is_unset() {
+    let folder = Folder::empty();
+    let mut command = command(&folder, "generate a");
+    command.env("NEXTOK_MODEL", "");
+    finish(command, "").fails(1, &["openai-community/gpt2 is not in the cache"]);
 }
 
 #[test]

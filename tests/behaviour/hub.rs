@@ -46,6 +46,11 @@ fn offline_asks_nothing_and_says_how_to_get_the_model() {
     command.env("HF_HUB_OFFLINE", "True");
     finish(command, "").fails(1, &["HF_HUB_OFFLINE"]);
     assert_eq!(hub.requests(), [""; 0]);
+
+    let folder = hub.run(&home, "models pull").ok();
+    let mut command = hub.command(&home, "models pull");
+    command.env("HF_HUB_OFFLINE", "1");
+    assert_eq!(finish(command, "").ok(), folder);
 }
 
 #[test]
