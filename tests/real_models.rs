@@ -9,9 +9,10 @@ mod answers;
 
 use answers::{Answers, recorded};
 use nextok::internal::api::runtime::Runtime;
+use nextok::internal::backend::candle::Accelerator;
 use nextok::internal::kernels::simd::Isa;
 use nextok::internal::score::Windows;
-use nextok::{FinishReason, LoadOptions, Model, Request, Settings, Stream, Weights};
+use nextok::{Device, FinishReason, LoadOptions, Model, Request, Settings, Stream, Weights};
 use serde_json::{Value, json};
 
 fn settings(json: Value) -> Settings {
@@ -21,11 +22,11 @@ fn settings(json: Value) -> Settings {
 #[test]
 #[ignore = "downloads models"]
 fn searches_and_perplexities_match_transformers() {
-    for name in ["gpt2", "distilgpt2"] {
-        let answers: Answers = recorded(name);
+    for (name, device) in [("gpt2", Device::Cpu), ("distilgpt2", Device::Cpu), ("gpt2", Device::CandleCpu)] {
+        let (answers, options) = (recorded::<Answers>(name), LoadOptions::default().device(device));
         // Logits near -100 have steps of 8e-6 in f32, and transformers rounds as often as we do.
-        answers.check_searches(&Model::load(name).unwrap(), 1e-3);
-        answers.check_perplexities(&Runtime::load(name, &LoadOptions::default()).unwrap());
+        answers.check_searches(&Model::load_with(name, &options).unwrap(), 1e-3);
+        answers.check_perplexities(&Runtime::load(name, &options).unwrap());
     }
 }
 
@@ -48,15 +49,21 @@ fn one_seed_gives_one_result_on_every_instruction_set_and_thread_count() {
 #[test]
 #[ignore = "downloads models"]
 fn narrow_weights_stay_within_their_limits() {
-    let load = |weights| Runtime::load("gpt2", &LoadOptions::default().weights(weights)).unwrap();
-    let exact = load(Weights::F32);
+    let exact = Runtime::load("gpt2", &LoadOptions::default().device(Device::Cpu)).unwrap();
     let windows = Windows::new(&exact, &recorded::<Answers>("gpt2").text, None, None).unwrap();
+    let check = |weights, accelerator, limit| {
+        let options = LoadOptions::default().weights(weights);
+        let runtime = Runtime::load_onto("gpt2", &options, exact.cpu.isa, accelerator).unwrap();
+        let damage = windows.score(&runtime, Some(&exact), &mut |_| ()).unwrap().damage.unwrap();
+        assert!(damage.kl <= limit, "{weights:?} on {}: {damage:?}", runtime.device_name());
+    };
     for (weights, limit) in
         [(Weights::F16, 0.000125), (Weights::Bf16, 0.006), (Weights::Q8, 0.0025), (Weights::Q4, 0.1)]
     {
-        let damage = windows.score(&load(weights), Some(&exact), &mut |_| ()).unwrap().damage.unwrap();
-        assert!(damage.kl <= limit, "{weights:?}: {damage:?}");
+        check(weights, None, limit);
+        check(weights, Some(Accelerator::cpu()), limit);
     }
+    check(Weights::F16, Some(Accelerator::cpu_with_f16_arithmetic()), 0.001);
 }
 
 #[test]

@@ -29,11 +29,17 @@ pub enum Weights {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Device {
-    /// The fastest that this build and machine have.
+    /// The first GPU if this build supports it and it opens, or else the CPU.
     #[default]
     Auto,
-    /// The CPU.
+    /// The CPU. Only here are results the same bit for bit however they are scheduled.
     Cpu,
+    /// The NVIDIA GPU with this index. It needs the `cuda` feature.
+    Cuda(usize),
+    /// An Apple GPU. It needs the `metal` feature.
+    Metal,
+    /// The code for GPUs, run slowly on the CPU.
+    CandleCpu,
 }
 
 impl FromStr for Device {
@@ -43,10 +49,11 @@ impl FromStr for Device {
         match name.to_ascii_lowercase().split(':').collect::<Vec<_>>()[..] {
             ["auto"] => Ok(Self::Auto),
             ["cpu"] => Ok(Self::Cpu),
-            ["cuda", ..] | ["metal" | "candle-cpu"] => {
-                fail!(Device, "this release runs only on the CPU; use auto or cpu")
-            }
-            _ => fail!(Device, "there is no such device; use auto or cpu"),
+            ["cuda"] => Ok(Self::Cuda(0)),
+            ["cuda", index] if index.parse::<u16>().is_ok() => Ok(Self::Cuda(index.parse().unwrap_or_default())),
+            ["metal"] => Ok(Self::Metal),
+            ["candle-cpu"] => Ok(Self::CandleCpu),
+            _ => fail!(Device, "there is no such device; use auto, cpu, cuda, cuda:N, metal or candle-cpu"),
         }
     }
 }
@@ -84,7 +91,7 @@ impl LoadOptions {
         Self { offline, ..self }
     }
 
-    /// The most bytes that one request's KV cache may grow to. The default is a quarter of the machine's memory.
+    /// The most bytes that one request's KV cache may grow to. The default is a quarter of the device's memory.
     pub fn cache_size(self, bytes: usize) -> Self {
         Self { cache_bytes: Some(bytes), ..self }
     }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::record::Provenance;
 use super::{Device, LoadOptions, Weights};
+use crate::backend::candle::{Accelerator, CandleBackend};
 use crate::backend::cpu::CpuBackend;
 use crate::checkpoint::config::{GenerationConfig, OneOrMany, read_json, read_optional_json};
 use crate::checkpoint::tensors::{Stored, Tensors};
@@ -13,7 +14,7 @@ use crate::checkpoint::{Checkpoint, HubAccess};
 use crate::decode::{Language, Plan, Settings};
 use crate::encoding::MIB;
 use crate::engine::{Engine, EngineOptions};
-use crate::error::{Result, fail, fault};
+use crate::error::{Error, Result, fail, fault};
 use crate::kernels::Cpu;
 use crate::kernels::formats::Width;
 use crate::kernels::pool::available_threads;
@@ -29,6 +30,10 @@ pub struct Runtime {
     pub language: Arc<Language>,
     pub network: Arc<dyn Network>,
     pub cpu: Arc<Cpu>,
+    /// `None` if the model runs on our own kernels.
+    pub accelerator: Option<Accelerator>,
+    /// Why `auto` found no GPU, in a build that supports one.
+    pub why_no_gpu: Option<Error>,
     pub width: Width,
     pub cache_bytes: usize,
     /// Without any download.
@@ -61,7 +66,17 @@ impl Runtime {
     }
 
     pub fn load_on(name: &str, options: &LoadOptions, isa: Isa) -> Result<Self> {
-        let (Device::Auto | Device::Cpu) = options.device;
+        let (accelerator, why_no_gpu) = match options.device {
+            Device::Auto => Accelerator::first().transpose().map_or_else(|why| (None, Some(why)), |gpu| (gpu, None)),
+            Device::Cpu => (None, None),
+            Device::Cuda(index) => (Some(Accelerator::cuda(index)?), None),
+            Device::Metal => (Some(Accelerator::metal()?), None),
+            Device::CandleCpu => (Some(Accelerator::cpu()), None),
+        };
+        Ok(Self { why_no_gpu, ..Self::load_onto(name, options, isa, accelerator)? })
+    }
+
+    pub fn load_onto(name: &str, options: &LoadOptions, isa: Isa, accelerator: Option<Accelerator>) -> Result<Self> {
         let cpu = Arc::new(Cpu::new(isa, options.threads.unwrap_or_else(available_threads))?);
         let checkpoint = open_checkpoint(name, options, HubAccess::IfNotCached)?;
         let started = Instant::now();
@@ -71,18 +86,35 @@ impl Runtime {
 
         let (network, text) = std::thread::scope(|scope| {
             let text = scope.spawn(|| load_text(&checkpoint, architecture.shape(), isa));
-            let network = architecture.load(CpuBackend::new(Arc::clone(&cpu), width), &tensors);
+            let network = match accelerator.clone() {
+                Some(accelerator) => architecture.load(CandleBackend::new(accelerator, width), &tensors),
+                None => architecture.load(CpuBackend::new(Arc::clone(&cpu), width), &tensors),
+            };
             (network, text.join().unwrap_or_else(|_| Err(fault!(Model, "the tokenizer of {name} is damaged"))))
         });
         let (network, (tokenizer, language)) = (network?, text?);
-        let cache_bytes = options.cache_bytes.unwrap_or_else(|| machine_memory() / 4);
-        let load_time = started.elapsed();
-        Ok(Self { checkpoint, tokenizer, language: Arc::new(language), network, cpu, width, cache_bytes, load_time })
+        let memory = || accelerator.as_ref().and_then(|accelerator| accelerator.memory).unwrap_or_else(machine_memory);
+        Ok(Self {
+            checkpoint,
+            tokenizer,
+            language: Arc::new(language),
+            network,
+            cpu,
+            cache_bytes: options.cache_bytes.unwrap_or_else(|| memory() / 4),
+            accelerator,
+            why_no_gpu: None,
+            width,
+            load_time: started.elapsed(),
+        })
+    }
+
+    pub fn device_name(&self) -> &'static str {
+        self.accelerator.as_ref().map_or("cpu", |accelerator| accelerator.kind)
     }
 
     pub fn provenance(&self) -> Result<Provenance> {
         let (model, checkpoint) = (self.checkpoint.name.clone(), self.checkpoint.identity()?.to_owned());
-        Ok(Provenance { model, checkpoint, weights: self.width.name(), device: "cpu" })
+        Ok(Provenance { model, checkpoint, weights: self.width.name(), device: self.device_name() })
     }
 
     pub fn encode(&self, prompt: &str) -> Result<Vec<u32>> {

@@ -1,5 +1,6 @@
 //! The operations that a transformer is written in. Activations are always `[tokens, width]`.
 
+pub mod candle;
 pub mod cpu;
 
 use crate::checkpoint::tensors::Tensor;
@@ -41,6 +42,18 @@ pub struct Attention<'a> {
     pub rows: &'a [usize],
 }
 
+impl Attention<'_> {
+    fn effort(&self, shape: AttentionShape) -> Effort {
+        let cached: usize = self.step.spans.iter().map(|span| span.start + span.rows.len()).sum();
+        let pairs: u64 = self.rows.iter().map(|&row| u64::from(self.step.positions[row]) + 1).sum();
+        Effort {
+            bytes: (cached * shape.cache_bytes_per_token() / shape.layers) as u64,
+            float_operations: 4 * pairs * (shape.heads * shape.head_size) as u64,
+            integer_operations: 0,
+        }
+    }
+}
+
 /// What matrix products and attention have cost. A multiplication and an addition are an operation each.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Effort {
@@ -57,6 +70,14 @@ impl Effort {
             float_operations: self.float_operations - earlier.float_operations,
             integer_operations: self.integer_operations - earlier.integer_operations,
         }
+    }
+}
+
+impl std::ops::AddAssign for Effort {
+    fn add_assign(&mut self, more: Self) {
+        self.bytes += more.bytes;
+        self.float_operations += more.float_operations;
+        self.integer_operations += more.integer_operations;
     }
 }
 
@@ -79,8 +100,12 @@ pub trait Backend: Send + Sync + 'static {
     fn load_layer_norm(&self, gain: Tensor, bias: Tensor, epsilon: f32) -> Result<Self::Norm>;
     /// Since it was loaded.
     fn effort(&self) -> Effort;
+    /// Waits until the device has done all that was asked of it.
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
 
-    fn new_cache(&self, shape: AttentionShape) -> Self::Cache;
+    fn new_cache(&self, shape: AttentionShape, most_blocks: usize) -> Self::Cache;
     /// Allocates the step's new blocks and makes its copies.
     fn prepare_cache(&self, cache: &mut Self::Cache, step: &Step) -> Result<()>;
 
@@ -89,10 +114,11 @@ pub trait Backend: Send + Sync + 'static {
     fn norm(&self, norm: &Self::Norm, x: &Self::Rows) -> Result<Self::Rows>;
     fn project(&self, linear: &Self::Linear, x: &Self::Rows, activation: Activation) -> Result<Self::Rows>;
     /// `residual += linear(x)`.
-    fn project_onto(&self, linear: &Self::Linear, x: &Self::Rows, residual: &mut Self::Rows) -> Result<()>;
+    fn project_onto(&self, linear: &Self::Linear, x: Self::Rows, residual: &mut Self::Rows) -> Result<()>;
     /// Stores every row's keys and values, and then attends. A row of `qkv` is its queries, keys and values.
-    fn attend(&self, cache: &mut Self::Cache, attention: Attention, qkv: &Self::Rows) -> Result<Self::Rows>;
-    fn select(&self, x: &Self::Rows, rows: &[usize]) -> Result<Self::Rows>;
+    fn attend(&self, cache: &mut Self::Cache, attention: Attention, qkv: Self::Rows) -> Result<Self::Rows>;
+    /// `rows` are ascending, and there is at least one.
+    fn select(&self, x: Self::Rows, rows: &[usize]) -> Result<Self::Rows>;
     /// `best` is [`Step::only_best`].
     fn logits(&self, head: &Self::Table, x: &Self::Rows, best: Option<usize>) -> Result<Logits>;
 }

@@ -3,12 +3,15 @@
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
+use candle_core::{DType, Tensor};
 use serde::Serialize;
 
 use crate::backend::Effort;
+use crate::backend::candle::Accelerator;
 use crate::encoding::MIB;
 use crate::error::Result;
 use crate::kernels::Cpu;
+use crate::kernels::formats::Width;
 use crate::kernels::memory::{Arena, CACHE_LINE};
 use crate::kernels::simd::{Dot, LANES, Lanes, Simd, dispatch, dispatch_dot};
 
@@ -57,6 +60,33 @@ impl Limits {
             ),
             gflop_per_s: arithmetic(&|| dispatch!(cpu.isa, |s| multiply_floats(s))),
             gop_per_s: arithmetic(&|| dispatch_dot!(cpu.isa, |d| multiply_integers(d))),
+        })
+    }
+
+    /// As candle reaches them: a scaled copy, and a square product in the type that `width` is multiplied in.
+    pub fn of_accelerator(accelerator: &Accelerator, width: Width) -> Result<Self> {
+        const LONG_ENOUGH: Duration = Duration::from_millis(5);
+        let kind = accelerator.arithmetic(width);
+        accelerator.run(|device| {
+            let square = |side: usize, kind| Tensor::rand(-1f32, 1.0, (side, side), device)?.to_dtype(kind);
+            // Doubles the side until a run outlasts the launch of its kernels.
+            let rate = |kind, work: fn(&Tensor) -> candle_core::Result<Tensor>, count: fn(usize) -> usize| {
+                let run = |x: &Tensor| work(x).and_then(|_| device.synchronize());
+                let mut side = 64;
+                loop {
+                    let x = square(side, kind)?;
+                    run(&x)?;
+                    let started = Instant::now();
+                    run(&x)?;
+                    if started.elapsed() > LONG_ENOUGH || side == 8192 {
+                        return Ok::<_, candle_core::Error>(best_rate(count(side), || _ = run(&x)));
+                    }
+                    side *= 2;
+                }
+            };
+            let gflop_per_s = rate(kind, |x| x.matmul(&x.t()?), |side| 2 * side.pow(3))?;
+            let gb_per_s = rate(DType::F32, |x| x * 2.0, |side| 2 * side * side * size_of::<f32>())?;
+            Ok(Self { gb_per_s, gflop_per_s, gop_per_s: gflop_per_s })
         })
     }
 

@@ -3,15 +3,16 @@
 use serde::Serialize;
 use sysinfo::{CpuRefreshKind, System};
 
-use crate::api::runtime::machine_memory;
+use crate::api::runtime::{Runtime, machine_memory};
 use crate::encoding::MIB;
 use crate::kernels::pool::available_threads;
-use crate::kernels::simd::Isa;
 
 #[derive(Debug, Clone, Serialize)]
 pub struct Machine {
     pub cpu: String,
     pub isa: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub accelerator: Option<String>,
     pub cores: usize,
     pub memory_mb: usize,
     pub os: &'static str,
@@ -19,12 +20,13 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn detect(isa: Isa) -> Self {
+    pub fn detect(runtime: &Runtime) -> Self {
         let mut system = System::new();
         system.refresh_cpu_list(CpuRefreshKind::nothing());
         Self {
             cpu: system.cpus().first().map_or(std::env::consts::ARCH, |cpu| cpu.brand().trim()).to_owned(),
-            isa: isa.name(),
+            isa: runtime.cpu.isa.name(),
+            accelerator: runtime.accelerator.as_ref().map(|accelerator| accelerator.description.clone()),
             cores: available_threads(),
             memory_mb: machine_memory() / MIB,
             os: std::env::consts::OS,

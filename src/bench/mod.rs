@@ -114,7 +114,7 @@ impl Case {
         Ok(Outcome {
             model: runtime.checkpoint.name.clone(),
             weights: runtime.width.name(),
-            device: "cpu",
+            device: runtime.device_name(),
             threads: runtime.cpu.pool.threads(),
             case: *self,
             settings: plans[0].settings.clone(),
@@ -124,7 +124,7 @@ impl Case {
             limits,
             load_ms: runtime.load_time.as_secs_f64() * 1e3,
             peak_memory_mb: peak_memory_mb(),
-            machine: Machine::detect(runtime.cpu.isa),
+            machine: Machine::detect(runtime),
             baseline: None,
         })
     }

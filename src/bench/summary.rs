@@ -1,6 +1,6 @@
 //! What tables and plots share: a run's cases by phase, named by what tells them apart.
 
-use super::{Achieved, Outcome};
+use super::{Achieved, Machine, Outcome};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Phase {
@@ -75,7 +75,8 @@ impl<'a> Summary<'a> {
         shared.extend(first.settings.temperature.filter(|&t| t > 0.0).map(|t| format!("temperature {t}")));
         shared.extend((!first.case.kv_cache).then(|| "no KV cache".into()));
         shared.push(format!("median of {}", first.measurement.repeats));
-        let place = format!("{} on {} ({})", first.model, first.machine.cpu, first.machine.isa);
+        let Machine { cpu, isa, accelerator, .. } = &first.machine;
+        let place = format!("{} on {}", first.model, accelerator.clone().unwrap_or_else(|| format!("{cpu} ({isa})")));
         Self { outcomes, swept, heading: [place.replace(char::is_control, " "), shared.join(", ")] }
     }
 

@@ -58,7 +58,7 @@ pub fn report(outcome: Outcome) -> ExitCode {
 }
 
 /// The library writes an option as `top_k`; here it is --top-k.
-fn with_flags(message: &str) -> String {
+pub fn with_flags(message: &str) -> String {
     let cli = Cli::command();
     let flags = cli.get_subcommands().flat_map(Command::get_arguments).filter_map(|argument| argument.get_long());
     flags.fold(message.to_owned(), |message, flag| {

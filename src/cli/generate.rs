@@ -107,7 +107,7 @@ pub fn run(arguments: Arguments) -> Outcome {
         list(&shown_prompt, &texts, &choices)?;
     }
     if !quiet {
-        terminal::note(&statistics(&timings, &choices, plan.seed));
+        terminal::note(&format!("{}: {}", runtime.device_name(), statistics(&timings, &choices, plan.seed)));
     }
     outcome
 }
@@ -168,5 +168,5 @@ fn statistics(timings: &Timings, choices: &[Choice], seed: u64) -> String {
     endings.sort_unstable();
     endings.dedup();
     let ending = if endings.is_empty() { "interrupted".to_owned() } else { endings.join(", ") };
-    format!("{prefill} | {decode} | {ending} | seed {seed}")
+    format!("{prefill}, {decode}, {ending}, seed {seed}")
 }

@@ -5,7 +5,7 @@ use clap::builder::RangedU64ValueParser;
 use nextok::internal::api::runtime::Runtime;
 use nextok::{Device, LoadOptions, Settings, Weights};
 
-use super::exit::Outcome;
+use super::exit::{Outcome, with_flags};
 use super::terminal;
 
 /// Parses a count within these bounds.
@@ -68,11 +68,11 @@ pub struct Placement {
     #[command(flatten)]
     pub source: Source,
 
-    /// Where to run: auto or cpu
+    /// Where to run: auto, cpu, cuda[:N], metal, or candle-cpu (the code for GPUs, on the CPU)
     #[arg(long, default_value = "auto")]
-    device: Device,
+    pub device: Device,
 
-    /// The KV cache's budget, such as 512MiB or 2GB (default: a quarter of the machine's memory)
+    /// The KV cache's budget, such as 512MiB or 2GB (default: a quarter of the device's memory)
     #[arg(long, value_name = "SIZE", value_parser = byte_count)]
     cache_size: Option<usize>,
 }
@@ -84,14 +84,25 @@ fn byte_count(size: &str) -> Result<usize, &'static str> {
 
 impl Placement {
     pub fn load(&self, weights: Weights, threads: Option<usize>) -> Outcome<Runtime> {
-        let mut options = self.source.load_options().device(self.device).weights(weights);
+        self.load_on(self.device, weights, threads)
+    }
+
+    pub fn load_on(&self, device: Device, weights: Weights, threads: Option<usize>) -> Outcome<Runtime> {
+        let mut options = self.source.load_options().device(device).weights(weights);
         if let Some(threads) = threads {
             options = options.threads(threads);
         }
         if let Some(bytes) = self.cache_size {
             options = options.cache_size(bytes);
         }
-        Ok(Runtime::load(&self.source.model(), &options)?)
+        let runtime = Runtime::load(&self.source.model(), &options)?;
+        match (&runtime.accelerator, &runtime.why_no_gpu) {
+            _ if device != Device::Auto || self.source.quiet => {}
+            (Some(gpu), _) => terminal::note(&format!("running on {}", gpu.description)),
+            (_, Some(why)) => terminal::note(&format!("running on the CPU: {}", with_flags(&why.to_string()))),
+            (None, None) => {}
+        }
+        Ok(runtime)
     }
 }
 

@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use clap::{ArgGroup, Args};
-use nextok::Weights;
 use nextok::internal::api::pipeline::Tally;
 use nextok::internal::api::record::Provenance;
 use nextok::internal::batch::refuse_stdout_onto;
 use nextok::internal::encoding::read_input_text;
 use nextok::internal::score::{Damage, Pairs, Perplexity, TEXT_LIMIT_MIB, Windows};
+use nextok::{Device, Weights};
 use serde::Serialize;
 
 use super::exit::Outcome;
@@ -37,6 +37,10 @@ pub struct Arguments {
     /// Also report how far --weights moves the model's answers from those at this width
     #[arg(long, value_enum, ignore_case = true, value_name = "WEIGHTS")]
     against: Option<Weights>,
+
+    /// Where those weights run (default: as --device)
+    #[arg(long, value_name = "DEVICE", requires = "against")]
+    against_device: Option<Device>,
 
     /// Print the result as one line of JSON
     #[arg(long)]
@@ -72,7 +76,9 @@ fn score_text(arguments: &Arguments, path: &Path) -> Outcome {
     let (model, text) = (&arguments.model, read_input_text(path, TEXT_LIMIT_MIB)?);
     let runtime = model.load()?;
     let windows = Windows::new(&runtime, &text, arguments.stride, arguments.limit)?;
-    let reference = arguments.against.map(|weights| model.placement.load(weights, model.threads)).transpose()?;
+    let device = arguments.against_device.unwrap_or(model.placement.device);
+    let reference =
+        arguments.against.map(|weights| model.placement.load_on(device, weights, model.threads)).transpose()?;
 
     let bar = terminal::progress_bar("[{wide_bar}] {pos}/{len} tokens, {eta} left", model.quiet());
     bar.set_length(windows.scored_tokens() as u64);

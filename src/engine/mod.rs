@@ -92,13 +92,14 @@ pub struct Engine {
 impl Engine {
     pub fn new(network: &Arc<dyn Network>, cpu: &Arc<Cpu>, options: EngineOptions) -> Self {
         let block_bytes = BLOCK_TOKENS * network.shape().attention.cache_bytes_per_token();
+        let most_blocks = options.cache_bytes / block_bytes;
         Self {
             network: Arc::clone(network),
-            forward: Arc::clone(network).start(),
+            forward: Arc::clone(network).start(most_blocks),
             cpu: Arc::clone(cpu),
             vocabulary: network.shape().vocabulary,
             block_bytes,
-            blocks: BlockPool::new(options.cache_bytes / block_bytes, options.prefix_cache && options.keep_cache),
+            blocks: BlockPool::new(most_blocks, options.prefix_cache && options.keep_cache),
             options,
             requests: VecDeque::new(),
             next_id: 0,

@@ -26,12 +26,45 @@ pub struct Shape {
 pub trait Network: Send + Sync {
     fn shape(&self) -> Shape;
     fn effort(&self) -> Effort;
-    /// A forward pass with an empty cache of its own.
-    fn start(self: Arc<Self>) -> Forward;
+    /// A forward pass with an empty cache of its own, which may grow to `most_blocks`.
+    fn start(self: Arc<Self>, most_blocks: usize) -> Forward;
 }
 
 /// Runs one step, and gives the logits of its `logit_rows`.
 pub type Forward = Box<dyn FnMut(&Step) -> Result<Logits> + Send>;
+
+/// One architecture's weights on one backend.
+trait Family<B: Backend>: Send + Sync + 'static {
+    /// `None` if the step wants no logits.
+    fn forward(&self, backend: &B, cache: &mut B::Cache, step: &Step) -> Result<Option<Logits>>;
+}
+
+struct Loaded<B> {
+    backend: B,
+    shape: Shape,
+    family: Box<dyn Family<B>>,
+}
+
+impl<B: Backend> Network for Loaded<B> {
+    fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    fn effort(&self) -> Effort {
+        self.backend.effort()
+    }
+
+    fn start(self: Arc<Self>, most_blocks: usize) -> Forward {
+        let mut cache = self.backend.new_cache(self.shape.attention, most_blocks);
+        Box::new(move |step| {
+            self.backend.prepare_cache(&mut cache, step)?;
+            let logits = self.family.forward(&self.backend, &mut cache, step)?;
+            // So that every clock in the engine times finished work, and the next step may run on another thread.
+            self.backend.synchronize()?;
+            Ok(logits.unwrap_or_else(|| Box::new([])))
+        })
+    }
+}
 
 /// A `config.json` that we can run.
 #[derive(Debug, Clone)]
@@ -69,9 +102,11 @@ impl Architecture {
     }
 
     pub fn load<B: Backend>(&self, backend: B, tensors: &Tensors) -> Result<Arc<dyn Network>> {
-        match self {
-            Self::Gpt2(config) => Ok(Arc::new(gpt2::Gpt2::load(config, backend, tensors)?)),
-        }
+        let family: Box<dyn Family<B>> = match self {
+            Self::Gpt2(config) => Box::new(gpt2::Gpt2::load(config, &backend, tensors)?),
+        };
+        backend.synchronize()?;
+        Ok(Arc::new(Loaded { backend, shape: self.shape(), family }))
     }
 }
 

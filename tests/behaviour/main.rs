@@ -9,6 +9,7 @@ mod beams;
 mod bench;
 mod bit_identity;
 mod checkpoints;
+mod devices;
 mod engine;
 mod filters;
 mod generate;

@@ -1,6 +1,6 @@
 //! The tiny checkpoints give the answers of transformers.
 
-use nextok::{LoadOptions, Model};
+use nextok::{Device, LoadOptions, Model};
 use serde_json::Value;
 
 use crate::support::answers::{Answers, recorded};
@@ -9,10 +9,15 @@ use crate::support::{assert_close, best_isa, fixture, last_logits, load};
 const CHECKPOINTS: [&str; 2] = ["tiny-gpt2", "odd-gpt2"];
 const TOLERANCE: f64 = 1e-4;
 
+fn everywhere() -> impl Iterator<Item = (&'static str, LoadOptions)> {
+    let devices = [Device::Cpu, Device::CandleCpu].into_iter();
+    devices.flat_map(|device| CHECKPOINTS.map(|name| (name, LoadOptions::default().device(device))))
+}
+
 #[test]
 fn logits_match() {
-    for name in CHECKPOINTS {
-        let runtime = load(&fixture(name), LoadOptions::default(), best_isa());
+    for (name, options) in everywhere() {
+        let runtime = load(&fixture(name), options, best_isa());
         for case in recorded::<Value>(name)["cases"].as_array().unwrap() {
             let tokens: Vec<u32> = serde_json::from_value(case["tokens"].clone()).unwrap();
             let expected: Vec<f64> = serde_json::from_value(case["logits"].clone()).unwrap();
@@ -23,14 +28,15 @@ fn logits_match() {
 
 #[test]
 fn greedy_decoding_penalties_and_beams_match() {
-    for name in CHECKPOINTS {
-        recorded::<Answers>(name).check_searches(&Model::load(fixture(name).to_str().unwrap()).unwrap(), TOLERANCE);
+    for (name, options) in everywhere() {
+        recorded::<Answers>(name)
+            .check_searches(&Model::load_with(fixture(name).to_str().unwrap(), &options).unwrap(), TOLERANCE);
     }
 }
 
 #[test]
 fn sliding_window_perplexities_match() {
-    for name in CHECKPOINTS {
-        recorded::<Answers>(name).check_perplexities(&load(&fixture(name), LoadOptions::default(), best_isa()));
+    for (name, options) in everywhere() {
+        recorded::<Answers>(name).check_perplexities(&load(&fixture(name), options, best_isa()));
     }
 }

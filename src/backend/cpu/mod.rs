@@ -73,7 +73,7 @@ impl CpuBackend {
 
     fn multiply(&self, x: &[f32], weights: &Matrix, finish: Finish, y: &mut Rows) -> Result<()> {
         let operations = 2 * x.len() as u64 * weights.outputs as u64;
-        self.count(if x.is_empty() { 0 } else { weights.bytes() }, operations, weights.width);
+        self.count(weights.bytes(), operations, weights.width);
         matmul(&self.cpu, x, weights, finish, y.values.get_mut())
     }
 
@@ -117,7 +117,7 @@ impl Backend for CpuBackend {
         *self.effort.lock()
     }
 
-    fn new_cache(&self, shape: AttentionShape) -> Cache {
+    fn new_cache(&self, shape: AttentionShape, _: usize) -> Cache {
         Cache::new(shape)
     }
 
@@ -152,23 +152,23 @@ impl Backend for CpuBackend {
         Ok(y)
     }
 
-    fn project_onto(&self, linear: &Linear, x: &Rows, residual: &mut Rows) -> Result<()> {
+    fn project_onto(&self, linear: &Linear, x: Rows, residual: &mut Rows) -> Result<()> {
         let finish = Finish { bias: linear.bias.as_deref(), accumulate: true, activation: Activation::Identity };
         self.multiply(x.as_ref(), &linear.weights, finish, residual)
     }
 
-    fn attend(&self, cache: &mut Cache, attention: Attention, qkv: &Rows) -> Result<Rows> {
+    fn attend(&self, cache: &mut Cache, attention: Attention, qkv: Rows) -> Result<Rows> {
         let mut mixed = self.rows(attention.rows.len(), cache.shape.heads * cache.shape.head_size)?;
-        cache.store(&self.cpu, attention, qkv);
-        cache.attend(&self.cpu, attention, qkv, &mut mixed);
-        let shape = cache.shape;
-        let cached: usize = attention.step.spans.iter().map(|span| span.start + span.rows.len()).sum();
-        let pairs: u64 = attention.rows.iter().map(|&row| u64::from(attention.step.positions[row]) + 1).sum();
-        self.count(cached * shape.cache_bytes_per_token() / shape.layers, 4 * pairs * mixed.width as u64, Width::F32);
+        cache.store(&self.cpu, attention, &qkv);
+        cache.attend(&self.cpu, attention, &qkv, &mut mixed);
+        *self.effort.lock() += attention.effort(cache.shape);
         Ok(mixed)
     }
 
-    fn select(&self, x: &Rows, rows: &[usize]) -> Result<Rows> {
+    fn select(&self, x: Rows, rows: &[usize]) -> Result<Rows> {
+        if rows.len() == x.count() {
+            return Ok(x);
+        }
         let mut selected = self.rows(rows.len(), x.width)?;
         for (into, &row) in selected.values.get_mut().chunks_mut(x.width).zip(rows) {
             into.copy_from_slice(x.row(row));

@@ -49,7 +49,7 @@ impl Shortcut {
 
     /// In each row the `best` highest logits are exact, and the others are below them.
     pub fn logits(&self, backend: &CpuBackend, head: &Matrix, x: &Rows, best: usize, logits: &mut Rows) -> Result<()> {
-        let pays = x.count() > 0 && best <= MOST_BEST && self.steps.fetch_add(1, Relaxed) >= STEPS_BEFORE_BUILDING;
+        let pays = best <= MOST_BEST && self.steps.fetch_add(1, Relaxed) >= STEPS_BEFORE_BUILDING;
         let build = || Rough::new(backend, head, self.loud_channels.clone()).ok();
         let Some(rough) = pays.then(|| self.rough.get_or_init(build).as_ref()).flatten() else {
             return backend.multiply(x.as_ref(), head, Finish::PLAIN, logits);

@@ -165,6 +165,8 @@ fn measure(arguments: &Arguments, baseline: Option<&Baseline>, outcomes: &mut Ve
         for (&threads, &limits) in threads.iter().zip(&limits) {
             reset_peak_memory();
             let runtime = arguments.placement.load(weights, Some(threads))?;
+            let limits =
+                runtime.accelerator.as_ref().map_or(Ok(limits), |gpu| Limits::of_accelerator(gpu, runtime.width))?;
             cases.iter().try_for_each(|case| case.check(&runtime, &settings))?;
             for case in &cases {
                 bar.inc(1);

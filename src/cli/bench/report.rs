@@ -1,5 +1,7 @@
 //! A benchmark's results as text.
 
+use std::collections::HashSet;
+
 use nextok::internal::bench::{Figures, Limits, Outcome, Percentiles, Phase, Summary};
 use serde_json::{Map, Value};
 
@@ -17,12 +19,17 @@ pub fn markdown(summary: &Summary) -> String {
 
 fn sections(summary: &Summary) -> Vec<(&'static str, Table)> {
     let phases = [Phase::Prefill, Phase::Decode].into_iter().filter_map(|phase| phase_table(summary, phase));
-    let mut limits = Table::new(["threads", "GB/s", "GFLOP/s", "8-bit GOP/s"]);
-    let mut measured: Vec<_> = summary.outcomes.iter().map(|outcome| (outcome.threads, outcome.limits)).collect();
-    measured.sort_by_key(|&(threads, _)| threads);
-    measured.dedup_by_key(|&mut (threads, _)| threads);
-    for (threads, Limits { gb_per_s, gflop_per_s, gop_per_s }) in measured {
-        limits.push([threads.to_string(), figure(gb_per_s), figure(gflop_per_s), figure(gop_per_s)]);
+    // A CPU's limits depend on the threads, and an accelerator's on the type that it multiplies in.
+    let is_cpu = summary.outcomes[0].machine.accelerator.is_none();
+    let columns =
+        if is_cpu { &["threads", "GB/s", "GFLOP/s", "8-bit GOP/s"][..] } else { &["weights", "GB/s", "GFLOP/s"] };
+    let (mut limits, mut listed) = (Table::new(columns.iter().copied()), HashSet::new());
+    for &Outcome { threads, weights, limits: Limits { gb_per_s, gflop_per_s, gop_per_s }, .. } in summary.outcomes {
+        let key = if is_cpu { threads.to_string() } else { weights.to_owned() };
+        if listed.insert(key.clone()) {
+            limits
+                .push([key, figure(gb_per_s), figure(gflop_per_s), figure(gop_per_s)].into_iter().take(columns.len()));
+        }
     }
     phases.chain([("This machine's limits", limits)]).collect()
 }

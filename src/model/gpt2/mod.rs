@@ -2,12 +2,10 @@
 
 mod config;
 
-use std::sync::Arc;
-
 pub use config::Config;
 
-use super::{Forward, Network, Shape};
-use crate::backend::{Activation, Attention, Backend, Effort, Layout, Logits};
+use super::Family;
+use crate::backend::{Activation, Attention, Backend, Layout, Logits};
 use crate::checkpoint::tensors::Tensors;
 use crate::error::{Result, fail};
 use crate::step::Step;
@@ -15,7 +13,6 @@ use crate::step::Step;
 const HEAD: &str = "lm_head.weight";
 
 pub struct Gpt2<B: Backend> {
-    backend: B,
     config: Config,
     activation: Activation,
     /// `None` when the head's vectors are also the embeddings.
@@ -35,33 +32,32 @@ struct Block<B: Backend> {
     mlp_proj: B::Linear,
 }
 
-impl<B: Backend> Gpt2<B> {
-    fn forward(&self, cache: &mut B::Cache, step: &Step) -> Result<Logits> {
-        let b = &self.backend;
+impl<B: Backend> Family<B> for Gpt2<B> {
+    fn forward(&self, b: &B, cache: &mut B::Cache, step: &Step) -> Result<Option<Logits>> {
         let every_row: Vec<_> = (0..step.tokens.len()).collect();
-        b.prepare_cache(cache, step)?;
-
         let wte = self.wte.as_ref().unwrap_or(&self.lm_head);
         let mut x = b.embed(&[(wte, &step.tokens), (&self.wpe, &step.positions)])?; // [tokens, width]
         for (layer, block) in self.blocks.iter().enumerate() {
+            // In the last layer, a row that needs no logits has nothing more to give than its keys and values.
+            let rows = if layer + 1 == self.blocks.len() { &step.logit_rows } else { &every_row };
             let qkv = b.project(&block.c_attn, &b.norm(&block.ln_1, &x)?, Activation::Identity)?; // [tokens, 3 width]
-            let mut rows = &every_row;
-            if layer + 1 == self.blocks.len() {
-                // The other rows have nothing more to give than their keys and values.
-                rows = &step.logit_rows;
-                x = b.select(&x, rows)?;
+            let mixed =
+                b.attend(cache, Attention { step, layer, scale: self.config.attention_scale(layer), rows }, qkv)?;
+            if rows.is_empty() {
+                return Ok(None);
             }
-            let attention = Attention { step, layer, scale: self.config.attention_scale(layer), rows };
-            b.project_onto(&block.attn_proj, &b.attend(cache, attention, &qkv)?, &mut x)?;
-            drop(qkv);
+            x = b.select(x, rows)?;
+            b.project_onto(&block.attn_proj, mixed, &mut x)?;
 
             let hidden = b.project(&block.c_fc, &b.norm(&block.ln_2, &x)?, self.activation)?; // [tokens, 4 width]
-            b.project_onto(&block.mlp_proj, &hidden, &mut x)?;
+            b.project_onto(&block.mlp_proj, hidden, &mut x)?;
         }
-        b.logits(&self.lm_head, &b.norm(&self.ln_f, &x)?, step.only_best) // [logit rows, vocabulary]
+        b.logits(&self.lm_head, &b.norm(&self.ln_f, &x)?, step.only_best).map(Some) // [logit rows, vocabulary]
     }
+}
 
-    pub fn load(config: &Config, backend: B, tensors: &Tensors) -> Result<Self> {
+impl<B: Backend> Gpt2<B> {
+    pub fn load(config: &Config, backend: &B, tensors: &Tensors) -> Result<Self> {
         let (width, inner) = (config.n_embd, config.inner_width());
         let prefix = if tensors.contains("transformer.wpe.weight") { "transformer." } else { "" };
         let surplus = format!("{prefix}h.{}.ln_1.weight", config.n_layer);
@@ -105,21 +101,6 @@ impl<B: Backend> Gpt2<B> {
         };
         let blocks = (0..config.n_layer).map(block).collect::<Result<_>>()?;
         let wpe = backend.load_exact_table(get("wpe", "weight", &[config.n_positions, width])?)?;
-        Ok(Self { backend, config: config.clone(), activation: config.activation()?, wte, wpe, blocks, ln_f, lm_head })
-    }
-}
-
-impl<B: Backend> Network for Gpt2<B> {
-    fn shape(&self) -> Shape {
-        self.config.shape()
-    }
-
-    fn effort(&self) -> Effort {
-        self.backend.effort()
-    }
-
-    fn start(self: Arc<Self>) -> Forward {
-        let mut cache = self.backend.new_cache(self.shape().attention);
-        Box::new(move |step| self.forward(&mut cache, step))
+        Ok(Self { config: config.clone(), activation: config.activation()?, wte, wpe, blocks, ln_f, lm_head })
     }
 }

@@ -38,7 +38,7 @@ impl Network for Scripted {
         Effort::default()
     }
 
-    fn start(self: Arc<Self>) -> Forward {
+    fn start(self: Arc<Self>, _: usize) -> Forward {
         let mut blocks = HashMap::<usize, [u32; BLOCK_TOKENS]>::new();
         Box::new(move |step: &Step| {
             for copy in &step.copies {

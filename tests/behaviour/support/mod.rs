@@ -69,5 +69,5 @@ pub fn assert_mentions(message: impl ToString, parts: &[&str]) {
 pub fn last_logits(runtime: &Runtime, tokens: &[u32]) -> Vec<f32> {
     let mut step = nextok::internal::step::Step::default();
     step.push(tokens, 0, &(0..nextok::internal::kv::blocks_for(tokens.len())).collect::<Vec<_>>(), 1);
-    (*runtime.network.clone().start()(&step).unwrap()).as_ref().to_vec()
+    (*runtime.network.clone().start(usize::MAX)(&step).unwrap()).as_ref().to_vec()
 }

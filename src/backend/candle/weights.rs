@@ -1,0 +1,138 @@
+//! Matrices and tables on a device. Activations are f32 between them, whatever type they are multiplied in.
+
+use candle_core::quantized::{GgmlDType, QMatMul, QTensor};
+use candle_core::{DType, Device, Module, Result, Tensor};
+
+use super::CandleBackend;
+use super::device::float_type;
+use crate::backend::{Effort, Layout};
+use crate::checkpoint::tensors::{self, Stored};
+use crate::kernels::formats::Width;
+
+pub fn upload(tensor: &tensors::Tensor, device: &Device) -> Result<Tensor> {
+    Tensor::from_vec(tensor.to_vec(), tensor.shape.as_slice(), device)
+}
+
+pub struct Linear {
+    weights: QMatMul,
+    /// `[1, outputs]`.
+    bias: Option<Tensor>,
+    bytes: usize,
+}
+
+impl Linear {
+    pub fn load(
+        backend: &CandleBackend,
+        weights: &tensors::Tensor,
+        layout: Layout,
+        bias: Option<&tensors::Tensor>,
+    ) -> Result<Self> {
+        let (device, width) = (&backend.accelerator.device, backend.width);
+        let outputs_first = |device| match layout {
+            Layout::OutputsFirst => upload(weights, device),
+            Layout::InputsFirst => upload(weights, device)?.t()?.contiguous(),
+        };
+        let bias = bias.map(|bias| upload(bias, device)?.unsqueeze(0)).transpose()?;
+        let format = if width == Width::Q8 { GgmlDType::Q8_0 } else { GgmlDType::Q4_1 };
+        let inputs = weights.shape[usize::from(layout == Layout::OutputsFirst)];
+        if width.is_integer() && inputs.is_multiple_of(format.block_size()) {
+            let weights = QTensor::quantize_onto(&outputs_first(&Device::Cpu)?, format, device)?;
+            return Ok(Self {
+                bytes: weights.storage_size_in_bytes(),
+                weights: QMatMul::QTensor(weights.into()),
+                bias,
+            });
+        }
+        let weights = backend.round(&outputs_first(device)?, width)?;
+        Ok(Self { bytes: bytes(&weights), weights: QMatMul::Tensor(weights), bias })
+    }
+
+    pub fn apply(&self, backend: &CandleBackend, x: &Tensor) -> Result<Tensor> {
+        let y = match &self.weights {
+            QMatMul::Tensor(weights) => multiply(x, weights)?,
+            quantized => quantized.forward(&x.contiguous()?)?,
+        };
+        backend.count(product_effort(self.bytes, x, &y)?);
+        self.bias.as_ref().map_or_else(|| Ok(y.clone()), |bias| y.broadcast_add(bias))
+    }
+}
+
+pub struct Table {
+    /// `[ids, width]`, less the centre.
+    vectors: Tensor,
+    /// `[1, width]`, in f32.
+    centre: Option<Tensor>,
+    /// `[1, ids]`, counting down to 0.
+    ranks: Tensor,
+}
+
+impl Table {
+    fn new(vectors: Tensor, centre: Option<Tensor>) -> Result<Self> {
+        let ranks = Tensor::from_iter((0..vectors.dim(0)?).rev().map(|rank| rank as f32), vectors.device())?;
+        Ok(Self { vectors, centre, ranks: ranks.unsqueeze(0)? })
+    }
+
+    pub fn load(backend: &CandleBackend, vectors: &tensors::Tensor, width: Width) -> Result<Self> {
+        Self::new(backend.round(&upload(vectors, &backend.accelerator.device)?, width)?, None)
+    }
+
+    /// GPT-2's logits lie near -100, where f16 moves in steps of 0.06 and bf16 of 0.5. So a head that is rounded at all
+    /// is f16, and the mean vector's logit is added in f32.
+    pub fn load_head(backend: &CandleBackend, vectors: &tensors::Tensor) -> Result<Self> {
+        let is_exact = matches!(
+            (backend.width, vectors.stored()),
+            (Width::F32, _) | (Width::F16, Stored::F16) | (Width::Bf16, Stored::Bf16)
+        );
+        if is_exact && backend.accelerator.arithmetic(backend.width) == DType::F32 {
+            return Self::load(backend, vectors, backend.width);
+        }
+        let vectors = upload(vectors, &backend.accelerator.device)?;
+        let centre = vectors.mean_keepdim(0)?;
+        Self::new(backend.round(&vectors.broadcast_sub(&centre)?, Width::F16)?, Some(centre))
+    }
+
+    pub fn look_up(&self, ids: &[u32]) -> Result<Tensor> {
+        let vectors = self.vectors.index_select(&Tensor::new(ids, self.vectors.device())?, 0)?.to_dtype(DType::F32)?;
+        self.centre.as_ref().map_or_else(|| Ok(vectors.clone()), |centre| vectors.broadcast_add(centre))
+    }
+
+    pub fn logits(&self, backend: &CandleBackend, x: &Tensor) -> Result<Tensor> {
+        let logits = multiply(x, &self.vectors)?;
+        backend.count(product_effort(bytes(&self.vectors), x, &logits)?);
+        self.centre.as_ref().map_or_else(|| Ok(logits.clone()), |centre| logits.broadcast_add(&multiply(x, centre)?))
+    }
+
+    /// Rows in which only the best logit is above minus infinity, for which three numbers each leave the device.
+    pub fn winners(&self, logits: &Tensor) -> Result<Vec<f32>> {
+        let (rows, vocabulary) = logits.dims2()?;
+        // A GPU's argmax gives a tie to any id, and passes over NaN. So ids are ranked here, and a sum shows a NaN.
+        let highest = logits.max_keepdim(1)?;
+        let rank = logits.broadcast_eq(&highest)?.to_dtype(DType::F32)?.broadcast_mul(&self.ranks)?.max_keepdim(1)?;
+        let facts = Tensor::cat(&[highest, rank, logits.sum_keepdim(1)?], 1)?.to_vec2::<f32>()?;
+        let mut sparse = vec![f32::NEG_INFINITY; rows * vocabulary];
+        for (row, facts) in sparse.chunks_mut(vocabulary).zip(facts) {
+            row[vocabulary - 1 - facts[1] as usize] = if facts[2].is_nan() { f32::NAN } else { facts[0] };
+        }
+        Ok(sparse)
+    }
+}
+
+impl CandleBackend {
+    fn round(&self, values: &Tensor, width: Width) -> Result<Tensor> {
+        values.to_dtype(float_type(width))?.to_dtype(self.accelerator.arithmetic(width))
+    }
+}
+
+/// A GPU's products take only whole matrices or their transposes, and both of one type.
+fn multiply(x: &Tensor, weights: &Tensor) -> Result<Tensor> {
+    x.to_dtype(weights.dtype())?.contiguous()?.matmul(&weights.t()?)?.to_dtype(DType::F32)
+}
+
+fn bytes(tensor: &Tensor) -> usize {
+    tensor.elem_count() * tensor.dtype().size_in_bytes()
+}
+
+fn product_effort(bytes: usize, x: &Tensor, y: &Tensor) -> Result<Effort> {
+    let float_operations = 2 * x.elem_count() as u64 * y.dim(1)? as u64;
+    Ok(Effort { bytes: bytes as u64, float_operations, integer_operations: 0 })
+}
