@@ -58,7 +58,7 @@ fn attention(criterion: &mut Criterion) {
 }
 
 fn norm(criterion: &mut Criterion) {
-    let (cpu, norm) = (cpu(), LayerNorm { gain: values(WIDTH), bias: values(WIDTH), epsilon: 1e-5 });
+    let (cpu, norm) = (cpu(), LayerNorm { gain: values(WIDTH), bias: Some(values(WIDTH)), epsilon: 1e-5 });
     let (x, mut y) = (values(512 * WIDTH), vec![0.0; 512 * WIDTH]);
     criterion.bench_function("layer_norm/512", |bench| bench.iter(|| norm.apply(&cpu, &x, &mut y)));
 }

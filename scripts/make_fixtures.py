@@ -1,16 +1,24 @@
-"""Makes the tiny checkpoints in tests/fixtures, and records what transformers answers for them and for real GPT-2.
+"""Makes the tiny checkpoints in tests/fixtures, and records what transformers answers for them and for real models.
 
-Run it from anywhere, with torch and transformers installed. It downloads gpt2 and distilgpt2.
+Run it from anywhere with torch and transformers installed, naming a family: gpt2 or llama. It downloads the real ones.
 """
 
 import json
 import math
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GPT2Config,
+    GPT2LMHeadModel,
+    PreTrainedTokenizerFast,
+)
 
 FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
 END = "<|endoftext|>"
@@ -20,7 +28,54 @@ STORY = (
     "and there had been none for nine days. The letter asked her to leave the light off for one night."
 )
 PROMPTS = ["The lighthouse keeper found", "", "Café ☕ 1,234\n\n  don't", STORY[:150]]
-REAL_MODELS = {"gpt2": "openai-community/gpt2", "distilgpt2": "distilbert/distilgpt2"}
+REAL_MODELS = {
+    "gpt2": {"gpt2": "openai-community/gpt2", "distilgpt2": "distilbert/distilgpt2"},
+    "llama": {f"smollm2-{size}m-instruct": f"HuggingFaceTB/SmolLM2-{size}M-Instruct" for size in (135, 360)},
+}
+CONVERSATIONS = [
+    [{"role": "user", "content": "Café ☕ <b>&\n"}],
+    [
+        {"role": "system", "content": " Be brief. "},
+        {"role": "user", "content": "Who found it?"},
+        {"role": "assistant", "content": "<think>Hm.</think>\n The keeper."},
+        {"role": "user", "content": "[When?]", "name": 'Ann "é"'},
+    ],
+]
+PLAIN_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+BRACKET_TEMPLATE = """\
+{{ bos_token }}
+{%- for message in messages %}
+    {% if message.role == 'tool' %}
+        {{ raise_exception('This model has no tools') }}
+    {% elif message.role == 'assistant' %}
+        {% generation %}{{ message['content'] | trim }}{{ eos_token }}{% endgeneration %}
+    {% else %}
+ [{{ message.role.upper() }}] {{ message.content | trim }} [END]
+    {% endif %}
+{% endfor %}
+"""
+PYTHONIC_TEMPLATE = """\
+{%- set found = namespace(last=none) %}
+{%- for message in messages[::-1] %}
+    {%- if found.last is none and message.role == 'user' and message.content.startswith('[') %}
+        {%- set found.last = messages | length - loop.index %}
+    {%- endif %}
+{%- endfor %}
+{%- if tools %}tools{% endif %}
+{%- for message in messages %}
+    {{- '<|im_start|>' ~ message.role ~ ' ' ~ found.last ~ ' ' ~ loop.last ~ '\\n' }}
+    {%- if loop.index0 == found.last %}
+        {{- message | tojson }}{{ [1, {'a': '<'}] | tojson(indent=1) }}
+    {%- else %}
+        {{- message.content.split('</think>')[-1].lstrip('\\n').strip() }}
+    {%- endif %}
+    {{- '<|im_end|>' }}
+{%- endfor %}
+{{- strftime_now('%Y') | length }}
+"""
 
 Json = dict[str, Any]
 
@@ -37,24 +92,46 @@ SEARCHES: list[tuple[Json, Json]] = [
 ]
 
 
-def train_tokenizer() -> Tokenizer:
+def train_tokenizer(*more_special_tokens: str) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=331, special_tokens=[END], initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=331, special_tokens=[END, *more_special_tokens], initial_alphabet=alphabet, show_progress=False
+    )
     tokenizer.train_from_iterator([STORY], trainer)
     return tokenizer
 
 
-def random_model(seed: int, **options: Any) -> GPT2LMHeadModel:
+def sentencepiece_tokenizer() -> Tokenizer:
+    """As Llama 2's: ▁ for a space, bytes for unknown characters, and a start token before every text."""
+    trained = Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.Metaspace()
+    reserved = ["</s>", "<s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trained.train_from_iterator(
+        [STORY], trainers.BpeTrainer(vocab_size=331, special_tokens=reserved, show_progress=False)
+    )
+    merges = [tuple(pair) for pair in json.loads(trained.to_str())["model"]["merges"]]
+    tokenizer = Tokenizer(models.BPE(trained.get_vocab(), merges, byte_fallback=True))
+    tokenizer.add_special_tokens(reserved[:2])
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+def randomise(model: Any) -> Any:
     """Biases and gains are random too, or leaving one out would go unnoticed."""
+    for name, values in model.named_parameters():
+        values.normal_(1.0 if (".ln_" in name or "norm" in name) and name.endswith("weight") else 0.0, 0.25)
+    return model.eval()
+
+
+def random_model(seed: int, **options: Any) -> Any:
     torch.manual_seed(seed)
-    model = GPT2LMHeadModel(GPT2Config(bos_token_id=0, eos_token_id=0, n_positions=128, **options)).eval()
-    with torch.no_grad():
-        for name, values in model.named_parameters():
-            values.normal_(1.0 if ".ln_" in name and name.endswith("weight") else 0.0, 0.25)
-    return model
+    return randomise(GPT2LMHeadModel(GPT2Config(bos_token_id=0, eos_token_id=0, n_positions=128, **options)))
 
 
 def search(model: Any, tokens: list[int], ours: Json, theirs: Json, ends: list[int]) -> Json:
@@ -90,7 +167,7 @@ def perplexity(model: Any, tokens: list[int], stride: int) -> Json:
     scores: list[float] = []
     reached = 0
     for start in range(0, len(tokens), stride):
-        window = tokens[start : start + model.config.n_positions]
+        window = tokens[start : start + model.config.max_position_embeddings]
         scores += logprobs(model, window, max(1, reached - start))
         reached = start + len(window)
     return {"stride": stride, "tokens": len(scores), "perplexity": math.exp(-sum(scores) / len(scores))}
@@ -119,8 +196,66 @@ def record(name: str, content: Json) -> None:
     (FIXTURES / "answers" / f"{name}.json").write_text(text + "\n", encoding="utf-8")
 
 
-def main() -> None:
-    torch.set_grad_enabled(False)
+def record_saved(name: str, source: str, is_tiny: bool) -> None:
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
+    # For some families AutoTokenizer replaces parts of tokenizer.json with the family's own.
+    tokenizer = (PreTrainedTokenizerFast if is_tiny else AutoTokenizer).from_pretrained(source)
+    content = answers(model, tokenizer.backend_tokenizer, with_logits=is_tiny)
+    if tokenizer.chat_template:
+        encode = tokenizer.apply_chat_template
+        content["chats"] = [
+            {"messages": chat, "tokens": encode(chat, add_generation_prompt=True)["input_ids"]}
+            for chat in CONVERSATIONS
+        ]
+    record(name, content)
+
+
+def make_llama(name: str, family: str, tokenizer: Tokenizer, template: str, **options: Any) -> None:
+    """They are stored as bf16, in shards."""
+    torch.manual_seed(len(name))
+    sizes = {"hidden_size": 32, "intermediate_size": 44, "num_hidden_layers": 2, "num_attention_heads": 4}
+    usual = sizes | {"vocab_size": 331, "max_position_embeddings": 128, "bos_token_id": 1, "eos_token_id": 0}
+    model = randomise(AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **usual | options)))
+    model.to(torch.bfloat16).save_pretrained(FIXTURES / name, max_shard_size="45KB")
+    tokenizer.save(str(FIXTURES / name / "tokenizer.json"), pretty=False)
+    config = {"bos_token": tokenizer.id_to_token(1), "eos_token": tokenizer.id_to_token(0)}
+    if template == PLAIN_TEMPLATE:
+        config["chat_template"] = template
+    else:
+        (FIXTURES / name / "chat_template.jinja").write_text(template)
+    (FIXTURES / name / "tokenizer_config.json").write_text(json.dumps(config) + "\n")
+    record_saved(name, str(FIXTURES / name), is_tiny=True)
+
+
+def make_llamas() -> None:
+    byte_level = train_tokenizer("<|im_start|>", "<|im_end|>")
+    llama3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    make_llama(
+        "tiny-llama",
+        "llama",
+        sentencepiece_tokenizer(),
+        BRACKET_TEMPLATE,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+        rope_parameters=llama3 | {"rope_theta": 100.0, "original_max_position_embeddings": 32},
+    )
+    make_llama(
+        "odd-llama",
+        "llama",
+        byte_level,
+        PLAIN_TEMPLATE,
+        head_dim=6,
+        attention_bias=True,
+        mlp_bias=True,
+        hidden_act="gelu",
+        rms_norm_eps=0.01,
+        rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 50.0},
+    )
+    make_llama("tiny-qwen2", "qwen2", byte_level, PLAIN_TEMPLATE, num_key_value_heads=1)
+    make_llama("tiny-qwen3", "qwen3", byte_level, PYTHONIC_TEMPLATE, num_key_value_heads=2, head_dim=40)
+
+
+def make_gpt2s() -> None:
     tokenizer = train_tokenizer()
     size = tokenizer.get_vocab_size()
 
@@ -148,10 +283,13 @@ def main() -> None:
     tokenizer.model.save(str(FIXTURES / "odd-gpt2"))
     record("odd-gpt2", answers(odd, tokenizer, with_logits=True))
 
-    for name, repository in REAL_MODELS.items():
-        model = AutoModelForCausalLM.from_pretrained(repository, dtype=torch.float32).eval()
-        record(name, answers(model, AutoTokenizer.from_pretrained(repository).backend_tokenizer, with_logits=False))
+
+def main(family: str) -> None:
+    torch.set_grad_enabled(False)
+    {"gpt2": make_gpt2s, "llama": make_llamas}[family]()
+    for name, repository in REAL_MODELS[family].items():
+        record_saved(name, repository, is_tiny=False)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

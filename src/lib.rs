@@ -45,12 +45,14 @@ mod api;
 // One folder for each use. None imports another.
 mod batch;
 mod bench;
+mod chat;
 mod score;
 
 pub use api::{Completion, Device, LoadOptions, Model, Request, Stream, Weights};
-pub use decode::{Alternative, Choice, Chooser, Context, Filter, FinishReason, Piece, Settings, TokenLogprob};
+pub use decode::{Alternative, Choice, Chooser, Context, Draft, Filter, FinishReason, Piece, Settings, TokenLogprob};
 pub use engine::Timings;
 pub use error::{Error, ErrorKind, Result};
+pub use text::Message;
 
 /// The engine, the cache, the backend and the rest. Outside the compatibility promise.
 #[doc(hidden)]
@@ -64,5 +66,5 @@ pub mod internal {
     }
 
     expose!(error, encoding, rows, kv, step, checkpoint, text, kernels, backend, model, decode, engine, api);
-    expose!(batch, bench, score);
+    expose!(batch, bench, chat, score);
 }

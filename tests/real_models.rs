@@ -1,4 +1,4 @@
-//! Real GPT-2 against transformers. These download 0.9 GB, so they run only when asked:
+//! Real models against transformers. These download 1.9 GB, so they run only when asked:
 //!
 //! ```text
 //! cargo test --release --test real_models -- --ignored
@@ -12,8 +12,10 @@ use nextok::internal::api::runtime::Runtime;
 use nextok::internal::backend::candle::Accelerator;
 use nextok::internal::kernels::simd::Isa;
 use nextok::internal::score::Windows;
-use nextok::{Device, FinishReason, LoadOptions, Model, Request, Settings, Stream, Weights};
+use nextok::{Device, FinishReason, LoadOptions, Message, Model, Request, Settings, Stream, Weights};
 use serde_json::{Value, json};
+
+const SMOL: &str = "smollm2-135m-instruct";
 
 fn settings(json: Value) -> Settings {
     serde_json::from_value(json).unwrap()
@@ -22,7 +24,8 @@ fn settings(json: Value) -> Settings {
 #[test]
 #[ignore = "downloads models"]
 fn searches_and_perplexities_match_transformers() {
-    for (name, device) in [("gpt2", Device::Cpu), ("distilgpt2", Device::Cpu), ("gpt2", Device::CandleCpu)] {
+    let on_cpu = ["gpt2", "distilgpt2", SMOL, "smollm2-360m-instruct"].map(|name| (name, Device::Cpu));
+    for (name, device) in on_cpu.into_iter().chain([("gpt2", Device::CandleCpu), (SMOL, Device::CandleCpu)]) {
         let (answers, options) = (recorded::<Answers>(name), LoadOptions::default().device(device));
         // Logits near -100 have steps of 8e-6 in f32, and transformers rounds as often as we do.
         answers.check_searches(&Model::load_with(name, &options).unwrap(), 1e-3);
@@ -76,4 +79,22 @@ fn the_context_ends_at_1024_tokens() {
     assert_eq!((choice.token_ids.len(), choice.finish_reason), (5, FinishReason::Context));
     let refusal = model.generate(request(1025)).unwrap_err().to_string();
     assert!(refusal.contains("1025") && refusal.contains("1024"), "{refusal}");
+}
+
+#[test]
+#[ignore = "downloads models"]
+fn a_chat_model_copies_a_passage_with_the_same_bits_in_fewer_steps() {
+    let answers: Answers = recorded(SMOL);
+    answers.check_chats(&Runtime::load(SMOL, &LoadOptions::default()).unwrap());
+    let model = Model::load(SMOL).unwrap();
+    let [off, auto] = ["off", "auto"].map(|draft| {
+        let request = Request::chat([Message::user(format!("Repeat this exactly:\n{}", answers.text))]);
+        model
+            .generate(
+                request.settings(settings(json!({"temperature": 0, "max_tokens": 60, "logprobs": 1, "draft": draft}))),
+            )
+            .unwrap()
+    });
+    assert_eq!(off.choices, auto.choices);
+    assert!(2 * auto.timings.decode_steps < off.timings.decode_steps, "{:?}", auto.timings);
 }

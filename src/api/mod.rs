@@ -10,7 +10,7 @@ mod stream;
 use std::sync::Arc;
 
 pub use options::{Device, LoadOptions, Weights};
-pub use request::{Completion, Request};
+pub use request::{Completion, Prompt, Request};
 use runtime::Runtime;
 pub use stream::Stream;
 

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use super::Completion;
+use super::{Completion, Prompt};
 
 /// The fields of a result that say which model made it.
 #[derive(Debug, Clone, Serialize)]
@@ -19,7 +19,8 @@ pub struct Record<'a> {
     pub id: &'a RawValue,
     #[serde(flatten)]
     pub provenance: &'a Provenance,
-    pub prompt: &'a str,
+    #[serde(flatten)]
+    pub prompt: &'a Prompt,
     #[serde(flatten)]
     pub completion: &'a Completion,
 }

@@ -4,12 +4,21 @@ use serde::Serialize;
 
 use crate::decode::{Choice, Chooser, Filter, Plan, Plugins, Settings};
 use crate::engine::Timings;
+use crate::text::Message;
+
+#[derive(Debug, Clone, Serialize)]
+pub enum Prompt {
+    #[serde(rename = "prompt")]
+    Text(String),
+    #[serde(rename = "messages")]
+    Messages(Vec<Message>),
+}
 
 /// A prompt, and how to continue it. A `&str` is a request with the default settings.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Request {
-    pub(super) prompt: String,
+    pub(super) prompt: Prompt,
     pub(super) settings: Settings,
     pub(super) plugins: Plugins,
 }
@@ -17,7 +26,12 @@ pub struct Request {
 impl Request {
     /// An empty prompt starts from the model's start token.
     pub fn new(prompt: impl Into<String>) -> Self {
-        Self { prompt: prompt.into(), settings: Settings::default(), plugins: Plugins::default() }
+        Self { prompt: Prompt::Text(prompt.into()), settings: Settings::default(), plugins: Plugins::default() }
+    }
+
+    /// Asks for the next message of a conversation, through the model's chat template.
+    pub fn chat(messages: impl IntoIterator<Item = Message>) -> Self {
+        Self { prompt: Prompt::Messages(messages.into_iter().collect()), ..Self::new("") }
     }
 
     /// Sets how tokens are chosen.

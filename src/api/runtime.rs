@@ -1,11 +1,11 @@
 //! A loaded model with all its parts in view, for the commands and the tests.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::record::Provenance;
-use super::{Device, LoadOptions, Weights};
+use super::{Device, LoadOptions, Prompt, Weights};
 use crate::backend::candle::{Accelerator, CandleBackend};
 use crate::backend::cpu::CpuBackend;
 use crate::checkpoint::config::{GenerationConfig, OneOrMany, read_json, read_optional_json};
@@ -19,14 +19,17 @@ use crate::kernels::Cpu;
 use crate::kernels::formats::Width;
 use crate::kernels::pool::available_threads;
 use crate::kernels::simd::Isa;
+use crate::kv::BLOCK_TOKENS;
 use crate::model::{Architecture, Network, Shape};
-use crate::text::Tokenizer;
+use crate::text::{Message, Template, Tokenizer};
 
 pub const PROMPT_LIMIT_MIB: usize = 4;
 
 pub struct Runtime {
     pub checkpoint: Checkpoint,
     pub tokenizer: Tokenizer,
+    /// Read on first use, so that a broken one stops only chat.
+    template: OnceLock<Result<Template>>,
     pub language: Arc<Language>,
     pub network: Arc<dyn Network>,
     pub cpu: Arc<Cpu>,
@@ -97,6 +100,7 @@ impl Runtime {
         Ok(Self {
             checkpoint,
             tokenizer,
+            template: OnceLock::new(),
             language: Arc::new(language),
             network,
             cpu,
@@ -118,10 +122,34 @@ impl Runtime {
     }
 
     pub fn encode(&self, prompt: &str) -> Result<Vec<u32>> {
-        if prompt.len() > PROMPT_LIMIT_MIB * MIB {
-            fail!(Input, "the prompt is larger than the limit of {PROMPT_LIMIT_MIB} MiB");
-        }
+        refuse_huge_prompt(prompt.len())?;
         self.tokenizer.encode(prompt)
+    }
+
+    pub fn template(&self) -> Result<&Template> {
+        self.template
+            .get_or_init(|| Template::load(&self.checkpoint.name, &self.checkpoint.files))
+            .as_ref()
+            .map_err(Error::clone)
+    }
+
+    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        refuse_huge_prompt(messages.iter().map(|message| message.role.len() + message.content.len()).sum())?;
+        self.tokenizer.encode_chat(self.template()?, messages)
+    }
+
+    /// The longest sequence that both the context and the cache's budget allow.
+    pub fn reach(&self) -> usize {
+        let affordable = self.cache_bytes / self.network.shape().attention.cache_bytes_per_token();
+        self.language.context.min(affordable / BLOCK_TOKENS * BLOCK_TOKENS)
+    }
+
+    /// `reach` bounds a reply that has no `max_tokens`.
+    pub fn plan_within(&self, prompt: &Prompt, given: &[&Settings], reach: usize) -> Result<Arc<Plan>> {
+        match prompt {
+            Prompt::Text(text) => self.plan(text, given),
+            Prompt::Messages(messages) => Plan::reply(&self.language, self.encode_chat(messages)?, given, reach),
+        }
     }
 
     /// `given` is the user's layers of settings, highest precedence first.
@@ -136,6 +164,13 @@ impl Runtime {
     pub fn engine(&self) -> Engine {
         Engine::new(&self.network, &self.cpu, self.engine_options())
     }
+}
+
+fn refuse_huge_prompt(bytes: usize) -> Result<()> {
+    if bytes > PROMPT_LIMIT_MIB * MIB {
+        fail!(Input, "the prompt is larger than the limit of {PROMPT_LIMIT_MIB} MiB");
+    }
+    Ok(())
 }
 
 fn load_text(checkpoint: &Checkpoint, shape: Shape, isa: Isa) -> Result<(Tokenizer, Language)> {

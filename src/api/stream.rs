@@ -21,7 +21,7 @@ pub struct Stream {
 
 impl Stream {
     pub(super) fn start(runtime: &Runtime, request: Request) -> Result<Self> {
-        let plan = runtime.plan(&request.prompt, &[&request.settings])?;
+        let plan = runtime.plan_within(&request.prompt, &[&request.settings], runtime.reach())?;
         Self::of_plan(runtime.engine(), plan, request.plugins)
     }
 

@@ -81,7 +81,16 @@ impl std::ops::AddAssign for Effort {
     }
 }
 
-pub trait Backend: Send + Sync + 'static {
+/// One layer's rotary positions within a step.
+pub struct Rotation<'a, B: Backend> {
+    pub shape: AttentionShape,
+    /// The cosines and the sines, `[tokens, head_size / 2]`.
+    pub angles: &'a [B::Rows; 2],
+    /// For each head of the queries and of the keys, applied first.
+    pub norms: Option<&'a [B::Norm; 2]>,
+}
+
+pub trait Backend: Sized + Send + Sync + 'static {
     /// Activations.
     type Rows;
     /// One vector for each id. It also serves as the output head.
@@ -97,7 +106,8 @@ pub trait Backend: Send + Sync + 'static {
     /// The output head, whose input comes from `norm`. If it `embeds`, it is also the table of token vectors.
     fn load_head(&self, vectors: Tensor, norm: &Self::Norm, embeds: bool) -> Result<Self::Table>;
     fn load_linear(&self, weights: Tensor, layout: Layout, bias: Option<Tensor>) -> Result<Self::Linear>;
-    fn load_layer_norm(&self, gain: Tensor, bias: Tensor, epsilon: f32) -> Result<Self::Norm>;
+    /// Layer norm with a bias, and RMS norm without.
+    fn load_norm(&self, gain: Tensor, bias: Option<Tensor>, epsilon: f32) -> Result<Self::Norm>;
     /// Since it was loaded.
     fn effort(&self) -> Effort;
     /// Waits until the device has done all that was asked of it.
@@ -109,12 +119,17 @@ pub trait Backend: Send + Sync + 'static {
     /// Allocates the step's new blocks and makes its copies.
     fn prepare_cache(&self, cache: &mut Self::Cache, step: &Step) -> Result<()>;
 
+    fn rows_from(&self, values: Vec<f32>, width: usize) -> Result<Self::Rows>;
     /// Each row is the sum of one vector from each table.
     fn embed(&self, lookups: &[(&Self::Table, &[u32])]) -> Result<Self::Rows>;
     fn norm(&self, norm: &Self::Norm, x: &Self::Rows) -> Result<Self::Rows>;
     fn project(&self, linear: &Self::Linear, x: &Self::Rows, activation: Activation) -> Result<Self::Rows>;
     /// `residual += linear(x)`.
     fn project_onto(&self, linear: &Self::Linear, x: Self::Rows, residual: &mut Self::Rows) -> Result<()>;
+    /// The activation of each row's first half, times its second half.
+    fn gate(&self, x: Self::Rows, activation: Activation) -> Result<Self::Rows>;
+    /// Gives the queries and keys of `qkv` their positions.
+    fn rotate(&self, qkv: Self::Rows, rotation: Rotation<Self>) -> Result<Self::Rows>;
     /// Stores every row's keys and values, and then attends. A row of `qkv` is its queries, keys and values.
     fn attend(&self, cache: &mut Self::Cache, attention: Attention, qkv: Self::Rows) -> Result<Self::Rows>;
     /// `rows` are ascending, and there is at least one.

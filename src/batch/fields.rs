@@ -1,23 +1,25 @@
 //! Sorts a row's fields into its prompt, its decoding options and the rest.
 
 use serde_json::value::RawValue;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
-use crate::decode::{Settings, unescape};
-use crate::rows::{Cell, Field, Row, key};
+use crate::api::Prompt;
+use crate::decode::Settings;
+use crate::decode::cells::{accepts, typed};
+use crate::rows::{Cell, Field, MESSAGES, Row, key};
 
 /// Passing these through would change their meaning on the day that they arrive.
-const NOT_YET_SUPPORTED: [&str; 4] = ["messages", "json_schema", "regex", "draft"];
+const NOT_YET_SUPPORTED: [&str; 2] = ["json_schema", "regex"];
 
 pub struct Sorted {
-    pub prompt: String,
+    pub prompt: Prompt,
     pub settings: Settings,
     pub extra: Vec<(String, Box<RawValue>)>,
 }
 
 impl Sorted {
     pub fn new(mut row: Row, prompt_field: &str) -> Result<Self, String> {
-        let prompt = row.take_text(prompt_field);
+        let prompt = take_prompt(&mut row, prompt_field);
         let (mut options, mut extra) = (Map::new(), Vec::new());
         for Field { name, value } in row.fields? {
             let option = key(&name);
@@ -36,62 +38,18 @@ impl Sorted {
     }
 }
 
-/// [`Settings`] is the one list of options and their types, so it is asked.
-fn accepts(option: &str, value: &Value) -> bool {
-    serde_json::from_value::<Settings>(json!({ option: value })).is_ok()
-}
-
-/// The value that a cell means for this option.
-fn typed(option: &str, cell: &Cell) -> Result<Value, String> {
-    let text = cell.text();
-    let readings = match cell {
-        Cell::Json(_) if text.is_empty() => vec![Value::Null],
-        Cell::Json(json) => serde_json::from_str(json.get()).into_iter().chain(loose_readings(&text)).collect(),
-        Cell::Text(_) if option == "stop" => {
-            let list = serde_json::from_str::<Vec<String>>(&text).ok().filter(|list| !list.is_empty());
-            vec![list.map_or_else(|| unescape(&text).into(), Value::from)]
-        }
-        Cell::Text(_) => loose_readings(&text),
-    };
-    readings.into_iter().find(|value| accepts(option, value)).ok_or_else(|| {
-        let kinds = [
-            (json!(0.5), "a number"),
-            (json!([1]), "a token id or a list of them, such as [13, 198]"),
-            (json!(-1), "a whole number without separators"),
-            (json!(1), "a whole number without a sign or separators"),
-            (json!(true), "true or false"),
-            (json!("."), "a text or a list of texts"),
-        ];
-        let kind = kinds.iter().find(|(sample, _)| accepts(option, sample));
-        let expected = kind.map_or(r#"token ids and numbers, such as {"198": -5}"#, |&(_, kind)| kind);
-        format!("{option} must be {expected}, not {:?}", text.chars().take(60).collect::<String>())
-    })
-}
-
-/// What a person or a spreadsheet may mean by this text, likeliest first.
-fn loose_readings(text: &str) -> Vec<Value> {
-    let text = text.trim().to_lowercase().replace('\u{2212}', "-");
-    // Three zeros would be a thousands separator in some countries.
-    let whole = [".0", ",0", ".00", ",00"].iter().find_map(|zeros| text.strip_suffix(zeros)).unwrap_or(&text);
-    let truth = match whole {
-        "true" | "yes" | "1" => Some(true),
-        "false" | "no" | "0" => Some(false),
-        _ => None,
-    };
-    let list = text
-        .split([',', ';', ' '])
-        .filter(|part| !part.is_empty())
-        .map(|part| part.parse::<u32>().ok().filter(|id| id.to_string() == part));
-    let readings = [
-        (text.is_empty() || text == "null").then_some(Value::Null),
-        whole.parse::<u64>().ok().map(Value::from),
-        whole.parse::<i64>().ok().map(Value::from),
-        text.replace(',', ".").parse::<f64>().ok().filter(|number| number.is_finite()).map(Value::from),
-        truth.map(Value::from),
-        serde_json::from_str(&text).ok(),
-        list.collect::<Option<Value>>(),
-    ];
-    readings.into_iter().flatten().collect()
+fn take_prompt(row: &mut Row, prompt_field: &str) -> Result<Prompt, String> {
+    let messages = if key(prompt_field) == MESSAGES { None } else { row.take(MESSAGES)? };
+    match (row.take_text(prompt_field), messages.as_ref().map(Cell::text)) {
+        (text, None) => text.map(Prompt::Text),
+        (Ok(_), Some(_)) => Err(format!("the row has both {prompt_field} and messages; remove one")),
+        (Err(_), Some(json)) => match serde_json::from_str(&json) {
+            Ok(Value::Array(messages)) => {
+                messages.into_iter().map(TryInto::try_into).collect::<Result<_, _>>().map(Prompt::Messages)
+            }
+            _ => Err(r#"messages must be a JSON list, such as [{"role": "user", "content": "Hello"}]"#.into()),
+        },
+    }
 }
 
 /// The names that rows have used, so that a misspelt option is noticed.
@@ -109,7 +67,7 @@ impl FieldNames {
         let mut is_new = false;
         for Field { name, .. } in row.fields.iter().flatten() {
             let is_known = self.options.contains(name) || self.passed_through.contains(name);
-            if is_known || key(name) == "id" || key(name) == key(prompt_field) {
+            if is_known || ["id", MESSAGES, &key(prompt_field)].contains(&key(name).as_str()) {
                 continue;
             }
             let list = if accepts(&key(name), &Value::Null) { &mut self.options } else { &mut self.passed_through };

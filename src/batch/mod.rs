@@ -16,10 +16,10 @@ use serde_with::{Map, serde_as};
 use sha2::{Digest, Sha256};
 pub use shard::Shard;
 
-use crate::api::Completion;
 use crate::api::pipeline::{Work, json_line};
 use crate::api::record::{Provenance, Record};
 use crate::api::runtime::Runtime;
+use crate::api::{Completion, Prompt};
 use crate::decode::{Plan, Plugins, Settings, Strategy};
 use crate::engine::Done;
 use crate::error::Result;
@@ -34,10 +34,12 @@ pub struct Batch<'a> {
     shard: Shard,
     /// Sees each row before it is taken apart.
     pub on_row: Box<dyn FnMut(&Row) + 'a>,
+    /// May turn a row's text into a conversation.
+    pub dress: Box<dyn Fn(Prompt) -> Prompt + 'a>,
 }
 
 pub struct Job {
-    prompt: String,
+    prompt: Prompt,
     plan: Arc<Plan>,
     extra: Vec<(String, Box<RawValue>)>,
 }
@@ -62,7 +64,15 @@ impl<'a> Batch<'a> {
     pub fn new(runtime: &'a Runtime, defaults: Settings, prompt_field: &str, shard: Shard) -> Result<Self> {
         runtime.language.check_token_ids(&defaults)?;
         let (provenance, prompt_field) = (runtime.provenance()?, prompt_field.to_owned());
-        Ok(Self { runtime, provenance, defaults, prompt_field, shard, on_row: Box::new(|_| ()) })
+        Ok(Self {
+            runtime,
+            provenance,
+            defaults,
+            prompt_field,
+            shard,
+            on_row: Box::new(|_| ()),
+            dress: Box::new(|prompt| prompt),
+        })
     }
 }
 
@@ -77,7 +87,10 @@ impl Work for Batch<'_> {
         (self.on_row)(&row);
         let Sorted { prompt, mut settings, extra } = Sorted::new(row, &self.prompt_field)?;
         settings.seed.get_or_insert_with(|| row_seed(self.defaults.seed.unwrap_or(0), &id.text()));
-        let plan = self.runtime.plan(&prompt, &[&settings, &self.defaults]).map_err(|why| why.to_string())?;
+        let prompt = (self.dress)(prompt);
+        // Not just as far as the cache reaches, or the result would depend on its budget.
+        let plan = self.runtime.plan_within(&prompt, &[&settings, &self.defaults], self.runtime.language.context);
+        let plan = plan.map_err(|why| why.to_string())?;
         let strategy = plan.strategy(Plugins::default()).map_err(|why| why.to_string())?;
         Ok((Job { prompt, plan, extra }, strategy))
     }

@@ -14,8 +14,19 @@ use crate::rows::{Feed, Next, Row};
 const LINE_START: &[u8] = br#"{"id":"#;
 const LINE_LIMIT: u64 = 1024 * MIB as u64;
 /// The fields that say how a result was made. Later releases may add others, which older files lack.
-const COMPARED: [&str; 10] =
-    ["id", "prompt", "model", "checkpoint", "weights", "device", "settings", "seed", "prompt_tokens", "extra"];
+const COMPARED: [&str; 11] = [
+    "id",
+    "prompt",
+    "messages",
+    "model",
+    "checkpoint",
+    "weights",
+    "device",
+    "settings",
+    "seed",
+    "prompt_tokens",
+    "extra",
+];
 
 type Object = Map<String, Value>;
 

@@ -23,7 +23,7 @@ pub use summary::{Figures, Phase, Summary};
 use crate::api::runtime::Runtime;
 use crate::backend::Effort;
 use crate::backend::cpu::STEPS_BEFORE_BUILDING;
-use crate::decode::{Language, Plan, Plugins, Settings};
+use crate::decode::{Draft, Language, Plan, Plugins, Settings};
 use crate::encoding::byte_size;
 use crate::engine::{Engine, EngineOptions, Event};
 use crate::error::{Result, fail};
@@ -162,7 +162,7 @@ impl Case {
             (settings.temperature, settings.repetition_penalty) = (Some(0.0), Some(1.0));
         }
         settings.seed.get_or_insert(0);
-        settings.beams = Some(self.beams);
+        (settings.beams, settings.draft) = (Some(self.beams), Some(Draft::Off));
         let mut random = ChaCha8Rng::seed_from_u64(0);
         let mut prompt =
             || (0..prompt_tokens).map(|_| random.random_range(0..language.vocabulary.size() as u32)).collect();

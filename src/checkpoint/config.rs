@@ -68,6 +68,10 @@ impl<T> OneOrMany<T> {
 pub struct TokenizerConfig {
     pub bos_token: Option<NamedToken>,
     pub eos_token: Option<NamedToken>,
+    pub unk_token: Option<NamedToken>,
+    pub pad_token: Option<NamedToken>,
+    /// A text, or a list of named ones. Only chat reads it, so only chat may fail on it.
+    pub chat_template: serde_json::Value,
     pub add_bos_token: Option<bool>,
     pub add_prefix_space: Option<bool>,
     pub added_tokens_decoder: BTreeMap<u32, NamedToken>,

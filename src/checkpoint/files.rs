@@ -23,6 +23,7 @@ pub struct Files {
     pub config: PathBuf,
     pub generation_config: Option<PathBuf>,
     pub tokenizer_config: Option<PathBuf>,
+    pub chat_template: Option<PathBuf>,
     pub tokenizer: TokenizerFiles,
     pub weights: Vec<PathBuf>,
 }
@@ -51,6 +52,7 @@ impl Files {
         };
         vet(&config)?;
         let (generation_config, tokenizer_config) = (find("generation_config.json")?, find("tokenizer_config.json")?);
+        let chat_template = find("chat_template.jinja")?;
 
         let tokenizer = if let Some(whole) = find("tokenizer.json")? {
             TokenizerFiles::Whole(whole)
@@ -74,7 +76,7 @@ impl Files {
         } else {
             weights.push(first);
         }
-        Ok(Ok(Self { config, generation_config, tokenizer_config, tokenizer, weights }))
+        Ok(Ok(Self { config, generation_config, tokenizer_config, chat_template, tokenizer, weights }))
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Path> {
@@ -85,7 +87,13 @@ impl Files {
             }
         };
         let configs = [Some(&self.config), self.generation_config.as_ref(), self.tokenizer_config.as_ref()];
-        configs.into_iter().chain(tokenizer).flatten().chain(&self.weights).map(PathBuf::as_path)
+        configs
+            .into_iter()
+            .chain([self.chat_template.as_ref()])
+            .chain(tokenizer)
+            .flatten()
+            .chain(&self.weights)
+            .map(PathBuf::as_path)
     }
 }
 

@@ -6,6 +6,7 @@ pub mod config;
 mod files;
 mod hub;
 pub mod location;
+mod tensor;
 pub mod tensors;
 
 use std::fs::File;

@@ -10,28 +10,14 @@ use std::sync::Arc;
 
 use candle_core::DType;
 use candle_core::pickle::PthTensors;
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
 use memmap2::Mmap;
 use safetensors::{Dtype, SafeTensors};
 
 use super::Checkpoint;
 use super::config::refuse_lfs_pointer;
+use super::tensor::Bytes;
+pub use super::tensor::{Stored, Tensor};
 use crate::error::{Error, Result, cannot, fail, fault};
-
-/// The number format of a stored tensor.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Stored {
-    F32,
-    F16,
-    Bf16,
-}
-
-impl Stored {
-    fn size(self) -> usize {
-        if self == Self::F32 { 4 } else { 2 }
-    }
-}
 
 enum Place {
     Mapped(Arc<Mmap>, Range<usize>),
@@ -153,97 +139,4 @@ impl Tensors {
 fn unzip(archive: &PthTensors, name: &str) -> candle_core::Result<Vec<f32>> {
     let tensor = archive.get(name)?.ok_or_else(|| candle_core::Error::CannotFindTensor { path: name.into() })?;
     tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1()
-}
-
-enum Bytes {
-    Mapped(Arc<Mmap>, Range<usize>),
-    Widened(Vec<f32>),
-}
-
-/// Row-major values of any alignment.
-pub struct Tensor {
-    pub shape: Vec<usize>,
-    stored: Stored,
-    bytes: Bytes,
-}
-
-impl Tensor {
-    pub fn from_values(values: Vec<f32>, shape: &[usize]) -> Self {
-        assert_eq!(values.len(), shape.iter().product::<usize>());
-        Self { shape: shape.to_vec(), stored: Stored::F32, bytes: Bytes::Widened(values) }
-    }
-
-    pub fn stored(&self) -> Stored {
-        self.stored
-    }
-
-    pub fn element_count(&self) -> usize {
-        self.shape.iter().product()
-    }
-
-    /// Fills `into` with the values from index `start` on.
-    #[inline]
-    pub fn read(&self, start: usize, into: &mut [f32]) {
-        let bytes = match &self.bytes {
-            Bytes::Mapped(map, range) => &map[range.clone()],
-            Bytes::Widened(values) => return into.copy_from_slice(&values[start..][..into.len()]),
-        };
-        let bytes = &bytes[start * self.stored.size()..][..into.len() * self.stored.size()];
-        match self.stored {
-            Stored::F32 => bytemuck::cast_slice_mut(into).copy_from_slice(bytes),
-            Stored::F16 => widen::<f16>(bytes, into),
-            Stored::Bf16 => widen::<bf16>(bytes, into),
-        }
-    }
-
-    pub fn to_vec(&self) -> Vec<f32> {
-        let mut values = vec![0.0; self.element_count()];
-        self.read(0, &mut values);
-        self.release(0..values.len());
-        values
-    }
-
-    /// Lets the system take back the pages of these values, which count as the program's memory while mapped.
-    pub fn release(&self, values: Range<usize>) {
-        // Reading a page maps its neighbours too.
-        const NEIGHBOURS: usize = 2 << 20;
-        if let Bytes::Mapped(map, range) = &self.bytes {
-            let start = (range.start + values.start * self.stored.size()).saturating_sub(NEIGHBOURS);
-            let end = (range.start + values.end * self.stored.size() + NEIGHBOURS).min(map.len());
-            release_pages(map, start..end);
-        }
-    }
-
-    pub fn equals(&self, other: &Tensor) -> bool {
-        const SLICE: usize = 1 << 20;
-        let slice = |tensor: &Tensor, start: usize| {
-            let mut values = vec![0.0; SLICE.min(tensor.element_count() - start)];
-            tensor.read(start, &mut values);
-            tensor.release(start..start + values.len());
-            values
-        };
-        self.shape == other.shape
-            && (0..self.element_count()).step_by(SLICE).all(|at| slice(self, at) == slice(other, at))
-    }
-}
-
-#[cfg(unix)]
-fn release_pages(map: &Mmap, bytes: Range<usize>) {
-    // SAFETY: the map is a read-only view of a file, so a later read brings the same bytes back.
-    unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, bytes.start, bytes.len()) }.ok();
-}
-
-#[cfg(not(unix))]
-fn release_pages(_: &Mmap, _: Range<usize>) {}
-
-fn widen<T: bytemuck::Pod>(bytes: &[u8], into: &mut [f32])
-where
-    [T]: HalfFloatSliceExt,
-{
-    let mut aligned = [T::zeroed(); 64];
-    for (bytes, into) in bytes.chunks(size_of_val(&aligned)).zip(into.chunks_mut(aligned.len())) {
-        let aligned = &mut aligned[..into.len()];
-        bytemuck::cast_slice_mut(aligned).copy_from_slice(bytes);
-        aligned.convert_to_f32_slice(into);
-    }
 }

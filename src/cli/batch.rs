@@ -8,7 +8,7 @@ use nextok::internal::api::pipeline::Tally;
 use nextok::internal::batch::{Batch, Existing, FieldNames, OutputFile, Shard, refuse_stdout_onto};
 
 use super::exit::{Outcome, Stop};
-use super::options::{Decoding, ModelOptions};
+use super::options::{ChatOptions, Decoding, ModelOptions};
 use super::rows::{RowOptions, Run, preview};
 use super::terminal;
 
@@ -16,7 +16,7 @@ use super::terminal;
 #[command(
     allow_negative_numbers = true,
     mut_arg("seed", |seed| seed.help("Rows without a seed get one from this and their id (default 0)")),
-    after_help = "A row has a prompt, and may have an id and any decoding option (top_k for --top-k), which overrides \
+    after_help = "A row has a prompt or messages, and may have an id and any decoding option (top_k for --top-k), which overrides \
                   the flag. Other fields come back under \"extra\"."
 )]
 pub struct Arguments {
@@ -43,13 +43,17 @@ pub struct Arguments {
     rows: RowOptions,
 
     #[command(flatten)]
+    chat: ChatOptions,
+
+    #[command(flatten)]
     model: ModelOptions,
 
     #[command(flatten)]
     decoding: Decoding,
 }
 
-pub fn run(arguments: Arguments) -> Outcome {
+pub fn run(mut arguments: Arguments) -> Outcome {
+    arguments.model.placement.source.is_for_chat = arguments.chat.is_on();
     let Arguments { rows: options, model, shard, .. } = &arguments;
     let (defaults, input, quiet) = (arguments.decoding.row_defaults()?, options.input(&arguments.input), model.quiet());
     let existing = match (arguments.resume, arguments.overwrite) {
@@ -70,6 +74,10 @@ pub fn run(arguments: Arguments) -> Outcome {
     })?;
     let runtime = model.load()?;
     let mut batch = Batch::new(&runtime, defaults, &options.prompt_field, *shard)?;
+    if arguments.chat.is_on() {
+        runtime.template()?;
+        batch.dress = Box::new(|prompt| arguments.chat.dress(prompt));
+    }
     let mut file = path.map(|path| OutputFile::open(path, existing, &input)).transpose()?;
     if !quiet && total.is_some() {
         terminal::note(&names.to_string());

@@ -19,6 +19,8 @@ pub enum Stop {
     /// Whoever reads our output has had enough.
     OutputClosed,
     Interrupted,
+    /// Something failed, and the user has been told.
+    Reported,
     /// The run reached its end, with errors in place of some results.
     RowsFailed(String),
 }
@@ -46,6 +48,7 @@ pub fn report(outcome: Outcome) -> ExitCode {
     match outcome {
         Ok(()) | Err(Stop::OutputClosed) => ExitCode::SUCCESS,
         Err(Stop::Interrupted) => INTERRUPTED.into(),
+        Err(Stop::Reported) => ExitCode::FAILURE,
         Err(Stop::RowsFailed(summary)) => {
             terminal::complain(&summary);
             3.into()

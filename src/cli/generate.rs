@@ -4,16 +4,18 @@ use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
 use clap::{ArgGroup, Args};
+use nextok::internal::api::Prompt;
 use nextok::internal::api::record::Record;
 use nextok::internal::api::runtime::{PROMPT_LIMIT_MIB, Runtime};
 use nextok::internal::decode::Plugins;
 use nextok::internal::encoding::read_input_text;
-use nextok::{Choice, Completion, FinishReason, Stream, Timings};
+use nextok::{Choice, Completion, Stream, Timings};
 use serde::Serialize;
 
 use super::exit::{Outcome, Stop};
 use super::interrupt;
-use super::options::{Decoding, ModelOptions};
+use super::options::{ChatOptions, Decoding, ModelOptions};
+use super::statistics::{ending, statistics};
 use super::terminal::{self, BOLD, DIM};
 
 #[derive(Args)]
@@ -36,6 +38,9 @@ pub struct Arguments {
     json: bool,
 
     #[command(flatten)]
+    chat: ChatOptions,
+
+    #[command(flatten)]
     model: ModelOptions,
 
     #[command(flatten)]
@@ -54,7 +59,7 @@ impl Arguments {
     }
 }
 
-pub fn run(arguments: Arguments) -> Outcome {
+pub fn run(mut arguments: Arguments) -> Outcome {
     let (settings, json, quiet) = (arguments.decoding.settings()?, arguments.json, arguments.model.quiet());
     let samples = settings.samples.unwrap_or(1);
     if !json && samples > 1 && !terminal::is_interactive() {
@@ -63,11 +68,12 @@ pub fn run(arguments: Arguments) -> Outcome {
     if !json && settings.logprobs.is_some() {
         return Err(Stop::usage("--logprobs are reported only as JSON; add --json"));
     }
-    let prompt = arguments.prompt()?;
-    let runtime = arguments.model.load()?;
-    let plan = runtime.plan(&prompt, &[&settings])?;
+    let text = arguments.prompt()?;
+    let mut shown_prompt = if arguments.chat.is_on() { format!("{text}\n") } else { text.clone() };
+    arguments.model.placement.source.is_for_chat = arguments.chat.is_on();
+    let (prompt, runtime) = (arguments.chat.dress(Prompt::Text(text)), arguments.model.load()?);
+    let plan = runtime.plan_within(&prompt, &[&settings], runtime.reach())?;
     let mut stream = Stream::of_plan(runtime.engine(), plan.clone(), Plugins::default())?;
-    let mut shown_prompt = prompt.clone();
     if plan.truncated_tokens > 0 {
         terminal::note(&format!("dropped the first {} tokens of the prompt to fit the context", plan.truncated_tokens));
         shown_prompt = runtime.language.vocabulary.text(&plan.prompt);
@@ -107,12 +113,12 @@ pub fn run(arguments: Arguments) -> Outcome {
         list(&shown_prompt, &texts, &choices)?;
     }
     if !quiet {
-        terminal::note(&format!("{}: {}", runtime.device_name(), statistics(&timings, &choices, plan.seed)));
+        terminal::note(&statistics(&runtime, &timings, &choices, plan.seed));
     }
     outcome
 }
 
-fn print_record(runtime: &Runtime, prompt: &str, completion: &Completion) -> Outcome {
+fn print_record(runtime: &Runtime, prompt: &Prompt, completion: &Completion) -> Outcome {
     #[derive(Serialize)]
     struct Timed<'a> {
         #[serde(flatten)]
@@ -146,27 +152,4 @@ fn list(prompt: &str, texts: &[String], choices: &[Choice]) -> Outcome {
         terminal::print(&format!("{text}\n\n"))?;
     }
     Ok(())
-}
-
-fn ending(choice: &Choice) -> &'static str {
-    match choice.finish_reason {
-        FinishReason::Eos => "end",
-        FinishReason::Stop => "stop",
-        FinishReason::Context => "context",
-        _ => "length",
-    }
-}
-
-fn statistics(timings: &Timings, choices: &[Choice], seed: u64) -> String {
-    let phase = |name: &str, count: usize, rate: f64| match count {
-        0 => format!("no {name}"),
-        _ => format!("{name} {count} at {rate:.*} tok/s", usize::from(rate < 99.95)),
-    };
-    let prefill = phase("prefill", timings.prefill_tokens, timings.prefill_tokens_per_s);
-    let decode = phase("decode", timings.decode_steps, timings.decode_tokens_per_s);
-    let mut endings: Vec<_> = choices.iter().map(ending).collect();
-    endings.sort_unstable();
-    endings.dedup();
-    let ending = if endings.is_empty() { "interrupted".to_owned() } else { endings.join(", ") };
-    format!("{prefill}, {decode}, {ending}, seed {seed}")
 }

@@ -27,3 +27,9 @@ pub fn defer() {
 pub fn pressed() -> bool {
     PRESSED.load(SeqCst)
 }
+
+/// Undoes [`defer`], and forgets a press.
+pub fn reset() {
+    DEFERRED.store(false, SeqCst);
+    PRESSED.store(false, SeqCst);
+}

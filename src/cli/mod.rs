@@ -2,6 +2,7 @@
 
 mod batch;
 mod bench;
+mod chat;
 mod exit;
 mod generate;
 mod interrupt;
@@ -9,6 +10,7 @@ mod models;
 mod options;
 mod rows;
 mod score;
+mod statistics;
 mod table;
 mod terminal;
 
@@ -29,6 +31,8 @@ struct Cli {
 enum Command {
     /// Stream a continuation of a prompt
     Generate(generate::Arguments),
+    /// Talk to an instruction-tuned model
+    Chat(chat::Arguments),
     /// Run a file of prompts
     Batch(batch::Arguments),
     /// Measure the perplexity of a text, or the log-probabilities of continuations
@@ -47,6 +51,7 @@ pub fn main() -> ExitCode {
     interrupt::install();
     exit::report(match command {
         Command::Generate(arguments) => generate::run(arguments),
+        Command::Chat(arguments) => chat::run(arguments),
         Command::Batch(arguments) => batch::run(arguments),
         Command::Score(arguments) => score::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),

@@ -2,8 +2,9 @@
 
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
+use nextok::internal::api::Prompt;
 use nextok::internal::api::runtime::Runtime;
-use nextok::{Device, LoadOptions, Settings, Weights};
+use nextok::{Device, LoadOptions, Message, Settings, Weights};
 
 use super::exit::{Outcome, with_flags};
 use super::terminal;
@@ -17,7 +18,8 @@ pub fn from(lowest: u64, highest: u64) -> RangedU64ValueParser<usize> {
 #[derive(Args)]
 #[command(about = None, next_help_heading = "Model")]
 pub struct Source {
-    /// A folder, a preset from 'nextok models list', or a hub id: owner/name[@revision] (default: NEXTOK_MODEL, or gpt2)
+    /// A folder, a preset from 'nextok models list', or a hub id: owner/name[@revision] (default: NEXTOK_MODEL, or
+    /// gpt2; for chat, smollm2-360m-instruct)
     #[arg(short, long)]
     model: Option<String>,
 
@@ -28,12 +30,18 @@ pub struct Source {
     /// No progress or statistics
     #[arg(short, long)]
     pub quiet: bool,
+
+    #[arg(skip)]
+    pub is_for_chat: bool,
 }
 
 impl Source {
     pub fn model(&self) -> String {
         let from_environment = || std::env::var("NEXTOK_MODEL").ok().filter(|name| !name.is_empty());
-        self.model.clone().or_else(from_environment).unwrap_or_else(|| "gpt2".into())
+        self.model
+            .clone()
+            .or_else(from_environment)
+            .unwrap_or_else(|| if self.is_for_chat { "smollm2-360m-instruct" } else { "gpt2" }.into())
     }
 
     pub fn load_options(&self) -> LoadOptions {
@@ -132,6 +140,34 @@ impl ModelOptions {
 }
 
 #[derive(Args)]
+#[command(about = None)]
+pub struct ChatOptions {
+    /// Send the prompt as a user's message, through the model's chat template
+    #[arg(long)]
+    chat: bool,
+
+    /// A system message to go before it; implies --chat
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+}
+
+impl ChatOptions {
+    pub fn is_on(&self) -> bool {
+        self.chat || self.system.is_some()
+    }
+
+    /// A conversation's own system message wins.
+    pub fn dress(&self, prompt: Prompt) -> Prompt {
+        let messages = match prompt {
+            Prompt::Text(text) if self.is_on() => vec![Message::user(text)],
+            Prompt::Messages(messages) if messages.first().is_some_and(|first| first.role != "system") => messages,
+            other => return other,
+        };
+        Prompt::Messages(self.system.iter().map(Message::system).chain(messages).collect())
+    }
+}
+
+#[derive(Args)]
 #[command(about = None, next_help_heading = "Decoding")]
 pub struct Decoding {
     /// Always take the best token: the same as --temperature 0
@@ -157,12 +193,11 @@ impl Decoding {
         Ok(self.unchecked())
     }
 
-    /// As [`settings`](Self::settings), but rows may still supply the `beams` or `max_tokens` that others depend on.
+    /// As [`settings`](Self::settings), but rows may still supply the `beams` that `length_penalty` depends on.
     pub fn row_defaults(&self) -> Outcome<Settings> {
         let mut independent = self.unchecked();
         independent.check()?;
         independent.length_penalty = None;
-        independent.min_tokens = independent.max_tokens.and(independent.min_tokens);
         independent.check_alone()?;
         Ok(self.unchecked())
     }

@@ -5,9 +5,11 @@
 
 mod beams;
 mod branch;
+pub mod cells;
 mod chain;
 pub mod choosers;
 pub mod cuts;
+pub mod draft;
 mod output;
 pub mod penalties;
 mod plan;
@@ -22,7 +24,7 @@ pub use chain::{Chain, Plugins};
 pub use output::{Alternative, Choice, FinishReason, Piece, TokenLogprob};
 pub use plan::{Language, Plan};
 pub use scoring::{Scored, Scoring, log_sum_exp};
-pub use settings::{Settings, unescape};
+pub use settings::{Draft, Settings, unescape};
 pub use strategy::{Footprint, Need, Report, Row, Strategy, Task};
 pub use traits::{Chooser, Context, Filter};
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::beams::Beams;
 use super::branch::Branch;
 use super::samples::Samples;
-use super::{Chain, Context, FinishReason, Footprint, Plugins, Settings, Strategy};
+use super::{Chain, Context, Draft, FinishReason, Footprint, Plugins, Settings, Strategy};
 use crate::error::{Result, fail, fault};
 use crate::kernels::simd::Isa;
 use crate::text::Vocabulary;
@@ -36,12 +36,6 @@ impl Language {
         Ok(prompt)
     }
 
-    /// The effective settings. `given` is the user's layers, highest precedence first.
-    pub fn resolve(&self, given: &[&Settings]) -> Result<Settings> {
-        let settings = Settings::resolve(given, &self.defaults)?;
-        self.check_token_ids(&settings).map(|()| settings)
-    }
-
     pub fn check_token_ids(&self, settings: &Settings) -> Result<()> {
         let biased = settings.logit_bias.iter().flatten().map(|&(token, _)| ("logit_bias", token));
         let mut named = biased.chain(settings.stop_token_ids.iter().flatten().map(|&token| ("stop_token_ids", token)));
@@ -54,9 +48,10 @@ impl Language {
 
 pub struct Plan {
     pub language: Arc<Language>,
-    /// The effective settings, without the seed. `None` means off.
+    /// The effective settings, without the next two. `None` means off.
     pub settings: Settings,
     pub seed: u64,
+    pub draft: Draft,
     pub prompt: Vec<u32>,
     pub truncated_tokens: usize,
     pub end_tokens: Arc<[u32]>,
@@ -65,15 +60,28 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// A continuation. `given` is the user's layers of settings, highest precedence first.
     pub fn new(language: &Arc<Language>, prompt: Vec<u32>, given: &[&Settings]) -> Result<Arc<Self>> {
-        let mut settings = language.resolve(given)?;
+        let defaults = Settings { max_tokens: Some(128), ..language.defaults.clone() };
+        Self::resolved(language, prompt, Settings::resolve(given, &defaults)?, language.context)
+    }
+
+    /// A reply in a conversation. Unless `max_tokens` is given, it may go on until the sequence has `reach` tokens.
+    pub fn reply(language: &Arc<Language>, prompt: Vec<u32>, given: &[&Settings], reach: usize) -> Result<Arc<Self>> {
+        let settings = Settings::resolve(given, &language.defaults)?;
+        let reach = if settings.max_tokens.is_some() { language.context } else { reach };
+        Self::resolved(language, prompt, settings, reach)
+    }
+
+    fn resolved(language: &Arc<Language>, prompt: Vec<u32>, mut settings: Settings, reach: usize) -> Result<Arc<Self>> {
+        language.check_token_ids(&settings)?;
         let mut prompt = language.check_prompt(prompt)?;
         let (context, max_tokens) = (language.context, settings.max_tokens.unwrap_or(usize::MAX));
 
         let mut truncated_tokens = 0;
         if settings.truncate.is_some() {
             if max_tokens >= context {
-                fail!(Settings, "`truncate` needs `max_tokens` ({max_tokens}) below the context of {context} tokens");
+                fail!(Settings, "`truncate` needs a `max_tokens` below the context of {context} tokens");
             }
             truncated_tokens = prompt.len().saturating_sub(context - max_tokens);
             prompt.drain(..truncated_tokens);
@@ -86,16 +94,17 @@ impl Plan {
             );
         }
         // The last token is never read by the model, so it needs no room.
-        let room = context - prompt.len() + 1;
+        let room = reach.saturating_sub(prompt.len()) + 1;
         let limit = if max_tokens <= room { (max_tokens, FinishReason::Length) } else { (room, FinishReason::Context) };
 
         let own_ends = language.end_tokens.iter().filter(|_| settings.ignore_eos.is_none());
         let end_tokens = own_ends.chain(settings.stop_token_ids.iter().flatten()).copied().collect();
-        let seed = settings.seed.take().unwrap_or_default();
+        let (seed, draft) = (settings.seed.take().unwrap_or_default(), settings.draft.take().unwrap_or_default());
         Ok(Arc::new(Self {
             language: Arc::clone(language),
             settings,
             seed,
+            draft,
             prompt,
             truncated_tokens,
             end_tokens,

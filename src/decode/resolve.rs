@@ -73,7 +73,7 @@ impl Settings {
         let repetition_penalty = first!(repetition_penalty).filter(|&penalty| penalty != 1.0 && window != Some(0));
         let biases: BTreeMap<_, _> = first!(logit_bias).into_iter().flatten().collect();
         let effective = Settings {
-            max_tokens: first!(max_tokens).or(Some(128)),
+            max_tokens: first!(max_tokens),
             min_tokens: first!(min_tokens).filter(|&tokens| tokens > 0),
             temperature,
             top_k: first!(top_k).filter(|&k| draws && k > 0),
@@ -95,6 +95,7 @@ impl Settings {
             length_penalty: beams.map(|_| first!(length_penalty).unwrap_or(1.0)),
             logprobs: first!(logprobs),
             truncate: first!(truncate).filter(|&on| on),
+            draft: first!(draft),
         };
         effective.refuse_contradictions(given)?;
         Ok(effective)

@@ -2,15 +2,50 @@
 
 use std::collections::BTreeMap;
 
-use super::branch::Branch;
-use super::{Choice, Footprint, Need, Piece, Report, Row, Strategy, Task, TokenLogprob};
+use super::branch::{Branch, Ending};
+use super::draft::Drafter;
+use super::{Choice, Footprint, Need, Piece, Report, Row, Strategy, Task};
 use crate::error::Result;
 
 struct Sample {
     branch: Branch,
     /// The sequence that holds its tokens.
     sequence: usize,
-    next: Option<Result<(u32, Option<TokenLogprob>)>>,
+    drafter: Drafter,
+    /// The branch's tokens and then the guessed ones. Empty if there is no guess.
+    ahead: Vec<u32>,
+    outcome: Option<Result<Progress>>,
+}
+
+/// What one step did for a sample.
+struct Progress {
+    /// Its generated tokens before the step.
+    before: usize,
+    drafted: usize,
+    accepted: usize,
+    ending: Option<Ending>,
+}
+
+impl Sample {
+    fn new(branch: Branch, sequence: usize, drafter: Drafter) -> Self {
+        Self { branch, sequence, drafter, ahead: Vec::new(), outcome: None }
+    }
+
+    /// Each row after the first holds only if the guess before it was right.
+    fn choose(&mut self, rows: &[&[f32]]) -> Result<Progress> {
+        let (branch, mut accepted) = (&mut self.branch, 0);
+        let (before, drafted) = (branch.generated().len(), rows.len() - 1);
+        loop {
+            let (logits, guess) = (rows[accepted], self.ahead.get(branch.tokens.len()).filter(|_| accepted < drafted));
+            let token = branch.with_copy(logits, |chain, logits, context| chain.choose(logits, context))?;
+            let logprob = branch.describer(logits).map(|describe| describe(token));
+            let ending = branch.push(token, logprob);
+            if ending.is_some() || guess != Some(&token) {
+                return Ok(Progress { before, drafted, accepted, ending });
+            }
+            accepted += 1;
+        }
+    }
 }
 
 pub struct Samples {
@@ -23,14 +58,14 @@ pub struct Samples {
 impl Samples {
     pub fn new(root: Branch) -> Self {
         let unborn = root.plan.choices() - 1;
-        Self { live: vec![Sample { branch: root, sequence: 0, next: None }], unborn, finished: BTreeMap::new() }
+        Self { live: vec![Sample::new(root, 0, Drafter::default())], unborn, finished: BTreeMap::new() }
     }
 }
 
 impl Strategy for Samples {
     fn need(&self, sequence: usize) -> Need<'_> {
-        let tokens = &self.live[sequence].branch.tokens;
-        Need { tokens, logits_from: tokens.len() - 1 }
+        let Sample { branch, ahead, .. } = &self.live[sequence];
+        Need { tokens: if ahead.is_empty() { &branch.tokens } else { ahead }, logits_from: branch.tokens.len() - 1 }
     }
 
     fn footprint(&self) -> Footprint {
@@ -43,30 +78,35 @@ impl Strategy for Samples {
         Some(kept + plan.language.vocabulary.textless().len())
     }
 
+    fn draft(&mut self, spare_rows: usize) {
+        for Sample { branch, drafter, ahead, .. } in
+            self.live.iter_mut().filter(|sample| !sample.branch.generated().is_empty())
+        {
+            let mut guess = drafter.guess(branch.plan.draft, &branch.tokens, spare_rows);
+            guess.truncate(branch.plan.limit.0 - branch.generated().len() - 1);
+            *ahead = if guess.is_empty() { guess } else { [&branch.tokens[..], &guess].concat() };
+        }
+    }
+
     fn read<'a>(&'a mut self, rows: &[Row<'a>]) -> Vec<Task<'a>> {
         for sample in 1..=std::mem::take(&mut self.unborn) {
-            self.live.push(Sample {
-                branch: Branch { sample, ..self.live[0].branch.clone() },
-                sequence: 0,
-                next: None,
-            });
+            self.live.push(Sample::new(Branch { sample, ..self.live[0].branch.clone() }, 0, Drafter::default()));
         }
-        let task = |Sample { branch, sequence, next }: &'a mut Sample| -> Option<Task<'a>> {
-            let logits = rows.iter().find(|row| row.sequence == *sequence)?.logits;
-            Some(Box::new(move || {
-                let token = branch.with_copy(logits, |chain, logits, context| chain.choose(logits, context));
-                *next = Some(token.map(|token| (token, branch.describer(logits).map(|describe| describe(token)))));
-            }))
+        let task = |sample: &'a mut Sample| -> Option<Task<'a>> {
+            let own: Vec<_> = rows.iter().filter(|row| row.sequence == sample.sequence).map(|row| row.logits).collect();
+            (!own.is_empty()).then(|| Box::new(move || sample.outcome = Some(sample.choose(&own))) as Task)
         };
         self.live.iter_mut().filter_map(task).collect()
     }
 
     fn advance(&mut self, report: &mut dyn FnMut(Report)) -> Result<Vec<usize>> {
         let mut parents = Vec::new();
-        for Sample { mut branch, sequence, next } in std::mem::take(&mut self.live) {
-            if let Some((token, logprob)) = next.transpose()? {
-                let before = branch.generated().len();
-                let ending = branch.push(token, logprob);
+        for Sample { mut branch, sequence, mut drafter, outcome, .. } in std::mem::take(&mut self.live) {
+            if let Some(Progress { before, drafted, accepted, ending }) = outcome.transpose()? {
+                if drafted > 0 {
+                    drafter.learn(accepted);
+                    report(Report::Drafted { drafted, accepted });
+                }
                 report(Report::Piece(Piece {
                     choice: branch.sample,
                     text: branch.text.take_new().to_owned(),
@@ -78,7 +118,7 @@ impl Strategy for Samples {
                     continue;
                 }
             }
-            self.live.push(Sample { branch, sequence: parents.len(), next: None });
+            self.live.push(Sample::new(branch, parents.len(), drafter));
             parents.push(sequence);
         }
         Ok(parents)

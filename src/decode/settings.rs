@@ -23,7 +23,7 @@ use crate::checkpoint::config::OneOrMany;
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Settings {
-    /// Most new tokens (default 128)
+    /// Most new tokens (default 128; for chat, the rest of the context)
     #[arg(short = 'n', long, aliases = ["max-new-tokens", "n-predict"], value_name = "N")]
     #[serde(alias = "max_new_tokens", alias = "n_predict")]
     pub max_tokens: Option<usize>,
@@ -117,6 +117,24 @@ pub struct Settings {
     /// Drop the start of a prompt so that it and the new tokens fit the context
     #[arg(long, num_args = 0, default_missing_value = "true")]
     pub truncate: Option<bool>,
+
+    /// Guess ahead by copying from earlier text. On the CPU it changes speed, never output (default auto)
+    #[arg(long, value_enum, ignore_case = true)]
+    pub draft: Option<Draft>,
+}
+
+/// When to guess the next tokens, so that one pass of the model can confirm several.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Draft {
+    /// While guesses are mostly right and few rows are running
+    #[default]
+    Auto,
+    /// Never
+    Off,
+    /// Whenever the last two tokens occurred before
+    Ngram,
 }
 
 fn bias_from_flag(flag: &str) -> Result<(u32, f64), &'static str> {

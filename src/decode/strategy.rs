@@ -7,7 +7,8 @@ use crate::error::Result;
 #[derive(Clone, Copy)]
 pub struct Need<'a> {
     pub tokens: &'a [u32],
-    /// The logits of every position from this one on are wanted. At `tokens.len()`, the sequence is waiting.
+    /// The logits of every position from this one on are wanted. At `tokens.len()`, the sequence is waiting. What is
+    /// cached from here on was a wrong guess.
     pub logits_from: usize,
 }
 
@@ -34,6 +35,11 @@ pub type Task<'a> = Box<dyn FnOnce() + Send + 'a>;
 pub enum Report {
     Piece(Piece),
     Scored(Scored),
+    /// Of one sequence's guesses in this step.
+    Drafted {
+        drafted: usize,
+        accepted: usize,
+    },
 }
 
 /// A strategy starts with one sequence, and ends when it has none.
@@ -46,6 +52,9 @@ pub trait Strategy: Send {
     fn only_best(&self) -> Option<usize> {
         None
     }
+
+    /// Called before each step. A sequence may add guessed tokens; up to `spare_rows` of them cost little.
+    fn draft(&mut self, _spare_rows: usize) {}
 
     /// Gives the work that these rows call for, which the engine spreads over its threads.
     fn read<'a>(&'a mut self, rows: &[Row<'a>]) -> Vec<Task<'a>>;

@@ -59,6 +59,7 @@ impl<T> InOrder<T> {
                     slot.done.scores.push(scored);
                     tokens += 1;
                 }
+                Event::Report(..) => {}
                 Event::Finished(_, outcome) => (slot.running, slot.done.outcome) = (None, outcome),
             }
         }

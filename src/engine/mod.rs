@@ -3,6 +3,7 @@
 //! A sequence is its tokens and how many of them are cached. Prefill and decode are both just the gap between the two.
 
 mod in_order;
+mod request;
 mod scheduler;
 mod timings;
 
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use in_order::{Done, InOrder};
+use request::{Kept, Request};
 use scheduler::Scheduler;
 pub use timings::Timings;
 
@@ -21,6 +23,9 @@ use crate::error::{Result, fail};
 use crate::kernels::Cpu;
 use crate::kv::{BLOCK_TOKENS, BlockPool, BlockTable, blocks_for};
 use crate::model::{Forward, Network};
+
+/// A decoding step waits for the weights to come from memory, and about this many rows share that wait.
+const CHEAP_ROWS: usize = 12;
 
 /// The time since some fixed moment.
 pub type Clock = Arc<dyn Fn() -> Duration + Send + Sync>;
@@ -37,6 +42,8 @@ pub struct EngineOptions {
     pub keep_cache: bool,
     /// No request decodes while another has yet to read its prompt, so that the two phases can be timed apart.
     pub prefill_first: bool,
+    /// For a conversation, whose requests come one at a time: each starts from the last one's cache, to the token.
+    pub hand_over: bool,
     pub clock: Clock,
 }
 
@@ -50,6 +57,7 @@ impl Default for EngineOptions {
             prefix_cache: true,
             keep_cache: true,
             prefill_first: false,
+            hand_over: false,
             clock: Arc::new(move || origin.elapsed()),
         }
     }
@@ -65,16 +73,6 @@ pub enum Event {
     Finished(RequestId, Result<(Vec<Choice>, Timings)>),
 }
 
-struct Request {
-    id: RequestId,
-    strategy: Box<dyn Strategy>,
-    /// One for each of the strategy's sequences.
-    tables: Vec<BlockTable>,
-    /// The tables' first blocks, which are held only once.
-    shared_blocks: usize,
-    stopwatch: timings::Stopwatch,
-}
-
 pub struct Engine {
     network: Arc<dyn Network>,
     forward: Forward,
@@ -85,6 +83,7 @@ pub struct Engine {
     blocks: BlockPool,
     /// Oldest first, which is their order of priority.
     requests: VecDeque<Request>,
+    kept: Kept,
     next_id: RequestId,
     sampling: Duration,
 }
@@ -102,6 +101,7 @@ impl Engine {
             blocks: BlockPool::new(most_blocks, options.prefix_cache && options.keep_cache),
             options,
             requests: VecDeque::new(),
+            kept: Kept::default(),
             next_id: 0,
             sampling: Duration::ZERO,
         }
@@ -118,19 +118,18 @@ impl Engine {
         }
         let (id, stopwatch) = (self.next_id, timings::Stopwatch::start((self.options.clock)()));
         self.next_id += 1;
-        self.requests.push_back(Request {
-            id,
-            strategy,
-            tables: vec![BlockTable::default()],
-            shared_blocks,
-            stopwatch,
-        });
+        let mut request = Request { id, strategy, tables: vec![BlockTable::default()], shared_blocks, stopwatch };
+        request.inherit(std::mem::take(&mut self.kept), &mut self.blocks);
+        self.requests.push_back(request);
         Ok(id)
     }
 
     /// Drops a request without an event, and gives its timings so far.
     pub fn cancel(&mut self, id: RequestId) -> Option<Timings> {
         let mut request = self.requests.remove(self.requests.iter().position(|request| request.id == id)?)?;
+        if self.options.hand_over {
+            self.kept = request.keep(&mut self.blocks);
+        }
         request.tables.iter_mut().for_each(|table| self.blocks.release(table));
         Some(request.stopwatch.read())
     }
@@ -161,6 +160,9 @@ impl Engine {
     /// After an error the cache holds blocks that were never written, so the engine must be dropped.
     pub fn step(&mut self) -> Result<Vec<Event>> {
         let requests = self.requests.make_contiguous();
+        let spare_rows =
+            (CHEAP_ROWS / requests.iter().map(|request| request.tables.len()).sum::<usize>().max(1)).saturating_sub(1);
+        requests.iter_mut().for_each(|request| request.strategy.draft(spare_rows));
         let (step, owners) = Scheduler::plan(requests, &mut self.blocks, &self.options);
         if step.tokens.is_empty() {
             return Ok(Vec::new());
@@ -176,6 +178,7 @@ impl Engine {
         self.cpu.pool.for_each(readers.flat_map(|(request, rows)| request.strategy.read(rows)), |task| task());
 
         let mut events = Vec::new();
+        let kept = requests.first().filter(|_| self.options.hand_over).map(|request| request.keep(&mut self.blocks));
         let advanced: Vec<_> = (requests.iter_mut().zip(&rows))
             .map(|(request, rows)| {
                 (!rows.is_empty()).then(|| request.advance(&mut self.blocks, self.options.keep_cache, &mut events))
@@ -195,31 +198,10 @@ impl Engine {
             }
             self.requests.push_back(request);
         }
-        Ok(events)
-    }
-}
-
-impl Request {
-    /// A sequence that lost its blocks takes the prompt's from a sibling, so that they are never held twice.
-    fn catch_up(&mut self, sequence: usize, blocks: &mut BlockPool) {
-        let shared = |table: &BlockTable| self.shared_blocks.min(table.cached() / BLOCK_TOKENS);
-        let own = shared(&self.tables[sequence]);
-        if own < self.shared_blocks
-            && let Some(ahead) =
-                self.tables.iter().filter(|table| shared(table) > own).max_by_key(|table| shared(table))
-        {
-            let borrowed = blocks.fork_start(ahead, shared(ahead));
-            blocks.release(&mut std::mem::replace(&mut self.tables[sequence], borrowed));
+        match kept {
+            Some(kept) if self.requests.is_empty() => self.kept = kept,
+            kept => kept.into_iter().for_each(|kept| kept.release(&mut self.blocks)),
         }
-    }
-
-    /// Gives each sequence that goes on its parent's blocks. After an error there is none.
-    fn advance(&mut self, blocks: &mut BlockPool, keep_cache: bool, events: &mut Vec<Event>) -> Result<()> {
-        let parents = self.strategy.advance(&mut |report| events.push(Event::Report(self.id, report)));
-        let inherit =
-            |&parent: &usize| if keep_cache { blocks.fork(&self.tables[parent]) } else { BlockTable::default() };
-        let children = parents.iter().flatten().map(inherit).collect();
-        std::mem::replace(&mut self.tables, children).iter_mut().for_each(|table| blocks.release(table));
-        parents.map(drop)
+        Ok(events)
     }
 }

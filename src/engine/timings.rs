@@ -16,18 +16,24 @@ pub struct Timings {
     pub prefill_ms: f64,
     /// Of the computed tokens.
     pub prefill_tokens_per_s: f64,
-    /// Each adds a token to every sample or beam that is still going.
+    /// Passes of the model. Each adds a token to every sample or beam that is still going, or more if guesses hold.
     pub decode_steps: usize,
+    /// Those steps, and the most guesses that each accepted for one sample.
+    pub decode_tokens: usize,
+    /// Guesses that were checked, for all samples.
+    pub drafted_tokens: usize,
+    /// Those that were right.
+    pub accepted_tokens: usize,
     /// From the first token to the last.
     pub decode_ms: f64,
-    /// Steps per second, or 0 if there was none.
+    /// Of `decode_tokens`, or 0 if there was no step.
     pub decode_tokens_per_s: f64,
     /// The part of both phases that went into choosing tokens.
     pub sampling_ms: f64,
 }
 
 #[derive(Default)]
-pub(super) struct Stopwatch {
+pub struct Stopwatch {
     started: Duration,
     /// When the first and the latest token came.
     tokens_at: Option<(Duration, Duration)>,
@@ -35,6 +41,10 @@ pub(super) struct Stopwatch {
     cached_tokens: usize,
     prefill_tokens: usize,
     decode_steps: usize,
+    decode_tokens: usize,
+    drafted_tokens: usize,
+    accepted_tokens: usize,
+    most_accepted_in_step: usize,
 }
 
 impl Stopwatch {
@@ -53,9 +63,16 @@ impl Stopwatch {
         }
     }
 
+    pub fn count_draft(&mut self, drafted: usize, accepted: usize) {
+        self.drafted_tokens += drafted;
+        self.accepted_tokens += accepted;
+        self.most_accepted_in_step = self.most_accepted_in_step.max(accepted);
+    }
+
     /// A step gave the request logits.
     pub fn lap(&mut self, now: Duration, sampling: Duration) {
         self.decode_steps += usize::from(self.has_prefilled());
+        self.decode_tokens += usize::from(self.has_prefilled()) + std::mem::take(&mut self.most_accepted_in_step);
         self.tokens_at.get_or_insert((now, now)).1 = now;
         self.sampling += sampling;
     }
@@ -72,8 +89,11 @@ impl Stopwatch {
             prefill_ms: milliseconds(prefill),
             prefill_tokens_per_s: rate(self.prefill_tokens, prefill),
             decode_steps: self.decode_steps,
+            decode_tokens: self.decode_tokens,
+            drafted_tokens: self.drafted_tokens,
+            accepted_tokens: self.accepted_tokens,
             decode_ms: milliseconds(decode),
-            decode_tokens_per_s: rate(self.decode_steps, decode),
+            decode_tokens_per_s: rate(self.decode_tokens, decode),
             sampling_ms: milliseconds(self.sampling),
         }
     }

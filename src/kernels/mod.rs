@@ -17,6 +17,7 @@ pub mod matrix;
 pub mod memory;
 pub mod norm;
 pub mod pool;
+pub mod rowwise;
 pub mod scan;
 pub mod simd;
 mod tile;

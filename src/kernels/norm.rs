@@ -1,13 +1,14 @@
-//! Layer normalisation.
+//! Layer and RMS normalisation.
 
 use super::Cpu;
 use super::simd::{LANES, Simd, dispatch};
 
-const ROWS_PER_TASK: usize = 16;
+pub(super) const ROWS_PER_TASK: usize = 16;
 
 pub struct LayerNorm {
     pub gain: Vec<f32>,
-    pub bias: Vec<f32>,
+    /// Without one it is RMS norm, which leaves the mean in.
+    pub bias: Option<Vec<f32>>,
     pub epsilon: f32,
 }
 
@@ -24,12 +25,12 @@ impl LayerNorm {
     }
 
     #[inline(always)]
-    fn row<S: Simd>(&self, s: S, x: &[f32], y: &mut [f32]) {
+    pub(super) fn row<S: Simd>(&self, s: S, x: &[f32], y: &mut [f32]) {
         let mut sum = s.zero();
         for chunk in x.chunks(LANES) {
             sum = s.add(sum, s.load_padded(chunk, 0.0));
         }
-        let mean = s.sum_lanes(sum) / x.len() as f32;
+        let mean = if self.bias.is_some() { s.sum_lanes(sum) / x.len() as f32 } else { 0.0 };
 
         let mut squares = s.zero();
         for chunk in x.chunks(LANES) {
@@ -40,8 +41,8 @@ impl LayerNorm {
 
         for at in (0..x.len()).step_by(LANES) {
             let unit = s.mul(s.sub(s.load_padded(&x[at..], 0.0), s.splat(mean)), s.splat(scale));
-            let (gain, bias) = (s.load_padded(&self.gain[at..], 0.0), s.load_padded(&self.bias[at..], 0.0));
-            s.store_clipped(s.mul_add(unit, gain, bias), &mut y[at..]);
+            let bias = if let Some(bias) = &self.bias { s.load_padded(&bias[at..], 0.0) } else { s.zero() };
+            s.store_clipped(s.mul_add(unit, s.load_padded(&self.gain[at..], 0.0), bias), &mut y[at..]);
         }
     }
 }

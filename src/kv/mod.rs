@@ -108,6 +108,10 @@ impl BlockPool {
             table.blocks[table.cached / BLOCK_TOKENS] = to;
             BlockCopy { from, to, tokens: table.cached % BLOCK_TOKENS }
         });
+        // A block that was filled with wrong guesses is about to lose the contents that it is known by.
+        if let (Some(index), Some(&tail)) = (&mut self.index, table.blocks.get(table.cached / BLOCK_TOKENS)) {
+            index.forget(tail);
+        }
         table.blocks.resize_with(blocks_for(tokens.len()), || self.take());
         for (at, content) in tokens.as_chunks().0.iter().enumerate().skip(table.cached / BLOCK_TOKENS) {
             let (before, id) = (self.prefix_before(table, at), table.blocks[at]);
@@ -117,14 +121,12 @@ impl BlockPool {
         copy
     }
 
-    pub fn fork(&mut self, table: &BlockTable) -> BlockTable {
-        self.fork_start(table, table.blocks.len())
-    }
-
-    /// A fork of only the first `blocks`.
-    pub fn fork_start(&mut self, table: &BlockTable, blocks: usize) -> BlockTable {
-        table.blocks[..blocks].iter().for_each(|&id| self.hold(id));
-        BlockTable { blocks: table.blocks[..blocks].to_vec(), cached: table.cached.min(blocks * BLOCK_TOKENS) }
+    /// Shares at most the table's first `tokens`.
+    pub fn fork(&mut self, table: &BlockTable, tokens: usize) -> BlockTable {
+        let cached = table.cached.min(tokens);
+        let blocks = table.blocks[..blocks_for(cached)].to_vec();
+        blocks.iter().for_each(|&id| self.hold(id));
+        BlockTable { blocks, cached }
     }
 
     /// Empties the table. Its last blocks are the first to be forgotten, since they are useless without the rest.

@@ -1,11 +1,14 @@
 //! The architectures. A model sees a [`Step`] of flat tokens, and knows nothing of sequences.
 
+mod config;
+mod ends;
 mod gpt2;
+mod llama;
 
 use std::path::Path;
 use std::sync::Arc;
 
-use serde_json::{Map, Value};
+use config::{Json, refuse_options};
 
 use crate::backend::{AttentionShape, Backend, Effort, Logits};
 use crate::checkpoint::config::read_json;
@@ -70,6 +73,7 @@ impl<B: Backend> Network for Loaded<B> {
 #[derive(Debug, Clone)]
 pub enum Architecture {
     Gpt2(gpt2::Config),
+    Llama(Box<llama::Config>),
 }
 
 impl Architecture {
@@ -77,44 +81,40 @@ impl Architecture {
         Self::parse(read_json(path)?).map_err(|why| fault!(Model, "{}: {why}", path.display()))
     }
 
-    fn parse(config: Map<String, Value>) -> Result<Self> {
-        const SUPPORTED: &str = "the supported model_type is \"gpt2\"";
-        match config.get("model_type") {
-            Some(family) if family == "gpt2" => {
-                refuse_options(&config, &["quantization_config", "auto_map"])?;
-                Ok(Self::Gpt2(gpt2::Config::parse(config)?))
-            }
-            Some(family) => fail!(Model, "model_type {family} is not supported; {SUPPORTED}"),
-            None => fail!(Model, "there is no model_type; {SUPPORTED}"),
-        }
+    fn parse(config: Json) -> Result<Self> {
+        const SUPPORTED: &str = "those that are supported: gpt2, llama, qwen2, qwen3";
+        let Some(family) = config.get("model_type").cloned() else {
+            fail!(Model, "there is no model_type; {SUPPORTED}")
+        };
+        let parse = match family.as_str() {
+            Some("gpt2") => |config| gpt2::Config::parse(config).map(Self::Gpt2),
+            Some("llama" | "qwen2" | "qwen3") => |config| llama::Config::parse(config).map(Box::new).map(Self::Llama),
+            _ => fail!(Model, "model_type {family} is not supported; {SUPPORTED}"),
+        };
+        refuse_options(&config, &["quantization_config", "auto_map"])?;
+        parse(config)
     }
 
-    pub fn name(&self) -> &'static str {
+    pub fn name(&self) -> &str {
         match self {
             Self::Gpt2(_) => "gpt2",
+            Self::Llama(config) => &config.model_type,
         }
     }
 
     pub fn shape(&self) -> Shape {
         match self {
             Self::Gpt2(config) => config.shape(),
+            Self::Llama(config) => config.shape(),
         }
     }
 
     pub fn load<B: Backend>(&self, backend: B, tensors: &Tensors) -> Result<Arc<dyn Network>> {
         let family: Box<dyn Family<B>> = match self {
             Self::Gpt2(config) => Box::new(gpt2::Gpt2::load(config, &backend, tensors)?),
+            Self::Llama(config) => Box::new(llama::Llama::load(config, &backend, tensors)?),
         };
         backend.synchronize()?;
         Ok(Arc::new(Loaded { backend, shape: self.shape(), family }))
-    }
-}
-
-/// Refuses options that would change the maths, unless they are null, false or empty.
-fn refuse_options(config: &Map<String, Value>, options: &[&str]) -> Result<()> {
-    let is_off = |value: &Value| value.is_null() || value == false || value.as_object().is_some_and(Map::is_empty);
-    match options.iter().find(|&&option| config.get(option).is_some_and(|value| !is_off(value))) {
-        Some(option) => fail!(Model, "{option} is not supported; use a checkpoint without it"),
-        None => Ok(()),
     }
 }

@@ -1,7 +1,7 @@
 //! Rows from CSV and TSV. The header is the first line that names the main field, and it settles the separator.
 
 use super::lines::{Line, Lines, ROW_LIMIT};
-use super::{Cell, Field, Fields, Reader, key};
+use super::{Cell, Field, Fields, MESSAGES, Reader, key};
 use crate::error::{Result, fail};
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
@@ -44,7 +44,8 @@ fn split(record: &str, separator: u8, quoting: bool) -> Vec<String> {
 /// The separator and the names, if one of them is `wanted`.
 fn as_header(line: &str, wanted: &str) -> Option<(u8, Vec<String>)> {
     let readings = SEPARATORS.into_iter().map(|separator| (separator, split(line, separator, true)));
-    let named = readings.filter(|(_, names)| names.iter().any(|name| key(unquoted(name)) == wanted));
+    let named =
+        readings.filter(|(_, names)| names.iter().any(|name| [wanted, MESSAGES].contains(&&*key(unquoted(name)))));
     named.max_by_key(|(_, names)| names.len())
 }
 

@@ -16,6 +16,9 @@ use serde_json::value::{RawValue, to_raw_value};
 use crate::encoding::open_input;
 use crate::error::{Result, fail, fault};
 
+/// The field that may stand in for a prompt.
+pub const MESSAGES: &str = "messages";
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
     #[value(alias = "ndjson")]
@@ -90,27 +93,33 @@ impl Cell {
 }
 
 impl Row {
-    /// Removes a field, which must be text or a number.
-    fn take(&mut self, name: &str) -> Result<Option<Cell>, String> {
+    /// Removes a field.
+    pub fn take(&mut self, name: &str) -> Result<Option<Cell>, String> {
         let (fields, wanted) = (self.fields.as_mut().map_err(|why| why.clone())?, key(name));
         let mut found = fields.extract_if(.., |field| key(&field.name) == wanted);
         match (found.next(), found.next()) {
             (Some(_), Some(_)) => Err(format!("the row has two fields named {name}; remove one")),
-            (Some(field), _) if !field.value.is_scalar() => Err(format!("{name} must be text or a number")),
             (field, _) => Ok(field.map(|field| field.value)),
+        }
+    }
+
+    fn take_scalar(&mut self, name: &str) -> Result<Option<Cell>, String> {
+        match self.take(name)? {
+            Some(cell) if !cell.is_scalar() => Err(format!("{name} must be text or a number")),
+            cell => Ok(cell),
         }
     }
 
     /// Removes a field that the row must have.
     pub fn take_text(&mut self, name: &str) -> Result<String, String> {
-        let cell = self.take(name)?.ok_or_else(|| format!("the row has no {name}; fill it in"))?;
+        let cell = self.take_scalar(name)?.ok_or_else(|| format!("the row has no {name}; fill it in"))?;
         Ok(cell.text())
     }
 
     /// Removes the `id`, which defaults to the row's number. A bad one spoils the row.
     pub fn take_id(&mut self) -> Cell {
         let number = |number: i128| Cell::Json(to_raw_value(&number).expect("a number is JSON"));
-        match self.take("id") {
+        match self.take_scalar("id") {
             Ok(Some(Cell::Text(text))) => match text.parse::<i128>() {
                 Ok(whole) if whole.to_string() == text => number(whole),
                 _ => Cell::Text(text),

@@ -1,9 +1,14 @@
 //! Between text and tokens.
 
+mod chat;
+mod message;
 mod stream;
+mod template;
 mod tokenizer;
 mod vocabulary;
 
+pub use message::Message;
 pub use stream::TextStream;
-pub use tokenizer::Tokenizer;
+pub use template::Template;
+pub use tokenizer::{Spelling, Tokenizer};
 pub use vocabulary::Vocabulary;

@@ -16,10 +16,31 @@ use crate::error::{Result, fail, fault};
 const END_OF_TEXT: &str = "<|endoftext|>";
 
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    pub(super) inner: tokenizers::Tokenizer,
     pub start_token: Option<u32>,
     pub end_token: Option<u32>,
     always_starts: bool,
+    pub spelling: Spelling,
+}
+
+/// How a vocabulary writes bytes.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Spelling {
+    /// Each byte is a printable character.
+    ByteLevel,
+    /// A space is ▁, and a byte that is not a whole character is a token such as `<0x80>`.
+    SentencePiece,
+}
+
+impl Spelling {
+    fn of(decoder: &DecoderWrapper) -> Option<Self> {
+        match decoder {
+            DecoderWrapper::ByteLevel(_) => Some(Self::ByteLevel),
+            DecoderWrapper::Metaspace(_) | DecoderWrapper::ByteFallback(_) => Some(Self::SentencePiece),
+            DecoderWrapper::Sequence(steps) => steps.get_decoders().iter().find_map(Self::of),
+            _ => None,
+        }
+    }
 }
 
 impl Tokenizer {
@@ -31,14 +52,15 @@ impl Tokenizer {
                 from_parts(vocabulary, merges, added_tokens.as_deref(), &config)?
             }
         };
-        if !matches!(inner.get_decoder(), Some(DecoderWrapper::ByteLevel(_))) {
-            fail!(Model, "the tokenizer beside {} is not byte-level, the only kind supported", files.config.display());
-        }
+        let Some(spelling) = inner.get_decoder().and_then(Spelling::of) else {
+            let config = files.config.display();
+            fail!(Model, "the tokenizer beside {config} is not of a supported kind: byte-level or SentencePiece");
+        };
         // These are saved from training, and would silently change prompts.
         inner.with_padding(None).with_truncation(None).map_err(|why| fault!(Model, "{why}"))?;
         let [start_token, end_token] = [&config.bos_token, &config.eos_token]
             .map(|token| inner.token_to_id(token.as_ref().map_or(END_OF_TEXT, |token| token.text())));
-        Ok(Self { inner, start_token, end_token, always_starts: config.add_bos_token == Some(true) })
+        Ok(Self { inner, start_token, end_token, always_starts: config.add_bos_token == Some(true), spelling })
     }
 
     /// The tokens of a text that starts a sequence.
@@ -68,6 +90,11 @@ impl Tokenizer {
                 return Some(token.content.clone().into_bytes());
             }
             let spelling = self.inner.id_to_token(id)?;
+            if self.spelling == Spelling::SentencePiece {
+                let byte =
+                    spelling.strip_prefix("<0x").and_then(|hex| u8::from_str_radix(hex.strip_suffix('>')?, 16).ok());
+                return Some(byte.map_or_else(|| spelling.replace('▁', " ").into_bytes(), |byte| vec![byte]));
+            }
             let bytes: Option<_> =
                 spelling.chars().map(|letter| byte_of.get(letter as usize).copied().flatten()).collect();
             Some(bytes.unwrap_or_else(|| spelling.into_bytes()))

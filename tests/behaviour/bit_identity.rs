@@ -9,7 +9,7 @@ use nextok::{LoadOptions, Weights};
 use serde_json::{Value, json};
 
 use crate::support::fake::run_together;
-use crate::support::{best_isa, bits, fixture, last_logits, load, settings, tiny};
+use crate::support::{best_isa, bits, fixture, last_logits, load, settings};
 
 fn tokens(count: u32, salt: u32) -> Vec<u32> {
     (0..count).map(|index| (index * index * 7 + salt * 31 + index) % 331).collect()
@@ -19,8 +19,10 @@ fn widths() -> impl Iterator<Item = Weights> {
     Weights::value_variants().iter().copied().filter(|&weights| weights != Weights::Auto)
 }
 
-fn at_width(weights: Weights, threads: usize, isa: Isa) -> Runtime {
-    load(&fixture("tiny-gpt2"), LoadOptions::default().weights(weights).threads(threads), isa)
+const FAMILIES: [&str; 2] = ["tiny-gpt2", "tiny-qwen3"];
+
+fn at_width(name: &str, weights: Weights, threads: usize, isa: Isa) -> Runtime {
+    load(&fixture(name), LoadOptions::default().weights(weights).threads(threads), isa)
 }
 
 /// For each sequence, the logits of all its positions but the last.
@@ -49,20 +51,20 @@ fn digest(bytes: &[u8]) -> String {
 #[test]
 fn every_instruction_set_and_thread_count_gives_the_stored_bits() {
     let stored = [
-        ("f32", "d1235cab615baa55"),
-        ("f16", "199b3000f13b4a3b"),
-        ("bf16", "efcb3c77533342ab"),
-        ("q8", "4b90476ec6771230"),
-        ("q4", "5f038fd0641b8baf"),
+        ("f32", ["d1235cab615baa55", "ecdb59f88fbe2c6f"]),
+        ("f16", ["199b3000f13b4a3b", "244ec1e410c09706"]),
+        ("bf16", ["efcb3c77533342ab", "ecdb59f88fbe2c6f"]),
+        ("q8", ["4b90476ec6771230", "4ce66bd85bf254bc"]),
+        ("q4", ["5f038fd0641b8baf", "14a0e0cef3221f9a"]),
     ];
     for isa in Isa::available() {
         for threads in [1, 2, 5] {
             let got = widths().map(|weights| {
-                let runtime = at_width(weights, threads, isa);
-                let logits = all_logits(&runtime, EngineOptions::default(), &[tokens(70, 0)]);
-                (runtime.width.name(), digest(bytemuck::cast_slice(&logits[0])))
+                let runtimes = FAMILIES.map(|name| at_width(name, weights, threads, isa));
+                let logits = |runtime| all_logits(&runtime, EngineOptions::default(), &[tokens(70, 0)]).remove(0);
+                (runtimes[0].width.name(), runtimes.map(|runtime| digest(bytemuck::cast_slice(&logits(runtime)))))
             });
-            let stored = stored.map(|(width, digest)| (width, digest.to_owned()));
+            let stored = stored.map(|(width, digests)| (width, digests.map(String::from)));
             assert_eq!(got.collect::<Vec<_>>(), stored, "{} on {threads} threads", isa.name());
         }
     }
@@ -72,7 +74,7 @@ fn every_instruction_set_and_thread_count_gives_the_stored_bits() {
 fn every_instruction_set_draws_the_stored_tokens() {
     let options = settings(json!({"seed": 7, "max_tokens": 40, "samples": 2, "min_p": 0.001, "logprobs": 2}));
     for isa in Isa::available() {
-        let runtime = at_width(Weights::F32, 2, isa);
+        let runtime = at_width("tiny-gpt2", Weights::F32, 2, isa);
         let results = run_together(&mut runtime.engine(), &[runtime.plan("The lamp", &[&options]).unwrap()]);
         assert_eq!(digest(&serde_json::to_vec(&results[0].0).unwrap()), "a7976d3b83795579", "{}", isa.name());
     }
@@ -80,8 +82,8 @@ fn every_instruction_set_draws_the_stored_tokens() {
 
 #[test]
 fn chunk_sizes_and_neighbours_change_nothing() {
-    for weights in widths() {
-        let (runtime, ours) = (at_width(weights, 2, best_isa()), tokens(100, 0));
+    for (name, weights) in FAMILIES.into_iter().flat_map(|name| widths().map(move |weights| (name, weights))) {
+        let (runtime, ours) = (at_width(name, weights, 2, best_isa()), tokens(100, 0));
         let alone = all_logits(&runtime, EngineOptions::default(), std::slice::from_ref(&ours)).remove(0);
         for step_tokens in [1, 2, 3, 4, 5, 7, 31, 33, 512] {
             let options = EngineOptions { step_tokens, step_logits: 512, ..EngineOptions::default() };
@@ -93,17 +95,22 @@ fn chunk_sizes_and_neighbours_change_nothing() {
 
 #[test]
 fn cached_decoding_equals_recomputing_from_scratch() {
-    let (runtime, tokens) = (tiny(), tokens(70, 3));
-    let one_at_a_time = EngineOptions { step_tokens: 1, ..EngineOptions::default() };
-    let cached = all_logits(&runtime, one_at_a_time, std::slice::from_ref(&tokens)).remove(0);
-    for (position, cached) in cached.chunks(331).enumerate() {
-        assert!(bits(&last_logits(&runtime, &tokens[..=position])) == cached, "at {position}");
+    for name in FAMILIES {
+        let (runtime, tokens) = (at_width(name, Weights::Auto, 2, best_isa()), tokens(70, 3));
+        let one_at_a_time = EngineOptions { step_tokens: 1, ..EngineOptions::default() };
+        let cached = all_logits(&runtime, one_at_a_time, std::slice::from_ref(&tokens)).remove(0);
+        for (position, cached) in cached.chunks(331).enumerate() {
+            assert!(bits(&last_logits(&runtime, &tokens[..=position])) == cached, "{name} at {position}");
+        }
     }
 }
 
 #[test]
 fn a_seeded_row_is_the_same_alone_among_others_and_from_the_prefix_cache() {
-    let runtime = tiny();
+    FAMILIES.into_iter().for_each(|name| check_seeded_rows(&at_width(name, Weights::Auto, 2, best_isa())));
+}
+
+fn check_seeded_rows(runtime: &Runtime) {
     let plan = |prompt: Vec<u32>, options: Value| Plan::new(&runtime.language, prompt, &[&settings(options)]).unwrap();
     let plans = [
         plan(tokens(70, 0), json!({"seed": 5, "max_tokens": 30, "logprobs": 2, "ignore_eos": true})),

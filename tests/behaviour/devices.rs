@@ -32,6 +32,10 @@ fn generate(runtime: &Runtime, options: EngineOptions, rows: &[(Vec<u32>, Value)
 
 #[test]
 fn uneven_rows_forks_and_evictions_give_the_cpus_answers() {
+    ["tiny-gpt2", "tiny-qwen3"].into_iter().for_each(check_mixed_rows);
+}
+
+fn check_mixed_rows(name: &str) {
     let rows = [
         (tokens(70, 0), json!({"seed": 5, "max_tokens": 8, "logprobs": 0})),
         (tokens(2, 1), json!({"temperature": 0, "max_tokens": 35, "logprobs": 0})),
@@ -39,8 +43,8 @@ fn uneven_rows_forks_and_evictions_give_the_cpus_answers() {
         (tokens(30, 2), json!({"seed": 1, "samples": 3, "max_tokens": 6, "logprobs": 0})),
         (tokens(30, 3), json!({"temperature": 0, "max_tokens": 4, "logprobs": 0})),
     ];
-    let (expected, runtime) =
-        (generate(&tiny(), Default::default(), &rows), on_candle(&fixture("tiny-gpt2"), Weights::F32));
+    let expected = generate(&load(&fixture(name), LoadOptions::default(), best_isa()), Default::default(), &rows);
+    let runtime = on_candle(&fixture(name), Weights::Auto);
     let block = BLOCK_TOKENS * runtime.network.shape().attention.cache_bytes_per_token();
     for (step_tokens, blocks) in [(512, 99), (17, 99), (40, 7)] {
         let got =

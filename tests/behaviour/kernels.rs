@@ -12,6 +12,7 @@ use nextok::internal::kernels::matrix::Matrix;
 use nextok::internal::kernels::memory::Arena;
 use nextok::internal::kernels::norm::LayerNorm;
 use nextok::internal::kernels::pool::Pool;
+use nextok::internal::kernels::rowwise::{self, Heads};
 use nextok::internal::kernels::simd::Isa;
 use nextok::internal::kernels::{Cpu, scan};
 use proptest::prelude::*;
@@ -89,18 +90,46 @@ proptest! {
     }
 
     #[test]
-    fn layer_norm(rows in 1..40usize, width in 1..100usize, offset in -100f32..100.0) {
+    fn rotation_and_gate(rows in 1..40usize, half in 1..40usize) {
+        let (width, angles) = (8 * half, noise(2, rows * half));
+        let (x, [cos, sin]) = (noise(1, rows * width), [f32::cos, f32::sin].map(|of| Vec::from_iter(angles.iter().copied().map(of))));
+        let turned = everywhere(|cpu| {
+            let mut y = x.clone();
+            rowwise::rotate(cpu, &mut y, width, Heads { size: 2 * half, counts: [2, 1], norms: None }, [&cos, &sin]);
+            y
+        });
+        let expected = (0..x.len()).map(|at| {
+            let angle = angles[at / width * half + at % half];
+            match (at % width / half, at / half % 2) {
+                (6.., _) => x[at],
+                (_, 0) => x[at].hypot(x[at + half]) * (x[at + half].atan2(x[at]) + angle).cos(),
+                _ => x[at].hypot(x[at - half]) * (x[at].atan2(x[at - half]) + angle).sin(),
+            }
+        });
+        assert_close(&turned, &Vec::from_iter(expected), 1e-5);
+
+        let gated = everywhere(|cpu| {
+            let mut y = vec![f32::NAN; x.len() / 2];
+            rowwise::gate(cpu, &x, Activation::Silu, &mut y, width / 2);
+            y
+        });
+        let pairs = x.chunks(width).flat_map(|row| row.iter().zip(&row[width / 2..]));
+        assert_close(&gated, &Vec::from_iter(pairs.map(|(gate, value)| gate / (1.0 + (-gate).exp()) * value)), 1e-5);
+    }
+
+    #[test]
+    fn layer_and_rms_norm(rows in 1..40usize, width in 1..100usize, offset in -100f32..100.0, is_rms: bool) {
         let x: Vec<_> = noise(1, rows * width).iter().map(|value| 20.0 * value + offset).collect();
-        let norm = LayerNorm { gain: noise(2, width), bias: noise(3, width), epsilon: 0.5 };
+        let norm = LayerNorm { gain: noise(2, width), bias: (!is_rms).then(|| noise(3, width)), epsilon: 0.5 };
         let got = everywhere(|cpu| {
             let mut y = vec![f32::NAN; x.len()];
             norm.apply(cpu, &x, &mut y);
             y
         });
         for (x, got) in x.chunks(width).zip(got.chunks(width)) {
-            let mean = x.iter().map(|&x| f64::from(x)).sum::<f64>() / width as f64;
+            let mean = if is_rms { 0.0 } else { x.iter().map(|&x| f64::from(x)).sum::<f64>() / width as f64 };
             let variance = x.iter().map(|&x| (f64::from(x) - mean).powi(2)).sum::<f64>() / width as f64;
-            let expected = |at: usize| (f64::from(x[at]) - mean) / (variance + 0.5).sqrt() * f64::from(norm.gain[at]) + f64::from(norm.bias[at]);
+            let expected = |at: usize| (f64::from(x[at]) - mean) / (variance + 0.5).sqrt() * f64::from(norm.gain[at]) + norm.bias.as_ref().map_or(0.0, |bias| f64::from(bias[at]));
             assert_close(got, &(0..width).map(expected).collect::<Vec<_>>(), 1e-4);
         }
     }

@@ -6,7 +6,7 @@ use serde_json::Value;
 use crate::support::answers::{Answers, recorded};
 use crate::support::{assert_close, best_isa, fixture, last_logits, load};
 
-const CHECKPOINTS: [&str; 2] = ["tiny-gpt2", "odd-gpt2"];
+const CHECKPOINTS: [&str; 6] = ["tiny-gpt2", "odd-gpt2", "tiny-llama", "odd-llama", "tiny-qwen2", "tiny-qwen3"];
 const TOLERANCE: f64 = 1e-4;
 
 fn everywhere() -> impl Iterator<Item = (&'static str, LoadOptions)> {
@@ -38,5 +38,12 @@ fn greedy_decoding_penalties_and_beams_match() {
 fn sliding_window_perplexities_match() {
     for (name, options) in everywhere() {
         recorded::<Answers>(name).check_perplexities(&load(&fixture(name), options, best_isa()));
+    }
+}
+
+#[test]
+fn chat_templates_give_the_same_tokens() {
+    for name in &CHECKPOINTS[2..] {
+        recorded::<Answers>(name).check_chats(&load(&fixture(name), LoadOptions::default(), best_isa()));
     }
 }

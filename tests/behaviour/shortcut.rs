@@ -20,7 +20,7 @@ fn both_ways(vectors: Vec<f32>, rows: &[f32], width: Width, count: usize) -> (Ve
     let backend = CpuBackend::new(Cpu::new(best_isa(), 2).unwrap().into(), width);
     let channels = vectors.len() / SIZE;
     let [gain, bias] = [1, 2].map(|seed| Tensor::from_values(noise(seed, channels), &[channels]));
-    let norm = backend.load_layer_norm(gain, bias, 1e-5).unwrap();
+    let norm = backend.load_norm(gain, Some(bias), 1e-5).unwrap();
     let head = backend.load_head(Tensor::from_values(vectors, &[SIZE, channels]), &norm, false).unwrap();
     let table =
         backend.load_exact_table(Tensor::from_values(rows.to_vec(), &[rows.len() / channels, channels])).unwrap();

@@ -9,11 +9,13 @@ mod weights;
 
 use cache::{Cache, ids};
 use candle_core::Tensor;
+use candle_nn::ops::{layer_norm, rms_norm};
+use candle_nn::rotary_emb::rope_thd;
 pub use device::{Accelerator, explain};
 use parking_lot::Mutex;
 use weights::{Linear, Table, upload};
 
-use super::{Activation, Attention, AttentionShape, Backend, Effort, Layout, Logits};
+use super::{Activation, Attention, AttentionShape, Backend, Effort, Layout, Logits, Rotation};
 use crate::checkpoint::tensors::Tensor as Stored;
 use crate::error::Result;
 use crate::kernels::formats::Width;
@@ -27,8 +29,27 @@ pub struct CandleBackend {
 
 pub struct Norm {
     gain: Tensor,
-    bias: Tensor,
+    bias: Option<Tensor>,
     epsilon: f32,
+}
+
+impl Norm {
+    fn apply(&self, x: &Tensor) -> candle_core::Result<Tensor> {
+        match &self.bias {
+            Some(bias) => layer_norm(&x.contiguous()?, &self.gain, bias, self.epsilon),
+            None => rms_norm(&x.contiguous()?, &self.gain, self.epsilon),
+        }
+    }
+}
+
+fn activate(x: Tensor, activation: Activation) -> candle_core::Result<Tensor> {
+    match activation {
+        Activation::Identity => Ok(x),
+        Activation::GeluTanh => x.gelu(),
+        Activation::GeluErf => x.gelu_erf(),
+        Activation::Relu => x.relu(),
+        Activation::Silu => x.silu(),
+    }
 }
 
 impl CandleBackend {
@@ -64,8 +85,14 @@ impl Backend for CandleBackend {
         Linear::load(self, &weights, layout, bias.as_ref()).map_err(explain)
     }
 
-    fn load_layer_norm(&self, gain: Stored, bias: Stored, epsilon: f32) -> Result<Norm> {
-        self.accelerator.run(|device| Ok(Norm { gain: upload(&gain, device)?, bias: upload(&bias, device)?, epsilon }))
+    fn load_norm(&self, gain: Stored, bias: Option<Stored>, epsilon: f32) -> Result<Norm> {
+        self.accelerator.run(|device| {
+            Ok(Norm {
+                gain: upload(&gain, device)?,
+                bias: bias.map(|bias| upload(&bias, device)).transpose()?,
+                epsilon,
+            })
+        })
     }
 
     fn effort(&self) -> Effort {
@@ -84,29 +111,44 @@ impl Backend for CandleBackend {
         cache.prepare(step).map_err(explain)
     }
 
+    fn rows_from(&self, values: Vec<f32>, width: usize) -> Result<Tensor> {
+        self.accelerator.run(|device| Tensor::from_vec(values, ((), width), device))
+    }
+
     fn embed(&self, lookups: &[(&Table, &[u32])]) -> Result<Tensor> {
         let vectors = lookups.iter().map(|(table, ids)| table.look_up(ids));
         vectors.reduce(|sum, more| sum? + more?).expect("a model has a table").map_err(explain)
     }
 
-    fn norm(&self, Norm { gain, bias, epsilon }: &Norm, x: &Tensor) -> Result<Tensor> {
-        candle_nn::ops::layer_norm(x, gain, bias, *epsilon).map_err(explain)
+    fn norm(&self, norm: &Norm, x: &Tensor) -> Result<Tensor> {
+        norm.apply(x).map_err(explain)
     }
 
     fn project(&self, linear: &Linear, x: &Tensor, activation: Activation) -> Result<Tensor> {
-        let activate = |y: Tensor| match activation {
-            Activation::Identity => Ok(y),
-            Activation::GeluTanh => y.gelu(),
-            Activation::GeluErf => y.gelu_erf(),
-            Activation::Relu => y.relu(),
-            Activation::Silu => y.silu(),
-        };
-        linear.apply(self, x).and_then(activate).map_err(explain)
+        linear.apply(self, x).and_then(|y| activate(y, activation)).map_err(explain)
     }
 
     fn project_onto(&self, linear: &Linear, x: Tensor, residual: &mut Tensor) -> Result<()> {
         *residual = linear.apply(self, &x).and_then(|y| y + &*residual).map_err(explain)?;
         Ok(())
+    }
+
+    fn gate(&self, x: Tensor, activation: Activation) -> Result<Tensor> {
+        x.chunk(2, 1).and_then(|halves| activate(halves[0].clone(), activation)? * &halves[1]).map_err(explain)
+    }
+
+    fn rotate(&self, qkv: Tensor, Rotation { shape, angles: [cos, sin], norms }: Rotation<Self>) -> Result<Tensor> {
+        let AttentionShape { heads, kv_heads, head_size, .. } = shape;
+        self.accelerator.run(|_| {
+            let by_head = qkv.reshape((1, qkv.dim(0)?, (), head_size))?;
+            let part = |first: usize, count: usize| by_head.narrow(2, first, count);
+            let turned = match norms {
+                Some([q, k]) => Tensor::cat(&[q.apply(&part(0, heads)?)?, k.apply(&part(heads, kv_heads)?)?], 2)?,
+                None => part(0, heads + kv_heads)?,
+            };
+            let values = part(heads + kv_heads, kv_heads)?.contiguous()?;
+            Tensor::cat(&[rope_thd(&turned.contiguous()?, cos, sin)?, values], 2)?.reshape(qkv.shape())
+        })
     }
 
     fn attend(&self, cache: &mut Cache, attention: Attention, qkv: Tensor) -> Result<Tensor> {

@@ -14,7 +14,7 @@ pub use shortcut::STEPS_BEFORE_BUILDING;
 pub use source::TensorSource;
 use table::Table;
 
-use super::{Activation, Attention, AttentionShape, Backend, Effort, Layout, Logits};
+use super::{Activation, Attention, AttentionShape, Backend, Effort, Layout, Logits, Rotation};
 use crate::checkpoint::tensors::Tensor;
 use crate::error::Result;
 use crate::kernels::Cpu;
@@ -23,6 +23,7 @@ use crate::kernels::matmul::{Finish, matmul};
 use crate::kernels::matrix::{Matrix, Source};
 use crate::kernels::memory::{Arena, Scratch};
 use crate::kernels::norm::LayerNorm;
+use crate::kernels::rowwise::{self, Heads};
 use crate::step::Step;
 
 pub struct CpuBackend {
@@ -109,8 +110,8 @@ impl Backend for CpuBackend {
         Ok(Linear { weights, bias: bias.map(|bias| bias.to_vec()) })
     }
 
-    fn load_layer_norm(&self, gain: Tensor, bias: Tensor, epsilon: f32) -> Result<LayerNorm> {
-        Ok(LayerNorm { gain: gain.to_vec(), bias: bias.to_vec(), epsilon })
+    fn load_norm(&self, gain: Tensor, bias: Option<Tensor>, epsilon: f32) -> Result<LayerNorm> {
+        Ok(LayerNorm { gain: gain.to_vec(), bias: bias.map(|bias| bias.to_vec()), epsilon })
     }
 
     fn effort(&self) -> Effort {
@@ -123,6 +124,12 @@ impl Backend for CpuBackend {
 
     fn prepare_cache(&self, cache: &mut Cache, step: &Step) -> Result<()> {
         cache.prepare(&self.cpu, step)
+    }
+
+    fn rows_from(&self, values: Vec<f32>, width: usize) -> Result<Rows> {
+        let mut rows = self.rows(values.len() / width, width)?;
+        rows.values.get_mut().copy_from_slice(&values);
+        Ok(rows)
     }
 
     fn embed(&self, lookups: &[(&Table, &[u32])]) -> Result<Rows> {
@@ -155,6 +162,18 @@ impl Backend for CpuBackend {
     fn project_onto(&self, linear: &Linear, x: Rows, residual: &mut Rows) -> Result<()> {
         let finish = Finish { bias: linear.bias.as_deref(), accumulate: true, activation: Activation::Identity };
         self.multiply(x.as_ref(), &linear.weights, finish, residual)
+    }
+
+    fn gate(&self, x: Rows, activation: Activation) -> Result<Rows> {
+        let mut y = self.rows(x.count(), x.width / 2)?;
+        rowwise::gate(&self.cpu, x.as_ref(), activation, y.values.get_mut(), y.width);
+        Ok(y)
+    }
+
+    fn rotate(&self, mut qkv: Rows, Rotation { shape, angles, norms }: Rotation<Self>) -> Result<Rows> {
+        let heads = Heads { size: shape.head_size, counts: [shape.heads, shape.kv_heads], norms };
+        rowwise::rotate(&self.cpu, qkv.values.get_mut(), qkv.width, heads, angles.each_ref().map(Rows::as_ref));
+        Ok(qkv)
     }
 
     fn attend(&self, cache: &mut Cache, attention: Attention, qkv: Rows) -> Result<Rows> {

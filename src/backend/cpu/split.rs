@@ -29,7 +29,8 @@ pub struct Centring {
 }
 
 pub fn loudest_channels(norm: &LayerNorm) -> Vec<usize> {
-    let power = |channel: usize| norm.gain[channel] * norm.gain[channel] + norm.bias[channel] * norm.bias[channel];
+    let bias = |channel: usize| norm.bias.as_ref().map_or(0.0, |bias| bias[channel]);
+    let power = |channel: usize| norm.gain[channel] * norm.gain[channel] + bias(channel) * bias(channel);
     let mut channels: Vec<_> = (0..norm.gain.len()).collect();
     channels.sort_by(|&a, &b| power(b).total_cmp(&power(a)));
     channels.truncate(LOUD_CHANNELS.min(norm.gain.len() / 4));

@@ -17,7 +17,8 @@ use super::options::{Decoding, Placement, from};
 use super::{interrupt, terminal};
 
 /// The decoding options that a case fixes for itself.
-const FIXED: [&str; 7] = ["max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "samples", "truncate"];
+const FIXED: [&str; 8] =
+    ["max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "samples", "truncate", "draft"];
 
 #[derive(Args)]
 #[command(

@@ -1,13 +1,12 @@
 //! GPT-2's `config.json`, with transformers' defaults.
 
 use serde::Deserialize;
-use serde_json::{Map, Value};
 
 use crate::backend::{Activation, AttentionShape};
-use crate::error::{Result, fail, fault};
-use crate::model::{Shape, refuse_options};
+use crate::error::{Result, fail};
+use crate::model::Shape;
+use crate::model::config::{Json, activation, check_sizes, deserialize, refuse_options, refuse_other_tasks};
 
-const LARGEST_SIZE: usize = 1 << 20;
 const LANGUAGE_MODELS: [&str; 3] = ["GPT2LMHeadModel", "GPT2DoubleHeadsModel", "GPT2Model"];
 const OTHER_SPELLINGS: [(&str, &str); 4] = [
     ("hidden_size", "n_embd"),
@@ -30,7 +29,6 @@ pub struct Config {
     scale_attn_weights: bool,
     scale_attn_by_inverse_layer_idx: bool,
     pub tie_word_embeddings: bool,
-    architectures: Option<Vec<String>>,
 }
 
 impl Default for Config {
@@ -47,35 +45,26 @@ impl Default for Config {
             scale_attn_weights: true,
             scale_attn_by_inverse_layer_idx: false,
             tie_word_embeddings: true,
-            architectures: None,
         }
     }
 }
 
 impl Config {
-    pub fn parse(mut json: Map<String, Value>) -> Result<Self> {
+    pub fn parse(mut json: Json) -> Result<Self> {
         refuse_options(&json, &["add_cross_attention", "is_encoder_decoder", "pruned_heads"])?;
         for (other, usual) in OTHER_SPELLINGS {
             json.remove(other).map(|value| json.insert(usual.into(), value));
         }
-        let config: Self =
-            serde_path_to_error::deserialize(Value::Object(json)).map_err(|why| fault!(Model, "{why}"))?;
-        if let Some(other) =
-            config.architectures.iter().flatten().find(|name| !LANGUAGE_MODELS.contains(&name.as_str()))
-        {
-            fail!(Model, "{other} does not generate text; use a GPT2LMHeadModel");
-        }
-        let sizes = [
+        refuse_other_tasks(&json, &LANGUAGE_MODELS)?;
+        let config: Self = deserialize(json)?;
+        check_sizes(&[
             ("vocab_size", config.vocab_size),
             ("n_positions", config.n_positions),
             ("n_embd", config.n_embd),
             ("n_layer", config.n_layer),
             ("n_head", config.n_head),
             ("n_inner", config.n_inner.unwrap_or(1)),
-        ];
-        if let Some((name, size)) = sizes.iter().find(|(_, size)| !(1..=LARGEST_SIZE).contains(size)) {
-            fail!(Model, "{name} must be from 1 to {LARGEST_SIZE}, not {size}");
-        }
+        ])?;
         if !config.n_embd.is_multiple_of(config.n_head) {
             fail!(Model, "n_embd ({}) must be a multiple of n_head ({})", config.n_embd, config.n_head);
         }
@@ -88,18 +77,7 @@ impl Config {
     }
 
     pub fn activation(&self) -> Result<Activation> {
-        use candle_nn::Activation as Named;
-        match serde_json::from_value(self.activation_function.as_str().into()) {
-            Ok(Named::NewGelu | Named::GeluPytorchTanh) => Ok(Activation::GeluTanh),
-            Ok(Named::Gelu) => Ok(Activation::GeluErf),
-            Ok(Named::Relu) => Ok(Activation::Relu),
-            Ok(Named::Silu | Named::Swish) => Ok(Activation::Silu),
-            _ => fail!(
-                Model,
-                "activation_function {:?} is not supported; those that are: gelu_new, gelu_pytorch_tanh, gelu, relu, silu",
-                self.activation_function
-            ),
-        }
+        activation("activation_function", &self.activation_function)
     }
 
     pub fn attention_scale(&self, layer: usize) -> f32 {

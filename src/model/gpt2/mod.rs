@@ -5,22 +5,18 @@ mod config;
 pub use config::Config;
 
 use super::Family;
+use super::ends::Ends;
 use crate::backend::{Activation, Attention, Backend, Layout, Logits};
 use crate::checkpoint::tensors::Tensors;
 use crate::error::{Result, fail};
 use crate::step::Step;
 
-const HEAD: &str = "lm_head.weight";
-
 pub struct Gpt2<B: Backend> {
     config: Config,
     activation: Activation,
-    /// `None` when the head's vectors are also the embeddings.
-    wte: Option<B::Table>,
     wpe: B::Table,
     blocks: Vec<Block<B>>,
-    ln_f: B::Norm,
-    lm_head: B::Table,
+    ends: Ends<B>,
 }
 
 struct Block<B: Backend> {
@@ -35,8 +31,7 @@ struct Block<B: Backend> {
 impl<B: Backend> Family<B> for Gpt2<B> {
     fn forward(&self, b: &B, cache: &mut B::Cache, step: &Step) -> Result<Option<Logits>> {
         let every_row: Vec<_> = (0..step.tokens.len()).collect();
-        let wte = self.wte.as_ref().unwrap_or(&self.lm_head);
-        let mut x = b.embed(&[(wte, &step.tokens), (&self.wpe, &step.positions)])?; // [tokens, width]
+        let mut x = b.embed(&[(self.ends.embeddings(), &step.tokens), (&self.wpe, &step.positions)])?; // [tokens, width]
         for (layer, block) in self.blocks.iter().enumerate() {
             // In the last layer, a row that needs no logits has nothing more to give than its keys and values.
             let rows = if layer + 1 == self.blocks.len() { &step.logit_rows } else { &every_row };
@@ -52,7 +47,7 @@ impl<B: Backend> Family<B> for Gpt2<B> {
             let hidden = b.project(&block.c_fc, &b.norm(&block.ln_2, &x)?, self.activation)?; // [tokens, 4 width]
             b.project_onto(&block.mlp_proj, hidden, &mut x)?;
         }
-        b.logits(&self.lm_head, &b.norm(&self.ln_f, &x)?, step.only_best).map(Some) // [logit rows, vocabulary]
+        self.ends.logits(b, &x, step).map(Some) // [logit rows, vocabulary]
     }
 }
 
@@ -66,9 +61,9 @@ impl<B: Backend> Gpt2<B> {
         }
         let get = |name: &str, part: &str, shape: &[usize]| tensors.get(&format!("{prefix}{name}.{part}"), shape);
         let norm = |name: &str| {
-            backend.load_layer_norm(
+            backend.load_norm(
                 get(name, "weight", &[width])?,
-                get(name, "bias", &[width])?,
+                Some(get(name, "bias", &[width])?),
                 config.layer_norm_epsilon,
             )
         };
@@ -77,18 +72,8 @@ impl<B: Backend> Gpt2<B> {
             backend.load_linear(weights, Layout::InputsFirst, Some(bias))
         };
 
-        // Tied tables may be saved under either name or both. If both are there and differ, transformers unties them.
-        let (table, tied) = ([config.vocab_size, width], config.tie_word_embeddings);
-        let has_wte = tensors.contains(&format!("{prefix}wte.weight"));
-        let (head, wte) = match (tied, tensors.contains(HEAD), has_wte) {
-            (true, false, _) => (get("wte", "weight", &table)?, None),
-            (true, true, false) => (tensors.get(HEAD, &table)?, None),
-            _ => (tensors.get(HEAD, &table)?, Some(get("wte", "weight", &table)?)),
-        };
-        let wte = wte.filter(|wte| !(tied && wte.equals(&head))).map(|wte| backend.load_table(wte)).transpose()?;
-        let ln_f = norm("ln_f")?;
-        let lm_head = backend.load_head(head, &ln_f, wte.is_none())?;
-
+        let embeddings = (&*format!("{prefix}wte.weight"), config.tie_word_embeddings);
+        let ends = Ends::load(backend, tensors, config.shape(), embeddings, norm("ln_f")?)?;
         let block = |layer: usize| {
             Ok(Block {
                 ln_1: norm(&format!("h.{layer}.ln_1"))?,
@@ -101,6 +86,6 @@ impl<B: Backend> Gpt2<B> {
         };
         let blocks = (0..config.n_layer).map(block).collect::<Result<_>>()?;
         let wpe = backend.load_exact_table(get("wpe", "weight", &[config.n_positions, width])?)?;
-        Ok(Self { config: config.clone(), activation: config.activation()?, wte, wpe, blocks, ln_f, lm_head })
+        Ok(Self { config: config.clone(), activation: config.activation()?, wpe, blocks, ends })
     }
 }

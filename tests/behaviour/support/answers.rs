@@ -1,6 +1,7 @@
 //! Holds a model to what `scripts/make_fixtures.py` recorded from transformers.
 
-use nextok::{Model, Request, Settings};
+use nextok::internal::api::runtime::Runtime;
+use nextok::{Message, Model, Request, Settings};
 use serde::Deserialize;
 
 #[derive(Deserialize)]
@@ -8,6 +9,14 @@ pub struct Answers {
     pub cases: Vec<Case>,
     pub text: String,
     pub perplexities: Vec<Perplexity>,
+    #[serde(default)]
+    pub chats: Vec<Chat>,
+}
+
+#[derive(Deserialize)]
+pub struct Chat {
+    pub messages: Vec<Message>,
+    pub tokens: Vec<u32>,
 }
 
 #[derive(Deserialize)]
@@ -62,7 +71,15 @@ impl Answers {
         }
     }
 
-    pub fn check_perplexities(&self, runtime: &nextok::internal::api::runtime::Runtime) {
+    pub fn check_chats(&self, runtime: &Runtime) {
+        assert!(!self.chats.is_empty());
+        for Chat { messages, tokens } in &self.chats {
+            let (got, vocabulary) = (runtime.encode_chat(messages).unwrap(), &runtime.language.vocabulary);
+            assert_eq!((vocabulary.text(&got), &got), (vocabulary.text(tokens), tokens));
+        }
+    }
+
+    pub fn check_perplexities(&self, runtime: &Runtime) {
         for expected in &self.perplexities {
             let windows = nextok::internal::score::Windows::new(runtime, &self.text, Some(expected.stride), None);
             let got = windows.unwrap().score(runtime, None, &mut |_| ()).unwrap();

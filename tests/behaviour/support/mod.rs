@@ -1,6 +1,7 @@
 //! What the tests share.
 
 pub mod answers;
+pub mod baseline;
 pub mod fake;
 pub mod folder;
 pub mod hub;

@@ -1,0 +1,39 @@
+//! SmolLM2-135M on our kernels and in candle-transformers, both at f32. It downloads the model.
+
+#[path = "../tests/behaviour/support/baseline.rs"]
+mod baseline;
+
+use criterion::{Criterion, Throughput, criterion_group, criterion_main};
+use nextok::internal::api::runtime::Runtime;
+use nextok::internal::kv::blocks_for;
+use nextok::internal::step::Step;
+use nextok::{Device, LoadOptions, Weights};
+
+const PROMPT: usize = 128;
+const STEPS: usize = 16;
+
+fn llama(criterion: &mut Criterion) {
+    let options = LoadOptions::default().device(Device::Cpu).weights(Weights::F32);
+    let runtime = Runtime::load("smollm2-135m-instruct", &options).unwrap();
+    let (blocks, files) = (Vec::from_iter(0..blocks_for(PROMPT)), &runtime.checkpoint.files);
+    let mut forward = runtime.network.clone().start(blocks.len());
+    let ours: baseline::Baseline = Box::new(move |tokens, position| {
+        let mut step = Step::default();
+        step.push(tokens, position, &blocks, 1);
+        (*forward(&step).unwrap()).as_ref().to_vec()
+    });
+    for (name, mut model) in
+        [("nextok", ours), ("candle-transformers", baseline::load_baseline(&files.config, &files.weights))]
+    {
+        let mut group = criterion.benchmark_group(name);
+        group.sample_size(10).throughput(Throughput::Elements(PROMPT as u64));
+        group.bench_function("prefill", |bencher| bencher.iter(|| model(&[100; PROMPT], 0)));
+        group.throughput(Throughput::Elements(STEPS as u64));
+        group.bench_function("decode", |bencher| {
+            bencher.iter(|| (0..STEPS).for_each(|position| drop(model(&[100], position))))
+        });
+    }
+}
+
+criterion_group!(benches, llama);
+criterion_main!(benches);

@@ -1,0 +1,113 @@
+//! A conversation: its messages, what of them still fits the context, and the cache that carries over between turns.
+
+mod file;
+
+use std::sync::Arc;
+
+pub use file::{load, save};
+
+use crate::api::runtime::Runtime;
+use crate::decode::{Choice, Plan, Plugins, Report, Settings};
+use crate::engine::{Engine, EngineOptions, Event, Timings};
+use crate::error::{Result, fail};
+use crate::text::{Message, Spelling};
+
+/// Old turns go until a reply without `max_tokens` has this much room, or a quarter of a small context.
+const ROOM_TO_REPLY: usize = 512;
+
+pub struct Conversation<'a> {
+    runtime: &'a Runtime,
+    engine: Engine,
+    /// All of them, also those that the model no longer sees.
+    pub messages: Vec<Message>,
+}
+
+/// A reply that is ready to run.
+pub struct Turn {
+    pub plan: Arc<Plan>,
+    /// The oldest messages, which the model does not see.
+    pub dropped: usize,
+}
+
+pub struct Reply {
+    /// `None` if it was stopped.
+    pub choice: Option<Choice>,
+    pub timings: Timings,
+}
+
+impl<'a> Conversation<'a> {
+    pub fn new(runtime: &'a Runtime) -> Result<Self> {
+        runtime.template()?;
+        Ok(Self { runtime, engine: engine(runtime), messages: Vec::new() })
+    }
+
+    /// The system messages at the start, which always stay.
+    pub fn system_len(&self) -> usize {
+        self.messages.iter().take_while(|message| message.role == "system").count()
+    }
+
+    pub fn set_system(&mut self, text: &str) {
+        self.messages.splice(..self.system_len(), (!text.is_empty()).then(|| Message::system(text)));
+    }
+
+    /// Where the last turn starts.
+    pub fn last_question(&self) -> Option<usize> {
+        self.messages.iter().rposition(|message| message.role == "user")
+    }
+
+    /// Leaves out as few whole turns as makes room to reply.
+    pub fn plan(&self, settings: &Settings) -> Result<Turn> {
+        let (system, reach) = (self.system_len(), self.runtime.reach());
+        let room =
+            settings.max_tokens.unwrap_or(ROOM_TO_REPLY).min(reach / if settings.max_tokens.is_some() { 2 } else { 4 });
+        let encode =
+            |start: usize| self.runtime.encode_chat(&[&self.messages[..system], &self.messages[start..]].concat());
+        let later = (system + 1..self.messages.len()).filter(|&at| self.messages[at].role == "user");
+        let starts: Vec<_> = [system].into_iter().chain(later).collect();
+        let fits = |start| encode(start).is_ok_and(|tokens| tokens.len() + room <= reach);
+        let first = if fits(system) { 0 } else { starts.partition_point(|&start| !fits(start)).min(starts.len() - 1) };
+
+        let prompt = encode(starts[first])?;
+        if prompt.len() > reach && settings.truncate.is_none() {
+            let fix = if reach < self.runtime.language.context { "raise `cache_size`" } else { "shorten it" };
+            fail!(Input, "this message makes {} tokens, but there is room for {reach}; {fix}", prompt.len());
+        }
+        Ok(Turn {
+            plan: Plan::reply(&self.runtime.language, prompt, &[settings], reach)?,
+            dropped: starts[first] - system,
+        })
+    }
+
+    /// Runs while `show` says so, which is called after each step with its text. What was shown joins the messages.
+    pub fn reply(&mut self, turn: &Turn, show: &mut dyn FnMut(&str) -> bool) -> Result<Reply> {
+        let (id, mut text) = (self.engine.submit(turn.plan.strategy(Plugins::default())?)?, String::new());
+        // SentencePiece spells a first word with a space before it, which templates supply themselves.
+        let mut drops_space = self.runtime.tokenizer.spelling == Spelling::SentencePiece;
+        let reply = loop {
+            let (shown, mut outcome) = (text.len(), None);
+            for event in self.engine.step().inspect_err(|_| self.engine = engine(self.runtime))? {
+                match event {
+                    Event::Report(_, Report::Piece(piece)) => text += &piece.text,
+                    Event::Report(..) => {}
+                    Event::Finished(_, finished) => outcome = Some(finished?),
+                }
+            }
+            if !text.is_empty() && std::mem::take(&mut drops_space) && text.starts_with(' ') {
+                text.remove(0);
+            }
+            match (show(&text[shown..]), outcome) {
+                (_, Some((choices, timings))) => break Reply { choice: choices.into_iter().next(), timings },
+                (false, None) => break Reply { choice: None, timings: self.engine.cancel(id).unwrap_or_default() },
+                (true, None) => {}
+            }
+        };
+        self.messages.push(Message::assistant(text));
+        Ok(reply)
+    }
+}
+
+fn engine(runtime: &Runtime) -> Engine {
+    // Short steps, so that a long prompt can be interrupted.
+    let options = EngineOptions { hand_over: true, step_tokens: 256, ..runtime.engine_options() };
+    Engine::new(&runtime.network, &runtime.cpu, options)
+}

@@ -1,0 +1,113 @@
+//! What a line that starts with a slash does.
+
+use std::path::PathBuf;
+
+use nextok::Settings;
+use nextok::internal::chat::{load, save};
+use nextok::internal::decode::Plan;
+use nextok::internal::decode::cells::{accepts, canonical, typed};
+use nextok::internal::rows::{Cell, key};
+use serde_json::{Value, json};
+
+use super::{Session, refuse_what_chat_cannot_show};
+use crate::cli::exit::{Outcome, Stop};
+use crate::cli::terminal;
+
+const HELP: &str = r#"/set NAME VALUE  change a decoding option; VALUE may be "default"
+/set             show the options
+/system TEXT     replace the system message
+/retry           answer the last message again, with another seed
+/undo            take back the last message and its answer
+/clear           start again, keeping the system message
+/stats           the last answer's speed and seed, and the context in use
+/save FILE       write the messages as JSON
+/load FILE       go on from saved messages
+/exit            leave, as Ctrl-D does
+Ctrl-C stops an answer. For several lines: paste them, press Alt-Enter,
+end a line with \, or put them between two """."#;
+
+impl Session<'_> {
+    /// False to leave.
+    pub fn command(&mut self, line: &str) -> Outcome<bool> {
+        let (name, rest) = first_word(line);
+        let question = self.conversation.last_question().ok_or_else(|| Stop::usage("there is no message yet"));
+        match (&*name.to_lowercase(), rest) {
+            ("exit" | "quit" | "bye", "") => return Ok(false),
+            ("help" | "?", _) => terminal::note(HELP),
+            ("set", "") => self.show_settings()?,
+            ("set", _) => self.set(rest)?,
+            ("system", _) => self.conversation.set_system(rest),
+            ("retry", "") => {
+                self.retries += 1;
+                self.answer(question? + 1, None)?;
+            }
+            ("undo", "") => {
+                self.conversation.messages.truncate(question?);
+                self.tell("took back the last message");
+            }
+            ("clear", "") => {
+                self.conversation.messages.truncate(self.conversation.system_len());
+                self.tell("cleared");
+            }
+            ("stats", "") => terminal::note(self.statistics.as_deref().unwrap_or("there is no answer yet")),
+            ("save" | "load", "") => return Err(Stop::usage(&format!("name a file: /{name} chat.json"))),
+            ("save", _) => {
+                save(&path(rest), &self.conversation.messages)?;
+                self.tell(&format!("saved {} messages", self.conversation.messages.len()));
+            }
+            ("load", _) => {
+                self.conversation.messages = load(&path(rest))?;
+                self.tell(&format!("loaded {} messages", self.conversation.messages.len()));
+            }
+            _ => return Err(Stop::usage(&format!("there is no command /{line:.40}; /help lists them"))),
+        }
+        Ok(true)
+    }
+
+    fn effective(&self, settings: &Settings) -> Outcome<Value> {
+        let plan = Plan::reply(&self.runtime.language, vec![0], &[settings], self.runtime.reach())?;
+        let mut effective = plan.settings.clone();
+        (effective.seed, effective.draft) = (settings.seed, settings.draft);
+        Ok(json!(effective))
+    }
+
+    fn show_settings(&self) -> Outcome {
+        let effective = self.effective(&self.settings)?;
+        effective
+            .as_object()
+            .into_iter()
+            .flatten()
+            .for_each(|(name, value)| terminal::note(&format!("{name} {value}")));
+        Ok(())
+    }
+
+    fn set(&mut self, line: &str) -> Outcome {
+        let (name, value) =
+            line.split_once('=').filter(|(name, _)| !name.trim().contains(' ')).unwrap_or(first_word(line));
+        let option = key(name.trim_start_matches('-'));
+        if !accepts(&option, &Value::Null) || value.is_empty() {
+            return Err(Stop::usage("give an option of 'nextok chat --help' and its value: /set temperature 0.3"));
+        }
+        let (option, value, mut all) = (canonical(&option), value.trim(), json!(self.settings));
+        all[&option] = match value {
+            "default" => Value::Null,
+            _ => typed(&option, &Cell::Text(value.into())).map_err(|why| Stop::usage(&why))?,
+        };
+        let settings = serde_json::from_value(all).map_err(|why| Stop::usage(&why.to_string()))?;
+        refuse_what_chat_cannot_show(&settings)?;
+        let now = self.effective(&settings)?.get(&option).map_or("off".into(), Value::to_string);
+        self.settings = settings;
+        self.tell(&format!("{option} is {now}"));
+        Ok(())
+    }
+}
+
+fn first_word(line: &str) -> (&str, &str) {
+    line.split_once(char::is_whitespace).map_or((line, ""), |(word, rest)| (word, rest.trim()))
+}
+
+/// As a shell would read it: a file dragged into the terminal comes in quotes.
+fn path(typed: &str) -> PathBuf {
+    let bare = typed.trim_matches(['"', '\'']);
+    bare.strip_prefix("~/").zip(std::env::home_dir()).map_or_else(|| bare.into(), |(rest, home)| home.join(rest))
+}

@@ -1,0 +1,143 @@
+//! `nextok chat`.
+
+mod commands;
+mod input;
+
+use clap::Args;
+use input::{Entry, Input};
+use nextok::internal::api::runtime::Runtime;
+use nextok::internal::chat::{Conversation, Reply};
+use nextok::{FinishReason, Message, Settings};
+
+use super::exit::{Outcome, Stop};
+use super::options::{Decoding, ModelOptions};
+use super::statistics::statistics;
+use super::{interrupt, terminal};
+
+#[derive(Args)]
+#[command(
+    allow_negative_numbers = true,
+    after_help = "From a pipe, each line is a message or a command. /help lists the commands."
+)]
+pub struct Arguments {
+    /// Instructions that stay before the conversation
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+
+    #[command(flatten)]
+    model: ModelOptions,
+
+    #[command(flatten)]
+    decoding: Decoding,
+}
+
+struct Session<'a> {
+    runtime: &'a Runtime,
+    conversation: Conversation<'a>,
+    settings: Settings,
+    quiet: bool,
+    /// Of the last message. Each adds one to a given seed.
+    retries: u64,
+    /// How many messages the user knows to be out of the context.
+    dropped: usize,
+    statistics: Option<String>,
+}
+
+fn refuse_what_chat_cannot_show(settings: &Settings) -> Outcome {
+    match settings.samples.is_some_and(|samples| samples > 1) || settings.logprobs.is_some() {
+        true => {
+            Err(Stop::usage("chat shows one text; for `samples` or `logprobs`, use 'nextok generate --chat --json'"))
+        }
+        false => Ok(()),
+    }
+}
+
+pub fn run(mut arguments: Arguments) -> Outcome {
+    let (settings, quiet) = (arguments.decoding.settings()?, arguments.model.quiet());
+    refuse_what_chat_cannot_show(&settings)?;
+    arguments.model.placement.source.is_for_chat = true;
+    let runtime = &arguments.model.load()?;
+    let mut conversation = Conversation::new(runtime)?;
+    conversation.set_system(arguments.system.as_deref().unwrap_or_default());
+    let mut session = Session { runtime, conversation, settings, quiet, retries: 0, dropped: 0, statistics: None };
+
+    let (mut input, mut any_failed) = (Input::open()?, false);
+    if input.is_keyboard() {
+        session.tell(&format!("{} on {}. /help lists the commands.", runtime.checkpoint.name, runtime.device_name()));
+    }
+    while let Some(entry) = input.next()? {
+        let outcome = match entry {
+            Entry::Command(line) => session.command(&line),
+            Entry::Message(text) => {
+                session.retries = 0;
+                session.answer(session.conversation.messages.len(), Some(Message::user(text))).map(|()| true)
+            }
+        };
+        match outcome {
+            Ok(true) => {}
+            Ok(false) => break,
+            Err(Stop::Interrupted) if input.is_keyboard() => {}
+            Err(Stop::Failed(why)) => {
+                terminal::complain(&why.to_string().replace("`cache_size`", "--cache-size").replace('`', ""));
+                any_failed = true;
+            }
+            Err(stop) => return Err(stop),
+        }
+    }
+    if any_failed && !input.is_keyboard() { Err(Stop::Reported) } else { Ok(()) }
+}
+
+impl Session<'_> {
+    fn tell(&self, text: &str) {
+        if !self.quiet {
+            terminal::note(text);
+        }
+    }
+
+    /// Answers the first `kept` messages and `question`. If that fails, the conversation stays as it was.
+    fn answer(&mut self, kept: usize, question: Option<Message>) -> Outcome {
+        let replaced: Vec<_> = self.conversation.messages.splice(kept.., question).collect();
+        interrupt::defer();
+        let outcome = self.stream();
+        interrupt::reset();
+        if matches!(outcome, Err(Stop::Failed(_))) {
+            self.conversation.messages.splice(kept.., replaced);
+        }
+        outcome
+    }
+
+    fn stream(&mut self) -> Outcome {
+        let mut settings = self.settings.clone();
+        settings.seed = settings.seed.map(|seed| seed.wrapping_add(self.retries));
+        let turn = self.conversation.plan(&settings)?;
+        if turn.dropped > std::mem::replace(&mut self.dropped, turn.dropped) {
+            terminal::note(&format!(
+                "the context is full, so the model no longer sees the oldest {} messages",
+                turn.dropped
+            ));
+        }
+        if turn.plan.truncated_tokens > 0 {
+            terminal::note(&format!("dropped the first {} tokens to fit the context", turn.plan.truncated_tokens));
+        }
+        let mut printed = Ok(());
+        let reply = self.conversation.reply(&turn, &mut |text| {
+            printed = terminal::print(text);
+            printed.is_ok() && !interrupt::pressed()
+        });
+        printed.and_then(|()| terminal::print(if terminal::is_interactive() { "\n\n" } else { "\n" }))?;
+
+        let Reply { choice, timings } = reply?;
+        let (used, reach) = (turn.plan.prompt.len() + timings.decode_tokens, self.runtime.reach());
+        let speed = statistics(self.runtime, &timings, choice.as_slice(), turn.plan.seed);
+        self.statistics = Some(format!(
+            "{speed}\ncontext {used} of {reach} tokens, {} of them cached from before",
+            timings.cached_tokens
+        ));
+        match choice.ok_or(Stop::Interrupted)?.finish_reason {
+            FinishReason::Length => self.tell("the answer was cut at max_tokens"),
+            FinishReason::Context => self.tell("the answer was cut where the context is full"),
+            _ => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,72 @@
+//! Reads an option from what a person typed or a spreadsheet saved.
+
+use serde_json::{Value, json};
+
+use super::{Settings, unescape};
+use crate::rows::Cell;
+
+/// [`Settings`] is the one list of options and their types, so it is asked.
+pub fn accepts(option: &str, value: &Value) -> bool {
+    serde_json::from_value::<Settings>(json!({ option: value })).is_ok()
+}
+
+/// The value that a cell means for this option.
+pub fn typed(option: &str, cell: &Cell) -> Result<Value, String> {
+    let text = cell.text();
+    let readings = match cell {
+        Cell::Json(_) if text.is_empty() => vec![Value::Null],
+        Cell::Json(json) => serde_json::from_str(json.get()).into_iter().chain(loose_readings(&text)).collect(),
+        Cell::Text(_) if option == "stop" => {
+            let list = serde_json::from_str::<Vec<String>>(&text).ok().filter(|list| !list.is_empty());
+            vec![list.map_or_else(|| unescape(&text).into(), Value::from)]
+        }
+        Cell::Text(_) => loose_readings(&text),
+    };
+    readings.into_iter().find(|value| accepts(option, value)).ok_or_else(|| {
+        let kinds = [
+            (json!(0.5), "a number"),
+            (json!([1]), "a token id or a list of them, such as [13, 198]"),
+            (json!(-1), "a whole number without separators"),
+            (json!(1), "a whole number without a sign or separators"),
+            (json!(true), "true or false"),
+            (json!("."), "a text or a list of texts"),
+            (json!("off"), "auto, off or ngram"),
+        ];
+        let kind = kinds.iter().find(|(sample, _)| accepts(option, sample));
+        let expected = kind.map_or(r#"token ids and numbers, such as {"198": -5}"#, |&(_, kind)| kind);
+        format!("{option} must be {expected}, not {:?}", text.chars().take(60).collect::<String>())
+    })
+}
+
+/// What a person or a spreadsheet may mean by this text, likeliest first.
+fn loose_readings(text: &str) -> Vec<Value> {
+    let text = text.trim().to_lowercase().replace('\u{2212}', "-");
+    // Three zeros would be a thousands separator in some countries.
+    let whole = [".0", ",0", ".00", ",00"].iter().find_map(|zeros| text.strip_suffix(zeros)).unwrap_or(&text);
+    let truth = match whole {
+        "true" | "yes" | "1" => Some(true),
+        "false" | "no" | "0" => Some(false),
+        _ => None,
+    };
+    let list = text
+        .split([',', ';', ' '])
+        .filter(|part| !part.is_empty())
+        .map(|part| part.parse::<u32>().ok().filter(|id| id.to_string() == part));
+    let readings = [
+        (text.is_empty() || text == "null").then_some(Value::Null),
+        whole.parse::<u64>().ok().map(Value::from),
+        whole.parse::<i64>().ok().map(Value::from),
+        text.replace(',', ".").parse::<f64>().ok().filter(|number| number.is_finite()).map(Value::from),
+        truth.map(Value::from),
+        serde_json::from_str(&text).ok(),
+        list.collect::<Option<Value>>(),
+        ["auto", "off", "ngram"].contains(&text.as_str()).then(|| text.clone().into()),
+    ];
+    readings.into_iter().flatten().collect()
+}
+
+/// The first name of an option that has several.
+pub fn canonical(option: &str) -> String {
+    let read = serde_json::from_value::<Settings>(json!({ option: 1 })).map(|settings| json!(settings));
+    read.ok().and_then(|set| set.as_object()?.keys().next().cloned()).unwrap_or_else(|| option.to_owned())
+}

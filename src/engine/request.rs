@@ -1,0 +1,73 @@
+//! One request in the engine: its strategy, and the blocks of its sequences.
+
+use super::timings::Stopwatch;
+use super::{Event, RequestId};
+use crate::decode::{Report, Strategy};
+use crate::error::Result;
+use crate::kv::{BLOCK_TOKENS, BlockPool, BlockTable};
+
+pub struct Request {
+    pub id: RequestId,
+    pub strategy: Box<dyn Strategy>,
+    /// One for each of the strategy's sequences.
+    pub tables: Vec<BlockTable>,
+    /// The tables' first blocks, which are held only once.
+    pub shared_blocks: usize,
+    pub stopwatch: Stopwatch,
+}
+
+/// Cached tokens that outlive their request.
+#[derive(Default)]
+pub struct Kept {
+    tokens: Vec<u32>,
+    table: BlockTable,
+}
+
+impl Request {
+    /// A sequence that lost its blocks takes the prompt's from a sibling, so that they are never held twice.
+    pub fn catch_up(&mut self, sequence: usize, blocks: &mut BlockPool) {
+        let shared = |table: &&BlockTable| self.shared_blocks.min(table.cached() / BLOCK_TOKENS);
+        let own = shared(&&self.tables[sequence]);
+        if own < self.shared_blocks
+            && let Some(ahead) = self.tables.iter().filter(|table| shared(table) > own).max_by_key(shared)
+        {
+            let borrowed = blocks.fork(ahead, shared(&ahead) * BLOCK_TOKENS);
+            blocks.release(&mut std::mem::replace(&mut self.tables[sequence], borrowed));
+        }
+    }
+
+    /// Gives each sequence that goes on its parent's blocks. After an error there is none.
+    pub fn advance(&mut self, blocks: &mut BlockPool, keep_cache: bool, events: &mut Vec<Event>) -> Result<()> {
+        let parents = self.strategy.advance(&mut |report| match report {
+            Report::Drafted { drafted, accepted } => self.stopwatch.count_draft(drafted, accepted),
+            report => events.push(Event::Report(self.id, report)),
+        });
+        let inherit = |(child, &parent): (usize, &usize)| {
+            blocks.fork(&self.tables[parent], if keep_cache { self.strategy.need(child).logits_from } else { 0 })
+        };
+        let children = parents.iter().flatten().enumerate().map(inherit).collect();
+        std::mem::replace(&mut self.tables, children).iter_mut().for_each(|table| blocks.release(table));
+        parents.map(drop)
+    }
+
+    /// Shares what its first sequence has cached.
+    pub fn keep(&self, blocks: &mut BlockPool) -> Kept {
+        let tokens = self.strategy.need(0).tokens.to_vec();
+        Kept { table: blocks.fork(&self.tables[0], tokens.len()), tokens }
+    }
+
+    /// Starts from as much of `kept` as its prompt has in common with it.
+    pub fn inherit(&mut self, kept: Kept, blocks: &mut BlockPool) {
+        let need = self.strategy.need(0);
+        let common = kept.tokens.iter().zip(&need.tokens[..need.logits_from]).take_while(|(a, b)| a == b).count();
+        self.tables[0] = blocks.fork(&kept.table, common);
+        self.stopwatch.count(self.tables[0].cached(), 0);
+        kept.release(blocks);
+    }
+}
+
+impl Kept {
+    pub fn release(mut self, blocks: &mut BlockPool) {
+        blocks.release(&mut self.table);
+    }
+}

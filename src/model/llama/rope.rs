@@ -1,0 +1,62 @@
+//! The angles of rotary positions (Su et al., 2021). They are rounded to f32 where transformers rounds them.
+
+use std::f32::consts::TAU;
+
+use serde::Deserialize;
+
+use crate::error::{Result, fail};
+
+/// `rope_parameters`, or the older `rope_scaling`.
+#[derive(Debug, Clone, Default, Deserialize)]
+pub struct Rope {
+    rope_type: Option<String>,
+    #[serde(rename = "type")]
+    older_type: Option<String>,
+    pub rope_theta: Option<f32>,
+    pub partial_rotary_factor: Option<f32>,
+    factor: Option<f32>,
+    low_freq_factor: Option<f32>,
+    high_freq_factor: Option<f32>,
+    original_max_position_embeddings: Option<f32>,
+}
+
+impl Rope {
+    pub fn frequencies(&self, head_size: usize) -> Result<Vec<f32>> {
+        if self.partial_rotary_factor.is_some_and(|share| share != 1.0) {
+            fail!(Model, "partial_rotary_factor is not supported; use a checkpoint without it");
+        }
+        let theta = self.rope_theta.unwrap_or(10_000.0);
+        let plain = (0..head_size / 2).map(|pair| 1.0 / libm::powf(theta, (2 * pair) as f32 / head_size as f32));
+        let numbers = [self.factor, self.low_freq_factor, self.high_freq_factor, self.original_max_position_embeddings];
+        let frequencies: Vec<_> =
+            match (self.rope_type.as_ref().or(self.older_type.as_ref()).map(String::as_str), numbers) {
+                (None | Some("default"), _) => plain.collect(),
+                (Some("linear"), [Some(factor), ..]) => plain.map(|frequency| frequency / factor).collect(),
+                // Slow pairs are slowed further, fast ones are left alone, and those between are blended.
+                (Some("llama3"), [Some(factor), Some(low), Some(high), Some(context)]) => {
+                    let kept = |frequency: f32| ((context * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
+                    plain
+                        .map(|frequency| (1.0 - kept(frequency)) * frequency / factor + kept(frequency) * frequency)
+                        .collect()
+                }
+                (Some(kind @ ("linear" | "llama3")), _) => {
+                    fail!(Model, "the rope_type {kind} lacks one of its factors")
+                }
+                (Some(other), _) => {
+                    fail!(Model, "rope_type {other:?} is not supported; those that are: default, linear, llama3")
+                }
+            };
+        if !frequencies.iter().all(|frequency| frequency.is_finite()) {
+            fail!(Model, "rope_theta and the factors of its scaling must be above 0");
+        }
+        Ok(frequencies)
+    }
+}
+
+/// The cosines and the sines, by position and then pair.
+pub fn angles(frequencies: &[f32], positions: &[u32]) -> [Vec<f32>; 2] {
+    let angles =
+        positions.iter().flat_map(|&position| frequencies.iter().map(move |frequency| position as f32 * frequency));
+    let (sin, cos) = angles.map(libm::sincosf).unzip();
+    [cos, sin]
+}

@@ -1,0 +1,148 @@
+//! `nextok chat` from a pipe, and the conversation beneath it.
+
+use nextok::Message;
+use nextok::internal::chat::{self, Conversation};
+use serde_json::{Value, json};
+
+use crate::support::folder::Folder;
+use crate::support::program::{Ran, command, finish};
+use crate::support::{assert_mentions, fixture, settings};
+
+fn talk(folder: &Folder, flags: &str, typed: impl AsRef<[u8]>) -> Ran {
+    let mut command = command(folder, &format!("chat -n 3 -s 1 --ignore-eos {flags}"));
+    command.env("NEXTOK_MODEL", fixture("tiny-qwen2"));
+    finish(command, typed)
+}
+
+fn saved(folder: &Folder) -> Vec<(String, String)> {
+    let messages: Vec<Value> = serde_json::from_slice(&folder.read("c.json")).unwrap();
+    messages
+        .iter()
+        .map(|message| ["role", "content"].map(|name| message[name].as_str().unwrap().to_owned()).into())
+        .collect()
+}
+
+#[test]
+fn a_pipe_gets_each_reply_as_generate_would_give_it() {
+    let folder = Folder::copy_of("tiny-qwen2");
+    let first = folder.run("generate hi --system be -m . -n 3 -s 1 --ignore-eos").ok();
+    let ran = talk(
+        &folder,
+        "--system be",
+        "\u{feff}hi\r\n\r\nb\\\r\nc\n\"\"\"\n/x\n\n y\n\"\"\"\n/usr/bin\n/save c.json\n/exit\nunread",
+    );
+    let messages = saved(&folder);
+    let of =
+        |role: &str| Vec::from_iter(messages.iter().filter(|message| message.0 == role).map(|message| &*message.1));
+    assert_eq!((of("system"), of("user")), (vec!["be"], vec!["hi", "b\nc", "/x\n\n y", "/usr/bin"]));
+    assert!(ran.stdout.starts_with(&first));
+    assert_eq!(ran.ok(), of("assistant").join("\n") + "\n");
+}
+
+#[test]
+fn commands_edit_the_conversation_and_its_settings() {
+    let folder = Folder::empty();
+    let after = |typed: &str| {
+        talk(&folder, "--system be", format!("{typed}\n/save c.json")).ok();
+        saved(&folder)
+    };
+    let plain = after("a");
+    assert_eq!(
+        [after("a\nb\n/undo"), after("b\n/CLEAR\na"), after("/set temperature 9\n/set temperature default\na")],
+        [(); 3].map(|()| plain.clone())
+    );
+    let retried = after("a\n/retry");
+    assert_eq!((&retried[..2], retried.len()), (&plain[..2], 3));
+    assert!(retried != plain && retried == after("/set --seed=2\na"));
+    assert_eq!(
+        after("/set logit_bias {\"70\": 99}\n/set max-new-tokens 2\n/system x\na")[..]
+            .iter()
+            .map(|message| &*message.1)
+            .collect::<Vec<_>>(),
+        ["x", "a", "dd"]
+    );
+    assert_mentions(
+        talk(&folder, "", "a\n/stats\n/set\n/help").stderr,
+        &["seed 1", "of 128 tokens", "top_p 0.95", "/undo"],
+    );
+}
+
+#[test]
+fn a_mistake_is_explained_and_the_conversation_goes_on() {
+    let folder = Folder::empty();
+    folder.write("notes.txt", "mine");
+    let cases = [
+        ("/undo", "no message"),
+        ("/frob", "/help"),
+        ("/set top_p 2", "from 0 to 1"),
+        ("/set top_q 1", "option"),
+        ("/set samples 2", "one text"),
+        ("/load nothing.json", "nothing.json"),
+        ("/load notes.txt", "not a saved conversation"),
+        ("/save notes.txt", "another name"),
+        ("/save no/such.json", "cannot write"),
+        (&"x".repeat(200), "shorten"),
+    ];
+    let expected = talk(&folder, "", "a").ok();
+    for (typed, cause) in cases {
+        assert_eq!(talk(&folder, "", format!("{typed}\na")).fails(1, &[cause]).stdout, expected);
+    }
+    assert_eq!(folder.read("notes.txt"), b"mine");
+}
+
+/// A release wrote this file, and every later one must load it.
+#[test]
+fn a_stored_conversation_loads_however_it_was_saved() {
+    let (folder, stored) = (Folder::empty(), std::fs::read_to_string(fixture("stored-chat.json")).unwrap());
+    let list: Vec<Value> = serde_json::from_str(&stored).unwrap();
+    let utf16 = format!("\u{feff}{}", stored.replace('\n', "\r\n")).encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let lines: String = list.iter().map(|message| format!("{message}\n")).collect();
+    for contents in [stored.clone().into_bytes(), utf16, json!({"messages": list}).to_string().into(), lines.into()] {
+        chat::save(&folder.path().join("c.json"), &chat::load(&folder.write("in.json", contents)).unwrap()).unwrap();
+        assert_eq!(folder.read("c.json"), stored.as_bytes());
+    }
+    let in_one_go = talk(&folder, "", "a\n/save c.json\nb").ok();
+    assert!(in_one_go.ends_with(&talk(&folder, "", "/load 'c.json'\nb").ok()));
+}
+
+#[test]
+fn a_turn_prefills_only_what_is_new_and_a_stopped_one_keeps_its_text() {
+    let folder = Folder::copy_of("tiny-qwen2");
+    let (runtime, options) = (
+        folder.load().unwrap(),
+        settings(json!({"max_tokens": 9, "logit_bias": {"70": 99}, "logprobs": 1, "draft": "off"})),
+    );
+    let (mut conversation, mut seen) = (Conversation::new(&runtime).unwrap(), 0);
+    for (shown_steps, length) in [(99, 9), (4, 4), (99, 9)] {
+        conversation.messages.push(Message::user("hello"));
+        let (turn, mut steps) = (conversation.plan(&options).unwrap(), 1..);
+        let mut fresh = Conversation::new(&runtime).unwrap();
+        let reply = conversation.reply(&turn, &mut |_| steps.next() < Some(shown_steps)).unwrap();
+        assert_eq!([reply.timings.cached_tokens, reply.timings.prefill_tokens], [seen, turn.plan.prompt.len() - seen]);
+        assert_eq!(conversation.messages.last().unwrap().content, "d".repeat(length));
+        assert_eq!(reply.choice, fresh.reply(&turn, &mut |_| true).unwrap().choice.filter(|_| shown_steps > 9));
+        seen = turn.plan.prompt.len() + length - 1;
+    }
+}
+
+#[test]
+fn the_oldest_turns_go_and_the_system_message_stays() {
+    let folder = Folder::copy_of("tiny-qwen2");
+    let runtime = folder.load().unwrap();
+    let mut conversation = Conversation::new(&runtime).unwrap();
+    conversation.set_system("SYS");
+    conversation.messages.extend((1..8).flat_map(|turn| [Message::user(format!("Q{turn}")), Message::assistant("A")]));
+    conversation.messages.push(Message::user("LAST"));
+    let turn = conversation.plan(&settings(json!({"max_tokens": 20}))).unwrap();
+    let kept = &conversation.messages[1 + turn.dropped..];
+    let with_system =
+        |messages: &[Message]| runtime.encode_chat(&[&[Message::system("SYS")], messages].concat()).unwrap();
+    assert_eq!((&turn.plan.prompt, &*kept[0].role), (&with_system(kept), "user"));
+    assert!(turn.plan.prompt.len() <= 108 && with_system(&conversation.messages[turn.dropped - 1..]).len() > 108);
+
+    assert_mentions(
+        talk(&folder, "-q", "a\n".repeat(9) + "/save c.json").stderr,
+        &["context is full", "oldest 2 messages"],
+    );
+    assert_eq!(saved(&folder).len(), 18);
+}

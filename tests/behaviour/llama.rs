@@ -1,0 +1,92 @@
+//! What is particular to the Llama family: its options, its vocabularies, and a second oracle.
+
+use nextok::internal::model::Architecture;
+use nextok::{LoadOptions, Weights};
+use serde_json::json;
+
+use crate::support::baseline::load_baseline;
+use crate::support::folder::Folder;
+use crate::support::{assert_close, assert_mentions, best_isa, fixture, last_logits, load};
+
+const TOKENS: [u32; 7] = [1, 300, 17, 280, 330, 5, 299];
+
+#[test]
+fn logits_match_candle_transformers() {
+    for name in ["tiny-llama", "tiny-qwen2", "tiny-qwen3"] {
+        let (runtime, tokens) = (load(&fixture(name), LoadOptions::default(), best_isa()), TOKENS.repeat(9));
+        let mut theirs = load_baseline(&runtime.checkpoint.files.config, &runtime.checkpoint.files.weights);
+        assert_close(&last_logits(&runtime, &tokens), &theirs(&tokens, 0), 1e-4);
+    }
+}
+
+#[test]
+fn shards_of_bf16_stay_16_bits_and_every_parameter_is_counted() {
+    for name in ["tiny-llama", "odd-llama", "tiny-qwen2", "tiny-qwen3"] {
+        let [stored, widened] = [Weights::Auto, Weights::F32]
+            .map(|weights| load(&fixture(name), LoadOptions::default().weights(weights), best_isa()));
+        assert_eq!((stored.width.name(), last_logits(&stored, &TOKENS)), ("bf16", last_logits(&widened, &TOKENS)));
+        let files = &stored.checkpoint.files;
+        let tensors = files
+            .weights
+            .iter()
+            .flat_map(|file| candle_core::safetensors::load(file, &candle_core::Device::Cpu).unwrap());
+        assert_eq!(
+            Architecture::read(&files.config).unwrap().shape().parameters,
+            tensors.map(|(_, tensor)| tensor.elem_count()).sum::<usize>()
+        );
+    }
+    assert!(fixture("tiny-qwen3/model.safetensors.index.json").exists());
+}
+
+#[test]
+fn the_older_spelling_of_rope_gives_the_same_logits() {
+    let folder = Folder::copy_of("odd-llama");
+    let expected = last_logits(&folder.load().unwrap(), &TOKENS);
+    folder.amend(
+        "config.json",
+        json!({"rope_parameters": null, "rope_theta": 50, "rope_scaling": {"type": "linear", "factor": 2}}),
+    );
+    assert_eq!(last_logits(&folder.load().unwrap(), &TOKENS), expected);
+}
+
+#[test]
+fn what_we_lack_is_refused_by_name_with_what_we_have() {
+    let cases = [
+        (json!({"model_type": "gemma3"}), &["gemma3", "gpt2, llama, qwen2, qwen3"][..]),
+        (json!({"rope_parameters": {"rope_type": "yarn", "factor": 4}}), &["yarn", "llama3"]),
+        (json!({"rope_parameters": {"rope_type": "llama3"}}), &["llama3", "factors"]),
+        (json!({"rope_parameters": {"rope_theta": 0}}), &["rope_theta"]),
+        (json!({"partial_rotary_factor": 0.5}), &["partial_rotary_factor"]),
+        (json!({"use_sliding_window": true}), &["use_sliding_window"]),
+        (json!({"layer_types": ["sliding_attention"]}), &["sliding_attention"]),
+        (json!({"architectures": ["Qwen2ForSequenceClassification"]}), &["does not generate"]),
+        (json!({"num_key_value_heads": 3}), &["num_key_value_heads"]),
+        (json!({"num_attention_heads": 0}), &["num_attention_heads"]),
+        (json!({"num_hidden_layers": 1}), &["num_hidden_layers"]),
+        (json!({"hidden_act": "xielu"}), &["xielu", "silu"]),
+    ];
+    for (members, mentions) in cases {
+        let folder = Folder::copy_of("tiny-qwen2");
+        folder.amend("config.json", members);
+        assert_mentions(folder.load_error(), mentions);
+    }
+}
+
+#[test]
+fn sentencepiece_keeps_a_leading_space_and_joins_bytes() {
+    let folder = Folder::copy_of("tiny-llama");
+    let (runtime, text) = (folder.load().unwrap(), "the lamp ☕\n é");
+    assert_eq!(runtime.language.vocabulary.text(&runtime.encode(text).unwrap()), format!("<s> {text}"));
+    let the = runtime.encode("the").unwrap()[1];
+    assert_eq!(folder.run(&format!("generate Good -m . -n 2 --logit-bias {the}=99")).ok(), " the the\n");
+}
+
+#[test]
+fn a_text_gets_exactly_one_start_token() {
+    let folder = Folder::copy_of("tiny-llama");
+    folder.amend("tokenizer_config.json", json!({"add_bos_token": true}));
+    let runtime = folder.load().unwrap();
+    for tokens in [runtime.encode("a"), runtime.encode_chat(&[nextok::Message::user("a")])].map(Result::unwrap) {
+        assert_eq!((tokens[0], tokens.iter().filter(|&&token| token == 1).count()), (1, 1));
+    }
+}
