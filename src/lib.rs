@@ -46,10 +46,14 @@ mod api;
 mod batch;
 mod bench;
 mod chat;
+mod explain;
 mod score;
 
 pub use api::{Completion, Device, LoadOptions, Model, Request, Stream, Weights};
-pub use decode::{Alternative, Choice, Chooser, Context, Draft, Filter, FinishReason, Piece, Settings, TokenLogprob};
+pub use decode::{
+    Alternative, Candidate, Choice, Chooser, Context, Draft, Filter, FinishReason, Piece, Settings, Survivors,
+    TokenLogprob, Trace,
+};
 pub use engine::Timings;
 pub use error::{Error, ErrorKind, Result};
 pub use text::Message;
@@ -66,5 +70,5 @@ pub mod internal {
     }
 
     expose!(error, encoding, rows, kv, step, checkpoint, text, kernels, backend, model, decode, engine, api);
-    expose!(batch, bench, chat, score);
+    expose!(batch, bench, chat, explain, score);
 }

@@ -45,6 +45,12 @@ impl Request {
         self
     }
 
+    /// Gives each [`Piece`](crate::Piece) a [`Trace`](crate::Trace) with this many candidates. Beams have none.
+    pub fn trace(mut self, candidates: usize) -> Self {
+        self.plugins.trace = Some(candidates);
+        self
+    }
+
     /// Replaces the greedy choice or the random draw.
     pub fn chooser(mut self, chooser: impl Chooser + 'static) -> Self {
         self.plugins.chooser = Some(Box::new(chooser));

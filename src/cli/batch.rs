@@ -8,7 +8,8 @@ use nextok::internal::api::pipeline::Tally;
 use nextok::internal::batch::{Batch, Existing, FieldNames, OutputFile, Shard, refuse_stdout_onto};
 
 use super::exit::{Outcome, Stop};
-use super::options::{ChatOptions, Decoding, ModelOptions};
+use super::options::{Decoding, ModelOptions};
+use super::prompt::ChatOptions;
 use super::rows::{RowOptions, Run, preview};
 use super::terminal;
 

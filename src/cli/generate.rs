@@ -1,62 +1,35 @@
 //! `nextok generate`.
 
-use std::io::IsTerminal;
-use std::path::{Path, PathBuf};
-
-use clap::{ArgGroup, Args};
+use clap::Args;
 use nextok::internal::api::Prompt;
 use nextok::internal::api::record::Record;
-use nextok::internal::api::runtime::{PROMPT_LIMIT_MIB, Runtime};
+use nextok::internal::api::runtime::Runtime;
 use nextok::internal::decode::Plugins;
-use nextok::internal::encoding::read_input_text;
 use nextok::{Choice, Completion, Stream, Timings};
 use serde::Serialize;
 
 use super::exit::{Outcome, Stop};
 use super::interrupt;
-use super::options::{ChatOptions, Decoding, ModelOptions};
+use super::options::{Decoding, ModelOptions};
+use super::prompt::{PromptOptions, shown};
 use super::statistics::{ending, statistics};
 use super::terminal::{self, BOLD, DIM};
 
 #[derive(Args)]
-#[command(allow_negative_numbers = true, group(ArgGroup::new("prompt_source").args(["text", "prompt", "file"])))]
+#[command(allow_negative_numbers = true)]
 pub struct Arguments {
-    /// The text to continue; without one, standard input is read
-    #[arg(value_name = "PROMPT")]
-    text: Option<String>,
-
-    /// The same, for a prompt that starts with a dash
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    prompt: Option<String>,
-
-    /// Read the prompt from a file
-    #[arg(short, long)]
-    file: Option<PathBuf>,
+    #[command(flatten)]
+    prompt: PromptOptions,
 
     /// Print the result as one line of JSON
     #[arg(long)]
     json: bool,
 
     #[command(flatten)]
-    chat: ChatOptions,
-
-    #[command(flatten)]
     model: ModelOptions,
 
     #[command(flatten)]
     decoding: Decoding,
-}
-
-impl Arguments {
-    fn prompt(&self) -> Outcome<String> {
-        if let Some(exact) = self.text.as_ref().or(self.prompt.as_ref()) {
-            return Ok(exact.clone());
-        }
-        if self.file.is_none() && std::io::stdin().is_terminal() {
-            return Err(Stop::usage("there is no prompt; give one in quotes, with -f FILE, or on standard input"));
-        }
-        Ok(read_input_text(self.file.as_deref().unwrap_or(Path::new("-")), PROMPT_LIMIT_MIB)?)
-    }
 }
 
 pub fn run(mut arguments: Arguments) -> Outcome {
@@ -68,16 +41,11 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     if !json && settings.logprobs.is_some() {
         return Err(Stop::usage("--logprobs are reported only as JSON; add --json"));
     }
-    let text = arguments.prompt()?;
-    let mut shown_prompt = if arguments.chat.is_on() { format!("{text}\n") } else { text.clone() };
-    arguments.model.placement.source.is_for_chat = arguments.chat.is_on();
-    let (prompt, runtime) = (arguments.chat.dress(Prompt::Text(text)), arguments.model.load()?);
+    arguments.model.placement.source.is_for_chat = arguments.prompt.chat.is_on();
+    let (prompt, runtime) = (arguments.prompt.read()?, arguments.model.load()?);
     let plan = runtime.plan_within(&prompt, &[&settings], runtime.reach())?;
     let mut stream = Stream::of_plan(runtime.engine(), plan.clone(), Plugins::default())?;
-    if plan.truncated_tokens > 0 {
-        terminal::note(&format!("dropped the first {} tokens of the prompt to fit the context", plan.truncated_tokens));
-        shown_prompt = runtime.language.vocabulary.text(&plan.prompt);
-    }
+    let shown_prompt = shown(&prompt, &plan);
     if json {
         return print_record(&runtime, &prompt, &stream.finish()?);
     }
@@ -138,7 +106,7 @@ fn print_record(runtime: &Runtime, prompt: &Prompt, completion: &Completion) -> 
 }
 
 /// After Ctrl-C there are texts but no choices.
-fn list(prompt: &str, texts: &[String], choices: &[Choice]) -> Outcome {
+pub fn list(prompt: &str, texts: &[String], choices: &[Choice]) -> Outcome {
     for (index, text) in texts.iter().enumerate() {
         let (number, choice) = (index + 1, choices.get(index));
         let heading = match choice.map(|choice| (choice.score, ending(choice))) {

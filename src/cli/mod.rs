@@ -4,10 +4,12 @@ mod batch;
 mod bench;
 mod chat;
 mod exit;
+mod explain;
 mod generate;
 mod interrupt;
 mod models;
 mod options;
+mod prompt;
 mod rows;
 mod score;
 mod statistics;
@@ -37,6 +39,8 @@ enum Command {
     Batch(batch::Arguments),
     /// Measure the perplexity of a text, or the log-probabilities of continuations
     Score(score::Arguments),
+    /// Show each step's odds, and what the decoding options did to them
+    Explain(explain::Arguments),
     /// Measure prefill and decode
     Bench(bench::Arguments),
     /// List presets and cached models, or download one ahead of time
@@ -54,6 +58,7 @@ pub fn main() -> ExitCode {
         Command::Chat(arguments) => chat::run(arguments),
         Command::Batch(arguments) => batch::run(arguments),
         Command::Score(arguments) => score::run(arguments),
+        Command::Explain(arguments) => explain::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),
         Command::Models(command) => models::run(command),
         Command::Completions { shell } => completions(shell),

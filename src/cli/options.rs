@@ -1,10 +1,11 @@
 //! The options that several commands share.
 
+use std::path::{Path, PathBuf};
+
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
-use nextok::internal::api::Prompt;
 use nextok::internal::api::runtime::Runtime;
-use nextok::{Device, LoadOptions, Message, Settings, Weights};
+use nextok::{Device, LoadOptions, Settings, Weights};
 
 use super::exit::{Outcome, with_flags};
 use super::terminal;
@@ -12,6 +13,20 @@ use super::terminal;
 /// Parses a count within these bounds.
 pub fn from(lowest: u64, highest: u64) -> RangedU64ValueParser<usize> {
     (lowest..=highest).into()
+}
+
+/// Parses the name of a file to write. It is checked now, and not after the work is done.
+pub fn output_path(extensions: &'static [&str]) -> impl Fn(&str) -> Result<PathBuf, String> + Clone {
+    move |name| {
+        let path = Path::new(name);
+        if !extensions.iter().any(|wanted| path.extension().is_some_and(|given| given.eq_ignore_ascii_case(wanted))) {
+            return Err(format!("give a name that ends in .{}", extensions[0]));
+        }
+        if path.parent().is_some_and(|folder| folder != Path::new("") && !folder.is_dir()) {
+            return Err("its folder does not exist; make it first".into());
+        }
+        Ok(path.to_owned())
+    }
 }
 
 /// Which model, and how to get it.
@@ -136,34 +151,6 @@ impl ModelOptions {
 
     pub fn quiet(&self) -> bool {
         self.placement.source.quiet
-    }
-}
-
-#[derive(Args)]
-#[command(about = None)]
-pub struct ChatOptions {
-    /// Send the prompt as a user's message, through the model's chat template
-    #[arg(long)]
-    chat: bool,
-
-    /// A system message to go before it; implies --chat
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    system: Option<String>,
-}
-
-impl ChatOptions {
-    pub fn is_on(&self) -> bool {
-        self.chat || self.system.is_some()
-    }
-
-    /// A conversation's own system message wins.
-    pub fn dress(&self, prompt: Prompt) -> Prompt {
-        let messages = match prompt {
-            Prompt::Text(text) if self.is_on() => vec![Message::user(text)],
-            Prompt::Messages(messages) if messages.first().is_some_and(|first| first.role != "system") => messages,
-            other => return other,
-        };
-        Prompt::Messages(self.system.iter().map(Message::system).chain(messages).collect())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::branch::Branch;
 use super::cuts::best;
-use super::{Choice, Footprint, Need, Piece, Report, Row, Strategy, Task, TokenLogprob, log_sum_exp};
+use super::{Choice, Extension, Fate, Footprint, Need, Piece, Report, Row, Strategy, Task, TokenLogprob, log_sum_exp};
 use crate::error::Result;
 use crate::kernels::scan;
 
@@ -95,9 +95,20 @@ impl Strategy for Beams {
         let first = &previous[0].branch;
         let length = (first.generated().len() + 1) as f64;
         let divisor = libm::pow(length, first.plan.settings.length_penalty.unwrap_or(1.0));
-        let mut parents = Vec::new();
+        let (mut parents, mut extensions) = (Vec::new(), Vec::new());
         for (rank, (parent, offer)) in offers.into_iter().enumerate() {
-            if if offer.ends { rank } else { self.live.len() } >= self.width {
+            let fate = match offer.ends {
+                true if rank < self.width => Fate::Finished,
+                false if self.live.len() < self.width => Fate::Kept,
+                _ => Fate::Dropped,
+            };
+            if first.chain.traced_candidates.is_some_and(|count| rank < count || fate != Fate::Dropped) {
+                let (id, vocabulary) = (offer.token, &first.plan.language.vocabulary);
+                let [text, before] = [&[id], previous[parent].branch.generated()].map(|tokens| vocabulary.text(tokens));
+                let bytes = vocabulary.bytes(id).to_vec();
+                extensions.push(Extension { parent, id, text, sum: offer.sum, fate, before, bytes });
+            }
+            if fate == Fate::Dropped {
                 continue;
             }
             let mut branch = previous[parent].branch.clone();
@@ -108,6 +119,9 @@ impl Strategy for Beams {
                     parents.push(parent);
                 }
             }
+        }
+        if !extensions.is_empty() {
+            report(Report::Extensions(extensions));
         }
         let score = |choice: &Choice| choice.score.unwrap_or_default();
         self.finished.sort_by(|a, b| score(b).total_cmp(&score(a)));
@@ -122,7 +136,8 @@ impl Strategy for Beams {
         }
         self.finished.truncate(first.plan.choices());
         for (choice, Choice { text, token_ids, logprobs, .. }) in self.finished.iter().cloned().enumerate() {
-            report(Report::Piece(Piece { choice, text, token_ids, logprobs: logprobs.unwrap_or_default() }));
+            let logprobs = logprobs.unwrap_or_default();
+            report(Report::Piece(Piece { choice, text, token_ids, logprobs, traces: Vec::new() }));
         }
         Ok(Vec::new())
     }

@@ -4,7 +4,8 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use super::cuts::best;
-use super::{Alternative, Chain, Choice, Context, FinishReason, Plan, TokenLogprob, log_sum_exp, with_buffer};
+use super::{Alternative, Chain, Choice, Context, FinishReason, Plan, TokenLogprob, Trace, log_sum_exp, with_buffer};
+use crate::error::Result;
 use crate::text::TextStream;
 
 #[derive(Clone)]
@@ -39,6 +40,10 @@ impl Branch {
             copy.copy_from_slice(logits);
             work(&mut self.chain, copy, &self.plan.context(&self.tokens, self.sample))
         })
+    }
+
+    pub fn trace(&mut self, raw: &[f32], candidates: usize) -> Result<Trace> {
+        self.with_copy(raw, |chain, logits, context| chain.trace(raw, logits, context, candidates))
     }
 
     /// If log-probabilities are wanted, a function that describes any token under these logits.

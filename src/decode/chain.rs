@@ -14,6 +14,8 @@ use crate::kernels::scan;
 pub struct Plugins {
     pub filters: Vec<Box<dyn Filter>>,
     pub chooser: Option<Box<dyn Chooser>>,
+    /// If set, each step is traced with this many candidates.
+    pub trace: Option<usize>,
 }
 
 #[derive(Clone)]
@@ -25,6 +27,8 @@ pub struct Chain {
     chooser: Box<dyn Chooser>,
     /// Set if the choice depends on only this many of the highest logits.
     pub only_best: Option<usize>,
+    pub traced_candidates: Option<usize>,
+    pub(super) is_greedy: bool,
 }
 
 impl Chain {
@@ -54,7 +58,9 @@ impl Chain {
         let edits: Vec<_> = edits.into_iter().flatten().chain(plugins.filters).collect();
         let kept = if temperature.is_some() { settings.top_k.map(|k| k as usize) } else { Some(1) };
         Self {
-            only_best: kept.filter(|_| edits.is_empty() && plugins.chooser.is_none()),
+            only_best: kept.filter(|_| edits.is_empty() && plugins.chooser.is_none() && plugins.trace.is_none()),
+            traced_candidates: plugins.trace,
+            is_greedy: temperature.is_none() && plugins.chooser.is_none(),
             edits,
             cuts: cuts.into_iter().flatten().collect(),
             chooser: plugins.chooser.unwrap_or(built_in),
@@ -63,22 +69,48 @@ impl Chain {
 
     /// Runs every filter. False if they leave no token.
     pub fn filter(&mut self, logits: &mut [f32], context: &Context) -> Result<bool> {
+        self.filter_watched(logits, context, |_, _| ())
+    }
+
+    /// `watch` gets each filter's name, and the logits that it left.
+    fn filter_watched(
+        &mut self,
+        logits: &mut [f32],
+        context: &Context,
+        mut watch: impl FnMut(&str, &[f32]),
+    ) -> Result<bool> {
         refuse_non_numbers(logits, context, "the model")
             .map_err(|why| fault!(Decoding, "{why}; its weights may be damaged, or need `weights` f32"))?;
-        context.vocabulary.textless().iter().for_each(|&token| logits[token as usize] = f32::NEG_INFINITY);
+        if !context.vocabulary.textless().is_empty() {
+            context.vocabulary.textless().iter().for_each(|&token| logits[token as usize] = f32::NEG_INFINITY);
+            watch("vocabulary", logits);
+        }
         for filter in &mut self.edits {
             filter.apply(logits, context).map_err(|why| fault!(Decoding, "the filter {}: {why}", filter.name()))?;
             refuse_non_numbers(logits, context, &format!("the filter {}", filter.name()))?;
+            watch(filter.name(), logits);
         }
         if scan::max(context.isa, logits) == f32::NEG_INFINITY {
             return Ok(false);
         }
-        self.cuts.iter_mut().try_for_each(|filter| filter.apply(logits, context))?;
+        for filter in &mut self.cuts {
+            filter.apply(logits, context)?;
+            watch(filter.name(), logits);
+        }
         Ok(true)
     }
 
     pub fn choose(&mut self, logits: &mut [f32], context: &Context) -> Result<u32> {
-        if !self.filter(logits, context)? {
+        self.choose_watched(logits, context, |_, _| ())
+    }
+
+    pub(super) fn choose_watched(
+        &mut self,
+        logits: &mut [f32],
+        context: &Context,
+        watch: impl FnMut(&str, &[f32]),
+    ) -> Result<u32> {
+        if !self.filter_watched(logits, context, watch)? {
             return Err(self.all_banned());
         }
         let token = self.chooser.choose(logits, context)?;

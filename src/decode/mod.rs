@@ -18,14 +18,17 @@ mod samples;
 mod scoring;
 mod settings;
 mod strategy;
+mod trace;
 mod traits;
 
+pub use branch::Branch;
 pub use chain::{Chain, Plugins};
 pub use output::{Alternative, Choice, FinishReason, Piece, TokenLogprob};
 pub use plan::{Language, Plan};
 pub use scoring::{Scored, Scoring, log_sum_exp};
 pub use settings::{Draft, Settings, unescape};
 pub use strategy::{Footprint, Need, Report, Row, Strategy, Task};
+pub use trace::{Candidate, Extension, Fate, Survivors, Trace};
 pub use traits::{Chooser, Context, Filter};
 
 use std::cell::Cell;

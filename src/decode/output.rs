@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Trace;
+
 /// One completion of a prompt.
 #[serde_with::skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -80,4 +82,6 @@ pub struct Piece {
     pub token_ids: Vec<u32>,
     /// One for each of `token_ids`, if `logprobs` is set.
     pub logprobs: Vec<TokenLogprob>,
+    /// If the request is [traced](crate::Request::trace), one for each token chosen, an end token too.
+    pub traces: Vec<Trace>,
 }

@@ -63,19 +63,28 @@ impl Plan {
     /// A continuation. `given` is the user's layers of settings, highest precedence first.
     pub fn new(language: &Arc<Language>, prompt: Vec<u32>, given: &[&Settings]) -> Result<Arc<Self>> {
         let defaults = Settings { max_tokens: Some(128), ..language.defaults.clone() };
-        Self::resolved(language, prompt, Settings::resolve(given, &defaults)?, language.context)
+        Self::resolved(language, language.check_prompt(prompt)?, Settings::resolve(given, &defaults)?, language.context)
     }
 
     /// A reply in a conversation. Unless `max_tokens` is given, it may go on until the sequence has `reach` tokens.
     pub fn reply(language: &Arc<Language>, prompt: Vec<u32>, given: &[&Settings], reach: usize) -> Result<Arc<Self>> {
         let settings = Settings::resolve(given, &language.defaults)?;
         let reach = if settings.max_tokens.is_some() { language.context } else { reach };
-        Self::resolved(language, prompt, settings, reach)
+        Self::resolved(language, language.check_prompt(prompt)?, settings, reach)
     }
 
-    fn resolved(language: &Arc<Language>, prompt: Vec<u32>, mut settings: Settings, reach: usize) -> Result<Arc<Self>> {
+    /// For odds that come from no model. It cannot go to an engine.
+    pub fn without_prompt(language: &Arc<Language>, given: &[&Settings]) -> Result<Arc<Self>> {
+        Self::resolved(language, Vec::new(), Settings::resolve(given, &language.defaults)?, language.context)
+    }
+
+    fn resolved(
+        language: &Arc<Language>,
+        mut prompt: Vec<u32>,
+        mut settings: Settings,
+        reach: usize,
+    ) -> Result<Arc<Self>> {
         language.check_token_ids(&settings)?;
-        let mut prompt = language.check_prompt(prompt)?;
         let (context, max_tokens) = (language.context, settings.max_tokens.unwrap_or(usize::MAX));
 
         let mut truncated_tokens = 0;
@@ -116,11 +125,15 @@ impl Plan {
         if self.settings.beams.is_some() && plugins.chooser.is_some() {
             fail!(Settings, "beam search ranks tokens itself, so a chooser cannot go with `beams`");
         }
-        let root = Branch::new(self, Chain::new(&self.settings, &self.end_tokens, plugins));
+        let root = self.branch(plugins);
         Ok(match self.settings.beams {
             Some(width) => Box::new(Beams::new(root, width)),
             None => Box::new(Samples::new(root)),
         })
+    }
+
+    pub fn branch(self: &Arc<Self>, plugins: Plugins) -> Branch {
+        Branch::new(self, Chain::new(&self.settings, &self.end_tokens, plugins))
     }
 
     /// `tokens` starts with the prompt.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::branch::{Branch, Ending};
 use super::draft::Drafter;
-use super::{Choice, Footprint, Need, Piece, Report, Row, Strategy, Task};
+use super::{Choice, Footprint, Need, Piece, Report, Row, Strategy, Task, Trace};
 use crate::error::Result;
 
 struct Sample {
@@ -24,6 +24,7 @@ struct Progress {
     drafted: usize,
     accepted: usize,
     ending: Option<Ending>,
+    traces: Vec<Trace>,
 }
 
 impl Sample {
@@ -33,15 +34,21 @@ impl Sample {
 
     /// Each row after the first holds only if the guess before it was right.
     fn choose(&mut self, rows: &[&[f32]]) -> Result<Progress> {
-        let (branch, mut accepted) = (&mut self.branch, 0);
+        let (branch, mut accepted, mut traces) = (&mut self.branch, 0, Vec::new());
         let (before, drafted) = (branch.generated().len(), rows.len() - 1);
         loop {
             let (logits, guess) = (rows[accepted], self.ahead.get(branch.tokens.len()).filter(|_| accepted < drafted));
-            let token = branch.with_copy(logits, |chain, logits, context| chain.choose(logits, context))?;
+            let token = match branch.chain.traced_candidates {
+                Some(count) => {
+                    traces.push(branch.trace(logits, count)?);
+                    traces[accepted].chosen
+                }
+                None => branch.with_copy(logits, |chain, logits, context| chain.choose(logits, context))?,
+            };
             let logprob = branch.describer(logits).map(|describe| describe(token));
             let ending = branch.push(token, logprob);
             if ending.is_some() || guess != Some(&token) {
-                return Ok(Progress { before, drafted, accepted, ending });
+                return Ok(Progress { before, drafted, accepted, ending, traces });
             }
             accepted += 1;
         }
@@ -102,7 +109,7 @@ impl Strategy for Samples {
     fn advance(&mut self, report: &mut dyn FnMut(Report)) -> Result<Vec<usize>> {
         let mut parents = Vec::new();
         for Sample { mut branch, sequence, mut drafter, outcome, .. } in std::mem::take(&mut self.live) {
-            if let Some(Progress { before, drafted, accepted, ending }) = outcome.transpose()? {
+            if let Some(Progress { before, drafted, accepted, ending, traces }) = outcome.transpose()? {
                 if drafted > 0 {
                     drafter.learn(accepted);
                     report(Report::Drafted { drafted, accepted });
@@ -112,6 +119,7 @@ impl Strategy for Samples {
                     text: branch.text.take_new().to_owned(),
                     token_ids: branch.generated()[before..].to_vec(),
                     logprobs: branch.logprobs.iter().skip(before).map(|logprob| (**logprob).clone()).collect(),
+                    traces,
                 }));
                 if let Some(ending) = ending {
                     self.finished.insert(branch.sample, branch.into_choice(ending, None));

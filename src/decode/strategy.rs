@@ -1,6 +1,6 @@
 //! What the engine asks of a request at each step. Samples, beams and scoring are strategies.
 
-use super::{Choice, Piece, Scored};
+use super::{Choice, Extension, Piece, Scored};
 use crate::error::Result;
 
 /// One sequence of a strategy.
@@ -35,6 +35,8 @@ pub type Task<'a> = Box<dyn FnOnce() + Send + 'a>;
 pub enum Report {
     Piece(Piece),
     Scored(Scored),
+    /// One step of a beam search that is traced, best first.
+    Extensions(Vec<Extension>),
     /// Of one sequence's guesses in this step.
     Drafted {
         drafted: usize,

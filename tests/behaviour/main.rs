@@ -13,6 +13,7 @@ mod checkpoints;
 mod devices;
 mod drafts;
 mod engine;
+mod explain;
 mod filters;
 mod generate;
 mod hub;

@@ -2,7 +2,7 @@
 
 mod report;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use nextok::internal::bench::{Baseline, Case, Limits, Outcome as Measured, Repeats, Summary, plot, reset_peak_memory};
@@ -13,7 +13,7 @@ use nextok::internal::kernels::simd::Isa;
 use nextok::{Settings, Weights};
 
 use super::exit::{Outcome, Stop};
-use super::options::{Decoding, Placement, from};
+use super::options::{Decoding, Placement, from, output_path};
 use super::{interrupt, terminal};
 
 /// The decoding options that a case fixes for itself.
@@ -60,7 +60,7 @@ pub struct Arguments {
     format: Format,
 
     /// Also draw the results in this SVG file
-    #[arg(long, value_name = "FILE.svg", value_parser = svg_path)]
+    #[arg(long, value_name = "FILE.svg", value_parser = output_path(&["svg"]))]
     plot: Option<PathBuf>,
 
     /// Show the change from an earlier run, saved with --format json
@@ -81,18 +81,6 @@ enum Format {
     Csv,
     #[value(alias = "md")]
     Markdown,
-}
-
-/// Checked now, and not after minutes of measuring.
-fn svg_path(name: &str) -> Result<PathBuf, &'static str> {
-    let path = Path::new(name);
-    if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg")) {
-        return Err("the plot is SVG, so give a name that ends in .svg");
-    }
-    if path.parent().is_some_and(|folder| folder != Path::new("") && !folder.is_dir()) {
-        return Err("its folder does not exist; make it first");
-    }
-    Ok(path.to_owned())
 }
 
 impl Arguments {

@@ -1,0 +1,24 @@
+//! Settings as the flags that would give them.
+
+use nextok::Settings;
+use serde_json::{Value, json};
+
+pub fn as_flags(settings: &Settings) -> String {
+    let mut flags = Vec::new();
+    for (option, value) in json!(settings).as_object().into_iter().flatten() {
+        let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
+        let escaped = |stop: &Value| text(stop).replace('\\', r"\\").replace('\n', r"\n").replace('\t', r"\t");
+        let values = match (option.as_str(), value) {
+            ("logit_bias", Value::Object(biases)) => {
+                biases.iter().map(|(id, bias)| format!("{id}={}", text(bias))).collect()
+            }
+            (_, Value::Array(list)) => list.iter().map(escaped).collect(),
+            _ => vec![text(value)],
+        };
+        for given in values {
+            flags.push(format!("--{}", option.replace('_', "-")));
+            flags.extend((value != true || option == "json_schema").then_some(given));
+        }
+    }
+    shlex::try_join(flags.iter().map(String::as_str)).unwrap_or_default()
+}

@@ -1,0 +1,89 @@
+//! The options that say what the model is given.
+
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+
+use clap::{ArgGroup, Args};
+use nextok::Message;
+use nextok::internal::api::Prompt;
+use nextok::internal::api::runtime::PROMPT_LIMIT_MIB;
+use nextok::internal::decode::Plan;
+use nextok::internal::encoding::read_input_text;
+
+use super::exit::{Outcome, Stop};
+use super::terminal;
+
+#[derive(Args)]
+#[command(about = None, group(ArgGroup::new("prompt_source").args(["text", "prompt", "file"])))]
+pub struct PromptOptions {
+    /// The text to continue; without one, standard input is read
+    #[arg(value_name = "PROMPT")]
+    text: Option<String>,
+
+    /// The same, for a prompt that starts with a dash
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+
+    /// Read the prompt from a file
+    #[arg(short, long)]
+    file: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub chat: ChatOptions,
+}
+
+impl PromptOptions {
+    fn text(&self) -> Outcome<String> {
+        if let Some(exact) = self.text.as_ref().or(self.prompt.as_ref()) {
+            return Ok(exact.clone());
+        }
+        if self.file.is_none() && std::io::stdin().is_terminal() {
+            return Err(Stop::usage("there is no prompt; give one in quotes, with -f FILE, or on standard input"));
+        }
+        Ok(read_input_text(self.file.as_deref().unwrap_or(Path::new("-")), PROMPT_LIMIT_MIB)?)
+    }
+
+    pub fn read(&self) -> Outcome<Prompt> {
+        Ok(self.chat.dress(Prompt::Text(self.text()?)))
+    }
+}
+
+/// What to show before the output. It also tells the user of any tokens that `truncate` dropped.
+pub fn shown(prompt: &Prompt, plan: &Plan) -> String {
+    if plan.truncated_tokens > 0 {
+        terminal::note(&format!("dropped the first {} tokens of the prompt to fit the context", plan.truncated_tokens));
+        return plan.language.vocabulary.text(&plan.prompt);
+    }
+    match prompt {
+        Prompt::Text(text) => text.clone(),
+        Prompt::Messages(messages) => messages.iter().map(|message| format!("{}\n", message.content)).collect(),
+    }
+}
+
+#[derive(Args)]
+#[command(about = None)]
+pub struct ChatOptions {
+    /// Send the prompt as a user's message, through the model's chat template
+    #[arg(long)]
+    chat: bool,
+
+    /// A system message to go before it; implies --chat
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+}
+
+impl ChatOptions {
+    pub fn is_on(&self) -> bool {
+        self.chat || self.system.is_some()
+    }
+
+    /// A conversation's own system message wins.
+    pub fn dress(&self, prompt: Prompt) -> Prompt {
+        let messages = match prompt {
+            Prompt::Text(text) if self.is_on() => vec![Message::user(text)],
+            Prompt::Messages(messages) if messages.first().is_some_and(|first| first.role != "system") => messages,
+            other => return other,
+        };
+        Prompt::Messages(self.system.iter().map(Message::system).chain(messages).collect())
+    }
+}

@@ -1,0 +1,134 @@
+//! An output made a token at a time, under settings that may change at any step.
+
+use std::sync::Arc;
+
+use super::Odds;
+use crate::api::Prompt;
+use crate::api::runtime::Runtime;
+use crate::decode::{Branch, FinishReason, Plan, Plugins, Report, Scoring, Settings, Trace};
+use crate::engine::{Engine, EngineOptions, Event};
+use crate::error::{Result, fail};
+
+type Planner<'a> = Box<dyn Fn(&Settings) -> Result<Arc<Plan>> + 'a>;
+/// Gives the logits that follow these tokens.
+type Source<'a> = Box<dyn FnMut(&[u32]) -> Result<Vec<f32>> + 'a>;
+
+pub struct Explorer<'a> {
+    planner: Planner<'a>,
+    source: Source<'a>,
+    candidates: usize,
+    branch: Branch,
+    logits: Vec<f32>,
+    /// As given, with the seed.
+    pub settings: Settings,
+    /// The steps taken. In one that was picked by hand, `chosen` and `drawn` are the pick.
+    pub history: Vec<Trace>,
+    /// What the next draw would do, unless the output has ended.
+    pub next: Result<Trace, FinishReason>,
+    /// How often the logits were computed.
+    pub passes: usize,
+}
+
+impl<'a> Explorer<'a> {
+    pub fn of_model(runtime: &'a Runtime, prompt: &'a Prompt, settings: Settings, candidates: usize) -> Result<Self> {
+        let options = EngineOptions { hand_over: true, ..runtime.engine_options() };
+        let mut engine = Engine::new(&runtime.network, &runtime.cpu, options);
+        let source = move |tokens: &[u32]| {
+            // Scoring any one more token gives the logits before it.
+            engine.submit(Box::new(Scoring::new(runtime.cpu.isa, [tokens, &[0]].concat(), tokens.len(), true)))?;
+            loop {
+                match engine.step()?.into_iter().next() {
+                    Some(Event::Report(_, Report::Scored(scored))) => return Ok(scored.logits),
+                    Some(Event::Finished(_, Err(why))) => return Err(why),
+                    _ => {}
+                }
+            }
+        };
+        let planner = |settings: &Settings| runtime.plan_within(prompt, &[settings], runtime.reach());
+        Self::new(Box::new(planner), Box::new(source), settings, candidates)
+    }
+
+    pub fn of_odds(odds: &'a Odds, settings: Settings, candidates: usize) -> Result<Self> {
+        let planner = |settings: &Settings| Plan::without_prompt(&odds.language, &[settings]);
+        Self::new(Box::new(planner), Box::new(|_| Ok(odds.logits.clone())), settings, candidates)
+    }
+
+    fn new(planner: Planner<'a>, mut source: Source<'a>, mut settings: Settings, candidates: usize) -> Result<Self> {
+        let mut branch = planner(&settings)?.branch(Plugins::default());
+        if branch.plan.settings.beams.is_some() {
+            fail!(Settings, "`beams` needs a model, and cannot be stepped through; `html` draws their tree");
+        }
+        settings.seed = Some(branch.plan.seed);
+        let logits = source(&branch.tokens)?;
+        let next = Ok(branch.trace(&logits, candidates)?);
+        Ok(Self { planner, source, candidates, branch, logits, settings, history: Vec::new(), next, passes: 1 })
+    }
+
+    pub fn plan(&self) -> &Arc<Plan> {
+        &self.branch.plan
+    }
+
+    /// Without a stop text.
+    pub fn text(&self) -> String {
+        let mut text = self.branch.text.clone();
+        text.end();
+        text.text().to_owned()
+    }
+
+    /// Filters the same logits again.
+    pub fn set(&mut self, settings: Settings) -> Result<()> {
+        self.replay(&(self.planner)(&settings)?, false)?;
+        self.settings = settings;
+        Ok(())
+    }
+
+    pub fn draw(&mut self) -> Result<()> {
+        self.next.clone().map_or(Ok(()), |trace| self.take(trace))
+    }
+
+    /// Takes a candidate, even one that was cut.
+    pub fn pick(&mut self, index: usize) -> Result<()> {
+        let Some((trace, drawn)) =
+            self.next.as_ref().ok().and_then(|trace| Some((trace, trace.candidates.get(index)?.clone())))
+        else {
+            return Ok(());
+        };
+        if let Some(name @ ("json_schema" | "regex" | "vocabulary")) = drawn.cut_by.as_deref() {
+            fail!(Decoding, "the {name} does not allow that token");
+        }
+        self.take(Trace { chosen: drawn.id, drawn, ..trace.clone() })
+    }
+
+    pub fn back(&mut self) -> Result<()> {
+        self.history.pop().map_or(Ok(()), |_| self.replay(&Arc::clone(self.plan()), true))
+    }
+
+    fn take(&mut self, trace: Trace) -> Result<()> {
+        let mut branch = self.branch.clone();
+        let ending = branch.push(trace.chosen, None).map(|(reason, _)| reason);
+        self.look_ahead(branch, ending, true)?;
+        self.history.push(trace);
+        Ok(())
+    }
+
+    /// Filters keep state, so new ones are shown the whole output again.
+    fn replay(&mut self, plan: &Arc<Plan>, has_moved: bool) -> Result<()> {
+        let mut branch = plan.branch(Plugins::default());
+        let ending = self.history.iter().find_map(|trace| branch.push(trace.chosen, None));
+        self.look_ahead(branch, ending.map(|(reason, _)| reason), has_moved)
+    }
+
+    /// After an error, nothing has changed.
+    fn look_ahead(&mut self, mut branch: Branch, ending: Option<FinishReason>, has_moved: bool) -> Result<()> {
+        let fresh = (has_moved && ending.is_none()).then(|| (self.source)(&branch.tokens)).transpose()?;
+        self.next = match ending {
+            Some(reason) => Err(reason),
+            None => Ok(branch.trace(fresh.as_ref().unwrap_or(&self.logits), self.candidates)?),
+        };
+        if let Some(logits) = fresh {
+            (self.logits, self.passes) = (logits, self.passes + 1);
+        }
+        self.branch = branch;
+        Ok(())
+    }
+}

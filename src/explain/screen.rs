@@ -1,0 +1,231 @@
+//! The interactive view: what each key does, and how the screen is drawn.
+
+use ratatui::Frame;
+use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
+use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::{Color, Style, Stylize};
+use ratatui::text::{Line, Span};
+use ratatui::widgets::{List, ListState, Paragraph, Wrap};
+use unicode_width::UnicodeWidthChar;
+
+use super::table::{self, Tone, visible};
+use super::{Explorer, pieces};
+use crate::decode::{FinishReason, Settings};
+use crate::error::Result;
+
+const KEYS: &str = "Space:draw  ↑↓+Enter:pick  ←:back  a:run  s:seed  q:quit  t/T…r/R:lower/raise";
+/// A token that is at least this likely gets this colour.
+const SURPRISE: [(f64, Color, &str); 4] =
+    [(0.5, Color::Green, "≥50%"), (0.1, Color::Cyan, "≥10%"), (0.01, Color::Yellow, "≥1%"), (0.0, Color::Red, "less")];
+
+/// A setting that two keys move along a ladder of values.
+struct Knob {
+    key: char,
+    name: &'static str,
+    off: f64,
+    ladder: &'static [f64],
+    get: fn(&Settings) -> Option<f64>,
+    set: fn(&mut Settings, f64),
+}
+
+const KNOBS: [Knob; 5] = [
+    Knob {
+        key: 't',
+        name: "temp",
+        off: f64::NAN,
+        ladder: &[0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.1, 1.2, 1.3, 1.5, 1.75, 2.0, 3.0, 5.0],
+        get: |settings| settings.temperature,
+        set: |settings, value| settings.temperature = Some(value),
+    },
+    Knob {
+        key: 'k',
+        name: "top-k",
+        off: f64::INFINITY,
+        ladder: &[1.0, 2.0, 3.0, 4.0, 5.0, 7.0, 10.0, 20.0, 40.0, 100.0, f64::INFINITY],
+        get: |settings| settings.top_k.map(|k| if k > 0 { k as f64 } else { f64::INFINITY }),
+        set: |settings, value| settings.top_k = Some(if value.is_finite() { value as i64 } else { 0 }),
+    },
+    Knob {
+        key: 'p',
+        name: "top-p",
+        off: 1.0,
+        ladder: &[0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 0.99, 1.0],
+        get: |settings| settings.top_p,
+        set: |settings, value| settings.top_p = Some(value),
+    },
+    Knob {
+        key: 'm',
+        name: "min-p",
+        off: 0.0,
+        ladder: &[0.0, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 1.0],
+        get: |settings| settings.min_p,
+        set: |settings, value| settings.min_p = Some(value),
+    },
+    Knob {
+        key: 'r',
+        name: "penalty",
+        off: 1.0,
+        ladder: &[1.0, 1.01, 1.02, 1.03, 1.05, 1.1, 1.2, 1.3, 1.5, 2.0],
+        get: |settings| settings.repetition_penalty,
+        set: |settings, value| settings.repetition_penalty = Some(value),
+    },
+];
+
+pub struct Screen<'a> {
+    pub explorer: Explorer<'a>,
+    prompt: String,
+    cursor: ListState,
+    /// It draws a token at each [`tick`](Self::tick).
+    pub is_running: bool,
+    complaint: Option<String>,
+}
+
+impl<'a> Screen<'a> {
+    pub fn new(explorer: Explorer<'a>, prompt: &str) -> Self {
+        let cursor = ListState::default().with_selected(Some(0));
+        Self { explorer, prompt: prompt.into(), cursor, is_running: false, complaint: None }
+    }
+
+    fn value(&self, knob: &Knob) -> f64 {
+        (knob.get)(&self.explorer.settings).or((knob.get)(&self.explorer.plan().settings)).unwrap_or(knob.off)
+    }
+
+    /// The settings as given, with the value of each knob that is not simply off.
+    pub fn settings(&self) -> Settings {
+        let mut settings = self.explorer.settings.clone();
+        KNOBS
+            .iter()
+            .filter(|knob| self.value(knob) != knob.off)
+            .for_each(|knob| (knob.set)(&mut settings, self.value(knob)));
+        settings
+    }
+
+    fn turn(&mut self, knob: &Knob, is_up: bool) -> Result<()> {
+        let (now, mut ladder, mut settings) = (self.value(knob), knob.ladder.iter().copied(), self.settings());
+        let next = if is_up { ladder.find(|&value| value > now) } else { ladder.rfind(|&value| value < now) };
+        (knob.set)(&mut settings, next.unwrap_or(now));
+        self.explorer.set(settings)
+    }
+
+    /// False to leave.
+    pub fn press(&mut self, key: KeyEvent) -> bool {
+        let was_running = std::mem::take(&mut self.is_running);
+        let mut outcome = Ok(());
+        match key.code {
+            KeyCode::Char('c' | 'd') if key.modifiers.contains(KeyModifiers::CONTROL) => return false,
+            KeyCode::Char('q') | KeyCode::Esc => return false,
+            KeyCode::Up => self.cursor.select_previous(),
+            KeyCode::Down => self.cursor.select_next(),
+            KeyCode::Char(' ') | KeyCode::Right => outcome = self.explorer.draw(),
+            KeyCode::Left | KeyCode::Backspace => outcome = self.explorer.back(),
+            KeyCode::Enter => {
+                outcome = self.explorer.pick(self.cursor.selected().unwrap_or(0));
+                self.cursor.select_first();
+            }
+            KeyCode::Char('a') => self.is_running = !was_running,
+            KeyCode::Char('s') => {
+                let mut settings = self.settings();
+                settings.seed = Some(self.explorer.plan().seed.wrapping_add(1));
+                outcome = self.explorer.set(settings);
+            }
+            KeyCode::Char(letter) => {
+                let knob = KNOBS.iter().find(|knob| knob.key.eq_ignore_ascii_case(&letter));
+                outcome = knob.map_or(Ok(()), |knob| self.turn(knob, letter.is_uppercase()));
+                self.is_running = was_running;
+            }
+            _ => {}
+        }
+        self.complaint = outcome.err().map(|why| why.to_string());
+        true
+    }
+
+    pub fn tick(&mut self) {
+        self.complaint = self.explorer.draw().err().map(|why| why.to_string());
+        self.is_running = self.complaint.is_none() && self.explorer.next.is_ok();
+    }
+
+    pub fn draw(&mut self, frame: &mut Frame) {
+        let rows = self.explorer.next.as_ref().map_or(0, |trace| trace.candidates.len() as u16);
+        let wrapped = if frame.area().width < 80 { 2 } else { 1 };
+        let heights = [Constraint::Min(1), Constraint::Length(2), Constraint::Max(rows), Constraint::Max(4)];
+        let [main, knobs, keys] =
+            Layout::vertical([Constraint::Fill(1), Constraint::Length(wrapped), Constraint::Length(wrapped)])
+                .areas(frame.area());
+        let [text, header, list, summary] = Layout::vertical(heights).areas(main);
+        frame.render_widget(self.text(text), text);
+
+        let step = format!(
+            "Step {}, seed {}. Colours show the model's odds:",
+            self.explorer.history.len(),
+            self.explorer.plan().seed
+        );
+        let legend = SURPRISE.map(|(_, colour, label)| format!(" {label}").fg(colour));
+        let mut above = vec![Line::from_iter([step.bold()].into_iter().chain(legend))];
+        let mut below: Vec<_> = self.complaint.iter().map(|why| Line::from(why.replace('`', "").red())).collect();
+        match &self.explorer.next {
+            Ok(trace) => {
+                let mut lines = table::candidates(trace).into_iter().map(styled);
+                above.extend(
+                    lines.next().map(|header| Line::from_iter([" ".into()].into_iter().chain(header.spans)).dim()),
+                );
+                frame.render_stateful_widget(List::new(lines).highlight_symbol("•"), list, &mut self.cursor);
+                let lines = table::summary(trace, self.explorer.plan().language.vocabulary.size()).into_iter();
+                below.extend(lines.map(|(tone, text)| styled((tone, format!(" {text}")))));
+            }
+            Err(FinishReason::Length) => below.push("The output has reached --max-tokens.".into()),
+            Err(FinishReason::Context) => below.push("The context is full.".into()),
+            Err(_) => below.push("The output has ended.".into()),
+        }
+        frame.render_widget(Paragraph::new(above), header);
+        frame.render_widget(Paragraph::new(below), summary);
+
+        let knob = |knob: &Knob| {
+            let value = Some(self.value(knob))
+                .filter(|&value| value != knob.off)
+                .map_or("off".into(), |value| value.to_string());
+            [format!("{}:{} ", knob.key, knob.name).into(), format!("{value}  ").bold()]
+        };
+        let wrap = Wrap { trim: true };
+        frame.render_widget(Paragraph::new(Line::from_iter(KNOBS.iter().flat_map(knob))).wrap(wrap), knobs);
+        frame.render_widget(Paragraph::new(KEYS).wrap(wrap).reversed(), keys);
+    }
+
+    /// As much of the end as fits, each token coloured by its probability.
+    fn text(&self, area: Rect) -> Paragraph<'static> {
+        let history = &self.explorer.history;
+        let colour = |prob: f64| SURPRISE.iter().find(|level| prob >= level.0).map_or(Color::Red, |level| level.1);
+        let styles = history.iter().map(|trace| Style::new().fg(colour(trace.drawn.model_prob)));
+        let gap = if self.explorer.plan().prompt.is_empty() { " " } else { "" };
+        let output = pieces(history).into_iter().map(|piece| piece + gap).zip(styles);
+        let (mut lines, mut used) = (vec![Line::default()], 0);
+        for (text, style) in [(self.prompt.clone(), Style::new().dim())].into_iter().chain(output) {
+            let show = |letter: char| {
+                if letter.is_control() && letter != '\n' {
+                    visible(letter.to_string().as_bytes())
+                } else {
+                    letter.into()
+                }
+            };
+            for letter in text.chars().map(show).collect::<String>().chars() {
+                let width = letter.width().unwrap_or(0);
+                if letter == '\n' || used + width > area.width.into() {
+                    lines.push(Line::default());
+                    used = 0;
+                }
+                if let Some(line) = lines.last_mut().filter(|_| letter != '\n') {
+                    line.push_span(Span::styled(letter.to_string(), style));
+                    used += width;
+                }
+            }
+        }
+        Paragraph::new(lines.split_off(lines.len().saturating_sub(area.height.into())))
+    }
+}
+
+fn styled((tone, text): table::Line) -> Line<'static> {
+    match tone {
+        Tone::Heading | Tone::Chosen => Line::from(text).bold(),
+        Tone::Plain => Line::from(text),
+        Tone::Faint => Line::from(text).dim(),
+    }
+}
