@@ -18,6 +18,7 @@ fn sampling(criterion: &mut Criterion) {
         end_tokens: Vec::new(),
         defaults: Default::default(),
         isa: Isa::from_environment().unwrap(),
+        grammars: Default::default(),
     });
     // Zipf's law, in shuffled order, near -100 as GPT-2's are.
     let logits: Vec<_> = (0..SIZE).map(|token| -100.0 - 1.1 * ((token * 7919 % SIZE + 1) as f32).ln()).collect();
@@ -31,7 +32,8 @@ fn sampling(criterion: &mut Criterion) {
     ];
     for (name, options) in cases {
         let plan = Plan::new(&language, (0..512).collect(), &[&serde_json::from_value(options).unwrap()]).unwrap();
-        let (mut chain, mut copy) = (Chain::new(&plan.settings, &plan.end_tokens, Plugins::default()), logits.clone());
+        let (mut chain, mut copy) =
+            (Chain::new(&plan.settings, &plan.end_tokens, None, Plugins::default()), logits.clone());
         criterion.bench_function(&format!("sampling/{name}"), |bench| {
             bench.iter(|| {
                 copy.copy_from_slice(&logits);

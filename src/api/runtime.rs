@@ -162,7 +162,15 @@ impl Runtime {
     }
 
     pub fn engine(&self) -> Engine {
-        Engine::new(&self.network, &self.cpu, self.engine_options())
+        self.engine_for(1)
+    }
+
+    /// Its steps have room for a token of each of `batch_size` requests.
+    pub fn engine_for(&self, batch_size: usize) -> Engine {
+        let mut options = self.engine_options();
+        options.step_tokens = options.step_tokens.max(batch_size);
+        options.step_logits = options.step_logits.max(batch_size);
+        Engine::new(&self.network, &self.cpu, options)
     }
 }
 
@@ -195,6 +203,7 @@ fn load_text(checkpoint: &Checkpoint, shape: Shape, isa: Isa) -> Result<(Tokeniz
         end_tokens,
         defaults,
         isa,
+        grammars: Default::default(),
     };
     Ok((tokenizer, language))
 }

@@ -8,9 +8,6 @@ use crate::decode::Settings;
 use crate::decode::cells::{accepts, typed};
 use crate::rows::{Cell, Field, MESSAGES, Row, key};
 
-/// Passing these through would change their meaning on the day that they arrive.
-const NOT_YET_SUPPORTED: [&str; 2] = ["json_schema", "regex"];
-
 pub struct Sorted {
     pub prompt: Prompt,
     pub settings: Settings,
@@ -23,9 +20,6 @@ impl Sorted {
         let (mut options, mut extra) = (Map::new(), Vec::new());
         for Field { name, value } in row.fields? {
             let option = key(&name);
-            if NOT_YET_SUPPORTED.contains(&option.as_str()) {
-                return Err(format!("this release does not support {option}; remove or rename that field"));
-            }
             if !accepts(&option, &Value::Null) {
                 extra.push((name, value.json()));
             } else if options.insert(option.clone(), typed(&option, &value)?).is_some() {

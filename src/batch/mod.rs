@@ -20,7 +20,7 @@ use crate::api::pipeline::{Work, json_line};
 use crate::api::record::{Provenance, Record};
 use crate::api::runtime::Runtime;
 use crate::api::{Completion, Prompt};
-use crate::decode::{Plan, Plugins, Settings, Strategy};
+use crate::decode::{Constraint, Plan, Plugins, Settings, Strategy};
 use crate::engine::Done;
 use crate::error::Result;
 use crate::rows::{Cell, Row};
@@ -63,6 +63,7 @@ pub fn row_seed(run_seed: u64, id: &str) -> u64 {
 impl<'a> Batch<'a> {
     pub fn new(runtime: &'a Runtime, defaults: Settings, prompt_field: &str, shard: Shard) -> Result<Self> {
         runtime.language.check_token_ids(&defaults)?;
+        Constraint::new(&runtime.language, &defaults, &Arc::default())?;
         let (provenance, prompt_field) = (runtime.provenance()?, prompt_field.to_owned());
         Ok(Self {
             runtime,

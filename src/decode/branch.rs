@@ -3,8 +3,7 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
-use super::cuts::best;
-use super::{Alternative, Chain, Choice, Context, FinishReason, Plan, TokenLogprob, Trace, log_sum_exp, with_buffer};
+use super::{Chain, Choice, Constraint, Context, FinishReason, Plan, TokenLogprob, Trace, describer, with_buffer};
 use crate::error::Result;
 use crate::text::TextStream;
 
@@ -18,6 +17,7 @@ pub struct Branch {
     pub text: TextStream,
     /// Shared, since beams are cloned at every step.
     pub logprobs: Vec<Arc<TokenLogprob>>,
+    pub end_logprob: Option<Arc<TokenLogprob>>,
 }
 
 /// Why a branch ended, and the stop text if one matched.
@@ -26,7 +26,15 @@ pub type Ending = (FinishReason, Option<String>);
 impl Branch {
     pub fn new(plan: &Arc<Plan>, chain: Chain) -> Self {
         let text = TextStream::new(plan.settings.stop.as_deref().unwrap_or_default());
-        Self { plan: Arc::clone(plan), sample: 0, tokens: plan.prompt.clone(), chain, text, logprobs: Vec::new() }
+        Self {
+            plan: Arc::clone(plan),
+            sample: 0,
+            tokens: plan.prompt.clone(),
+            chain,
+            text,
+            logprobs: Vec::new(),
+            end_logprob: None,
+        }
     }
 
     pub fn generated(&self) -> &[u32] {
@@ -48,19 +56,7 @@ impl Branch {
 
     /// If log-probabilities are wanted, a function that describes any token under these logits.
     pub fn describer<'a>(&'a self, logits: &'a [f32]) -> Option<impl Fn(u32) -> TokenLogprob + 'a> {
-        let (alternatives, language) = (self.plan.settings.logprobs?, &self.plan.language);
-        let total = log_sum_exp(language.isa, logits);
-        let describe = move |id: u32| Alternative {
-            id,
-            text: language.vocabulary.text(&[id]),
-            bytes: language.vocabulary.bytes(id).to_vec(),
-            logprob: (f64::from(logits[id as usize]) - total) as f32,
-        };
-        let top: Vec<_> = best(language.isa, logits, alternatives).into_iter().map(|(id, _)| describe(id)).collect();
-        Some(move |token| {
-            let Alternative { id, text, bytes, logprob } = describe(token);
-            TokenLogprob { id, text, bytes, logprob, top: top.clone() }
-        })
+        Some(describer(&self.plan.language, logits, self.plan.settings.logprobs?))
     }
 
     pub fn next_is_last(&self) -> bool {
@@ -71,10 +67,12 @@ impl Branch {
         self.next_is_last()
             || self.plan.end_tokens.contains(&token)
             || self.text.would_stop(self.plan.language.vocabulary.bytes(token))
+            || self.chain.constraint.as_ref().is_some_and(|constraint| constraint.would_complete(token))
     }
 
     pub fn push(&mut self, token: u32, logprob: Option<TokenLogprob>) -> Option<Ending> {
         let ending = if self.plan.end_tokens.contains(&token) {
+            self.end_logprob = logprob.map(Arc::new);
             (FinishReason::Eos, None)
         } else {
             let is_last = self.next_is_last();
@@ -83,6 +81,9 @@ impl Branch {
             self.chain.accept(token);
             match self.text.push(self.plan.language.vocabulary.bytes(token)) {
                 Some(stop) => (FinishReason::Stop, Some(stop)),
+                None if self.chain.constraint.as_ref().is_some_and(Constraint::is_complete) => {
+                    (FinishReason::Eos, None)
+                }
                 None if is_last => (self.plan.limit.1, None),
                 None => return None,
             }
@@ -95,6 +96,14 @@ impl Branch {
         let (text, token_ids) = (self.text.text().to_owned(), self.generated().to_vec());
         let logprobs =
             self.plan.settings.logprobs.map(|_| self.logprobs.into_iter().map(Arc::unwrap_or_clone).collect());
-        Choice { text, token_ids, finish_reason, stop, score, logprobs }
+        Choice {
+            text,
+            token_ids,
+            finish_reason,
+            stop,
+            score,
+            logprobs,
+            end_logprob: self.end_logprob.map(Arc::unwrap_or_clone),
+        }
     }
 }

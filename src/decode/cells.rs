@@ -15,6 +15,8 @@ pub fn typed(option: &str, cell: &Cell) -> Result<Value, String> {
     let text = cell.text();
     let readings = match cell {
         Cell::Json(_) if text.is_empty() => vec![Value::Null],
+        _ if option == "regex" => vec![text.clone().into()],
+        Cell::Text(_) if option == "json_schema" => vec![text.clone().into()],
         Cell::Json(json) => serde_json::from_str(json.get()).into_iter().chain(loose_readings(&text)).collect(),
         Cell::Text(_) if option == "stop" => {
             let list = serde_json::from_str::<Vec<String>>(&text).ok().filter(|list| !list.is_empty());
@@ -33,6 +35,7 @@ pub fn typed(option: &str, cell: &Cell) -> Result<Value, String> {
             (json!("off"), "auto, off or ngram"),
         ];
         let kind = kinds.iter().find(|(sample, _)| accepts(option, sample));
+        let kind = if option == "json_schema" { Some(&(Value::Null, "a JSON object")) } else { kind };
         let expected = kind.map_or(r#"token ids and numbers, such as {"198": -5}"#, |&(_, kind)| kind);
         format!("{option} must be {expected}, not {:?}", text.chars().take(60).collect::<String>())
     })

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::choosers::{Draw, Greedy};
 use super::cuts::{MinP, Temperature, TopK, TopP};
 use super::penalties::{CountPenalty, LogitBias, MinTokens, NoRepeatNgram, RepetitionPenalty};
-use super::{Chooser, Context, Filter, Settings};
+use super::{Chooser, Constraint, Context, Filter, Settings};
 use crate::error::{Result, fail, fault};
 use crate::kernels::scan;
 
@@ -20,6 +20,8 @@ pub struct Plugins {
 
 #[derive(Clone)]
 pub struct Chain {
+    /// It runs first, and unlike other filters it can end the output.
+    pub(super) constraint: Option<Constraint>,
     /// These may ban every token.
     edits: Vec<Box<dyn Filter>>,
     /// These always keep the best one.
@@ -33,7 +35,7 @@ pub struct Chain {
 
 impl Chain {
     /// `settings` are the effective ones.
-    pub fn new(settings: &Settings, end_tokens: &Arc<[u32]>, plugins: Plugins) -> Self {
+    pub fn new(settings: &Settings, end_tokens: &Arc<[u32]>, constraint: Option<Constraint>, plugins: Plugins) -> Self {
         fn boxed(filter: impl Filter + 'static) -> Box<dyn Filter> {
             Box::new(filter)
         }
@@ -58,9 +60,12 @@ impl Chain {
         let edits: Vec<_> = edits.into_iter().flatten().chain(plugins.filters).collect();
         let kept = if temperature.is_some() { settings.top_k.map(|k| k as usize) } else { Some(1) };
         Self {
-            only_best: kept.filter(|_| edits.is_empty() && plugins.chooser.is_none() && plugins.trace.is_none()),
+            only_best: kept.filter(|_| {
+                edits.is_empty() && constraint.is_none() && plugins.chooser.is_none() && plugins.trace.is_none()
+            }),
             traced_candidates: plugins.trace,
             is_greedy: temperature.is_none() && plugins.chooser.is_none(),
+            constraint,
             edits,
             cuts: cuts.into_iter().flatten().collect(),
             chooser: plugins.chooser.unwrap_or(built_in),
@@ -85,7 +90,7 @@ impl Chain {
             context.vocabulary.textless().iter().for_each(|&token| logits[token as usize] = f32::NEG_INFINITY);
             watch("vocabulary", logits);
         }
-        for filter in &mut self.edits {
+        for filter in self.editors() {
             filter.apply(logits, context).map_err(|why| fault!(Decoding, "the filter {}: {why}", filter.name()))?;
             refuse_non_numbers(logits, context, &format!("the filter {}", filter.name()))?;
             watch(filter.name(), logits);
@@ -120,12 +125,18 @@ impl Chain {
         Ok(token)
     }
 
+    fn editors(&mut self) -> impl Iterator<Item = &mut (dyn Filter + 'static)> {
+        let constraint = self.constraint.iter_mut().map(|constraint| constraint as &mut dyn Filter);
+        constraint.chain(self.edits.iter_mut().map(Box::as_mut))
+    }
+
     pub fn accept(&mut self, token: u32) {
-        self.edits.iter_mut().for_each(|filter| filter.accept(token));
+        self.editors().for_each(|filter| filter.accept(token));
     }
 
     pub(super) fn all_banned(&self) -> crate::Error {
-        let names: Vec<_> = self.edits.iter().map(|filter| filter.name()).collect();
+        let names: Vec<_> =
+            self.constraint.iter().map(Filter::name).chain(self.edits.iter().map(|filter| filter.name())).collect();
         fault!(Decoding, "every token is banned; loosen one of the filters: {}", names.join(", "))
     }
 }

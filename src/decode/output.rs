@@ -21,6 +21,8 @@ pub struct Choice {
     pub score: Option<f64>,
     /// One for each of `token_ids`, if `logprobs` is set.
     pub logprobs: Option<Vec<TokenLogprob>>,
+    #[serde(skip)]
+    pub(crate) end_logprob: Option<TokenLogprob>,
 }
 
 /// Why an output ended.
@@ -28,7 +30,7 @@ pub struct Choice {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum FinishReason {
-    /// An end token.
+    /// An end token, or a value that `json_schema` or `regex` allows nothing to follow.
     Eos,
     /// A stop text.
     Stop,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::beams::Beams;
 use super::branch::Branch;
 use super::samples::Samples;
-use super::{Chain, Context, Draft, FinishReason, Footprint, Plugins, Settings, Strategy};
+use super::{Chain, Constraint, Context, Draft, FinishReason, Footprint, Grammars, Plugins, Settings, Strategy};
 use crate::error::{Result, fail, fault};
 use crate::kernels::simd::Isa;
 use crate::text::Vocabulary;
@@ -19,6 +19,7 @@ pub struct Language {
     /// From `generation_config.json`.
     pub defaults: Settings,
     pub isa: Isa,
+    pub grammars: Grammars,
 }
 
 impl Language {
@@ -125,15 +126,16 @@ impl Plan {
         if self.settings.beams.is_some() && plugins.chooser.is_some() {
             fail!(Settings, "beam search ranks tokens itself, so a chooser cannot go with `beams`");
         }
-        let root = self.branch(plugins);
+        let root = self.branch(plugins)?;
         Ok(match self.settings.beams {
             Some(width) => Box::new(Beams::new(root, width)),
             None => Box::new(Samples::new(root)),
         })
     }
 
-    pub fn branch(self: &Arc<Self>, plugins: Plugins) -> Branch {
-        Branch::new(self, Chain::new(&self.settings, &self.end_tokens, plugins))
+    pub fn branch(self: &Arc<Self>, plugins: Plugins) -> Result<Branch> {
+        let constraint = Constraint::new(&self.language, &self.settings, &self.end_tokens)?;
+        Ok(Branch::new(self, Chain::new(&self.settings, &self.end_tokens, constraint, plugins)))
     }
 
     /// `tokens` starts with the prompt.

@@ -12,6 +12,7 @@ const MAX_BRANCHES: usize = 1024;
 const MAX_ALTERNATIVES: usize = 1000;
 const MAX_STOPS: usize = 256;
 const MAX_STOP_BYTES: usize = 4096;
+const MAX_GRAMMAR_KIB: usize = 256;
 /// Keeps every logit finite.
 const LARGE: f64 = 1e9;
 
@@ -55,6 +56,14 @@ impl Settings {
         if stops.len() > MAX_STOPS || stops.iter().any(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len())) {
             fail!(Settings, "`stop` takes up to {MAX_STOPS} texts, each of 1 to {MAX_STOP_BYTES} bytes");
         }
+        for (option, source) in [("json_schema", &self.json_schema), ("regex", &self.regex)] {
+            if source.as_ref().is_some_and(|source| source.len() > MAX_GRAMMAR_KIB << 10) {
+                fail!(Settings, "`{option}` is larger than the limit of {MAX_GRAMMAR_KIB} KiB");
+            }
+        }
+        if self.json_schema.is_some() && self.regex.is_some() {
+            fail!(Settings, "`json_schema` and `regex` cannot go together; leave one out");
+        }
         Ok(())
     }
 
@@ -72,6 +81,7 @@ impl Settings {
         let window = first!(repetition_window).filter(|&window| window >= 0);
         let repetition_penalty = first!(repetition_penalty).filter(|&penalty| penalty != 1.0 && window != Some(0));
         let biases: BTreeMap<_, _> = first!(logit_bias).into_iter().flatten().collect();
+        let constrained = given.iter().find(|layer| layer.json_schema.is_some() || layer.regex.is_some());
         let effective = Settings {
             max_tokens: first!(max_tokens),
             min_tokens: first!(min_tokens).filter(|&tokens| tokens > 0),
@@ -94,6 +104,8 @@ impl Settings {
             beams,
             length_penalty: beams.map(|_| first!(length_penalty).unwrap_or(1.0)),
             logprobs: first!(logprobs),
+            json_schema: constrained.and_then(|layer| layer.json_schema.clone()),
+            regex: constrained.and_then(|layer| layer.regex.clone()),
             truncate: first!(truncate).filter(|&on| on),
             draft: first!(draft),
         };

@@ -1,7 +1,10 @@
 //! The log-probabilities of given tokens, a step's worth at a time.
 
+use std::sync::Arc;
+
 use super::choosers::best_token;
-use super::{Choice, Footprint, Need, Report, Row, Strategy, Task};
+use super::cuts::best;
+use super::{Alternative, Choice, Footprint, Language, Need, Report, Row, Strategy, Task, TokenLogprob};
 use crate::error::{Result, fail};
 use crate::kernels::scan;
 use crate::kernels::simd::Isa;
@@ -12,6 +15,26 @@ pub fn log_sum_exp(isa: Isa, logits: &[f32]) -> f64 {
     f64::from(best) + libm::log(scan::run_masses(isa, logits, best).sum())
 }
 
+/// A function that describes any token under these logits, with the best `alternatives`.
+pub fn describer<'a>(
+    language: &'a Language,
+    logits: &'a [f32],
+    alternatives: usize,
+) -> impl Fn(u32) -> TokenLogprob + 'a {
+    let total = log_sum_exp(language.isa, logits);
+    let describe = move |id: u32| Alternative {
+        id,
+        text: language.vocabulary.text(&[id]),
+        bytes: language.vocabulary.bytes(id).to_vec(),
+        logprob: (f64::from(logits[id as usize]) - total) as f32,
+    };
+    let top: Vec<_> = best(language.isa, logits, alternatives).into_iter().map(|(id, _)| describe(id)).collect();
+    move |token| {
+        let Alternative { id, text, bytes, logprob } = describe(token);
+        TokenLogprob { id, text, bytes, logprob, top: top.clone() }
+    }
+}
+
 /// One given token.
 #[derive(Debug, Clone, Default)]
 pub struct Scored {
@@ -20,6 +43,8 @@ pub struct Scored {
     pub greedy: bool,
     /// That position's logits, if they were asked for.
     pub logits: Vec<f32>,
+    /// If the scoring is [`describing`](Scoring::describing).
+    pub described: Option<TokenLogprob>,
 }
 
 pub struct Scoring {
@@ -28,6 +53,7 @@ pub struct Scoring {
     /// The first token that has no score yet.
     next: usize,
     keep_logits: bool,
+    describe: Option<(Arc<Language>, usize)>,
     fresh: Vec<Scored>,
 }
 
@@ -35,7 +61,11 @@ impl Scoring {
     /// Scores `tokens[first..]`, which is not empty and has a token before it.
     pub fn new(isa: Isa, tokens: Vec<u32>, first: usize, keep_logits: bool) -> Self {
         assert!((1..tokens.len()).contains(&first));
-        Self { isa, tokens, next: first, keep_logits, fresh: Vec::new() }
+        Self { isa, tokens, next: first, keep_logits, describe: None, fresh: Vec::new() }
+    }
+
+    pub fn describing(self, language: &Arc<Language>, alternatives: usize) -> Self {
+        Self { describe: Some((Arc::clone(language), alternatives)), ..self }
     }
 }
 
@@ -49,13 +79,14 @@ impl Strategy for Scoring {
     }
 
     fn read<'a>(&'a mut self, rows: &[Row<'a>]) -> Vec<Task<'a>> {
-        let (isa, keep_logits) = (self.isa, self.keep_logits);
+        let (isa, keep_logits, describe) = (self.isa, self.keep_logits, self.describe.as_ref());
         self.fresh.resize_with(rows.len(), Scored::default);
         let task = |((scored, &token), &Row { logits, .. }): ((&'a mut Scored, &u32), &Row<'a>)| -> Task<'a> {
             Box::new(move || {
                 scored.logprob = f64::from(logits[token as usize]) - log_sum_exp(isa, logits);
                 scored.greedy = best_token(isa, logits) == token;
                 scored.logits = if keep_logits { logits.to_vec() } else { Vec::new() };
+                scored.described = describe.map(|(language, count)| describer(language, logits, *count)(token));
             })
         };
         self.fresh.iter_mut().zip(&self.tokens[self.next..]).zip(rows).map(task).collect()

@@ -1,6 +1,7 @@
 //! The decoding options. One struct serves as flags, as batch fields and as the library's settings.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use clap::builder::{StringValueParser, TypedValueParser};
 use serde::de::Error as _;
@@ -8,6 +9,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 
 use crate::checkpoint::config::OneOrMany;
+use crate::encoding::read_file;
+use crate::error::Error;
 
 /// How tokens are chosen. An option that is `None` comes from the model's `generation_config.json`, or else has the
 /// default named below. A value out of range is refused when the request starts.
@@ -114,6 +117,15 @@ pub struct Settings {
     #[arg(long, value_name = "N")]
     pub logprobs: Option<usize>,
 
+    /// The output is JSON that fits this schema, given as JSON text. The flag also takes a file
+    #[arg(long, value_name = "JSON|FILE", value_parser = schema_from_flag)]
+    #[serde(serialize_with = "schema_to_json", deserialize_with = "schema_from_json")]
+    pub json_schema: Option<String>,
+
+    /// The whole output matches this regular expression
+    #[arg(long, value_name = "REGEX", allow_hyphen_values = true)]
+    pub regex: Option<String>,
+
     /// Drop the start of a prompt so that it and the new tokens fit the context
     #[arg(long, num_args = 0, default_missing_value = "true")]
     pub truncate: Option<bool>,
@@ -160,6 +172,24 @@ fn bias_from_json<'de, D: Deserializer<'de>>(json: D) -> Result<Option<Vec<(u32,
         token.parse().ok().zip(bias).ok_or_else(|| D::Error::custom(r#"expected token ids and numbers: {"198": -5}"#))
     };
     Option::<BTreeMap<_, _>>::deserialize(json)?.map(|biases| biases.into_iter().map(entry).collect()).transpose()
+}
+
+fn schema_from_flag(flag: &str) -> Result<String, Error> {
+    if flag.trim_start().starts_with('{') || flag == "true" { Ok(flag.into()) } else { read_file(Path::new(flag), 1) }
+}
+
+fn schema_to_json<S: Serializer>(schema: &Option<String>, serializer: S) -> Result<S::Ok, S::Error> {
+    schema.as_deref().map(|text| serde_json::from_str(text).unwrap_or_else(|_| Value::from(text))).serialize(serializer)
+}
+
+/// The schema itself, or its text. Never a file's name.
+fn schema_from_json<'de, D: Deserializer<'de>>(json: D) -> Result<Option<String>, D::Error> {
+    match Value::deserialize(json)? {
+        Value::Null => Ok(None),
+        Value::String(text) if text.trim_start().starts_with('{') => Ok(Some(text)),
+        schema @ (Value::Object(_) | Value::Bool(true)) => Ok(Some(schema.to_string())),
+        _ => Err(D::Error::custom(r#"expected a JSON schema, such as {"type": "integer"}"#)),
+    }
 }
 
 fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(json: D) -> Result<Option<Vec<T>>, D::Error> {

@@ -54,7 +54,7 @@ impl<'a> Explorer<'a> {
     }
 
     fn new(planner: Planner<'a>, mut source: Source<'a>, mut settings: Settings, candidates: usize) -> Result<Self> {
-        let mut branch = planner(&settings)?.branch(Plugins::default());
+        let mut branch = planner(&settings)?.branch(Plugins::default())?;
         if branch.plan.settings.beams.is_some() {
             fail!(Settings, "`beams` needs a model, and cannot be stepped through; `html` draws their tree");
         }
@@ -113,7 +113,7 @@ impl<'a> Explorer<'a> {
 
     /// Filters keep state, so new ones are shown the whole output again.
     fn replay(&mut self, plan: &Arc<Plan>, has_moved: bool) -> Result<()> {
-        let mut branch = plan.branch(Plugins::default());
+        let mut branch = plan.branch(Plugins::default())?;
         let ending = self.history.iter().find_map(|trace| branch.push(trace.chosen, None));
         self.look_ahead(branch, ending.map(|(reason, _)| reason), has_moved)
     }

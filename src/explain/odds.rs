@@ -75,8 +75,15 @@ impl Odds {
         let defaults =
             Settings { temperature: Some(1.0), top_p: Some(1.0), max_tokens: Some(1), ..Settings::default() };
         let (vocabulary, isa) = (Vocabulary::new(names), Isa::from_environment()?);
-        let language =
-            Language { vocabulary, context: MOST_DRAWS, start_token: None, end_tokens: Vec::new(), defaults, isa };
+        let language = Language {
+            vocabulary,
+            context: MOST_DRAWS,
+            start_token: None,
+            end_tokens: Vec::new(),
+            defaults,
+            isa,
+            grammars: Default::default(),
+        };
         Ok(Self { logits, language: Arc::new(language) })
     }
 }

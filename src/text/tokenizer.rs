@@ -99,6 +99,7 @@ impl Tokenizer {
                 spelling.chars().map(|letter| byte_of.get(letter as usize).copied().flatten()).collect();
             Some(bytes.unwrap_or_else(|| spelling.into_bytes()))
         }))
+        .with_controls(added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect())
     }
 }
 

@@ -1,16 +1,20 @@
 //! Each token's bytes. A token may be part of a character, so text is only made from runs of them.
 
+use std::collections::HashSet;
+
 pub struct Vocabulary {
     bytes: Vec<u8>,
     /// Where each token starts in `bytes`, and then where the last ends.
     bounds: Vec<usize>,
     textless: Vec<u32>,
+    controls: HashSet<u32>,
 }
 
 impl Vocabulary {
     /// One entry for each of the model's logits. `None` is an id that the tokenizer does not have.
     pub fn new(tokens: impl IntoIterator<Item = Option<Vec<u8>>>) -> Self {
-        let mut vocabulary = Self { bytes: Vec::new(), bounds: vec![0], textless: Vec::new() };
+        let mut vocabulary =
+            Self { bytes: Vec::new(), bounds: vec![0], textless: Vec::new(), controls: HashSet::new() };
         for (id, token) in (0..).zip(tokens) {
             match token {
                 Some(bytes) => vocabulary.bytes.extend(bytes),
@@ -19,6 +23,15 @@ impl Vocabulary {
             vocabulary.bounds.push(vocabulary.bytes.len());
         }
         vocabulary
+    }
+
+    pub fn with_controls(self, controls: HashSet<u32>) -> Self {
+        Self { controls, ..self }
+    }
+
+    /// Whether it marks structure, such as the end of a turn, and is not text.
+    pub fn is_control(&self, token: u32) -> bool {
+        self.controls.contains(&token)
     }
 
     pub fn size(&self) -> usize {

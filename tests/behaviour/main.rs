@@ -10,6 +10,7 @@ mod bench;
 mod bit_identity;
 mod chat;
 mod checkpoints;
+mod constraints;
 mod devices;
 mod drafts;
 mod engine;

@@ -17,8 +17,18 @@ use super::options::{Decoding, Placement, from, output_path};
 use super::{interrupt, terminal};
 
 /// The decoding options that a case fixes for itself.
-const FIXED: [&str; 8] =
-    ["max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "samples", "truncate", "draft"];
+const FIXED: [&str; 10] = [
+    "max_tokens",
+    "min_tokens",
+    "stop",
+    "stop_token_ids",
+    "ignore_eos",
+    "samples",
+    "truncate",
+    "draft",
+    "json_schema",
+    "regex",
+];
 
 #[derive(Args)]
 #[command(

@@ -66,6 +66,7 @@ impl Session<'_> {
 
     fn effective(&self, settings: &Settings) -> Outcome<Value> {
         let plan = Plan::reply(&self.runtime.language, vec![0], &[settings], self.runtime.reach())?;
+        plan.branch(Default::default())?;
         let mut effective = plan.settings.clone();
         (effective.seed, effective.draft) = (settings.seed, settings.draft);
         Ok(json!(effective))

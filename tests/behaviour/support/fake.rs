@@ -89,6 +89,7 @@ impl Fake {
             end_tokens: vec![0],
             defaults: Default::default(),
             isa: best_isa(),
+            grammars: Default::default(),
         };
         Self { network, language: Arc::new(language) }
     }

@@ -1,0 +1,103 @@
+//! Compiles JSON schemas and regular expressions for one vocabulary, once for all the requests that use them.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock};
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{JsonCompileOptions, Matcher, ParserFactory};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use crate::error::{Error, Result, fail, fault};
+use crate::text::Vocabulary;
+
+const GRAMMARS_KEPT: usize = 64;
+
+/// A model's compiled schemas and expressions, the latest used first.
+#[derive(Default)]
+pub struct Grammars {
+    factory: OnceLock<Result<ParserFactory>>,
+    compiled: Mutex<VecDeque<(&'static str, String, Result<Matcher>)>>,
+}
+
+impl Grammars {
+    /// How many are kept.
+    pub fn count(&self) -> usize {
+        self.compiled.lock().len()
+    }
+
+    pub(super) fn matcher(&self, option: &'static str, source: &str, vocabulary: &Vocabulary) -> Result<Matcher> {
+        let known = {
+            let mut compiled = self.compiled.lock();
+            let at = compiled.iter().position(|(kind, text, _)| (*kind, &**text) == (option, source));
+            at.and_then(|at| {
+                compiled.make_contiguous()[..=at].rotate_right(1);
+                Some(compiled.front()?.2.clone())
+            })
+        };
+        let matcher = known.unwrap_or_else(|| {
+            let matcher = self.compile(option, source, vocabulary);
+            let mut compiled = self.compiled.lock();
+            compiled.push_front((option, source.to_owned(), matcher.clone()));
+            compiled.truncate(GRAMMARS_KEPT);
+            matcher
+        });
+        // A plain clone shares the lexer and its limits, so one row could make another fail.
+        matcher.map(|matcher| matcher.deep_clone())
+    }
+
+    fn compile(&self, option: &str, source: &str, vocabulary: &Vocabulary) -> Result<Matcher> {
+        let factory = self.factory.get_or_init(|| factory(vocabulary)).as_ref().map_err(Error::clone)?;
+        let grammar = if option == "regex" { TopLevelGrammar::from_regex(source) } else { schema_grammar(source)? };
+        let matcher = Matcher::new(factory.create_parser(grammar));
+        // Some grammars show only at their first step that they allow nothing.
+        let failure =
+            matcher.get_error().or_else(|| matcher.clone().compute_mask_or_eos().err().map(|why| why.to_string()));
+        if let Some(why) = failure {
+            fail!(Settings, "`{option}` cannot be used: {}", brief(&why));
+        }
+        Ok(matcher)
+    }
+}
+
+/// Its only end token is an extra one, since each request has its own.
+fn factory(vocabulary: &Vocabulary) -> Result<ParserFactory> {
+    let size = vocabulary.size() as u32;
+    let spelling = |id: u32| match vocabulary.bytes(id) {
+        [TokTrie::SPECIAL_TOKEN_MARKER, ..] => Vec::new(),
+        _ if vocabulary.is_control(id) => Vec::new(),
+        bytes => bytes.to_vec(),
+    };
+    let words: Vec<_> = (0..size).map(spelling).chain([b"\xFF<end>".to_vec()]).collect();
+    let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(TokTrie::from(&TokRxInfo::new(size + 1, size), &words)));
+    let mut factory =
+        ParserFactory::new_simple(&tokens).map_err(|why| fault!(Model, "cannot constrain this vocabulary: {why}"))?;
+    factory.quiet().limits_mut().verbose_errors = false;
+    Ok(factory)
+}
+
+/// llguidance has no way to fetch a `$ref` unless it is given one.
+fn schema_grammar(source: &str) -> Result<TopLevelGrammar> {
+    let mut schema = match serde_json::from_str(source) {
+        Ok(Value::Bool(true)) => json!({}),
+        Ok(schema @ Value::Object(_)) => schema,
+        Ok(_) => fail!(Settings, r#"`json_schema` must be an object, such as {{"type": "integer"}}"#),
+        Err(why) => fail!(Settings, "`json_schema` is not valid JSON: {why}"),
+    };
+    JsonCompileOptions { whitespace_pattern: Some(" ".into()), ..Default::default() }.apply_to(&mut schema);
+    Ok(TopLevelGrammar::from_json_schema(schema))
+}
+
+/// One line, without the excerpt of the generated grammar that may follow.
+pub(super) fn brief(why: &str) -> String {
+    let lines =
+        why.lines().map(str::trim).filter(|line| !line.starts_with(|c: char| c.is_ascii_digit() || "|^<".contains(c)));
+    let line = lines
+        .take_while(|line| !line.contains("backtrace"))
+        .filter(|line| !line.is_empty())
+        .collect::<Vec<_>>()
+        .join("; ");
+    let hint = if line.contains("retriev") { "; a $ref must point into the schema itself" } else { "" };
+    format!("{:.300}{hint}", line.replace("Unimplemented keys", "these keywords are not supported").replace('`', "'"))
+}
