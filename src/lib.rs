@@ -48,6 +48,7 @@ mod bench;
 mod chat;
 mod explain;
 mod score;
+mod server;
 
 pub use api::{Completion, Device, LoadOptions, Model, Request, Stream, Weights};
 pub use decode::{
@@ -70,5 +71,5 @@ pub mod internal {
     }
 
     expose!(error, encoding, rows, kv, step, checkpoint, text, kernels, backend, model, decode, engine, api);
-    expose!(batch, bench, chat, explain, score);
+    expose!(batch, bench, chat, explain, score, server);
 }

@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 
 use super::runtime::Runtime;
 use crate::decode::Strategy;
-use crate::engine::{Done, Engine, EngineOptions, InOrder};
+use crate::engine::{Done, InOrder};
 use crate::error::{Error, Result, error};
 use crate::rows::{Cell, Feed, Next, Row};
 
@@ -84,10 +84,7 @@ struct Ticket<J> {
 
 impl Pipeline<'_> {
     pub fn run<W: Work>(mut self, feed: &Feed, work: &mut W) -> Result<(), Halt> {
-        let mut options = self.runtime.engine_options();
-        let EngineOptions { step_tokens, step_logits, .. } = &mut options;
-        (*step_tokens, *step_logits) = (self.batch_size.max(*step_tokens), self.batch_size.max(*step_logits));
-        let mut jobs = InOrder::new(Engine::new(&self.runtime.network, &self.runtime.cpu, options), self.batch_size);
+        let mut jobs = InOrder::new(self.runtime.engine_for(self.batch_size), self.batch_size);
         // The rows before a fault in the file are still finished.
         let mut input_end = None;
         loop {

@@ -12,6 +12,7 @@ mod options;
 mod prompt;
 mod rows;
 mod score;
+mod serve;
 mod statistics;
 mod table;
 mod terminal;
@@ -43,6 +44,8 @@ enum Command {
     Explain(explain::Arguments),
     /// Measure prefill and decode
     Bench(bench::Arguments),
+    /// Serve OpenAI's completion routes over HTTP
+    Serve(serve::Arguments),
     /// List presets and cached models, or download one ahead of time
     #[command(subcommand)]
     Models(models::Command),
@@ -60,6 +63,7 @@ pub fn main() -> ExitCode {
         Command::Score(arguments) => score::run(arguments),
         Command::Explain(arguments) => explain::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),
+        Command::Serve(arguments) => serve::run(arguments),
         Command::Models(command) => models::run(command),
         Command::Completions { shell } => completions(shell),
     })

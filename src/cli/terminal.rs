@@ -54,6 +54,11 @@ pub fn note(text: &str) {
     writeln!(anstream::stderr(), "{DIM}{}{DIM:#}", harmless(text)).ok();
 }
 
+pub fn warn(text: &str) {
+    let yellow = AnsiColor::Yellow.on_default().bold();
+    writeln!(anstream::stderr(), "{yellow}warning:{yellow:#} {}", harmless(text)).ok();
+}
+
 pub fn complain(text: &str) {
     let red = AnsiColor::Red.on_default().bold();
     writeln!(anstream::stderr(), "{red}error:{red:#} {}", harmless(text)).ok();

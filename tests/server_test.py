@@ -1,0 +1,283 @@
+"""`nextok serve`, through OpenAI's own client and through plain HTTP on loopback."""
+
+import contextlib
+import http.client
+import json
+import os
+import random
+import re
+import signal
+import socket
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+
+NEXTOK = os.environ["NEXTOK"]
+TINY = str(Path(__file__).resolve().parent / "fixtures/tiny-qwen2")
+SMOL = "smollm2-135m-instruct"
+KEY = "sk-a-test-key"
+QUESTION = [{"role": "user", "content": "Name a colour."}]
+ENDLESS = {"prompt": "a", "max_tokens": 8000, "ignore_eos": True, "draft": "off"}
+
+
+class Server:
+    def __init__(self, model, *flags):
+        self.model = model
+        self.process = subprocess.Popen([NEXTOK, "serve", "--port", "0", "-m", model, *flags], stderr=subprocess.PIPE)
+        self.port = int(next(line for line in self.process.stderr if b"serving" in line).rsplit(b":", 1)[1])
+        self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key=KEY, max_retries=0)
+
+    def send(self, path, body=None, headers=None, method=None):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        body = json.dumps(body).encode() if isinstance(body, dict) else body
+        headers = {"Authorization": f"Bearer {KEY}"} | (headers or {})
+        connection.request(method or ("GET" if body is None else "POST"), path, body, headers)
+        return connection
+
+    def ask(self, *arguments, **more):
+        with contextlib.closing(self.send(*arguments, **more)) as connection:
+            response = connection.getresponse()
+            return response.status, response.read().decode(), response.headers
+
+    def metric(self, name):
+        return float(re.search(rf"^nextok_{name} (\S+)$", self.ask("/metrics")[1], re.MULTILINE)[1])
+
+    def wait_for(self, name, value):
+        deadline = time.monotonic() + 60
+        while self.metric(name) != value:
+            assert time.monotonic() < deadline, f"{name} never became {value}"
+            time.sleep(0.01)
+
+    def generate(self, *arguments):
+        command = [NEXTOK, "generate", "--json", "-m", self.model, *arguments]
+        return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
+@contextlib.contextmanager
+def serving(*arguments):
+    server = Server(*arguments)
+    try:
+        yield server
+    finally:
+        server.process.kill()
+        server.process.wait()
+
+
+@pytest.fixture(scope="module")
+def smol():
+    with serving(SMOL, "--api-key", KEY, "--allow-origin", "http://app.test", "--allow-host", "box.test") as server:
+        yield server
+
+
+def strictly(response):
+    """The client's types come from OpenAI's specification, but it builds them unchecked."""
+    type(response).model_validate(response.to_dict(), strict=True)
+    return response
+
+
+def test_chat_equals_generate_streamed_or_not(smol):
+    expected = smol.generate(
+        "--chat", QUESTION[0]["content"], "-s", "5", "--samples", "2", "-n", "20", "--logprobs", "2"
+    )
+    request = {"model": SMOL, "seed": 5, "n": 2, "max_completion_tokens": 20, "logprobs": True, "top_logprobs": 2}
+    parts = [{"role": "user", "content": [{"type": "text", "text": text} for text in ("Name a ", "colour.")]}]
+    whole = strictly(smol.client.chat.completions.create(messages=parts, **request))
+    stream = smol.client.chat.completions.create(
+        messages=QUESTION, stream=True, stream_options={"include_usage": True}, **request
+    )
+    *chunks, last = map(strictly, stream)
+
+    for index, want in enumerate(expected["choices"]):
+        choice, deltas = whole.choices[index], [c for chunk in chunks for c in chunk.choices if c.index == index]
+        assert choice.message.content == want["text"] == "".join(c.delta.content or "" for c in deltas)
+        assert [token.logprob for token in choice.logprobs.content] == [token["logprob"] for token in want["logprobs"]]
+        assert choice.logprobs.content == [token for c in deltas for token in c.logprobs.content]
+        assert [c.finish_reason for c in deltas] == [None] * (len(deltas) - 1) + [choice.finish_reason]
+        assert choice.finish_reason == {"eos": "stop", "length": "length"}[want["finish_reason"]]
+        assert deltas[0].delta.role == "assistant"
+    generated = sum(len(choice["token_ids"]) for choice in expected["choices"])
+    for usage in whole.usage, last.usage:
+        assert (usage.prompt_tokens, usage.completion_tokens) == (expected["prompt_tokens"], generated)
+    assert last.choices == [] and last.usage.prompt_tokens_details.cached_tokens == 32
+
+
+def test_completions_take_lists_token_ids_stops_and_our_options(smol):
+    first = smol.generate("One, two,", "--greedy", "-n", "3")["choices"][0]
+    request = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "temperature": 0, "max_tokens": 9}
+    listed = strictly(smol.client.completions.create(prompt=["A", first["text"]], n=2, **request))
+    by_ids = strictly(smol.client.completions.create(prompt=first["token_ids"], **request))
+    assert [choice.index for choice in listed.choices] == [0, 1, 2, 3]
+    assert listed.choices[3].text == by_ids.choices[0].text != listed.choices[0].text
+
+    stopped = smol.client.completions.create(prompt="One, two,", stop=[","], **request).choices[0]
+    assert (stopped.text, stopped.finish_reason) == (first["text"].split(",")[0], "stop")
+    ours = smol.client.completions.create(prompt="One, two,", extra_body={"beams": 2, "regex": " [A-Z]{3}"}, **request)
+    assert re.fullmatch(" [A-Z]{3}", ours.choices[0].text)
+    assert (
+        smol.client.completions.create(model=SMOL, prompt="A", extra_body={"ignore_eos": True}).usage.completion_tokens
+        == 128
+    )
+    assert [strictly(model).id for model in smol.client.models.list()] == [request["model"]]
+    assert smol.client.models.retrieve(request["model"]).id == request["model"]
+
+
+def test_an_echo_gives_the_prompts_logprobs_as_score_does(smol):
+    pair = {"prompt": "The", "continuation": " café is open"}
+    command = [NEXTOK, "score", "--pairs", "-", "-m", SMOL]
+    score = json.loads(subprocess.run(command, input=json.dumps(pair).encode(), capture_output=True, check=True).stdout)
+    request = {"model": SMOL, "prompt": "The café is open", "echo": True, "logprobs": 1}
+    choice = smol.client.completions.create(max_tokens=0, **request).choices[0]
+    assert (choice.text, choice.finish_reason) == (request["prompt"], "length")
+    assert (choice.logprobs.token_logprobs[0], choice.logprobs.top_logprobs[0]) == (None, None)
+    assert sum(choice.logprobs.token_logprobs[1:]) == pytest.approx(score["logprob"], abs=1e-4)
+    assert (choice.logprobs.tokens, choice.logprobs.text_offset) == (["The", " café", " is", " open"], [0, 3, 8, 11])
+
+    for bias in {}, {"2": 100}:
+        chunks = smol.client.completions.create(max_tokens=1, logit_bias=bias, stream=True, **request)
+        logprobs = [value for chunk in chunks for value in chunk.choices[0].logprobs.token_logprobs]
+        assert logprobs[:-1] == choice.logprobs.token_logprobs
+
+
+def test_response_formats_parse(smol):
+    class Colour(openai.BaseModel):
+        name: str
+        is_warm: bool
+
+    parsed = smol.client.chat.completions.parse(model=SMOL, messages=QUESTION, temperature=0, response_format=Colour)
+    assert isinstance(parsed.choices[0].message.parsed, Colour)
+    request = {"model": SMOL, "messages": QUESTION, "temperature": 0, "max_tokens": 200}
+    reply = smol.client.chat.completions.create(response_format={"type": "json_object"}, **request)
+    assert isinstance(json.loads(reply.choices[0].message.content), dict)
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "param"),
+    [
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "tools"),
+        ({"reasoning_effort": "high"}, 400, "reasoning_effort"),
+        ({"temprature": 0}, 400, "temprature"),
+        ({"temperature": -1}, 400, "temperature"),
+        ({"top_p": "high"}, 400, "top_p"),
+        ({"n": 129}, 400, "n"),
+        ({"n": 0}, 400, "n"),
+        ({"beams": 17}, 400, "beams"),
+        ({"stop": ["a"] * 17}, 400, "stop"),
+        ({"logit_bias": {"99999999": 1}}, 400, "logit_bias"),
+        ({"json_schema": "Cargo.toml"}, 400, "json_schema"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}}, 400, "json_schema"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "messages"),
+        ({"messages": [{"role": "user", "content": "a " * 9000}], "stream": True}, 400, None),
+        ({"messages": [{"role": "user", "content": "a" * (3 << 20)}]}, 413, None),
+        ({"model": "gpt2"}, 404, "model"),
+    ],
+)
+def test_a_refusal_names_the_field(smol, fields, status, param):
+    with pytest.raises(openai.APIStatusError) as refusal:
+        smol.client.chat.completions.create(model=SMOL, messages=QUESTION, extra_body=fields)
+    openai.types.ErrorObject.model_validate(refusal.value.body, strict=True)
+    assert (refusal.value.status_code, refusal.value.param) == (status, param)
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Authorization": ""}, 401),
+        ({"Authorization": f"Bearer {KEY}x"}, 401),
+        ({"Host": "rebound.test:8080"}, 403),
+        ({"Host": "localhost.rebound.test"}, 403),
+        ({"Origin": "http://other.test"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Host": "localhost:1"}, 200),
+        ({"Host": "[::1]:1"}, 200),
+        ({"Host": "BOX.test", "Origin": "http://app.test"}, 200),
+    ],
+)
+def test_the_key_the_host_and_the_origin_are_checked(smol, headers, status):
+    got, body, answer = smol.ask("/v1/models", headers=headers)
+    assert got == status and KEY not in body
+    assert answer["Access-Control-Allow-Origin"] == (headers.get("Origin") if status == 200 else None)
+
+
+def test_health_and_a_browsers_preflight_need_no_key(smol):
+    assert smol.ask("/health", headers={"Authorization": ""})[0] == 200
+    asking = {"Authorization": "", "Origin": "http://app.test", "Access-Control-Request-Headers": "authorization"}
+    status, _, answer = smol.ask("/v1/completions", headers=asking, method="OPTIONS")
+    assert (status, answer["Access-Control-Allow-Headers"]) == (204, "authorization")
+    assert [smol.ask(path)[0] for path in ("/v1/completions", "/v1/files")] == [405, 404]
+
+
+def test_a_full_queue_is_refused_and_a_client_that_leaves_frees_its_blocks():
+    with serving(SMOL, "--batch-size", "1", "--max-queue", "1") as server:
+        running = server.send("/v1/completions", ENDLESS)
+        server.wait_for("running_prompts", 1)
+        waiting = server.send("/v1/completions", ENDLESS | {"stream": True})
+        server.wait_for("queue_depth", 1)
+        status, _, headers = server.ask("/v1/completions", {"prompt": "a"})
+        assert (status, headers["Retry-After"]) == (429, "1")
+        running.close()
+        waiting.getresponse().read(9)
+        waiting.close()
+        server.wait_for("running_prompts", 0)
+        assert server.metric("kv_cache_used_bytes") == 0 and server.metric("generated_tokens_total") < 8000
+
+
+def test_a_client_that_never_reads_delays_nobody():
+    with serving(TINY, "--batch-size", "1") as server:
+        flood = {"prompt": "a", "n": 64, "max_tokens": 100, "logprobs": 20, "ignore_eos": True, "stream": True}
+        deaf = server.send("/v1/completions", flood)
+        deaf.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        server.wait_for("generated_tokens_total", 6400)
+        assert server.ask("/v1/completions", {"prompt": "a"})[0] == 200
+
+
+@pytest.mark.parametrize(("tokens", "seconds", "is_finished"), [(40, 100, True), (8000, 0, False)])
+def test_sigterm_finishes_what_is_in_flight_up_to_the_deadline(tokens, seconds, is_finished):
+    with serving(SMOL, "--api-key", KEY, "--shutdown-timeout", str(seconds)) as server:
+        response = server.send("/v1/completions", ENDLESS | {"max_tokens": tokens, "stream": True}).getresponse()
+        server.process.send_signal(signal.SIGTERM)
+        with contextlib.nullcontext() if is_finished else pytest.raises(http.client.IncompleteRead):
+            assert response.read().endswith(b"data: [DONE]\n\n")
+        log = server.process.stderr.read().decode()
+        assert (server.process.wait(), "cut off" in log, KEY in log) == (0, not is_finished, False)
+
+
+def test_mixed_load_gives_no_5xx_no_leak_and_the_seeded_text():
+    def client(number):
+        source = random.Random(number)
+        seeded = {"prompt": "lamp " * 9, "seed": 3, "max_tokens": 40}
+        other = {"prompt": "lamp " * source.randrange(20), "max_tokens": source.randrange(1, 60)}
+        other |= source.choice([{}, {"n": 3}, {"beams": 3}, {"regex": "[a-f]{9}"}, {"echo": True, "logprobs": 2}])
+        kind = source.choice(["seeded", "streamed", "other", "chat", "malformed", "leaves"])
+        if kind == "leaves":
+            leaving = server.send("/v1/completions", other | {"stream": source.random() < 0.5})
+            time.sleep(source.random() / 200)
+            return leaving.close() or "left"
+        if kind == "malformed":
+            body = bytearray(json.dumps(other).encode())
+            body[source.randrange(len(body))] = source.randrange(256)
+            return server.ask("/v1/completions", bytes(body))[0]
+        if kind == "chat":
+            return server.ask("/v1/chat/completions", {"messages": QUESTION, "stream": source.random() < 0.5})[0]
+        status, text, _ = server.ask(
+            "/v1/completions", other if kind == "other" else seeded | {"stream": kind == "streamed"}
+        )
+        if kind != "other":
+            parts = [text] if kind == "seeded" else [event[6:] for event in text.split("\n\n")[:-2]]
+            assert "".join(json.loads(part)["choices"][0]["text"] for part in parts) == expected
+        return status
+
+    with serving(TINY) as server, ThreadPoolExecutor(32) as clients:
+        expected = server.generate("lamp " * 9, "--seed", "3", "-n", "40")["choices"][0]["text"]
+        memory = []
+        for start in 0, 2000:
+            assert set(clients.map(client, range(start, start + 2000))) == {200, 400, "left"}
+            server.wait_for("running_prompts", 0)
+            assert server.metric("kv_cache_used_bytes") == server.metric("queue_depth") == 0
+            memory.append(psutil.Process(server.process.pid).memory_info().rss)
+        assert 'status="5' not in server.ask("/metrics")[1]
+        assert memory[1] < 1.1 * memory[0]
