@@ -2,6 +2,7 @@
 
 pub mod candle;
 pub mod cpu;
+mod equalise;
 
 use crate::checkpoint::tensors::Tensor;
 use crate::error::Result;

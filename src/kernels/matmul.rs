@@ -80,7 +80,7 @@ fn multiply<F: Multiply<S>, S: Features>(
     cpu.pool.for_each(packed.get_mut().chunks_mut(TILE_ROWS * weights.depth()).enumerate(), |(tile, packed)| {
         let rows = even_part(rows, tiles, tile);
         let input = &input[rows.start * weights.inputs..rows.end * weights.inputs];
-        enabled!(s, pack_tile::<F, S>(s, input, weights.inputs, packed));
+        enabled!(s, pack_tile::<F, S>(s, input, weights, packed));
     });
     let product = Product::<F, S> { s, isa: cpu.isa, weights, packed: packed.get(), rows, tiles, finish, wanted };
     cpu.pool.for_each_window(output, weights.outputs, (&row_cuts, SLAB_OUTPUTS), |mut window| {
@@ -91,14 +91,20 @@ fn multiply<F: Multiply<S>, S: Features>(
 
 /// Lays a tile's rows out by slab and then by row.
 #[inline(always)]
-fn pack_tile<F: Multiply<S>, S: Features>(s: S, input: &[f32], width: usize, packed: &mut [F::Inputs]) {
-    let rows = input.len() / width;
+fn pack_tile<F: Multiply<S>, S: Features>(s: S, input: &[f32], weights: &Matrix, packed: &mut [F::Inputs]) {
+    let (width, rows) = (weights.inputs, input.len() / weights.inputs);
     for (r, row) in input.chunks(width).enumerate() {
         let (full, rest) = row.as_chunks();
         let mut padded = [0.0; SLAB_INPUTS];
         padded[..rest.len()].copy_from_slice(rest);
         for slab in 0..width.div_ceil(SLAB_INPUTS) {
-            packed[slab * rows + r] = F::prepare(s, full.get(slab).unwrap_or(&padded));
+            let mut values = *full.get(slab).unwrap_or(&padded);
+            if let Some(scales) = &weights.input_scales {
+                for (value, scale) in values.iter_mut().zip(&scales[slab]) {
+                    *value *= scale;
+                }
+            }
+            packed[slab * rows + r] = F::prepare(s, &values);
         }
     }
 }

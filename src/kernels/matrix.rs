@@ -18,6 +18,10 @@ pub trait Source: Sync {
     fn outputs(&self) -> usize;
     /// Fills the top left corner of `staging`, and leaves the rows below it alone.
     fn read(&self, inputs: Range<usize>, outputs: Range<usize>, staging: &mut Staging);
+    /// If set, each input's weights are packed divided by its scale, and products multiply the activations by it.
+    fn input_scales(&self) -> Option<&[f32]> {
+        None
+    }
     /// These outputs will not be read again.
     fn release(&self, _outputs: Range<usize>) {}
 }
@@ -32,6 +36,8 @@ pub struct Matrix {
     pub inputs: usize,
     pub outputs: usize,
     pub width: Width,
+    /// By slab.
+    pub(super) input_scales: Option<Vec<[f32; SLAB_INPUTS]>>,
     isa: Isa,
     slabs: Region,
 }
@@ -40,10 +46,12 @@ impl Matrix {
     pub fn pack(cpu: &Cpu, arena: &mut Arena, source: &dyn Source, width: Width) -> Result<Self> {
         let (inputs, outputs) = (source.inputs(), source.outputs());
         let count = inputs.div_ceil(SLAB_INPUTS) * outputs.div_ceil(SLAB_OUTPUTS);
+        let padded = |scales: &[f32]| std::array::from_fn(|input| scales.get(input).copied().unwrap_or(1.0));
+        let input_scales = source.input_scales().map(|scales| scales.chunks(SLAB_INPUTS).map(padded).collect());
         with_format!(width, |F| {
             let mut slabs = arena.take(count * size_of::<F>())?;
             pack::<F>(cpu, source, &mut slabs.get_mut()[..count]);
-            Ok(Self { inputs, outputs, width, isa: cpu.isa, slabs })
+            Ok(Self { inputs, outputs, width, input_scales, isa: cpu.isa, slabs })
         })
     }
 
@@ -104,7 +112,11 @@ fn pack<F: Slab>(cpu: &Cpu, source: &dyn Source, slabs: &mut [F]) {
             let mut staging = [[0.0; SLAB_OUTPUTS]; SLAB_INPUTS];
             for (inputs, slab) in slab_ranges(inputs).zip(column) {
                 staging[inputs.len()..].fill([0.0; SLAB_OUTPUTS]);
-                source.read(inputs, output..outputs.min(output + SLAB_OUTPUTS), &mut staging);
+                source.read(inputs.clone(), output..outputs.min(output + SLAB_OUTPUTS), &mut staging);
+                for (row, scale) in staging.iter_mut().zip(source.input_scales().map_or(&[][..], |all| &all[inputs])) {
+                    let inverse = 1.0 / scale;
+                    row.iter_mut().for_each(|weight| *weight *= inverse);
+                }
                 dispatch!(cpu.isa, |s| for panel in 0..TILE_VECTORS {
                     slab.encode(s, panel, |input: usize| -> &Lanes { &staging[input].as_chunks().0[panel] });
                 });

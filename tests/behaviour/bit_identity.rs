@@ -55,7 +55,7 @@ fn every_instruction_set_and_thread_count_gives_the_stored_bits() {
         ("f16", ["199b3000f13b4a3b", "244ec1e410c09706"]),
         ("bf16", ["efcb3c77533342ab", "ecdb59f88fbe2c6f"]),
         ("q8", ["4b90476ec6771230", "4ce66bd85bf254bc"]),
-        ("q4", ["5f038fd0641b8baf", "14a0e0cef3221f9a"]),
+        ("q4", ["5f038fd0641b8baf", "3f98f35fd6544dba"]),
     ];
     for isa in Isa::available() {
         for threads in [1, 2, 5] {

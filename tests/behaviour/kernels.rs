@@ -40,7 +40,7 @@ pub fn pack(cpu: &Cpu, by_output: &[f32], inputs: usize, layout: Layout, width: 
         Layout::OutputsFirst => Tensor::from_values(by_output.to_vec(), &[outputs, inputs]),
         Layout::InputsFirst => Tensor::from_values(by_input.collect(), &[inputs, outputs]),
     };
-    Matrix::pack(cpu, &mut Arena::default(), &TensorSource { tensor: &tensor, layout }, width).unwrap()
+    Matrix::pack(cpu, &mut Arena::default(), &TensorSource::new(&tensor, layout), width).unwrap()
 }
 
 fn activate(activation: Activation, x: f64) -> f64 {

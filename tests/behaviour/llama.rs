@@ -1,12 +1,18 @@
 //! What is particular to the Llama family: its options, its vocabularies, and a second oracle.
 
+use nextok::internal::backend::candle::{Accelerator, CandleBackend};
+use nextok::internal::backend::cpu::CpuBackend;
+use nextok::internal::backend::{Activation, Backend, Layout};
+use nextok::internal::checkpoint::tensors::Tensor;
+use nextok::internal::kernels::Cpu;
+use nextok::internal::kernels::formats::Width;
 use nextok::internal::model::Architecture;
 use nextok::{LoadOptions, Weights};
 use serde_json::json;
 
 use crate::support::baseline::load_baseline;
 use crate::support::folder::Folder;
-use crate::support::{assert_close, assert_mentions, best_isa, fixture, last_logits, load};
+use crate::support::{assert_close, assert_mentions, best_isa, fixture, last_logits, load, noise};
 
 const TOKENS: [u32; 7] = [1, 300, 17, 280, 330, 5, 299];
 
@@ -89,4 +95,23 @@ fn a_text_gets_exactly_one_start_token() {
     for tokens in [runtime.encode("a"), runtime.encode_chat(&[nextok::Message::user("a")])].map(Result::unwrap) {
         assert_eq!((tokens[0], tokens.iter().filter(|&&token| token == 1).count()), (1, 1));
     }
+}
+
+#[test]
+fn an_input_with_large_weights_does_not_coarsen_its_neighbours_at_four_bits() {
+    fn error<B: Backend>(backend: B, read: impl Fn(B::Rows) -> Vec<f32>) -> f32 {
+        let (mut weights, mut x) = (noise(1, 50 * 64), noise(2, 64));
+        weights.iter_mut().step_by(32).for_each(|weight| *weight *= 10.0);
+        x.iter_mut().step_by(32).for_each(|value| *value /= 10.0);
+        let linear =
+            backend.load_linear(Tensor::from_values(weights.clone(), &[50, 64]), Layout::OutputsFirst, None).unwrap();
+        let got =
+            read(backend.project(&linear, &backend.rows_from(x.clone(), 64).unwrap(), Activation::Identity).unwrap());
+        let exact = weights.chunks(64).map(|row| row.iter().zip(&x).map(|(weight, value)| weight * value).sum::<f32>());
+        (got.iter().zip(exact).map(|(got, exact)| (got - exact).powi(2)).sum::<f32>() / 50.0).sqrt()
+    }
+    // Sixteen levels over -1 to 1 give 0.18 here. Stretched by the large input they would give 0.55.
+    let cpu = CpuBackend::new(Cpu::new(best_isa(), 1).unwrap().into(), Width::Q4);
+    assert!(error(cpu, |rows| rows.as_ref().to_vec()) < 0.25);
+    assert!(error(CandleBackend::new(Accelerator::cpu(), Width::Q4), |rows| rows.to_vec2().unwrap().concat()) < 0.25);
 }

@@ -5,6 +5,7 @@ use candle_core::{DType, Device, Module, Result, Tensor};
 
 use super::CandleBackend;
 use super::device::float_type;
+use crate::backend::equalise::input_scales;
 use crate::backend::{Effort, Layout};
 use crate::checkpoint::tensors::{self, Stored};
 use crate::kernels::formats::Width;
@@ -17,6 +18,8 @@ pub struct Linear {
     weights: QMatMul,
     /// `[1, outputs]`.
     bias: Option<Tensor>,
+    /// `[1, inputs]`, by which the weights were divided.
+    input_scales: Option<Tensor>,
     bytes: usize,
 }
 
@@ -36,21 +39,25 @@ impl Linear {
         let format = if width == Width::Q8 { GgmlDType::Q8_0 } else { GgmlDType::Q4_1 };
         let inputs = weights.shape[usize::from(layout == Layout::OutputsFirst)];
         if width.is_integer() && inputs.is_multiple_of(format.block_size()) {
-            let weights = QTensor::quantize_onto(&outputs_first(&Device::Cpu)?, format, device)?;
-            return Ok(Self {
-                bytes: weights.storage_size_in_bytes(),
-                weights: QMatMul::QTensor(weights.into()),
-                bias,
-            });
+            let scales =
+                input_scales(weights, layout, width).map(|scales| Tensor::from_vec(scales, (1, inputs), &Device::Cpu));
+            let (scales, exact) = (scales.transpose()?, outputs_first(&Device::Cpu)?);
+            let even = scales.as_ref().map_or_else(|| Ok(exact.clone()), |scales| exact.broadcast_div(scales))?;
+            let weights = QTensor::quantize_onto(&even, format, device)?;
+            let (bytes, input_scales) =
+                (weights.storage_size_in_bytes(), scales.map(|scales| scales.to_device(device)).transpose()?);
+            return Ok(Self { weights: QMatMul::QTensor(weights.into()), bias, input_scales, bytes });
         }
         let weights = backend.round(&outputs_first(device)?, width)?;
-        Ok(Self { bytes: bytes(&weights), weights: QMatMul::Tensor(weights), bias })
+        Ok(Self { bytes: bytes(&weights), weights: QMatMul::Tensor(weights), bias, input_scales: None })
     }
 
     pub fn apply(&self, backend: &CandleBackend, x: &Tensor) -> Result<Tensor> {
         let y = match &self.weights {
             QMatMul::Tensor(weights) => multiply(x, weights)?,
-            quantized => quantized.forward(&x.contiguous()?)?,
+            quantized => quantized.forward(
+                &self.input_scales.as_ref().map_or_else(|| x.contiguous(), |scales| x.broadcast_mul(scales))?,
+            )?,
         };
         backend.count(product_effort(self.bytes, x, &y)?);
         self.bias.as_ref().map_or_else(|| Ok(y.clone()), |bias| y.broadcast_add(bias))

@@ -14,6 +14,7 @@ pub use shortcut::STEPS_BEFORE_BUILDING;
 pub use source::TensorSource;
 use table::Table;
 
+use super::equalise::input_scales;
 use super::{Activation, Attention, AttentionShape, Backend, Effort, Layout, Logits, Rotation};
 use crate::checkpoint::tensors::Tensor;
 use crate::error::Result;
@@ -106,7 +107,8 @@ impl Backend for CpuBackend {
     }
 
     fn load_linear(&self, weights: Tensor, layout: Layout, bias: Option<Tensor>) -> Result<Linear> {
-        let weights = self.pack(&TensorSource { tensor: &weights, layout }, self.width)?;
+        let input_scales = input_scales(&weights, layout, self.width);
+        let weights = self.pack(&TensorSource { tensor: &weights, layout, input_scales }, self.width)?;
         Ok(Linear { weights, bias: bias.map(|bias| bias.to_vec()) })
     }
 

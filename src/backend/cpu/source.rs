@@ -10,6 +10,13 @@ use crate::kernels::matrix::Source;
 pub struct TensorSource<'a> {
     pub tensor: &'a Tensor,
     pub layout: Layout,
+    pub(super) input_scales: Option<Vec<f32>>,
+}
+
+impl<'a> TensorSource<'a> {
+    pub fn new(tensor: &'a Tensor, layout: Layout) -> Self {
+        Self { tensor, layout, input_scales: None }
+    }
 }
 
 impl Source for TensorSource<'_> {
@@ -36,6 +43,10 @@ impl Source for TensorSource<'_> {
         for (input, row) in staging[..inputs.len()].iter_mut().enumerate() {
             *row = std::array::from_fn(|output| by_output[output][input]);
         }
+    }
+
+    fn input_scales(&self) -> Option<&[f32]> {
+        self.input_scales.as_deref()
     }
 
     fn release(&self, outputs: Range<usize>) {

@@ -19,11 +19,11 @@ pub enum Table {
 
 impl Table {
     pub(super) fn whole(backend: &CpuBackend, tensor: &Tensor, width: Width) -> Result<Self> {
-        Ok(Self::Whole(backend.pack(&TensorSource { tensor, layout: Layout::OutputsFirst }, width)?, None))
+        Ok(Self::Whole(backend.pack(&TensorSource::new(tensor, Layout::OutputsFirst), width)?, None))
     }
 
     pub(super) fn head(backend: &CpuBackend, tensor: &Tensor, norm: &LayerNorm, embeds: bool) -> Result<Self> {
-        let (source, channels) = (TensorSource { tensor, layout: Layout::OutputsFirst }, loudest_channels(norm));
+        let (source, channels) = (TensorSource::new(tensor, Layout::OutputsFirst), loudest_channels(norm));
         if let (Width::F32 | Width::F16, _) | (Width::Bf16, Stored::Bf16) = (backend.width, tensor.stored()) {
             return Ok(Self::Whole(backend.pack(&source, backend.width)?, Some(Shortcut::new(channels))));
         }
