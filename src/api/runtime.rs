@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use super::memory::{machine_memory, refuse_if_too_large};
 use super::record::Provenance;
 use super::{Device, LoadOptions, Prompt, Weights};
 use crate::backend::candle::{Accelerator, CandleBackend};
@@ -86,6 +87,8 @@ impl Runtime {
         let architecture = Architecture::read(&checkpoint.files.config)?;
         let tensors = Tensors::open(&checkpoint)?;
         let width = width_for(options.weights, &tensors);
+        let memory = accelerator.as_ref().and_then(|accelerator| accelerator.memory).unwrap_or_else(machine_memory);
+        refuse_if_too_large(&checkpoint.name, architecture.shape().parameters, width, memory)?;
 
         let (network, text) = std::thread::scope(|scope| {
             let text = scope.spawn(|| load_text(&checkpoint, architecture.shape(), isa));
@@ -96,7 +99,6 @@ impl Runtime {
             (network, text.join().unwrap_or_else(|_| Err(fault!(Model, "the tokenizer of {name} is damaged"))))
         });
         let (network, (tokenizer, language)) = (network?, text?);
-        let memory = || accelerator.as_ref().and_then(|accelerator| accelerator.memory).unwrap_or_else(machine_memory);
         Ok(Self {
             checkpoint,
             tokenizer,
@@ -104,7 +106,7 @@ impl Runtime {
             language: Arc::new(language),
             network,
             cpu,
-            cache_bytes: options.cache_bytes.unwrap_or_else(|| memory() / 4),
+            cache_bytes: options.cache_bytes.unwrap_or(memory / 4),
             accelerator,
             why_no_gpu: None,
             width,
@@ -206,14 +208,4 @@ fn load_text(checkpoint: &Checkpoint, shape: Shape, isa: Isa) -> Result<(Tokeniz
         grammars: Default::default(),
     };
     Ok((tokenizer, language))
-}
-
-/// The machine's memory, or its container's limit.
-pub fn machine_memory() -> usize {
-    let mut system = sysinfo::System::new();
-    system.refresh_memory();
-    match system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) {
-        0 => usize::MAX,
-        bytes => bytes as usize,
-    }
 }

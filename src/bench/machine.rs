@@ -3,7 +3,8 @@
 use serde::Serialize;
 use sysinfo::{CpuRefreshKind, System};
 
-use crate::api::runtime::{Runtime, machine_memory};
+use crate::api::memory::machine_memory;
+use crate::api::runtime::Runtime;
 use crate::encoding::MIB;
 use crate::kernels::pool::available_threads;
 

@@ -9,17 +9,22 @@ use serde::de::DeserializeOwned;
 use crate::encoding::read_file;
 use crate::error::{Result, fail, fault};
 
-const LIMIT_MIB: usize = 256;
+const CONFIG_LIMIT_MIB: usize = 16;
+pub const VOCABULARY_LIMIT_MIB: usize = 128;
 
 /// Reads one of a checkpoint's text files.
-pub fn read_checkpoint_text(path: &Path) -> Result<String> {
-    let text = read_file(path, LIMIT_MIB)?;
+pub fn read_checkpoint_text(path: &Path, limit_mib: usize) -> Result<String> {
+    let text = read_file(path, limit_mib)?;
     refuse_lfs_pointer(path, text.as_bytes())?;
     Ok(text)
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(&read_checkpoint_text(path)?)
+    read_json_within(path, CONFIG_LIMIT_MIB)
+}
+
+pub fn read_json_within<T: DeserializeOwned>(path: &Path, limit_mib: usize) -> Result<T> {
+    serde_json::from_str(&read_checkpoint_text(path, limit_mib)?)
         .map_err(|why| fault!(Model, "{} is not valid: {why}; mend it or get it again", path.display()))
 }
 

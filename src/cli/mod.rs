@@ -7,6 +7,7 @@ mod exit;
 mod explain;
 mod generate;
 mod interrupt;
+mod manuals;
 mod models;
 mod options;
 mod prompt;
@@ -19,8 +20,7 @@ mod terminal;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
-use exit::Outcome;
+use clap::{Parser, Subcommand};
 
 /// Fast, repeatable text generation with small transformers, on your own machine.
 #[derive(Parser)]
@@ -51,6 +51,8 @@ enum Command {
     Models(models::Command),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
+    /// Print the manual page, to read with: nextok man | man -l -
+    Man,
 }
 
 pub fn main() -> ExitCode {
@@ -65,13 +67,7 @@ pub fn main() -> ExitCode {
         Command::Bench(arguments) => bench::run(arguments),
         Command::Serve(arguments) => serve::run(arguments),
         Command::Models(command) => models::run(command),
-        Command::Completions { shell } => completions(shell),
+        Command::Completions { shell } => manuals::completions(shell),
+        Command::Man => manuals::man_page(),
     })
-}
-
-fn completions(shell: clap_complete::Shell) -> Outcome {
-    // The generator panics if a write fails, so it writes to memory.
-    let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "nextok", &mut script);
-    terminal::print(&String::from_utf8_lossy(&script))
 }

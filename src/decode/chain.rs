@@ -6,7 +6,7 @@ use super::choosers::{Draw, Greedy};
 use super::cuts::{MinP, Temperature, TopK, TopP};
 use super::penalties::{CountPenalty, LogitBias, MinTokens, NoRepeatNgram, RepetitionPenalty};
 use super::{Chooser, Constraint, Context, Filter, Settings};
-use crate::error::{Result, fail, fault};
+use crate::error::{Error, Result, fail, fault};
 use crate::kernels::scan;
 
 /// The steps that a library user adds.
@@ -134,7 +134,7 @@ impl Chain {
         self.editors().for_each(|filter| filter.accept(token));
     }
 
-    pub(super) fn all_banned(&self) -> crate::Error {
+    pub(super) fn all_banned(&self) -> Error {
         let names: Vec<_> =
             self.constraint.iter().map(Filter::name).chain(self.edits.iter().map(|filter| filter.name())).collect();
         fault!(Decoding, "every token is banned; loosen one of the filters: {}", names.join(", "))

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::request::{Endpoint, Order};
 use super::worker::Update;
-use crate::decode::{FinishReason, Piece, TokenLogprob};
+use crate::decode::{Choice, FinishReason, Piece, TokenLogprob};
 
 /// What is said of one choice at one time.
 #[derive(Default)]
@@ -86,7 +86,7 @@ impl Reply {
             Update::Finished(choices, timings) => {
                 self.completion_tokens += choices.iter().map(|choice| choice.token_ids.len()).sum::<usize>();
                 self.cached_tokens += timings.cached_tokens;
-                let ending = |(index, choice): (usize, crate::Choice)| {
+                let ending = |(index, choice): (usize, Choice)| {
                     let mut part = Part { index, finish_reason: Some(choice.finish_reason), ..Part::default() };
                     if !self.order.streams {
                         (part.text, part.logprobs) = (choice.text, choice.logprobs.unwrap_or_default());

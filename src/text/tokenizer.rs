@@ -8,7 +8,9 @@ use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::{AddedToken, DecoderWrapper};
 
 use super::Vocabulary;
-use crate::checkpoint::config::{TokenizerConfig, read_checkpoint_text, read_json, read_optional_json};
+use crate::checkpoint::config::{
+    TokenizerConfig, VOCABULARY_LIMIT_MIB, read_checkpoint_text, read_json_within, read_optional_json,
+};
 use crate::checkpoint::{Files, TokenizerFiles};
 use crate::error::{Result, fail, fault};
 
@@ -47,7 +49,7 @@ impl Tokenizer {
     pub fn load(files: &Files) -> Result<Self> {
         let config: TokenizerConfig = read_optional_json(files.tokenizer_config.as_deref())?;
         let mut inner = match &files.tokenizer {
-            TokenizerFiles::Whole(path) => read_json::<tokenizers::Tokenizer>(path)?,
+            TokenizerFiles::Whole(path) => read_json_within::<tokenizers::Tokenizer>(path, VOCABULARY_LIMIT_MIB)?,
             TokenizerFiles::Parts { vocabulary, merges, added_tokens } => {
                 from_parts(vocabulary, merges, added_tokens.as_deref(), &config)?
             }
@@ -119,12 +121,12 @@ fn from_parts(
     let mismatch = |why: &dyn std::fmt::Display| {
         fault!(Model, "{} does not fit {}: {why}; get both again", merges.display(), vocabulary.display())
     };
-    let pairs = read_checkpoint_text(merges)?
+    let pairs = read_checkpoint_text(merges, VOCABULARY_LIMIT_MIB)?
         .lines()
         .filter(|line| !line.is_empty() && !line.starts_with("#version"))
         .map(|line| line.split_once(' ').map(|(a, b)| (a.to_owned(), b.to_owned())).ok_or_else(|| mismatch(&line)))
         .collect::<Result<_>>()?;
-    let mut ids: tokenizers::models::bpe::Vocab = read_json(vocabulary)?;
+    let mut ids: tokenizers::models::bpe::Vocab = read_json_within(vocabulary, VOCABULARY_LIMIT_MIB)?;
 
     let listed: HashMap<String, u32> = read_optional_json(added_tokens)?;
     let mut added: BTreeMap<u32, &str> = listed.iter().map(|(text, &id)| (id, text.as_str())).collect();

@@ -88,14 +88,14 @@ impl Config {
 
     pub fn shape(&self) -> Shape {
         let (width, inner, heads) = (self.n_embd, self.inner_width(), self.n_head);
-        let layer_weights = self.n_layer * (4 * width * width + 2 * width * inner);
+        let layer = 4 * width * width + 2 * width * inner + 9 * width + inner;
         let tables = self.vocab_size * if self.tie_word_embeddings { 1 } else { 2 } + self.n_positions;
         Shape {
             vocabulary: self.vocab_size,
             context: self.n_positions,
             width,
             attention: AttentionShape { layers: self.n_layer, heads, kv_heads: heads, head_size: width / heads },
-            parameters: layer_weights + self.n_layer * (9 * width + inner) + (tables + 2) * width,
+            parameters: layer.saturating_mul(self.n_layer).saturating_add((tables + 2) * width),
         }
     }
 }

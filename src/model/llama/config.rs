@@ -122,7 +122,7 @@ impl Config {
         let layer = (2 * q + 2 * kv + 3 * inner + 2) * width
             + optional.iter().map(|&(has, size)| usize::from(has) * size).sum::<usize>();
         let tables = self.vocab_size * if self.tie_word_embeddings { 1 } else { 2 };
-        let parameters = attention.layers * layer + (tables + 1) * width;
+        let parameters = layer.saturating_mul(attention.layers).saturating_add((tables + 1) * width);
         Shape { vocabulary: self.vocab_size, context: self.context(), width, attention, parameters }
     }
 }

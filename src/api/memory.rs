@@ -1,0 +1,40 @@
+//! How much memory there is, and whether a model fits in it.
+
+use crate::encoding::byte_size;
+use crate::error::{Result, fail};
+use crate::kernels::formats::Width;
+
+/// The machine's memory, or its container's limit.
+pub fn machine_memory() -> usize {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    match system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) {
+        0 => usize::MAX,
+        bytes => bytes as usize,
+    }
+}
+
+/// About what the weights take. The rough copy of a float head is left out, since it can be done without.
+fn weight_bytes(parameters: usize, width: Width) -> u64 {
+    let bits = match width {
+        Width::F32 => 32,
+        Width::F16 | Width::Bf16 => 16,
+        Width::Q8 => 9,
+        Width::Q4 => 6,
+    };
+    (parameters as u64 / 8).saturating_mul(bits)
+}
+
+pub fn refuse_if_too_large(model: &str, parameters: usize, width: Width, memory: usize) -> Result<()> {
+    let need = |width| weight_bytes(parameters, width);
+    if need(width) <= memory as u64 {
+        return Ok(());
+    }
+    // A width that is suggested also leaves the KV cache its quarter.
+    let fix = match [Width::F16, Width::Q8, Width::Q4].into_iter().find(|&width| need(width) <= memory as u64 / 4 * 3) {
+        Some(narrower) => format!("`weights` {} would fit, in {}", narrower.name(), byte_size(need(narrower))),
+        None => format!("even q4 needs {}, so use a smaller model", byte_size(need(Width::Q4))),
+    };
+    let [need, memory] = [need(width), memory as u64].map(byte_size);
+    fail!(Memory, "{model} needs {need} at {}, but the device has {memory}; {fix}", width.name())
+}
