@@ -29,7 +29,7 @@ fn values(count: usize) -> Vec<f32> {
 fn products(criterion: &mut Criterion) {
     let (cpu, mut group, outputs) = (cpu(), criterion.benchmark_group("matmul"), 4 * WIDTH);
     let tensor = Tensor::from_values(values(WIDTH * outputs), &[WIDTH, outputs]);
-    let source = TensorSource { tensor: &tensor, layout: Layout::InputsFirst };
+    let source = TensorSource::new(&tensor, Layout::InputsFirst);
     for width in [Width::F32, Width::F16, Width::Bf16, Width::Q8, Width::Q4] {
         let weights = Matrix::pack(&cpu, &mut Arena::default(), &source, width).unwrap();
         for rows in [1, 4, 8, 32, 512] {
