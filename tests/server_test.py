@@ -126,6 +126,19 @@ def test_completions_take_lists_token_ids_stops_and_our_options(smol):
     assert smol.client.models.retrieve(request["model"]).id == request["model"]
 
 
+def test_a_repeated_prompt_gets_the_next_seed_and_what_is_cut_or_too_large_is_said(smol):
+    def texts(**request):
+        return [choice.text for choice in smol.client.completions.create(model=SMOL, max_tokens=6, **request).choices]
+
+    alone = [texts(prompt=prompt, seed=seed)[0] for prompt, seed in [("A", 1), ("B", 1), ("A", 2)]]
+    assert texts(prompt=["A", "B", "A"], seed=1) == alone
+    assert texts(prompt="A", top_p=0) == texts(prompt="A", temperature=0)
+    cut = {"prompt": [5] * 12, "max_tokens": 8190, "truncate": True, "logit_bias": {"2": 100}}
+    assert json.loads(smol.ask("/v1/completions", cut)[1])["truncated_tokens"] == 10
+    with pytest.raises(openai.BadRequestError, match="echo"):
+        texts(prompt=[5] * 4000, n=16, echo=True, logprobs=20)
+
+
 def test_an_echo_gives_the_prompts_logprobs_as_score_does(smol):
     pair = {"prompt": "The", "continuation": " café is open"}
     command = [NEXTOK, "score", "--pairs", "-", "-m", SMOL]
@@ -159,6 +172,8 @@ def test_response_formats_parse(smol):
     ("fields", "status", "param"),
     [
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "tools"),
+        ({"messages": [{"role": "assistant", "content": None, "tool_calls": [{"id": "a"}]}]}, 400, "tool_calls"),
+        ({"stop_token_ids": [1] * 1025}, 400, "stop_token_ids"),
         ({"reasoning_effort": "high"}, 400, "reasoning_effort"),
         ({"temprature": 0}, 400, "temprature"),
         ({"temperature": -1}, 400, "temperature"),

@@ -11,7 +11,7 @@ use crate::backend::candle::{Accelerator, CandleBackend};
 use crate::backend::cpu::CpuBackend;
 use crate::checkpoint::config::{GenerationConfig, OneOrMany, read_json, read_optional_json};
 use crate::checkpoint::tensors::{Stored, Tensors};
-use crate::checkpoint::{Checkpoint, HubAccess};
+use crate::checkpoint::{Checkpoint, HubAccess, TokenizerFiles};
 use crate::decode::{Language, Plan, Settings};
 use crate::encoding::MIB;
 use crate::engine::{Engine, EngineOptions};
@@ -85,6 +85,11 @@ impl Runtime {
         let checkpoint = open_checkpoint(name, options, HubAccess::IfNotCached)?;
         let started = Instant::now();
         let architecture = Architecture::read(&checkpoint.files.config)?;
+        if matches!(checkpoint.files.tokenizer, TokenizerFiles::Parts { .. })
+            && !matches!(architecture, Architecture::Gpt2(_))
+        {
+            fail!(Model, "{name} needs tokenizer.json, since vocab.json and merges.txt do not say how it splits words");
+        }
         let tensors = Tensors::open(&checkpoint)?;
         let width = width_for(options.weights, &tensors);
         let memory = accelerator.as_ref().and_then(|accelerator| accelerator.memory).unwrap_or_else(machine_memory);
@@ -140,17 +145,21 @@ impl Runtime {
         self.tokenizer.encode_chat(self.template()?, messages)
     }
 
-    /// The longest sequence that both the context and the cache's budget allow.
-    pub fn reach(&self) -> usize {
-        let affordable = self.cache_bytes / self.network.shape().attention.cache_bytes_per_token();
-        self.language.context.min(affordable / BLOCK_TOKENS * BLOCK_TOKENS)
+    /// How many tokens the cache's budget holds.
+    pub fn cache_tokens(&self) -> usize {
+        self.cache_bytes / self.network.shape().attention.cache_bytes_per_token() / BLOCK_TOKENS * BLOCK_TOKENS
     }
 
-    /// `reach` bounds a reply that has no `max_tokens`.
-    pub fn plan_within(&self, prompt: &Prompt, given: &[&Settings], reach: usize) -> Result<Arc<Plan>> {
+    /// The longest sequence that both the context and the cache's budget allow.
+    pub fn reach(&self) -> usize {
+        self.language.context.min(self.cache_tokens())
+    }
+
+    /// `cache_tokens` bounds a reply.
+    pub fn plan_within(&self, prompt: &Prompt, given: &[&Settings], cache_tokens: usize) -> Result<Arc<Plan>> {
         match prompt {
             Prompt::Text(text) => self.plan(text, given),
-            Prompt::Messages(messages) => Plan::reply(&self.language, self.encode_chat(messages)?, given, reach),
+            Prompt::Messages(messages) => Plan::reply(&self.language, self.encode_chat(messages)?, given, cache_tokens),
         }
     }
 

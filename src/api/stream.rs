@@ -21,7 +21,7 @@ pub struct Stream {
 
 impl Stream {
     pub(super) fn start(runtime: &Runtime, request: Request) -> Result<Self> {
-        let plan = runtime.plan_within(&request.prompt, &[&request.settings], runtime.reach())?;
+        let plan = runtime.plan_within(&request.prompt, &[&request.settings], runtime.cache_tokens())?;
         Self::of_plan(runtime.engine(), plan, request.plugins)
     }
 

@@ -90,7 +90,7 @@ impl Work for Batch<'_> {
         settings.seed.get_or_insert_with(|| row_seed(self.defaults.seed.unwrap_or(0), &id.text()));
         let prompt = (self.dress)(prompt);
         // Not just as far as the cache reaches, or the result would depend on its budget.
-        let plan = self.runtime.plan_within(&prompt, &[&settings, &self.defaults], self.runtime.language.context);
+        let plan = self.runtime.plan_within(&prompt, &[&settings, &self.defaults], usize::MAX);
         let plan = plan.map_err(|why| why.to_string())?;
         let strategy = plan.strategy(Plugins::default()).map_err(|why| why.to_string())?;
         Ok((Job { prompt, plan, extra }, strategy))

@@ -68,12 +68,12 @@ impl<'a> Conversation<'a> {
         let first = if fits(system) { 0 } else { starts.partition_point(|&start| !fits(start)).min(starts.len() - 1) };
 
         let prompt = encode(starts[first])?;
-        if prompt.len() > reach && settings.truncate.is_none() {
+        if prompt.len() > reach {
             let fix = if reach < self.runtime.language.context { "raise `cache_size`" } else { "shorten it" };
             fail!(Input, "this message makes {} tokens, but there is room for {reach}; {fix}", prompt.len());
         }
         Ok(Turn {
-            plan: Plan::reply(&self.runtime.language, prompt, &[settings], reach)?,
+            plan: Plan::reply(&self.runtime.language, prompt, &[settings], self.runtime.cache_tokens())?,
             dropped: starts[first] - system,
         })
     }
@@ -101,7 +101,9 @@ impl<'a> Conversation<'a> {
                 (true, None) => {}
             }
         };
-        self.messages.push(Message::assistant(text));
+        if reply.choice.is_some() || !text.is_empty() {
+            self.messages.push(Message::assistant(text));
+        }
         Ok(reply)
     }
 }

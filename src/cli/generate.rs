@@ -43,7 +43,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     }
     arguments.model.placement.source.is_for_chat = arguments.prompt.chat.is_on();
     let (prompt, runtime) = (arguments.prompt.read()?, arguments.model.load()?);
-    let plan = runtime.plan_within(&prompt, &[&settings], runtime.reach())?;
+    let plan = runtime.plan_within(&prompt, &[&settings], runtime.cache_tokens())?;
     let mut stream = Stream::of_plan(runtime.engine(), plan.clone(), Plugins::default())?;
     let shown_prompt = shown(&prompt, &plan);
     if json {

@@ -9,10 +9,13 @@ use llguidance::{JsonCompileOptions, Matcher, ParserFactory};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
+use crate::encoding::MIB;
 use crate::error::{Error, Result, fail, fault};
 use crate::text::Vocabulary;
 
 const GRAMMARS_KEPT: usize = 64;
+/// llguidance recurses for each level and property of a schema, further than a caller's stack may allow.
+const COMPILER_STACK: usize = 64 * MIB;
 
 /// A model's compiled schemas and expressions, the latest used first.
 #[derive(Default)]
@@ -37,7 +40,13 @@ impl Grammars {
             })
         };
         let matcher = known.unwrap_or_else(|| {
-            let matcher = self.compile(option, source, vocabulary);
+            let matcher = std::thread::scope(|scope| {
+                let thread = std::thread::Builder::new().stack_size(COMPILER_STACK);
+                let compiling = thread.spawn_scoped(scope, || self.compile(option, source, vocabulary));
+                let compiling =
+                    compiling.map_err(|why| fault!(Memory, "cannot start a thread for `{option}`: {why}"))?;
+                compiling.join().unwrap_or_else(|_| Err(fault!(Settings, "`{option}` cannot be compiled; simplify it")))
+            });
             let mut compiled = self.compiled.lock();
             compiled.push_front((option, source.to_owned(), matcher.clone()));
             compiled.truncate(GRAMMARS_KEPT);
@@ -77,7 +86,6 @@ fn factory(vocabulary: &Vocabulary) -> Result<ParserFactory> {
     Ok(factory)
 }
 
-/// llguidance has no way to fetch a `$ref` unless it is given one.
 fn schema_grammar(source: &str) -> Result<TopLevelGrammar> {
     let mut schema = match serde_json::from_str(source) {
         Ok(Value::Bool(true)) => json!({}),
@@ -85,6 +93,7 @@ fn schema_grammar(source: &str) -> Result<TopLevelGrammar> {
         Ok(_) => fail!(Settings, r#"`json_schema` must be an object, such as {{"type": "integer"}}"#),
         Err(why) => fail!(Settings, "`json_schema` is not valid JSON: {why}"),
     };
+    super::schema::vet(&schema)?;
     JsonCompileOptions { whitespace_pattern: Some(" ".into()), ..Default::default() }.apply_to(&mut schema);
     Ok(TopLevelGrammar::from_json_schema(schema))
 }
@@ -98,6 +107,5 @@ pub(super) fn brief(why: &str) -> String {
         .filter(|line| !line.is_empty())
         .collect::<Vec<_>>()
         .join("; ");
-    let hint = if line.contains("retriev") { "; a $ref must point into the schema itself" } else { "" };
-    format!("{:.300}{hint}", line.replace("Unimplemented keys", "these keywords are not supported").replace('`', "'"))
+    format!("{:.300}", line.replace("Unimplemented keys", "these keywords are not supported").replace('`', "'"))
 }

@@ -17,6 +17,7 @@ pub mod penalties;
 mod plan;
 mod resolve;
 mod samples;
+mod schema;
 mod scoring;
 mod settings;
 mod strategy;

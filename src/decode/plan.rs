@@ -8,6 +8,7 @@ use super::samples::Samples;
 use super::{Chain, Constraint, Context, Draft, FinishReason, Footprint, Grammars, Plugins, Settings, Strategy};
 use crate::error::{Result, fail, fault};
 use crate::kernels::simd::Isa;
+use crate::kv::BLOCK_TOKENS;
 use crate::text::Vocabulary;
 
 /// What decoding knows of a model.
@@ -67,10 +68,17 @@ impl Plan {
         Self::resolved(language, language.check_prompt(prompt)?, Settings::resolve(given, &defaults)?, language.context)
     }
 
-    /// A reply in a conversation. Unless `max_tokens` is given, it may go on until the sequence has `reach` tokens.
-    pub fn reply(language: &Arc<Language>, prompt: Vec<u32>, given: &[&Settings], reach: usize) -> Result<Arc<Self>> {
+    /// A reply in a conversation. It may go on until the context is full, or a cache of `cache_tokens` is.
+    pub fn reply(
+        language: &Arc<Language>,
+        prompt: Vec<u32>,
+        given: &[&Settings],
+        cache_tokens: usize,
+    ) -> Result<Arc<Self>> {
         let settings = Settings::resolve(given, &language.defaults)?;
-        let reach = if settings.max_tokens.is_some() { language.context } else { reach };
+        let shared = prompt.len() / BLOCK_TOKENS;
+        let own = (cache_tokens / BLOCK_TOKENS).saturating_sub(shared) / settings.beams.unwrap_or(1);
+        let reach = language.context.min((shared + own) * BLOCK_TOKENS);
         Self::resolved(language, language.check_prompt(prompt)?, settings, reach)
     }
 

@@ -44,7 +44,7 @@ impl<'a> Explorer<'a> {
                 }
             }
         };
-        let planner = |settings: &Settings| runtime.plan_within(prompt, &[settings], runtime.reach());
+        let planner = |settings: &Settings| runtime.plan_within(prompt, &[settings], runtime.cache_tokens());
         Self::new(Box::new(planner), Box::new(source), settings, candidates)
     }
 

@@ -52,7 +52,10 @@ impl Reply {
         };
         let (id, prompts, plan) =
             (format!("{prefix}-{:032x}", rand::random::<u128>()), order.plans.len(), &order.plans[0]);
-        let envelope = json!({"id": id, "object": object, "created": now(), "model": model, "system_fingerprint": fingerprint, "seed": plan.seed});
+        let mut envelope = json!({"id": id, "object": object, "created": now(), "model": model, "system_fingerprint": fingerprint, "seed": plan.seed});
+        if plan.settings.truncate.is_some() {
+            envelope["truncated_tokens"] = order.plans.iter().map(|plan| plan.truncated_tokens).sum::<usize>().into();
+        }
         let choices_per_prompt = plan.settings.samples.unwrap_or(1);
         let (scores, spoken) = (vec![Vec::new(); prompts], vec![None; prompts * choices_per_prompt]);
         Self {

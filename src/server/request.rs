@@ -1,5 +1,6 @@
 //! From the JSON of OpenAI's two completion requests to plans.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
@@ -16,6 +17,8 @@ const MOST_CHOICES: usize = 128;
 const MOST_BEAMS: usize = 16;
 const MOST_STOPS: usize = 16;
 const MOST_ALTERNATIVES: usize = 20;
+const MOST_NAMED_TOKENS: usize = 1024;
+const MOST_ECHOED_LOGPROBS: usize = 1_000_000;
 
 /// They change nothing in the answer.
 const IGNORED: [&str; 10] = [
@@ -45,6 +48,8 @@ const LACKING: [&str; 12] = [
     "suffix",
     "best_of",
 ];
+
+const LACKING_IN_MESSAGES: [&str; 3] = ["tool_calls", "function_call", "audio"];
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Endpoint {
@@ -86,20 +91,16 @@ impl Fields {
     fn refuse_what_we_lack(&mut self) -> Result<(), Refusal> {
         let choices = self.0.get("n").cloned().unwrap_or(1.into());
         self.0.retain(|name, _| !IGNORED.contains(&name.as_str()));
-        for name in LACKING {
-            let nothing = [json!([]), json!(""), json!("none"), json!("auto"), json!(["text"])];
-            if self
-                .0
-                .shift_remove(name)
-                .is_some_and(|value| !nothing.contains(&value) && (name, &value) != ("best_of", &choices))
-            {
-                return Err(Refusal::new(
-                    StatusCode::BAD_REQUEST,
-                    "unsupported_parameter",
-                    format!("`{name}` is not supported; leave it out"),
-                ));
-            }
+        let nothing = [Value::Null, json!([]), json!(""), json!("none"), json!("auto"), json!(["text"])];
+        let messages = self.0.get("messages").and_then(Value::as_array).into_iter().flatten();
+        let in_messages = messages.flat_map(|message| LACKING_IN_MESSAGES.map(|name| (name, &message[name])));
+        let given = LACKING.into_iter().filter_map(|name| Some((name, self.0.get(name)?))).chain(in_messages);
+        let lacking = given.into_iter().find(|&field| !nothing.contains(field.1) && field != ("best_of", &choices));
+        if let Some((name, _)) = lacking {
+            let message = format!("`{name}` is not supported; leave it out");
+            return Err(Refusal::new(StatusCode::BAD_REQUEST, "unsupported_parameter", message));
         }
+        self.0.retain(|name, _| !LACKING.contains(&name.as_str()));
         Ok(())
     }
 
@@ -109,6 +110,10 @@ impl Fields {
         self.set("max_tokens", most, "max_completion_tokens")?;
         if let Some(seed) = self.0.get_mut("seed") {
             *seed = seed.as_i64().map_or(seed.clone(), |signed| signed.cast_unsigned().into());
+        }
+        // OpenAI's range includes 0, which keeps the best token.
+        if let Some(top_p) = self.0.get_mut("top_p").filter(|top_p| top_p.as_f64() == Some(0.0)) {
+            *top_p = 1e-9.into();
         }
         if endpoint == Endpoint::Chat {
             let (wanted, count) = (self.take::<bool>("logprobs")? == Some(true), self.take::<usize>("top_logprobs")?);
@@ -148,6 +153,8 @@ impl Fields {
             ("beams", settings.beams, MOST_BEAMS),
             ("stop", stops, MOST_STOPS),
             ("logprobs", settings.logprobs, MOST_ALTERNATIVES),
+            ("logit_bias", settings.logit_bias.as_ref().map(Vec::len), MOST_NAMED_TOKENS),
+            ("stop_token_ids", settings.stop_token_ids.as_ref().map(Vec::len), MOST_NAMED_TOKENS),
         ] {
             if count > Some(most) {
                 return Err(Refusal::invalid(format!("`{name}` is above the server's limit of {most}")));
@@ -193,7 +200,7 @@ impl Order {
             let messages = fields.take("messages")?.ok_or_else(|| Refusal::invalid("`messages` is missing"))?;
             let settings = fields.into_settings()?;
             check_choices(1, &settings)?;
-            order.plans.push(runtime.plan_within(&Prompt::Messages(messages), &[&settings], runtime.reach())?);
+            order.plans.push(runtime.plan_within(&Prompt::Messages(messages), &[&settings], runtime.cache_tokens())?);
             return Ok(order);
         }
         let prompts = match fields.take("prompt")?.unwrap_or(Prompts::One(Given::Text(String::new()))) {
@@ -210,16 +217,25 @@ impl Order {
         let mut settings = fields.into_settings()?;
         check_choices(prompts.len(), &settings)?;
         let mut texts = Vec::new();
+        let mut repeats = HashMap::new();
         for prompt in prompts {
             let (tokens, text) = match prompt {
                 Given::Text(text) => (runtime.encode(&text)?, Some(text)),
                 Given::Tokens(tokens) => (tokens, None),
             };
+            // A prompt that is listed again wants another answer.
+            let repeat = *repeats.entry(tokens.clone()).and_modify(|count| *count += 1).or_insert(0);
+            settings.seed = order.plans.first().map(|first| first.seed.wrapping_add(repeat)).or(settings.seed);
             let plan = Plan::new(&runtime.language, tokens, &[&settings])?;
-            settings.seed = Some(plan.seed);
             let text = text.filter(|_| plan.truncated_tokens == 0);
             texts.extend(echoes.then(|| text.unwrap_or_else(|| runtime.language.vocabulary.text(&plan.prompt))));
             order.plans.push(plan);
+        }
+        let each = settings.logprobs.filter(|_| echoes).map_or(0, |top| (top + 1) * settings.samples.unwrap_or(1));
+        if each * order.plans.iter().map(|plan| plan.prompt.len()).sum::<usize>() > MOST_ECHOED_LOGPROBS {
+            let message =
+                format!("`echo` asks for more than {MOST_ECHOED_LOGPROBS} log-probabilities; split the request");
+            return Err(Refusal::invalid(message));
         }
         Ok(Self { echoes: echoes.then_some(texts), ..order })
     }

@@ -76,7 +76,14 @@ impl Tokenizer {
 
     /// The tokens of a text that follows another.
     pub fn encode_continuation(&self, text: &str) -> Result<Vec<u32>> {
-        self.encode_with(text, false)
+        if self.spelling == Spelling::ByteLevel {
+            return self.encode_with(text, false);
+        }
+        // SentencePiece puts a space before a text, so this one follows a character that joins with nothing.
+        const LEAD: &str = "\u{fdd0}";
+        let lead = self.encode_with(LEAD, false)?;
+        let mut tokens = self.encode_with(&format!("{LEAD}{text}"), false)?;
+        Ok(tokens.split_off(lead.len().min(tokens.len())))
     }
 
     fn encode_with(&self, text: &str, special_tokens: bool) -> Result<Vec<u32>> {

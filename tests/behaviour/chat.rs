@@ -1,7 +1,7 @@
 //! `nextok chat` from a pipe, and the conversation beneath it.
 
-use nextok::Message;
 use nextok::internal::chat::{self, Conversation};
+use nextok::{FinishReason, Message};
 use serde_json::{Value, json};
 
 use crate::support::folder::Folder;
@@ -77,6 +77,7 @@ fn a_mistake_is_explained_and_the_conversation_goes_on() {
         ("/set top_p 2", "from 0 to 1"),
         ("/set top_q 1", "option"),
         ("/set samples 2", "one text"),
+        ("/set truncate true", "oldest turns"),
         ("/load nothing.json", "nothing.json"),
         ("/load notes.txt", "not a saved conversation"),
         ("/save notes.txt", "another name"),
@@ -145,4 +146,28 @@ fn the_oldest_turns_go_and_the_system_message_stays() {
         &["context is full", "oldest 2 messages"],
     );
     assert_eq!(saved(&folder).len(), 18);
+}
+
+#[test]
+fn a_reply_ends_where_a_small_cache_is_full_and_one_stopped_before_a_word_is_no_message() {
+    let folder = Folder::copy_of("tiny-qwen2");
+    let mut runtime = folder.load().unwrap();
+    runtime.cache_bytes = 96 * runtime.network.shape().attention.cache_bytes_per_token();
+    for (options, reach) in
+        [(json!({"max_tokens": 99, "ignore_eos": true}), 96), (json!({"beams": 3, "ignore_eos": true}), 32)]
+    {
+        let mut conversation = Conversation::new(&runtime).unwrap();
+        conversation.messages.push(Message::user("a"));
+        let turn = conversation.plan(&settings(options)).unwrap();
+        let choice = conversation.reply(&turn, &mut |_| true).unwrap().choice.unwrap();
+        assert_eq!(
+            (turn.plan.prompt.len() + choice.token_ids.len(), choice.finish_reason),
+            (reach + 1, FinishReason::Context)
+        );
+    }
+    let mut conversation = Conversation::new(&runtime).unwrap();
+    conversation.messages.push(Message::user("a"));
+    let turn = conversation.plan(&settings(json!({"beams": 2, "ignore_eos": true}))).unwrap();
+    conversation.reply(&turn, &mut |_| false).unwrap();
+    assert_eq!(conversation.messages, [Message::user("a")]);
 }

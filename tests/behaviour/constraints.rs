@@ -75,7 +75,7 @@ fn a_model_that_loves_padding_gets_one_space_and_a_bounded_number() {
     let share = json!({"type": "number", "minimum": 0, "exclusiveMaximum": 1});
     assert_eq!(text(fond_of(&["999", ".", "9", "0"]), share), "0.999999999999999");
     let digits = json!({"type": "string", "maxLength": 30});
-    assert_eq!(text(fond_of(&["9"]), digits), format!("\"{}\"", "9".repeat(30)));
+    assert_eq!(text(fond_of(&["9", "\""]), digits), format!("\"{}\"", "9".repeat(30)));
 }
 
 #[test]
@@ -89,6 +89,29 @@ fn the_output_ends_only_where_the_value_may() {
     assert_eq!(ending("a{3}", 3), ("aaa".into(), FinishReason::Eos));
     assert_eq!(ending("a{3}", 2), ("aa".into(), FinishReason::Length));
     assert_eq!(ending("", 2), (String::new(), FinishReason::Eos));
+}
+
+/// Each definition is `link` of a reference to the one before.
+fn chain(length: usize, link: fn(Value) -> Value) -> Value {
+    let reference = |index: usize| json!({"type": "array", "$ref": format!("#/$defs/{index}")});
+    let mut schema = reference(length);
+    schema["$defs"] = json!({"0": {}});
+    (1..=length).for_each(|index| schema["$defs"][index.to_string()] = link(reference(index - 1)));
+    schema
+}
+
+#[test]
+fn schemas_at_the_limits_and_names_that_look_like_keywords_are_taken() {
+    let names = serde_json::Map::from_iter((0..1000).map(|name| (name.to_string(), json!({"type": "null"}))));
+    let schemas = [
+        json!({"properties": names}),
+        chain(120, |next| json!({"items": next})),
+        json!({"properties": {"$ref": {"const": {"$ref": "elsewhere"}}, "minProperties": {"default": 1e99}}}),
+        json!({"$ref": "#/$defs/a%3Cb%3E", "$defs": {"a<b>": {"items": {"$ref": "#"}}}}),
+    ];
+    for schema in schemas {
+        random().run(&[1], json!({"json_schema": schema, "max_tokens": 2})).unwrap();
+    }
 }
 
 #[test]
@@ -105,6 +128,11 @@ fn what_cannot_be_enforced_is_refused_by_its_keyword_before_generating() {
         (json!({"$ref": "http://schemas.invalid/a.json"}), "$ref"),
         (json!({"$ref": "file:///schema.json"}), "$ref"),
         (json!({"enum": ["x".repeat(300_000)]}), "256 KiB"),
+        (json!({"const": 9_007_199_254_740_993u64}), "too large"),
+        (json!({"type": "object", "minProperties": 2}), "minProperties"),
+        (json!({"required": Vec::from_iter((0..1001).map(|name| name.to_string()))}), "1000 properties"),
+        (chain(3000, |next| json!({"items": next})), "256 levels"),
+        (chain(40, |next| json!({"prefixItems": [next, next]})), "8 MiB"),
     ];
     for (schema, keyword) in cases {
         let refusal =

@@ -107,7 +107,9 @@ fn a_long_prompt_is_read_in_chunks_beside_a_decoding_row() {
     let model = Fake::constant(&[0.0, 1.0]);
     let mut engine = model.engine(1, EngineOptions { step_tokens: 101, ..EngineOptions::default() });
     for prompt in [&[1][..], &[0; 500]] {
-        engine.submit(model.plan(prompt, json!({})).unwrap().strategy(Plugins::default()).unwrap()).unwrap();
+        engine
+            .submit(model.plan(prompt, json!({"draft": "off"})).unwrap().strategy(Plugins::default()).unwrap())
+            .unwrap();
     }
     let tokens_per_step: Vec<_> = (0..6).map(|_| engine.step().unwrap().len()).collect();
     assert_eq!(tokens_per_step, [1, 1, 1, 1, 2, 2]);

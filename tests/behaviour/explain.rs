@@ -213,7 +213,7 @@ fn the_printed_flags_give_the_same_steps() {
 #[test]
 fn markup_in_the_prompt_cannot_leave_the_pages_data() {
     let folder = Folder::empty();
-    assert_eq!(folder.run("explain </script><b>/*DATA*/ -n 2 --html out.html").ok(), "");
+    assert_eq!(folder.run("explain </script><b>/*DATA*/ -n 2 -s 1 --html out.html").ok(), "");
     let page = String::from_utf8(folder.read("out.html")).unwrap();
     let data = page.split(r#"id="data">"#).nth(1).unwrap().split('<').next().unwrap();
     assert_eq!(serde_json::from_str::<Value>(data).unwrap()["prompt"], "</script><b>/*DATA*/");

@@ -115,3 +115,24 @@ fn an_input_with_large_weights_does_not_coarsen_its_neighbours_at_four_bits() {
     assert!(error(cpu, |rows| rows.as_ref().to_vec()) < 0.25);
     assert!(error(CandleBackend::new(Accelerator::cpu(), Width::Q4), |rows| rows.to_vec2().unwrap().concat()) < 0.25);
 }
+
+#[test]
+fn a_continuation_gains_no_space_and_keeps_its_own() {
+    for name in ["tiny-llama", "odd-llama", "tiny-qwen2"] {
+        let runtime = Folder::copy_of(name).load().unwrap();
+        for text in ["mp", " the light", "\n\n a", "é"] {
+            let tokens = runtime.tokenizer.encode_continuation(text).unwrap();
+            assert_eq!(runtime.language.vocabulary.text(&tokens), text, "{name}");
+        }
+    }
+}
+
+#[test]
+fn gpt2s_way_of_splitting_words_is_not_assumed_for_another_family() {
+    let (folder, gpt2) = (Folder::copy_of("tiny-qwen2"), Folder::copy_of("odd-gpt2"));
+    folder.remove("tokenizer.json");
+    for name in ["vocab.json", "merges.txt"] {
+        folder.write(name, gpt2.read(name));
+    }
+    assert_mentions(folder.load_error(), &["needs tokenizer.json"]);
+}

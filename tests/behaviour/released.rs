@@ -56,7 +56,7 @@ fn json_shapes() {
     folder.write("rows.csv", "prompt,continuation\na,b\n");
     folder.write("bad.jsonl", "{}");
     let commands = [
-        "generate a -m . -n 1 --json --logprobs 1",
+        "generate a -m . -n 1 -s 1 --json --logprobs 1",
         "generate a -m . -n 1 --json --chat --beams 2",
         "batch rows.csv -m . -n 1",
         "batch bad.jsonl -m .",

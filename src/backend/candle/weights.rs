@@ -1,6 +1,6 @@
 //! Matrices and tables on a device. Activations are f32 between them, whatever type they are multiplied in.
 
-use candle_core::quantized::{GgmlDType, QMatMul, QTensor};
+use candle_core::quantized::{GgmlDType, QMatMul, QStorage, QTensor};
 use candle_core::{DType, Device, Module, Result, Tensor};
 
 use super::CandleBackend;
@@ -43,12 +43,14 @@ impl Linear {
                 input_scales(weights, layout, width).map(|scales| Tensor::from_vec(scales, (1, inputs), &Device::Cpu));
             let (scales, exact) = (scales.transpose()?, outputs_first(&Device::Cpu)?);
             let even = scales.as_ref().map_or_else(|| Ok(exact.clone()), |scales| exact.broadcast_div(scales))?;
-            let weights = QTensor::quantize_onto(&even, format, device)?;
+            // Not `quantize_onto`, which on CUDA leaves unset the padding that the kernels read.
+            let rounded = QTensor::quantize(&even, format)?;
+            let weights = QTensor::new(QStorage::from_data(rounded.data()?, device, format)?, even.shape())?;
             let (bytes, input_scales) =
                 (weights.storage_size_in_bytes(), scales.map(|scales| scales.to_device(device)).transpose()?);
             return Ok(Self { weights: QMatMul::QTensor(weights.into()), bias, input_scales, bytes });
         }
-        let weights = backend.round(&outputs_first(device)?, width)?;
+        let weights = backend.round(&outputs_first(backend.workbench())?, width)?;
         Ok(Self { bytes: bytes(&weights), weights: QMatMul::Tensor(weights), bias, input_scales: None })
     }
 
@@ -80,7 +82,7 @@ impl Table {
     }
 
     pub fn load(backend: &CandleBackend, vectors: &tensors::Tensor, width: Width) -> Result<Self> {
-        Self::new(backend.round(&upload(vectors, &backend.accelerator.device)?, width)?, None)
+        Self::new(backend.round(&upload(vectors, backend.workbench())?, width)?, None)
     }
 
     /// GPT-2's logits lie near -100, where f16 moves in steps of 0.06 and bf16 of 0.5. So a head that is rounded at all
@@ -93,9 +95,10 @@ impl Table {
         if is_exact && backend.accelerator.arithmetic(backend.width) == DType::F32 {
             return Self::load(backend, vectors, backend.width);
         }
-        let vectors = upload(vectors, &backend.accelerator.device)?;
+        let vectors = upload(vectors, backend.workbench())?;
         let centre = vectors.mean_keepdim(0)?;
-        Self::new(backend.round(&vectors.broadcast_sub(&centre)?, Width::F16)?, Some(centre))
+        let vectors = backend.round(&vectors.broadcast_sub(&centre)?, Width::F16)?;
+        Self::new(vectors, Some(centre.to_device(&backend.accelerator.device)?))
     }
 
     pub fn look_up(&self, ids: &[u32]) -> Result<Tensor> {
@@ -125,8 +128,14 @@ impl Table {
 }
 
 impl CandleBackend {
+    /// Where weights are converted. Metal would keep the memory of every f32 copy.
+    fn workbench(&self) -> &Device {
+        if self.accelerator.device.is_metal() { &Device::Cpu } else { &self.accelerator.device }
+    }
+
     fn round(&self, values: &Tensor, width: Width) -> Result<Tensor> {
-        values.to_dtype(float_type(width))?.to_dtype(self.accelerator.arithmetic(width))
+        let rounded = values.to_dtype(float_type(width))?.to_dtype(self.accelerator.arithmetic(width))?;
+        rounded.to_device(&self.accelerator.device)
     }
 }
 

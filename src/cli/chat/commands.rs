@@ -9,7 +9,7 @@ use nextok::internal::decode::cells::{accepts, canonical, typed};
 use nextok::internal::rows::{Cell, key};
 use serde_json::{Value, json};
 
-use super::{Session, refuse_what_chat_cannot_show};
+use super::{Session, refuse_what_chat_cannot_do};
 use crate::cli::exit::{Outcome, Stop};
 use crate::cli::terminal;
 
@@ -65,7 +65,7 @@ impl Session<'_> {
     }
 
     fn effective(&self, settings: &Settings) -> Outcome<Value> {
-        let plan = Plan::reply(&self.runtime.language, vec![0], &[settings], self.runtime.reach())?;
+        let plan = Plan::reply(&self.runtime.language, vec![0], &[settings], self.runtime.cache_tokens())?;
         plan.branch(Default::default())?;
         let mut effective = plan.settings.clone();
         (effective.seed, effective.draft) = (settings.seed, settings.draft);
@@ -95,7 +95,7 @@ impl Session<'_> {
             _ => typed(&option, &Cell::Text(value.into())).map_err(|why| Stop::usage(&why))?,
         };
         let settings = serde_json::from_value(all).map_err(|why| Stop::usage(&why.to_string()))?;
-        refuse_what_chat_cannot_show(&settings)?;
+        refuse_what_chat_cannot_do(&settings)?;
         let now = self.effective(&settings)?.get(&option).map_or("off".into(), Value::to_string);
         self.settings = settings;
         self.tell(&format!("{option} is {now}"));

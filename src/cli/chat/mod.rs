@@ -43,18 +43,21 @@ struct Session<'a> {
     statistics: Option<String>,
 }
 
-fn refuse_what_chat_cannot_show(settings: &Settings) -> Outcome {
-    match settings.samples.is_some_and(|samples| samples > 1) || settings.logprobs.is_some() {
-        true => {
-            Err(Stop::usage("chat shows one text; for `samples` or `logprobs`, use 'nextok generate --chat --json'"))
-        }
-        false => Ok(()),
+fn refuse_what_chat_cannot_do(settings: &Settings) -> Outcome {
+    if settings.samples.is_some_and(|samples| samples > 1) || settings.logprobs.is_some() {
+        return Err(Stop::usage(
+            "chat shows one text; for `samples` or `logprobs`, use 'nextok generate --chat --json'",
+        ));
     }
+    if settings.truncate == Some(true) {
+        return Err(Stop::usage("chat drops its oldest turns by itself, so leave `truncate` out"));
+    }
+    Ok(())
 }
 
 pub fn run(mut arguments: Arguments) -> Outcome {
     let (settings, quiet) = (arguments.decoding.settings()?, arguments.model.quiet());
-    refuse_what_chat_cannot_show(&settings)?;
+    refuse_what_chat_cannot_do(&settings)?;
     arguments.model.placement.source.is_for_chat = true;
     let runtime = &arguments.model.load()?;
     let mut conversation = Conversation::new(runtime)?;
@@ -94,13 +97,14 @@ impl Session<'_> {
         }
     }
 
-    /// Answers the first `kept` messages and `question`. If that fails, the conversation stays as it was.
+    /// Answers the first `kept` messages and `question`. If no answer comes, the conversation stays as it was.
     fn answer(&mut self, kept: usize, question: Option<Message>) -> Outcome {
         let replaced: Vec<_> = self.conversation.messages.splice(kept.., question).collect();
+        let asked = self.conversation.messages.len();
         interrupt::defer();
         let outcome = self.stream();
         interrupt::reset();
-        if matches!(outcome, Err(Stop::Failed(_))) {
+        if self.conversation.messages.len() == asked {
             self.conversation.messages.splice(kept.., replaced);
         }
         outcome
@@ -115,9 +119,6 @@ impl Session<'_> {
                 "the context is full, so the model no longer sees the oldest {} messages",
                 turn.dropped
             ));
-        }
-        if turn.plan.truncated_tokens > 0 {
-            terminal::note(&format!("dropped the first {} tokens to fit the context", turn.plan.truncated_tokens));
         }
         let mut printed = Ok(());
         let reply = self.conversation.reply(&turn, &mut |text| {

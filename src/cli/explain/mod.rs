@@ -84,7 +84,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
 
     arguments.model.placement.source.is_for_chat = arguments.prompt.chat.is_on();
     let (prompt, runtime) = (arguments.prompt.read()?, arguments.model.load()?);
-    let plan = runtime.plan_within(&prompt, &[&settings], runtime.reach())?;
+    let plan = runtime.plan_within(&prompt, &[&settings], runtime.cache_tokens())?;
     let mut view = View::new(&arguments, &runtime.checkpoint.name, shown(&prompt, &plan));
     if arguments.interactive {
         return view.interact(Explorer::of_model(&runtime, &prompt, settings, arguments.show)?);
@@ -195,8 +195,12 @@ impl<'a> View<'a> {
 
     fn finish(&self, plan: &Plan, given: &Settings, choices: &[Choice]) -> Outcome {
         let mut settings = plan.settings.clone();
-        // Top-p is on by default, so a flag that turned it off must stay.
-        (settings.seed, settings.top_p) = (Some(plan.seed), settings.top_p.or(given.top_p));
+        settings.seed = Some(plan.seed);
+        // These may be on by default, so a flag that turned one off must stay.
+        (settings.top_k, settings.top_p) = (settings.top_k.or(given.top_k), settings.top_p.or(given.top_p));
+        settings.min_p = settings.min_p.or(given.min_p);
+        settings.repetition_penalty = settings.repetition_penalty.or(given.repetition_penalty);
+        settings.repetition_window = settings.repetition_window.or(given.repetition_window);
         if !self.arguments.json && !self.arguments.model.quiet() {
             terminal::note(&as_flags(&settings));
         }

@@ -87,7 +87,7 @@ impl Fake {
             context: CONTEXT,
             start_token: Some(0),
             end_tokens: vec![0],
-            defaults: Default::default(),
+            defaults: settings(serde_json::json!({"seed": 1})),
             isa: best_isa(),
             grammars: Default::default(),
         };

@@ -1,0 +1,128 @@
+//! Refuses the JSON schemas that llguidance would accept, and then break or exhaust its stack or memory on.
+
+use std::collections::HashMap;
+
+use percent_encoding::percent_decode_str;
+use serde_json::{Map, Value};
+
+use crate::encoding::MIB;
+use crate::error::{Result, fail};
+
+const MOST_PROPERTIES: usize = 1000;
+/// These two are with each `$ref` written out.
+const MOST_LEVELS: usize = 256;
+const MOST_MIB: usize = 8;
+/// It holds numbers as f64.
+const LARGEST_INTEGER: f64 = (1u64 << 53) as f64;
+
+pub(super) fn vet(schema: &Value) -> Result<()> {
+    Walk { root: schema, targets: HashMap::new() }.measure(schema, Role::Schema, 0).map(drop)
+}
+
+/// What a part of the document is, since a property or a constant may be called `$ref` too.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Schema,
+    NamedSchemas,
+    Constant,
+    Remark,
+}
+
+impl Role {
+    fn of_member(self, name: &str) -> Self {
+        match (self, name) {
+            (Self::Schema, "properties" | "patternProperties" | "$defs" | "definitions") => Self::NamedSchemas,
+            (Self::Schema, "const" | "enum") => Self::Constant,
+            (Self::Schema, "default" | "examples") => Self::Remark,
+            (Self::NamedSchemas, _) => Self::Schema,
+            _ => self,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Extent {
+    bytes: usize,
+    levels: usize,
+}
+
+struct Walk<'a> {
+    root: &'a Value,
+    /// By `$ref`. One that is still being measured counts as nothing, which ends a cycle.
+    targets: HashMap<&'a str, Extent>,
+}
+
+impl<'a> Walk<'a> {
+    fn measure(&mut self, value: &'a Value, role: Role, level: usize) -> Result<Extent> {
+        refuse_deep(level)?;
+        let mut own = Extent { bytes: 2, levels: 0 };
+        let mut add = |name: &str, part: Extent| {
+            own = Extent { bytes: own.bytes + name.len() + part.bytes, levels: own.levels.max(part.levels + 1) };
+            if own.bytes > MOST_MIB * MIB {
+                fail!(Settings, "`json_schema` passes the limit of {MOST_MIB} MiB once each $ref is written out");
+            }
+            refuse_deep(level + own.levels)
+        };
+        match value {
+            Value::Object(members) => {
+                if role == Role::Schema {
+                    vet_object_keywords(members)?;
+                }
+                for (name, member) in members {
+                    match member.as_str().filter(|_| role == Role::Schema && name == "$ref") {
+                        Some(reference) => add(name, self.follow(reference, level + 1)?)?,
+                        None => add(name, self.measure(member, role.of_member(name), level + 1)?)?,
+                    }
+                }
+            }
+            Value::Array(items) => items.iter().try_for_each(|item| add("", self.measure(item, role, level + 1)?))?,
+            Value::String(text) => own.bytes += text.len(),
+            Value::Number(number)
+                if role == Role::Constant && number.as_f64().map(f64::abs) >= Some(LARGEST_INTEGER) =>
+            {
+                fail!(
+                    Settings,
+                    "`json_schema` has {number} in a const or an enum, which is too large; make it a string"
+                )
+            }
+            _ => {}
+        }
+        Ok(own)
+    }
+
+    fn follow(&mut self, reference: &'a str, level: usize) -> Result<Extent> {
+        if let Some(&extent) = self.targets.get(reference) {
+            return Ok(extent);
+        }
+        let pointer = reference.strip_prefix('#').map(|pointer| percent_decode_str(pointer).decode_utf8_lossy());
+        let Some(target) = pointer.and_then(|pointer| self.root.pointer(&pointer)) else {
+            fail!(
+                Settings,
+                "`json_schema` has the $ref {reference:.100?}; point into the schema itself, as in #/$defs/name"
+            );
+        };
+        self.targets.insert(reference, Extent::default());
+        let extent = self.measure(target, Role::Schema, level)?;
+        self.targets.insert(reference, extent);
+        Ok(extent)
+    }
+}
+
+fn refuse_deep(levels: usize) -> Result<()> {
+    if levels > MOST_LEVELS {
+        fail!(Settings, "`json_schema` passes the limit of {MOST_LEVELS} levels once each $ref is written out");
+    }
+    Ok(())
+}
+
+fn vet_object_keywords(schema: &Map<String, Value>) -> Result<()> {
+    let required = schema.get("required").and_then(Value::as_array).map_or(0, Vec::len);
+    if schema.get("properties").and_then(Value::as_object).map_or(0, Map::len).max(required) > MOST_PROPERTIES {
+        fail!(Settings, "`json_schema` has an object past the limit of {MOST_PROPERTIES} properties");
+    }
+    // A grammar cannot keep a free name from coming twice.
+    if schema.get("minProperties").and_then(Value::as_f64) > Some(required.max(1) as f64) {
+        fail!(Settings, "`json_schema` has a minProperties that cannot be enforced; list the names in required");
+    }
+    Ok(())
+}
