@@ -5,11 +5,8 @@
 //! a score sums over dimensions in order, and an output over positions in order. The softmax's lanes are tied to
 //! absolute positions. So a query's result does not depend on which other queries share its tile.
 
-use std::cell::Cell;
-
-use bytemuck::{Pod, Zeroable};
-
 use super::math::exp;
+use super::memory::with_thread_buffer;
 use super::simd::{Isa, LANES, Lanes, Simd, dispatch};
 use super::tile::{TILE_ROWS, add_products, even_part, with_tile};
 
@@ -44,27 +41,20 @@ pub struct Query<'a> {
 pub fn attend(isa: Isa, queries: &[Query], pages: &[&[Lanes]], scale: f32, emit: &mut dyn FnMut(usize, &[f32])) {
     let head_size = queries[0].vector.len();
     let (most_rows, vectors) = (queries.len().min(TILE_ROWS), head_size.div_ceil(LANES));
-    thread_local!(static MEMORY: Cell<Vec<Line>> = const { Cell::new(Vec::new()) });
-    let mut memory = MEMORY.take();
-    memory.resize(memory.len().max(most_rows * (2 * vectors + pages.len())), Line::default());
-    let (scaled, rest) = bytemuck::cast_slice_mut::<_, Lanes>(&mut memory).split_at_mut(most_rows * vectors);
-    let (results, scores) = rest.split_at_mut(most_rows * vectors);
-    let mut workspace = Workspace { queries: scaled, scores, results };
-    let tiles = queries.len().div_ceil(TILE_ROWS);
-    for tile in 0..tiles {
-        let rows = even_part(queries.len(), tiles, tile);
-        dispatch!(isa, |s| workspace.tile(s, &queries[rows.clone()], pages, scale));
-        for (index, result) in rows.zip(workspace.results.chunks(vectors)) {
-            emit(index, &result.as_flattened()[..head_size]);
+    with_thread_buffer(most_rows * (2 * vectors + pages.len()), |memory: &mut [Lanes]| {
+        let (scaled, rest) = memory.split_at_mut(most_rows * vectors);
+        let (results, scores) = rest.split_at_mut(most_rows * vectors);
+        let mut workspace = Workspace { queries: scaled, scores, results };
+        let tiles = queries.len().div_ceil(TILE_ROWS);
+        for tile in 0..tiles {
+            let rows = even_part(queries.len(), tiles, tile);
+            dispatch!(isa, |s| workspace.tile(s, &queries[rows.clone()], pages, scale));
+            for (index, result) in rows.zip(workspace.results.chunks(vectors)) {
+                emit(index, &result.as_flattened()[..head_size]);
+            }
         }
-    }
-    MEMORY.set(memory);
+    });
 }
-
-/// A vector that does not straddle two cache lines.
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-#[repr(C, align(64))]
-struct Line(Lanes);
 
 struct Workspace<'a> {
     /// By 16 dimensions, then row.

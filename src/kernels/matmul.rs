@@ -11,6 +11,7 @@ use super::Cpu;
 use super::formats::{Ahead, Multiply, SLAB_INPUTS, SLAB_OUTPUTS, TileSums, with_format};
 use super::math::Activation;
 use super::matrix::Matrix;
+use super::memory::with_thread_buffer;
 use super::pool::Window;
 use super::simd::{Features, Isa, LANES, Lanes, Simd, dispatch, dispatch_dot, enabled};
 use super::tile::{TILE_ROWS, TILE_VECTORS, even_part, with_tile};
@@ -19,6 +20,8 @@ use crate::error::Result;
 /// Part of the order of summation: changing it changes results in their last bits.
 const SLABS_PER_STRETCH: usize = 24;
 const TILES_PER_BAND: usize = 48;
+/// From this many tiles on, widening a stretch once beats widening it in each tile's registers.
+const TILES_TO_WIDEN: usize = 20;
 /// How far ahead a lone tile prefetches, at least.
 const NEAR_BYTES: usize = 4096;
 
@@ -122,41 +125,82 @@ struct Product<'a, F: Multiply<S>, S: Features> {
 
 impl<F: Multiply<S>, S: Features> Product<'_, F, S> {
     fn task(&self, band: Range<usize>, window: &mut Window) {
-        let (s, column) = (self.s, self.weights.column::<F>(window.columns().start));
-        let stretches = column.len().div_ceil(SLABS_PER_STRETCH);
-        let (index, columns) = (window.columns().start / SLAB_OUTPUTS, self.weights.outputs.div_ceil(SLAB_OUTPUTS));
-        let is_skipped =
-            |mut rows: Range<usize>| self.wanted.is_some_and(|wanted| !rows.any(|row| wanted[row * columns + index]));
-        if is_skipped(0..self.rows) {
+        if self.is_skipped(0..self.rows, window) {
             return;
         }
-        let mut sums = TileSums::default();
+        let (s, column) = (self.s, self.weights.column::<F>(window.columns().start));
+        let stretches = column.len().div_ceil(SLABS_PER_STRETCH);
+        let is_shared = band.len() >= TILES_TO_WIDEN && self.wanted.is_none();
         for stretch in 0..stretches {
             let part = even_part(column.len(), stretches, stretch);
-            let slabs = &column[part.clone()];
+            let (first, stored) = (part.start, &column[part]);
             let finish = Finish {
                 bias: self.finish.bias.filter(|_| stretch == 0),
                 accumulate: self.finish.accumulate || stretch > 0,
                 activation: if stretch + 1 == stretches { self.finish.activation } else { Activation::Identity },
             };
-            for tile in band.clone() {
-                let rows = even_part(self.rows, self.tiles, tile);
-                if is_skipped(rows.clone()) {
-                    continue;
-                }
-                let inputs = &self.packed[tile * TILE_ROWS * column.len() + part.start * rows.len()..];
-                let ahead =
-                    share_of_prefetching(slabs, tile - band.start, if self.wanted.is_some() { 1 } else { band.len() });
-                finish.prefetch(self.isa, rows.clone(), window);
-                with_tile!(s, S::REGISTERS / F::REGISTERS_PER_SUM, rows.len(), |R, P| for first in
-                    (0..TILE_VECTORS).step_by(P)
-                {
-                    F::multiply::<R, P>(s, slabs, first, inputs.as_chunks().0, ahead, &mut sums);
+            let stretch = Stretch { first, stored, finish };
+            if !is_shared {
+                self.pass(stored, &stretch, band.clone(), window);
+            } else if size_of::<F::Wide>() == size_of::<F>() {
+                self.pass::<F::Wide>(bytemuck::cast_slice(stored), &stretch, band.clone(), window);
+            } else {
+                with_thread_buffer(stored.len(), |wide: &mut [F::Wide]| {
+                    enabled!(
+                        s,
+                        for (slab, wide) in stored.iter().zip(&mut *wide) {
+                            slab.widen(s, wide);
+                        }
+                    );
+                    self.pass(wide, &stretch, band.clone(), window);
                 });
-                finish.write(self.isa, &sums, rows, window);
             }
         }
     }
+
+    fn is_skipped(&self, mut rows: Range<usize>, window: &Window) -> bool {
+        let (index, columns) = (window.columns().start / SLAB_OUTPUTS, self.weights.outputs.div_ceil(SLAB_OUTPUTS));
+        self.wanted.is_some_and(|wanted| !rows.any(|row| wanted[row * columns + index]))
+    }
+
+    /// Takes each tile of the band over `slabs`, which are the stretch's own or their widened copies.
+    fn pass<G>(&self, slabs: &[G], stretch: &Stretch<F>, band: Range<usize>, window: &mut Window)
+    where
+        G: Multiply<S, Inputs = F::Inputs>,
+    {
+        let (mut sums, sharers) = (TileSums::default(), if self.wanted.is_some() { 1 } else { band.len() });
+        for tile in band.clone() {
+            let rows = even_part(self.rows, self.tiles, tile);
+            if self.is_skipped(rows.clone(), window) {
+                continue;
+            }
+            let inputs = &self.packed[tile * TILE_ROWS * self.weights.depth() + stretch.first * rows.len()..];
+            let ahead = share_of_prefetching(stretch.stored, tile - band.start, sharers);
+            stretch.finish.prefetch(self.isa, rows.clone(), window);
+            multiply_tile(self.s, slabs, rows.len(), inputs, ahead, &mut sums);
+            stretch.finish.write(self.isa, &sums, rows, window);
+        }
+    }
+}
+
+struct Stretch<'a, F> {
+    /// The index of its first slab.
+    first: usize,
+    stored: &'a [F],
+    finish: Finish<'a>,
+}
+
+fn multiply_tile<F: Multiply<S>, S: Features>(
+    s: S,
+    slabs: &[F],
+    rows: usize,
+    inputs: &[F::Inputs],
+    ahead: Ahead,
+    sums: &mut TileSums,
+) {
+    with_tile!(s, S::REGISTERS / F::REGISTERS_PER_SUM, rows, |R, P| for first in (0..TILE_VECTORS).step_by(P) {
+        F::multiply::<R, P>(s, slabs, first, inputs.as_chunks().0, ahead, sums);
+    });
 }
 
 /// The next stretch follows this one in memory.

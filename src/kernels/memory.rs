@@ -2,9 +2,10 @@
 //! and costing nothing until they are touched.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::sync::Arc;
 
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 use memmap2::{MmapMut, MmapRaw};
 use parking_lot::Mutex;
 
@@ -128,4 +129,17 @@ impl Drop for Scratch {
             idle.insert(place, region);
         }
     }
+}
+
+/// Lends `count` arbitrary values that start on a cache line, and tend to be in this core's cache already.
+pub fn with_thread_buffer<T: Pod>(count: usize, task: impl FnOnce(&mut [T])) {
+    #[derive(Clone, Copy, Pod, Zeroable)]
+    #[repr(C, align(64))]
+    struct Line([u8; CACHE_LINE]);
+    thread_local!(static LINES: Cell<Vec<Line>> = const { Cell::new(Vec::new()) });
+
+    let (mut lines, bytes) = (LINES.take(), count * size_of::<T>());
+    lines.resize(lines.len().max(bytes.div_ceil(CACHE_LINE)), Line::zeroed());
+    task(bytemuck::cast_slice_mut(&mut bytemuck::cast_slice_mut::<_, u8>(&mut lines)[..bytes]));
+    LINES.set(lines);
 }

@@ -63,7 +63,7 @@ proptest! {
 
     #[test]
     fn float_products(
-        (rows, inputs, outputs) in prop_oneof![(1..15usize, 1..140usize, 1..140usize), (1..8usize, 760..1700usize, 1..20usize), (280..300usize, 1..9usize, 60..70usize)],
+        (rows, inputs, outputs) in prop_oneof![(1..15usize, 1..140usize, 1..140usize), (1..8usize, 760..1700usize, 1..20usize), (280..300usize, 1..9usize, 60..70usize), (120..124usize, 770..780usize, 1..5usize)],
         width in select(&[Width::F32, Width::F16, Width::Bf16]),
         layout in select(&[Layout::InputsFirst, Layout::OutputsFirst]),
         activation in select(&ACTIVATIONS),

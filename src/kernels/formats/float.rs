@@ -1,17 +1,18 @@
-//! Weights as f32, f16 or bf16. They are widened in registers, and the arithmetic is f32.
+//! Weights as f32, f16 or bf16. The arithmetic is f32.
 
 use bytemuck::{Pod, Zeroable};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::{Ahead, Multiply, SLAB_INPUTS, Slab, TileSums};
+use crate::kernels::memory::CACHE_LINE;
 use crate::kernels::simd::{LANES, Lanes, Simd};
 use crate::kernels::tile::{TILE_VECTORS, add_products};
 
-/// By panel, then input.
+/// By panel, then input. `SHARED` says that many tiles pass over it, so that each has little to prefetch.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
-pub struct Float<T>([[[T; LANES]; SLAB_INPUTS]; TILE_VECTORS]);
+pub struct Float<T, const SHARED: bool = false>([[[T; LANES]; SLAB_INPUTS]; TILE_VECTORS]);
 
 pub trait Element: Pod + Send + Sync + Into<f32> {
     fn narrow(values: &Lanes, into: &mut [Self; LANES]);
@@ -49,7 +50,7 @@ macro_rules! half_element {
 half_element!(f16, load_f16);
 half_element!(bf16, load_bf16);
 
-impl<T: Element> Slab for Float<T> {
+impl<T: Element, const SHARED: bool> Slab for Float<T, SHARED> {
     const REGISTERS_PER_SUM: usize = 1;
 
     #[inline(always)]
@@ -70,8 +71,16 @@ impl<T: Element> Slab for Float<T> {
     }
 }
 
-impl<T: Element, S: Simd> Multiply<S> for Float<T> {
+impl<T: Element, S: Simd, const SHARED: bool> Multiply<S> for Float<T, SHARED> {
     type Inputs = [f32; SLAB_INPUTS];
+    type Wide = Float<f32, true>;
+
+    #[inline(always)]
+    fn widen(&self, s: S, into: &mut Self::Wide) {
+        for (narrow, wide) in self.0.as_flattened().iter().zip(into.0.as_flattened_mut()) {
+            s.store(T::widen(s, narrow), wide);
+        }
+    }
 
     #[inline(always)]
     fn prepare(_: S, activations: &[f32; SLAB_INPUTS]) -> Self::Inputs {
@@ -87,16 +96,27 @@ impl<T: Element, S: Simd> Multiply<S> for Float<T> {
         ahead: Ahead,
         into: &mut TileSums,
     ) {
-        let mut sums = [[s.zero(); P]; R];
+        let (mut sums, parts) = ([[s.zero(); P]; R], if SHARED { 4 } else { 1 });
         for (index, (slab, inputs)) in slabs.iter().zip(inputs).enumerate() {
             let panels = &slab.0[first..first + P];
-            for input in 0..SLAB_INPUTS {
-                let mut weights = [s.zero(); P];
-                for (p, weights) in weights.iter_mut().enumerate() {
-                    ahead.fetch::<_, R>(s, index, first + p, (input, SLAB_INPUTS));
-                    *weights = T::widen(s, &panels[p][input]);
+            for part in 0..parts {
+                if SHARED {
+                    ahead.fetch_lines(s, index, first..first + P, (part, parts));
                 }
-                add_products(s, &mut sums, |row| inputs[row][input], &weights);
+                for within in 0..SLAB_INPUTS / parts {
+                    let (input, mut weights) = (part * (SLAB_INPUTS / parts) + within, [s.zero(); P]);
+                    for (p, weights) in weights.iter_mut().enumerate() {
+                        let stored = &panels[p][input];
+                        if !SHARED {
+                            ahead.fetch::<_, R>(s, index, first + p, (input, SLAB_INPUTS));
+                        } else if P * size_of_val(stored) >= 4 * CACHE_LINE {
+                            // At this rate the second-level cache must be asked a slab early.
+                            s.prefetch_near(stored.as_ptr().cast::<u8>().wrapping_add(size_of::<Self>()));
+                        }
+                        *weights = T::widen(s, stored);
+                    }
+                    add_products(s, &mut sums, |row| inputs[row][input], &weights);
+                }
             }
         }
         into.set(s, first, &sums);

@@ -8,12 +8,15 @@ mod q4;
 mod q8;
 mod rounding;
 
+use std::ops::Range;
+
 use bytemuck::Pod;
 pub use float::Float;
 pub use q4::Q4;
 pub use q8::Q8;
 pub use rounding::rounding_error;
 
+use super::memory::CACHE_LINE;
 use super::simd::{Features, LANES, Lanes, Simd};
 use super::tile::{TILE_ROWS, TILE_VECTORS};
 
@@ -61,6 +64,12 @@ pub trait Multiply<S: Features>: Slab {
     /// One row's 32 activations, as `multiply` wants them.
     type Inputs: Pod + Send + Sync;
 
+    /// Its form when many rows pass over it: the same bytes, or else a larger copy that `widen` makes.
+    type Wide: Multiply<S, Inputs = Self::Inputs>;
+
+    #[inline(always)]
+    fn widen(&self, _: S, _into: &mut Self::Wide) {}
+
     fn prepare(s: S, activations: &[f32; SLAB_INPUTS]) -> Self::Inputs;
 
     /// Sets `sums[..R][first..first + P]` to the products of `inputs` and those panels of `slabs`.
@@ -83,15 +92,30 @@ pub struct Ahead {
 }
 
 impl Ahead {
-    /// Step `touch` of the `touches` that a panel of slab `slab` takes.
+    /// Where the share of one panel of slab `slab` starts, and its length.
+    #[inline(always)]
+    fn share(self, slab: usize, panel: usize) -> (*const u8, usize) {
+        let per_panel = self.bytes_per_slab / TILE_VECTORS;
+        (self.start.wrapping_add(slab * self.bytes_per_slab + panel * per_panel), per_panel)
+    }
+
+    /// Step `touch` of the `touches` that a panel takes.
     #[inline(always)]
     fn fetch<S: Simd, const R: usize>(self, s: S, slab: usize, panel: usize, (touch, touches): (usize, usize)) {
-        let per_panel = self.bytes_per_slab / TILE_VECTORS;
-        let address = self
-            .start
-            .wrapping_add(slab * self.bytes_per_slab + panel * per_panel + touch * per_panel.div_ceil(touches));
+        let (start, len) = self.share(slab, panel);
+        let address = start.wrapping_add(touch * len.div_ceil(touches));
         // A short tile is usually alone, and fetches what it will itself read in a moment.
         if R <= 4 { s.prefetch_near(address) } else { s.prefetch(address) }
+    }
+
+    /// The same in a few `parts`, with each line asked for once. Asking again costs as much as a load.
+    #[inline(always)]
+    fn fetch_lines<S: Simd>(self, s: S, slab: usize, panels: Range<usize>, (part, parts): (usize, usize)) {
+        let mut offset = part * CACHE_LINE;
+        while offset < self.share(slab, 0).1 {
+            panels.clone().for_each(|panel| s.prefetch(self.share(slab, panel).0.wrapping_add(offset)));
+            offset += parts * CACHE_LINE;
+        }
     }
 }
 

@@ -99,6 +99,7 @@ pub struct Inputs {
 
 impl<D: Dot> Multiply<D> for Q4 {
     type Inputs = Inputs;
+    type Wide = Self;
 
     #[inline(always)]
     fn prepare(d: D, activations: &[f32; SLAB_INPUTS]) -> Inputs {

@@ -59,6 +59,7 @@ pub struct Inputs<Parts> {
 
 impl<D: Dot> Multiply<D> for Q8 {
     type Inputs = Inputs<D::Parts>;
+    type Wide = Self;
 
     #[inline(always)]
     fn prepare(d: D, activations: &[f32; SLAB_INPUTS]) -> Self::Inputs {
