@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::fmt::Display;
 use std::fs::File;
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -82,7 +83,7 @@ impl Tensors {
                 path.display()
             );
         }
-        let archive = Arc::new(PthTensors::new(path, None).map_err(|why| self.damaged(path, why))?);
+        let archive = Arc::new(contain(|| PthTensors::new(path, None)).map_err(|why| self.damaged(path, why))?);
         for (name, info) in archive.tensor_infos() {
             let stored = match info.dtype {
                 DType::F32 => Ok(Stored::F32),
@@ -129,11 +130,16 @@ impl Tensors {
         let bytes = match &entry.place {
             Place::Mapped(map, range) => Bytes::Mapped(Arc::clone(map), range.clone()),
             Place::Zipped(archive) => {
-                Bytes::Widened(unzip(archive, name).map_err(|why| self.damaged(&entry.file, why))?)
+                Bytes::Widened(contain(|| unzip(archive, name)).map_err(|why| self.damaged(&entry.file, why))?)
             }
         };
         Ok(Tensor { shape: shape.to_vec(), stored, bytes })
     }
+}
+
+/// candle's reader panics on some damaged files.
+fn contain<T>(read: impl FnOnce() -> candle_core::Result<T>) -> candle_core::Result<T> {
+    catch_unwind(AssertUnwindSafe(read)).unwrap_or_else(|_| Err(candle_core::Error::msg("a tensor is malformed")))
 }
 
 fn unzip(archive: &PthTensors, name: &str) -> candle_core::Result<Vec<f32>> {

@@ -203,3 +203,14 @@ fn info_counts_what_the_file_holds() {
     let info = run("models info --json").json();
     assert_eq!([&info["parameters"], &info["layers"], &info["context"]], [stored, 2, 128]);
 }
+
+#[test]
+fn a_pickled_tensor_with_too_few_arguments_is_an_error() {
+    let folder = Folder::copy_of("odd-gpt2");
+    let mut bytes = folder.read("pytorch_model.bin");
+    // A tensor's last two arguments become opcodes that fold the other four into one.
+    let at = bytes.windows(5).position(|bytes| bytes == b"\x89h\0)R").unwrap();
+    bytes[at..at + 5].copy_from_slice(b"\x86\x86\x86q\xff");
+    folder.write("pytorch_model.bin", bytes);
+    assert_mentions(folder.load_error(), &["pytorch_model.bin", "malformed"]);
+}
