@@ -1,0 +1,18 @@
+//! What the targets share.
+
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use nextok::LoadOptions;
+use nextok::internal::api::runtime::Runtime;
+
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures").join(name)
+}
+
+pub fn load(folder: &Path) -> nextok::Result<Runtime> {
+    Runtime::load(&folder.to_string_lossy(), &LoadOptions::default().threads(1))
+}
+
+pub static GPT2: LazyLock<Runtime> = LazyLock::new(|| load(&fixture("tiny-gpt2")).unwrap());
+pub static CHAT: LazyLock<Runtime> = LazyLock::new(|| load(&fixture("tiny-qwen3")).unwrap());

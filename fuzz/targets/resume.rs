@@ -1,0 +1,25 @@
+//! A refused output is left as it was, and an accepted one loses at most its last line.
+#![no_main]
+
+use nextok::Settings;
+use nextok::internal::batch::{Batch, Existing, OutputFile};
+use nextok::internal::rows::Input;
+use nextok_fuzz::{GPT2, fixture};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let (file, mut settings) = (tempfile::NamedTempFile::new().unwrap(), Settings::default());
+    std::fs::write(&file, bytes).unwrap();
+    settings.max_tokens = Some(4);
+    let input = Input { path: fixture("stored-batch/in.jsonl"), format: None, main_field: "prompt".into() };
+    let mut output = OutputFile::open(file.path(), Existing::Resume, &input).unwrap();
+    let mut batch = Batch::new(&GPT2, settings, "prompt", "1/1".parse().unwrap()).unwrap();
+    let outcome = batch.resume(&mut output, &input.feed().unwrap());
+
+    let after = std::fs::read(&file).unwrap();
+    match (outcome, bytes.strip_prefix(&after[..])) {
+        (Err(_), _) => assert_eq!(after, bytes),
+        (Ok(_), Some([lost @ .., _])) => assert!(!lost.contains(&b'\n')),
+        (Ok(_), Some([])) => {}
+        (Ok(_), None) => assert_eq!(after, [bytes, b"\n"].concat()),
+    }
+});
