@@ -49,13 +49,3 @@ pub fn read_input_text(path: &Path, limit_mib: usize) -> Result<String> {
     let text = read_text(bytes, name, limit_mib)?.replace("\r\n", "\n");
     Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
 }
-
-/// A size for people: "548 MiB".
-pub fn byte_size(bytes: u64) -> String {
-    match bytes {
-        ..0x400 => format!("{bytes} B"),
-        0x400..0x10_0000 => format!("{} KiB", bytes.div_ceil(1 << 10)),
-        0x10_0000..0x1_0000_0000 => format!("{} MiB", bytes.div_ceil(1 << 20)),
-        _ => format!("{} GiB", bytes.div_ceil(1 << 30)),
-    }
-}

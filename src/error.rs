@@ -1,6 +1,8 @@
 //! The one error type. A message names the cause and, where there is one, the fix.
 
+use std::cell::Cell;
 use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 /// A result whose error is this crate's [`Error`].
@@ -11,7 +13,15 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[error("{message}")]
 pub struct Error {
     kind: ErrorKind,
+    cause: Option<Cause>,
     message: String,
+}
+
+/// Finer than a kind, where the server's status depends on it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Cause {
+    PromptPastContext,
+    ModelGaveNoNumber,
 }
 
 /// The part of the job that failed.
@@ -39,22 +49,56 @@ pub enum ErrorKind {
 impl Error {
     /// An error for a plugged-in [`Filter`](crate::Filter) or [`Chooser`](crate::Chooser) to return.
     pub fn decoding(message: impl Display) -> Self {
-        Self { kind: ErrorKind::Decoding, message: message.to_string() }
+        error(ErrorKind::Decoding, message)
     }
 
     /// The part of the job that failed.
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
+
+    pub(crate) fn caused_by(self, cause: Cause) -> Self {
+        Self { cause: Some(cause), ..self }
+    }
+
+    pub(crate) fn known_cause(&self) -> Option<Cause> {
+        self.cause
+    }
 }
 
 pub fn error(kind: ErrorKind, message: impl Display) -> Error {
-    Error { kind, message: message.to_string() }
+    Error { kind, cause: None, message: message.to_string() }
 }
 
 /// For `map_err`: "cannot read FILE: why".
 pub fn cannot<'a>(verb: &'a str, path: &'a Path) -> impl Fn(std::io::Error) -> Error + 'a {
     move |cause| error(ErrorKind::Io, format!("cannot {verb} {}: {cause}", path.display()))
+}
+
+thread_local!(static IS_CONTAINING: Cell<bool> = const { Cell::new(false) });
+
+/// Runs another crate's code that may panic on a damaged file. `None` if it did.
+pub fn contain<T>(work: impl FnOnce() -> T) -> Option<T> {
+    let outer = IS_CONTAINING.replace(true);
+    let outcome = catch_unwind(AssertUnwindSafe(work)).ok();
+    IS_CONTAINING.set(outer);
+    outcome
+}
+
+/// Keeps the panics that [`contain`] turns into errors from being reported as well. The hook is the whole process's,
+/// so only a program may call this.
+pub fn hush_contained_panics() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if !IS_CONTAINING.get() {
+            report(panic);
+        }
+    }));
+}
+
+/// A size for a message: "548.0 MiB".
+pub fn byte_size(bytes: impl TryInto<u64>) -> String {
+    bytesize::ByteSize(bytes.try_into().unwrap_or(u64::MAX)).to_string()
 }
 
 /// An error of the given kind, with a formatted message.

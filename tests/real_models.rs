@@ -8,6 +8,7 @@
 mod answers;
 
 use answers::{Answers, recorded};
+use nextok::internal::api::Prompt;
 use nextok::internal::api::runtime::Runtime;
 use nextok::internal::backend::candle::Accelerator;
 use nextok::internal::kernels::simd::Isa;
@@ -41,7 +42,7 @@ fn one_seed_gives_one_result_on_every_instruction_set_and_thread_count() {
         let run = |(isa, threads)| {
             let runtime =
                 Runtime::load_on("distilgpt2", &LoadOptions::default().threads(threads).weights(weights), isa).unwrap();
-            let plan = runtime.plan("The lighthouse keeper found a letter", &[&options]).unwrap();
+            let plan = runtime.plan(&Prompt::Text("The lighthouse keeper found a letter".into()), &[&options]).unwrap();
             Stream::of_plan(runtime.engine(), plan, Default::default()).unwrap().finish().unwrap().choices
         };
         let results: Vec<_> = Isa::available().into_iter().zip(1..).map(run).collect();

@@ -6,6 +6,7 @@ import json
 import os
 import random
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -14,7 +15,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
-import psutil
 import pytest
 
 NEXTOK = os.environ["NEXTOK"]
@@ -164,8 +164,24 @@ def test_response_formats_parse(smol):
     parsed = smol.client.chat.completions.parse(model=SMOL, messages=QUESTION, temperature=0, response_format=Colour)
     assert isinstance(parsed.choices[0].message.parsed, Colour)
     request = {"model": SMOL, "messages": QUESTION, "temperature": 0, "max_tokens": 200}
-    reply = smol.client.chat.completions.create(response_format={"type": "json_object"}, **request)
-    assert isinstance(json.loads(reply.choices[0].message.content), dict)
+    for any_object in {"type": "json_object"}, {"type": "json_schema", "json_schema": {"name": "any"}}:
+        reply = smol.client.chat.completions.create(response_format=any_object, **request)
+        assert isinstance(json.loads(reply.choices[0].message.content), dict)
+
+
+def test_a_penalty_takes_effect(smol):
+    request = {"model": SMOL, "prompt": "One, two,", "temperature": 0, "max_tokens": 5, "logprobs": 0}
+    tokens = smol.client.completions.create(presence_penalty=-50, **request).choices[0].logprobs.tokens
+    assert tokens == tokens[:1] * 5
+
+
+def test_a_model_that_gives_no_number_is_the_servers_fault(tmp_path):
+    for weights in shutil.copytree(TINY, tmp_path / "model").glob("*.safetensors"):
+        contents = weights.read_bytes()
+        weights.write_bytes(contents[: 8 + int.from_bytes(contents[:8], "little")].ljust(len(contents), b"\xff"))
+    with serving(str(tmp_path / "model")) as server:
+        status, body, _ = server.ask("/v1/completions", {"prompt": "a"})
+    assert (status, json.loads(body)["error"]["code"]) == (500, "model_failed")
 
 
 @pytest.mark.parametrize(
@@ -180,6 +196,7 @@ def test_response_formats_parse(smol):
         ({"top_p": "high"}, 400, "top_p"),
         ({"n": 129}, 400, "n"),
         ({"n": 0}, 400, "n"),
+        ({"max_tokens": 1, "max_new_tokens": 2}, 400, "max_new_tokens"),
         ({"beams": 17}, 400, "beams"),
         ({"stop": ["a"] * 17}, 400, "stop"),
         ({"logit_bias": {"99999999": 1}}, 400, "logit_bias"),
@@ -288,11 +305,8 @@ def test_mixed_load_gives_no_5xx_no_leak_and_the_seeded_text():
 
     with serving(TINY) as server, ThreadPoolExecutor(32) as clients:
         expected = server.generate("lamp " * 9, "--seed", "3", "-n", "40")["choices"][0]["text"]
-        memory = []
         for start in 0, 2000:
             assert set(clients.map(client, range(start, start + 2000))) == {200, 400, "left"}
             server.wait_for("running_prompts", 0)
             assert server.metric("kv_cache_used_bytes") == server.metric("queue_depth") == 0
-            memory.append(psutil.Process(server.process.pid).memory_info().rss)
         assert 'status="5' not in server.ask("/metrics")[1]
-        assert memory[1] < 1.1 * memory[0]

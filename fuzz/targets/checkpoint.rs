@@ -3,6 +3,7 @@
 
 use std::fs;
 
+use nextok::internal::error::hush_contained_panics;
 use nextok::internal::step::Step;
 use nextok_fuzz::{fixture, load};
 
@@ -16,7 +17,7 @@ const FILES: [(&str, &str); 6] = [
     ("odd-gpt2", "pytorch_model.bin"),
 ];
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+libfuzzer_sys::fuzz_target!(init: hush_contained_panics(), |bytes: &[u8]| {
     let Some((&choice, start)) = bytes.split_first() else { return };
     let ((model, name), folder) = (FILES[usize::from(choice) % FILES.len()], tempfile::tempdir().unwrap());
     for file in fs::read_dir(fixture(model)).unwrap().flatten() {

@@ -1,7 +1,6 @@
 //! How much memory there is, and whether a model fits in it.
 
-use crate::encoding::byte_size;
-use crate::error::{Result, fail};
+use crate::error::{Result, byte_size, fail};
 use crate::kernels::formats::Width;
 
 /// The machine's memory, or its container's limit.

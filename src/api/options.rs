@@ -1,5 +1,6 @@
 //! How a model is loaded.
 
+use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -68,6 +69,14 @@ pub struct LoadOptions {
     pub(super) offline: bool,
     pub(super) cache_bytes: Option<usize>,
     pub(super) on_download: Option<DownloadObserver>,
+}
+
+impl fmt::Debug for LoadOptions {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut fields = f.debug_struct("LoadOptions");
+        fields.field("weights", &self.weights).field("device", &self.device).field("threads", &self.threads);
+        fields.field("offline", &self.offline).field("cache_size", &self.cache_bytes).finish_non_exhaustive()
+    }
 }
 
 impl LoadOptions {

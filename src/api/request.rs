@@ -1,5 +1,7 @@
 //! What is asked of a model, and what comes back.
 
+use std::fmt;
+
 use serde::Serialize;
 
 use crate::decode::{Choice, Chooser, Filter, Plan, Plugins, Settings};
@@ -55,6 +57,15 @@ impl Request {
     pub fn chooser(mut self, chooser: impl Chooser + 'static) -> Self {
         self.plugins.chooser = Some(Box::new(chooser));
         self
+    }
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Request")
+            .field("prompt", &self.prompt)
+            .field("settings", &self.settings)
+            .finish_non_exhaustive()
     }
 }
 

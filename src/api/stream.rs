@@ -1,6 +1,7 @@
 //! One request, run as it is read.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::sync::Arc;
 
 use super::runtime::Runtime;
@@ -21,7 +22,7 @@ pub struct Stream {
 
 impl Stream {
     pub(super) fn start(runtime: &Runtime, request: Request) -> Result<Self> {
-        let plan = runtime.plan_within(&request.prompt, &[&request.settings], runtime.cache_tokens())?;
+        let plan = runtime.plan(&request.prompt, &[&request.settings])?;
         Self::of_plan(runtime.engine(), plan, request.plugins)
     }
 
@@ -67,6 +68,12 @@ impl Stream {
                 }
             }
         }
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Stream").field("seed", &self.plan.seed).finish_non_exhaustive()
     }
 }
 

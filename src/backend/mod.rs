@@ -7,6 +7,7 @@ mod equalise;
 use crate::checkpoint::tensors::Tensor;
 use crate::error::Result;
 pub use crate::kernels::math::Activation;
+use crate::kv::BLOCK_TOKENS;
 use crate::step::Step;
 
 /// `[rows, vocabulary]`, in the host's memory.
@@ -30,6 +31,10 @@ pub struct AttentionShape {
 impl AttentionShape {
     pub fn cache_bytes_per_token(&self) -> usize {
         self.layers * self.kv_heads * self.head_size * 2 * size_of::<f32>()
+    }
+
+    pub fn cache_bytes_per_block(&self) -> usize {
+        BLOCK_TOKENS * self.cache_bytes_per_token()
     }
 }
 

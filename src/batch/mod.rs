@@ -10,10 +10,10 @@ use std::sync::Arc;
 pub use fields::FieldNames;
 use fields::Sorted;
 pub use output::{Existing, OutputFile, refuse_stdout_onto};
+use ring::digest::{SHA256, digest};
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_with::{Map, serde_as};
-use sha2::{Digest, Sha256};
 pub use shard::Shard;
 
 use crate::api::pipeline::{Work, json_line};
@@ -56,8 +56,8 @@ struct Line<'a> {
 
 /// The first 53 bits of the SHA-256 of "SEED:ID". Stored results depend on it.
 pub fn row_seed(run_seed: u64, id: &str) -> u64 {
-    let digest = Sha256::digest(format!("{run_seed}:{id}"));
-    digest.iter().take(size_of::<u64>()).fold(0, |bits, &byte| bits << 8 | u64::from(byte)) >> 11
+    let digest = digest(&SHA256, format!("{run_seed}:{id}").as_bytes());
+    digest.as_ref().iter().take(size_of::<u64>()).fold(0, |bits, &byte| bits << 8 | u64::from(byte)) >> 11
 }
 
 impl<'a> Batch<'a> {

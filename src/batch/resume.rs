@@ -12,6 +12,7 @@ use crate::error::{Result, cannot, fail, fault};
 use crate::rows::{Feed, Next, Row};
 
 const LINE_START: &[u8] = br#"{"id":"#;
+const MENDED: &str = "mended rows can be run from a file of their own, with their ids";
 const LINE_LIMIT: u64 = 1024 * MIB as u64;
 /// The fields that say how a result was made. Later releases may add others, which older files lack.
 const COMPARED: [&str; 11] = [
@@ -99,7 +100,7 @@ impl Batch<'_> {
                 while !again.is_empty() {
                     again.step()?;
                     if again.pop().is_some_and(|done| done.outcome.is_ok()) {
-                        return Ok(Some(format!("is an error, but line {line} of the input now works")));
+                        return Ok(Some(format!("is an error, but line {line} of the input now works ({MENDED})")));
                     }
                 }
                 tally.count_failure(line, why);

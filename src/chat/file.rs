@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::encoding::read_file;
 use crate::error::{Result, cannot, fail, fault};
@@ -32,11 +32,24 @@ pub fn load(path: &Path) -> Result<Vec<Message>> {
         .collect()
 }
 
-/// The file is replaced whole or not at all, and only if it was a conversation.
+/// The file is replaced whole or not at all, and only by a conversation that can stand in for it.
 pub fn save(path: &Path, messages: &[Message]) -> Result<()> {
-    let existing = path.metadata().ok();
-    if existing.as_ref().is_some_and(|file| !file.is_file() || (file.len() > 0 && load(path).is_err())) {
-        fail!(Io, "{} exists and is not a saved conversation; give another name", path.display());
+    let (existing, name) = (path.metadata().ok(), path.display());
+    if existing.as_ref().is_some_and(|file| !file.is_file() || file.len() > 0) {
+        let Some(Ok(earlier)) = path.is_file().then(|| load(path)) else {
+            fail!(Io, "{name} exists and is not a saved conversation; give another name");
+        };
+        let has_talk = |messages: &[Message]| messages.iter().any(|message| message.role != "system");
+        if has_talk(&earlier) && !has_talk(messages) {
+            fail!(Io, "{name} holds a conversation, and this one has not begun; did you mean to load it?");
+        }
+        let object = serde_json::from_str::<Map<_, _>>(&read_file(path, LIMIT_MIB)?).unwrap_or_default();
+        if object.len() > 1 && object.keys().any(|field| key(field) == MESSAGES) {
+            fail!(Io, "{name} has fields beside its messages, which would be lost; give another name");
+        }
+    }
+    if path.parent().is_some_and(|folder| folder != Path::new("") && !folder.is_dir()) {
+        fail!(Io, "cannot write {name}: its folder does not exist; make it first");
     }
     let write = || {
         // Through a link, its target is replaced.

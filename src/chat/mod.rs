@@ -73,7 +73,7 @@ impl<'a> Conversation<'a> {
             fail!(Input, "this message makes {} tokens, but there is room for {reach}; {fix}", prompt.len());
         }
         Ok(Turn {
-            plan: Plan::reply(&self.runtime.language, prompt, &[settings], self.runtime.cache_tokens())?,
+            plan: Plan::reply(&self.runtime.language, prompt, &[settings], self.runtime.cache_blocks())?,
             dropped: starts[first] - system,
         })
     }
@@ -110,6 +110,5 @@ impl<'a> Conversation<'a> {
 
 fn engine(runtime: &Runtime) -> Engine {
     // Short steps, so that a long prompt can be interrupted.
-    let options = EngineOptions { hand_over: true, step_tokens: 256, ..runtime.engine_options() };
-    Engine::new(&runtime.network, &runtime.cpu, options)
+    runtime.engine_with(EngineOptions { hand_over: true, step_tokens: 256, ..Default::default() })
 }

@@ -7,8 +7,8 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use super::Files;
 use super::location::Repository;
+use super::{Files, environment};
 
 pub struct RepositoryCache {
     root: PathBuf,
@@ -24,8 +24,16 @@ impl RepositoryCache {
         &self.root
     }
 
-    pub fn locks(&self) -> PathBuf {
+    fn locks(&self) -> PathBuf {
         self.root.join(".locks").join(&self.folder_name)
+    }
+
+    /// Waits for any other run that is downloading this model.
+    pub fn lock(&self) -> io::Result<fs::File> {
+        fs::create_dir_all(self.locks())?;
+        let file = fs::File::create(self.locks().join("nextok.lock"))?;
+        file.lock()?;
+        Ok(file)
     }
 
     pub fn blobs(&self) -> PathBuf {
@@ -55,6 +63,14 @@ impl RepositoryCache {
         fs::File::create(&draft)?.write_all(commit.as_bytes())?;
         move_file(&draft, &self.reference(revision))
     }
+
+    /// Makes a blob a file of a snapshot. Where there are no symbolic links, the blob itself moves there.
+    pub fn link(&self, commit: &str, name: &str, blob: &str) -> io::Result<()> {
+        let (draft, up) = (self.locks().join("nextok-link"), "../".repeat(name.split('/').count() + 1));
+        fs::remove_file(&draft).ok();
+        let is_linked = symlink(&format!("{up}blobs/{blob}"), &draft);
+        move_file(&if is_linked { draft } else { self.blobs().join(blob) }, &self.snapshot(commit).join(name))
+    }
 }
 
 pub fn is_commit(revision: &str) -> bool {
@@ -65,14 +81,24 @@ pub fn is_hex(text: &str, digits: usize) -> bool {
     text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-pub fn move_file(from: &Path, to: &Path) -> io::Result<()> {
+#[cfg(unix)]
+fn symlink(target: &str, link: &Path) -> bool {
+    std::os::unix::fs::symlink(target, link).is_ok()
+}
+
+#[cfg(not(unix))]
+fn symlink(_: &str, _: &Path) -> bool {
+    false
+}
+
+fn move_file(from: &Path, to: &Path) -> io::Result<()> {
     to.parent().map_or(Ok(()), fs::create_dir_all)?;
     fs::rename(from, to)
 }
 
 /// The files of every model in the cache that has a whole checkpoint which `vet` accepts, by hub id.
 pub fn cached_models(vet: super::Vet) -> Vec<(String, Files)> {
-    let root = hf_hub::resolve_cache_dir();
+    let root = environment::cache_folder();
     let folders = fs::read_dir(&root).into_iter().flatten().flatten();
     let mut models: Vec<_> = folders
         .filter_map(|folder| {

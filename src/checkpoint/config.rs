@@ -77,6 +77,8 @@ pub struct TokenizerConfig {
     pub pad_token: Option<NamedToken>,
     /// A text, or a list of named ones. Only chat reads it, so only chat may fail on it.
     pub chat_template: serde_json::Value,
+    pub tokenizer_class: Option<String>,
+    pub legacy: Option<bool>,
     pub add_bos_token: Option<bool>,
     pub add_prefix_space: Option<bool>,
     pub added_tokens_decoder: BTreeMap<u32, NamedToken>,

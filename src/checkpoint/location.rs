@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use super::catalog::presets;
+use super::environment::PUBLIC_HUB;
 use crate::error::{Result, fail};
 
 const DEFAULT_REVISION: &str = "main";
@@ -55,6 +56,10 @@ impl Location {
                 fail!(Model, "{model} has no valid revision after the @; give a branch, a tag or a commit");
             }
             return Ok(Self::Hub(Repository::new(id, revision)));
+        }
+        if let Some(page) = model.strip_prefix(PUBLIC_HUB) {
+            let id = page.split('/').skip(1).take(2).collect::<Vec<_>>().join("/");
+            fail!(Model, "`model` takes a hub id, not its page's address; try {id}");
         }
         if model.contains(['/', '\\']) {
             fail!(Model, "there is no folder {model}, and it is not a hub id of the form owner/name");

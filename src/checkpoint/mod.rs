@@ -3,6 +3,7 @@
 pub mod cache;
 pub mod catalog;
 pub mod config;
+mod environment;
 mod files;
 mod hub;
 pub mod location;
@@ -61,8 +62,8 @@ impl Checkpoint {
         observer: Option<DownloadObserver>,
         vet: Vet,
     ) -> Result<Self> {
-        let cache = RepositoryCache::new(&hf_hub::resolve_cache_dir(), repository);
-        let access = if hub::forbidden_by_environment() { HubAccess::Never } else { access };
+        let cache = RepositoryCache::new(&environment::cache_folder(), repository);
+        let access = if environment::is_offline() { HubAccess::Never } else { access };
         let cached = match cache.commit(&repository.revision) {
             Some(commit) if access != HubAccess::Always => {
                 Files::in_folder(&cache.snapshot(&commit), vet)?.ok().map(|files| (commit, files))

@@ -5,7 +5,6 @@ use std::collections::HashMap;
 use std::fmt::Display;
 use std::fs::File;
 use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -18,7 +17,7 @@ use super::Checkpoint;
 use super::config::refuse_lfs_pointer;
 use super::tensor::Bytes;
 pub use super::tensor::{Stored, Tensor};
-use crate::error::{Error, Result, cannot, fail, fault};
+use crate::error::{Error, Result, cannot, contain, fail, fault};
 
 enum Place {
     Mapped(Arc<Mmap>, Range<usize>),
@@ -83,7 +82,7 @@ impl Tensors {
                 path.display()
             );
         }
-        let archive = Arc::new(contain(|| PthTensors::new(path, None)).map_err(|why| self.damaged(path, why))?);
+        let archive = Arc::new(guarded(|| PthTensors::new(path, None)).map_err(|why| self.damaged(path, why))?);
         for (name, info) in archive.tensor_infos() {
             let stored = match info.dtype {
                 DType::F32 => Ok(Stored::F32),
@@ -130,7 +129,7 @@ impl Tensors {
         let bytes = match &entry.place {
             Place::Mapped(map, range) => Bytes::Mapped(Arc::clone(map), range.clone()),
             Place::Zipped(archive) => {
-                Bytes::Widened(contain(|| unzip(archive, name)).map_err(|why| self.damaged(&entry.file, why))?)
+                Bytes::Widened(guarded(|| unzip(archive, name)).map_err(|why| self.damaged(&entry.file, why))?)
             }
         };
         Ok(Tensor { shape: shape.to_vec(), stored, bytes })
@@ -138,8 +137,8 @@ impl Tensors {
 }
 
 /// candle's reader panics on some damaged files.
-fn contain<T>(read: impl FnOnce() -> candle_core::Result<T>) -> candle_core::Result<T> {
-    catch_unwind(AssertUnwindSafe(read)).unwrap_or_else(|_| Err(candle_core::Error::msg("a tensor is malformed")))
+fn guarded<T>(read: impl FnOnce() -> candle_core::Result<T>) -> candle_core::Result<T> {
+    contain(read).unwrap_or_else(|| Err(candle_core::Error::msg("a tensor is malformed")))
 }
 
 fn unzip(archive: &PthTensors, name: &str) -> candle_core::Result<Vec<f32>> {

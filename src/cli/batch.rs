@@ -67,6 +67,10 @@ pub fn run(mut arguments: Arguments) -> Outcome {
         return Err(Stop::usage("`resume` needs a file as `output`"));
     }
     refuse_stdout_onto(&input)?;
+    let extension = path.and_then(Path::extension).map(|extension| extension.to_string_lossy().to_lowercase());
+    if let Some(other @ ("csv" | "tsv" | "xlsx" | "parquet")) = extension.as_deref() {
+        terminal::warn(&format!("the output is JSON Lines, whatever its name; it will not open as .{other}"));
+    }
 
     let mut names = FieldNames::default();
     let total = preview(&input, |row| {

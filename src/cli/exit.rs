@@ -9,6 +9,8 @@ use nextok::{Error, ErrorKind};
 
 use super::{Cli, terminal};
 
+pub const WRONG_USAGE: u8 = 2;
+const ROWS_FAILED: u8 = 3;
 pub const INTERRUPTED: u8 = 130;
 
 pub type Outcome<T = ()> = Result<T, Stop>;
@@ -51,11 +53,11 @@ pub fn report(outcome: Outcome) -> ExitCode {
         Err(Stop::Reported) => ExitCode::FAILURE,
         Err(Stop::RowsFailed(summary)) => {
             terminal::complain(&summary);
-            3.into()
+            ROWS_FAILED.into()
         }
         Err(Stop::Failed(error)) => {
             terminal::complain(&with_flags(&error.to_string()));
-            if error.kind() == ErrorKind::Settings { 2.into() } else { ExitCode::FAILURE }
+            if error.kind() == ErrorKind::Settings { WRONG_USAGE.into() } else { ExitCode::FAILURE }
         }
     }
 }

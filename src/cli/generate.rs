@@ -43,17 +43,14 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     }
     arguments.model.placement.source.is_for_chat = arguments.prompt.chat.is_on();
     let (prompt, runtime) = (arguments.prompt.read()?, arguments.model.load()?);
-    let plan = runtime.plan_within(&prompt, &[&settings], runtime.cache_tokens())?;
+    let plan = runtime.plan(&prompt, &[&settings])?;
     let mut stream = Stream::of_plan(runtime.engine(), plan.clone(), Plugins::default())?;
     let shown_prompt = shown(&prompt, &plan);
-    if json {
-        return print_record(&runtime, &prompt, &stream.finish()?);
-    }
 
     // A single output streams. Several are gathered, and listed when they end.
-    let listed = terminal::is_interactive() && (samples > 1 || plan.settings.beams.is_some());
-    let mut texts = vec![String::new(); samples];
-    if terminal::is_interactive() && !listed {
+    let listed = !json && terminal::is_interactive() && (samples > 1 || plan.settings.beams.is_some());
+    let (streams, mut texts) = (!json && !listed, vec![String::new(); samples]);
+    if terminal::is_interactive() && streams {
         terminal::print_styled(DIM, &shown_prompt)?;
     }
     interrupt::defer();
@@ -61,21 +58,24 @@ pub fn run(mut arguments: Arguments) -> Outcome {
         && let Some(pieces) = stream.poll()
     {
         for piece in pieces {
-            if !listed {
+            if streams {
                 terminal::print(&piece.text)?;
             }
             texts[piece.choice] += &piece.text;
         }
     }
-    if !listed {
+    if streams {
         terminal::print("\n")?;
     }
 
     let (choices, timings, outcome) = if interrupt::pressed() {
         (Vec::new(), stream.cancel(), Err(Stop::Interrupted))
     } else {
-        let Completion { choices, timings, .. } = stream.finish()?;
-        (choices, timings, Ok(()))
+        let completion = stream.finish()?;
+        if json {
+            return print_record(&runtime, &prompt, &completion);
+        }
+        (completion.choices, completion.timings, Ok(()))
     };
     if listed {
         list(&shown_prompt, &texts, &choices)?;

@@ -24,7 +24,7 @@ pub fn man_page() -> Outcome {
     let written =
         written.and_then(|()| man.render_synopsis_section(&mut page)).and_then(|()| describe(&cli, &mut page));
     written.map_err(|why| Stop::writing("standard output", why))?;
-    terminal::print(&String::from_utf8_lossy(&page))
+    terminal::print(&(String::from_utf8_lossy(&page) + include_str!("manual.roff")))
 }
 
 fn describe(command: &Command, page: &mut Vec<u8>) -> io::Result<()> {

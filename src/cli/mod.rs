@@ -3,6 +3,7 @@
 mod batch;
 mod bench;
 mod chat;
+mod download;
 mod exit;
 mod explain;
 mod generate;
@@ -17,10 +18,12 @@ mod serve;
 mod statistics;
 mod table;
 mod terminal;
+mod usage;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use nextok::internal::error::hush_contained_panics;
 
 /// Fast, repeatable text generation with small transformers, on your own machine.
 #[derive(Parser)]
@@ -56,8 +59,12 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let command = Cli::parse().command;
+    let command = match Cli::try_parse() {
+        Ok(cli) => cli.command,
+        Err(why) => return usage::report(why),
+    };
     interrupt::install();
+    hush_contained_panics();
     exit::report(match command {
         Command::Generate(arguments) => generate::run(arguments),
         Command::Chat(arguments) => chat::run(arguments),

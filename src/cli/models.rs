@@ -2,12 +2,12 @@
 
 use clap::{Args, Subcommand};
 use nextok::Weights;
-use nextok::internal::api::runtime::{open_checkpoint, vet, width_for};
+use nextok::internal::api::load::{open_checkpoint, vet, width_for};
 use nextok::internal::checkpoint::cache::cached_models;
 use nextok::internal::checkpoint::catalog::presets;
 use nextok::internal::checkpoint::tensors::Tensors;
 use nextok::internal::checkpoint::{Checkpoint, Files, HubAccess};
-use nextok::internal::encoding::byte_size;
+use nextok::internal::error::byte_size;
 use nextok::internal::model::Architecture;
 use serde_json::json;
 

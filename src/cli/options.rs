@@ -2,17 +2,23 @@
 
 use std::path::{Path, PathBuf};
 
-use clap::Args;
 use clap::builder::RangedU64ValueParser;
+use clap::{Arg, Args, ValueHint};
 use nextok::internal::api::runtime::Runtime;
+use nextok::internal::decode::idle_keywords;
 use nextok::{Device, LoadOptions, Settings, Weights};
 
 use super::exit::{Outcome, with_flags};
-use super::terminal;
+use super::{download, terminal};
 
 /// Parses a count within these bounds.
 pub fn from(lowest: u64, highest: u64) -> RangedU64ValueParser<usize> {
     (lowest..=highest).into()
+}
+
+/// For `mut_args`: keeps the options that a command refuses out of its help.
+pub fn hiding(options: &'static [&str]) -> impl Fn(Arg) -> Arg {
+    move |arg| if options.contains(&arg.get_id().as_str()) { arg.short(None).hide(true) } else { arg }
 }
 
 /// Parses the name of a file to write. It is checked now, and not after the work is done.
@@ -60,27 +66,7 @@ impl Source {
     }
 
     pub fn load_options(&self) -> LoadOptions {
-        const WORTH_A_BAR: u64 = 4 << 20;
-        let (quiet, shown) = (self.quiet, std::sync::Mutex::new(None));
-        LoadOptions::default().offline(self.offline).on_download(move |file, received, size| {
-            let Ok(mut shown) = shown.lock() else { return };
-            if quiet || size < WORTH_A_BAR || received >= size {
-                *shown = None;
-                return;
-            }
-            let bar = shown.get_or_insert_with(|| {
-                let bar = terminal::progress_bar(
-                    "{msg} [{wide_bar}] {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left",
-                    quiet,
-                );
-                if bar.is_hidden() {
-                    terminal::note(&format!("downloading {file} ({})", indicatif::HumanBytes(size)));
-                }
-                bar.with_message(format!("downloading {file}"))
-            });
-            bar.set_length(size);
-            bar.set_position(received);
-        })
+        LoadOptions::default().offline(self.offline).on_download(download::progress(self.quiet))
     }
 }
 
@@ -92,7 +78,7 @@ pub struct Placement {
     pub source: Source,
 
     /// Where to run: auto, cpu, cuda[:N], metal, or candle-cpu (the code for GPUs, on the CPU)
-    #[arg(long, default_value = "auto")]
+    #[arg(long, default_value = "auto", value_hint = ValueHint::Other)]
     pub device: Device,
 
     /// The KV cache's budget, such as 512MiB or 2GB (default: a quarter of the device's memory)
@@ -174,10 +160,20 @@ impl Decoding {
         settings
     }
 
+    fn accepted(&self) -> Settings {
+        if let Some(names) = self.settings.json_schema.as_deref().and_then(idle_keywords) {
+            terminal::warn(&format!(
+                "--json-schema allows any JSON, since none of these is a keyword that narrows it: {names:.200}; \
+                 give the schema itself, such as {{\"type\": \"integer\"}}"
+            ));
+        }
+        self.unchecked()
+    }
+
     /// Checked, so that a wrong value is refused before a model is loaded.
     pub fn settings(&self) -> Outcome<Settings> {
         self.unchecked().check_alone()?;
-        Ok(self.unchecked())
+        Ok(self.accepted())
     }
 
     /// As [`settings`](Self::settings), but rows may still supply the `beams` that `length_penalty` depends on.
@@ -186,6 +182,6 @@ impl Decoding {
         independent.check()?;
         independent.length_penalty = None;
         independent.check_alone()?;
-        Ok(self.unchecked())
+        Ok(self.accepted())
     }
 }

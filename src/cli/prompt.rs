@@ -35,6 +35,10 @@ pub struct PromptOptions {
 impl PromptOptions {
     fn text(&self) -> Outcome<String> {
         if let Some(exact) = self.text.as_ref().or(self.prompt.as_ref()) {
+            // Only to a person: a script's standard input is often a pipe that is meant for something else.
+            if !std::io::stdin().is_terminal() && std::io::stderr().is_terminal() {
+                terminal::warn("standard input is not read, since a prompt was given; to read it, leave that out");
+            }
             return Ok(exact.clone());
         }
         if self.file.is_none() && std::io::stdin().is_terminal() {

@@ -94,7 +94,7 @@ impl Run<'_> {
             let speed = format!("{} tokens in {seconds:.1} s, {}", tally.tokens, rate(&tally));
             terminal::note(&format!("rows {rows}{earlier}, failed {failed} | {speed}"));
         }
-        if outcome.is_err() && resumable {
+        if outcome.is_err() && resumable && tally.rows > 0 {
             terminal::note(&format!("the finished rows are in {place}; run again with --resume to go on"));
         }
         match (outcome, tally.first_failure) {

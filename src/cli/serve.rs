@@ -66,12 +66,15 @@ pub fn run(arguments: Arguments) -> Outcome {
     if key.is_none() && !address.ip().is_loopback() {
         terminal::warn(&format!("anyone who can reach {address} may use the model; set --api-key or NEXTOK_API_KEY"));
     }
+    for origin in allow_origin.iter().filter(|origin| *origin != "*" && *origin != "null" && !origin.contains("://")) {
+        terminal::warn(&format!("--allow-origin {origin} matches no page; give its scheme too, as in http://{origin}"));
+    }
     let runtime = model.load()?;
 
     let terminated = Arc::new(AtomicBool::new(false));
     signal_hook::flag::register(signal_hook::consts::SIGTERM, Arc::clone(&terminated)).map_err(unusable)?;
     interrupt::defer();
-    if !model.quiet() {
+    if !model.quiet() || port == 0 {
         terminal::note(&format!(
             "serving {} on {} at http://{address}",
             runtime.checkpoint.name,

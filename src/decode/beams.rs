@@ -2,9 +2,10 @@
 
 use super::branch::Branch;
 use super::cuts::best;
-use super::{Choice, Extension, Fate, Footprint, Need, Piece, Report, Row, Strategy, Task, TokenLogprob, log_sum_exp};
+use super::{Choice, Extension, Fate, Need, Piece, Report, Row, Strategy, Task, TokenLogprob, log_sum_exp};
 use crate::error::Result;
 use crate::kernels::scan;
+use crate::kv::Footprint;
 
 struct Beam {
     branch: Branch,

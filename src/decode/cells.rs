@@ -1,6 +1,6 @@
 //! Reads an option from what a person typed or a spreadsheet saved.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::{Settings, unescape};
 use crate::rows::Cell;
@@ -55,6 +55,10 @@ fn loose_readings(text: &str) -> Vec<Value> {
         .split([',', ';', ' '])
         .filter(|part| !part.is_empty())
         .map(|part| part.parse::<u32>().ok().filter(|id| id.to_string() == part));
+    let biases = text.split([';', ' ']).filter(|part| !part.is_empty()).map(|part| {
+        let (token, bias) = part.trim_end_matches(',').split_once('=')?;
+        Some((token.parse::<u32>().ok()?.to_string(), bias.into()))
+    });
     let readings = [
         (text.is_empty() || text == "null").then_some(Value::Null),
         whole.parse::<u64>().ok().map(Value::from),
@@ -63,6 +67,7 @@ fn loose_readings(text: &str) -> Vec<Value> {
         truth.map(Value::from),
         serde_json::from_str(&text).ok(),
         list.collect::<Option<Value>>(),
+        biases.collect::<Option<Map<_, _>>>().map(Value::from),
         ["auto", "off", "ngram"].contains(&text.as_str()).then(|| text.clone().into()),
     ];
     readings.into_iter().flatten().collect()

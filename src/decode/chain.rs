@@ -6,7 +6,7 @@ use super::choosers::{Draw, Greedy};
 use super::cuts::{MinP, Temperature, TopK, TopP};
 use super::penalties::{CountPenalty, LogitBias, MinTokens, NoRepeatNgram, RepetitionPenalty};
 use super::{Chooser, Constraint, Context, Filter, Settings};
-use crate::error::{Error, Result, fail, fault};
+use crate::error::{Cause, Error, Result, fail, fault};
 use crate::kernels::scan;
 
 /// The steps that a library user adds.
@@ -84,8 +84,10 @@ impl Chain {
         context: &Context,
         mut watch: impl FnMut(&str, &[f32]),
     ) -> Result<bool> {
-        refuse_non_numbers(logits, context, "the model")
-            .map_err(|why| fault!(Decoding, "{why}; its weights may be damaged, or need `weights` f32"))?;
+        refuse_non_numbers(logits, context, "the model").map_err(|why| {
+            fault!(Decoding, "{why}; its weights may be damaged, or need `weights` f32")
+                .caused_by(Cause::ModelGaveNoNumber)
+        })?;
         if !context.vocabulary.textless().is_empty() {
             context.vocabulary.textless().iter().for_each(|&token| logits[token as usize] = f32::NEG_INFINITY);
             watch("vocabulary", logits);

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use crate::encoding::MIB;
-use crate::error::{Error, Result, fail, fault};
+use crate::error::{Error, Result, contain, fail, fault};
 use crate::text::Vocabulary;
 
 const GRAMMARS_KEPT: usize = 64;
@@ -42,10 +42,14 @@ impl Grammars {
         let matcher = known.unwrap_or_else(|| {
             let matcher = std::thread::scope(|scope| {
                 let thread = std::thread::Builder::new().stack_size(COMPILER_STACK);
-                let compiling = thread.spawn_scoped(scope, || self.compile(option, source, vocabulary));
+                let compiling = thread.spawn_scoped(scope, || contain(|| self.compile(option, source, vocabulary)));
                 let compiling =
                     compiling.map_err(|why| fault!(Memory, "cannot start a thread for `{option}`: {why}"))?;
-                compiling.join().unwrap_or_else(|_| Err(fault!(Settings, "`{option}` cannot be compiled; simplify it")))
+                compiling
+                    .join()
+                    .ok()
+                    .flatten()
+                    .unwrap_or_else(|| Err(fault!(Settings, "`{option}` cannot be compiled; simplify it")))
             });
             let mut compiled = self.compiled.lock();
             compiled.push_front((option, source.to_owned(), matcher.clone()));
@@ -93,7 +97,7 @@ fn schema_grammar(source: &str) -> Result<TopLevelGrammar> {
         Ok(_) => fail!(Settings, r#"`json_schema` must be an object, such as {{"type": "integer"}}"#),
         Err(why) => fail!(Settings, "`json_schema` is not valid JSON: {why}"),
     };
-    super::schema::vet(&schema)?;
+    super::schema::prepare(&mut schema)?;
     JsonCompileOptions { whitespace_pattern: Some(" ".into()), ..Default::default() }.apply_to(&mut schema);
     Ok(TopLevelGrammar::from_json_schema(schema))
 }
@@ -107,5 +111,6 @@ pub(super) fn brief(why: &str) -> String {
         .filter(|line| !line.is_empty())
         .collect::<Vec<_>>()
         .join("; ");
+    let line = line.replace("Enable 'coerce_one_of' option to approximate oneOf with anyOf", "Use anyOf");
     format!("{:.300}", line.replace("Unimplemented keys", "these keywords are not supported").replace('`', "'"))
 }

@@ -30,9 +30,10 @@ pub use constraint::Constraint;
 pub use grammars::Grammars;
 pub use output::{Alternative, Choice, FinishReason, Piece, TokenLogprob};
 pub use plan::{Language, Plan};
+pub use schema::idle_keywords;
 pub use scoring::{Scored, Scoring, describer, log_sum_exp};
 pub use settings::{Draft, Settings, unescape};
-pub use strategy::{Footprint, Need, Report, Row, Strategy, Task};
+pub use strategy::{Need, Report, Row, Strategy, Task};
 pub use trace::{Candidate, Extension, Fate, Survivors, Trace};
 pub use traits::{Chooser, Context, Filter};
 

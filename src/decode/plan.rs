@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::beams::Beams;
 use super::branch::Branch;
 use super::samples::Samples;
-use super::{Chain, Constraint, Context, Draft, FinishReason, Footprint, Grammars, Plugins, Settings, Strategy};
-use crate::error::{Result, fail, fault};
+use super::{Chain, Constraint, Context, Draft, FinishReason, Grammars, Plugins, Settings, Strategy};
+use crate::error::{Cause, Result, fail, fault};
 use crate::kernels::simd::Isa;
-use crate::kv::BLOCK_TOKENS;
+use crate::kv::Footprint;
 use crate::text::Vocabulary;
 
 /// What decoding knows of a model.
@@ -68,18 +68,16 @@ impl Plan {
         Self::resolved(language, language.check_prompt(prompt)?, Settings::resolve(given, &defaults)?, language.context)
     }
 
-    /// A reply in a conversation. It may go on until the context is full, or a cache of `cache_tokens` is.
+    /// A reply in a conversation. It may go on until the context is full, or a cache of `cache_blocks` is.
     pub fn reply(
         language: &Arc<Language>,
         prompt: Vec<u32>,
         given: &[&Settings],
-        cache_tokens: usize,
+        cache_blocks: usize,
     ) -> Result<Arc<Self>> {
         let settings = Settings::resolve(given, &language.defaults)?;
-        let shared = prompt.len() / BLOCK_TOKENS;
-        let own = (cache_tokens / BLOCK_TOKENS).saturating_sub(shared) / settings.beams.unwrap_or(1);
-        let reach = language.context.min((shared + own) * BLOCK_TOKENS);
-        Self::resolved(language, language.check_prompt(prompt)?, settings, reach)
+        let longest = Footprint::filling(cache_blocks, settings.beams.unwrap_or(1), prompt.len()).tokens;
+        Self::resolved(language, language.check_prompt(prompt)?, settings, language.context.min(longest))
     }
 
     /// For odds that come from no model. It cannot go to an engine.
@@ -106,10 +104,11 @@ impl Plan {
         }
         if prompt.len() > context {
             let tokens = prompt.len();
-            fail!(
+            let why = fault!(
                 Input,
                 "the prompt has {tokens} tokens, but the context holds {context}; shorten it or use `truncate`"
             );
+            return Err(why.caused_by(Cause::PromptPastContext));
         }
         // The last token is never read by the model, so it needs no room.
         let room = reach.saturating_sub(prompt.len()) + 1;

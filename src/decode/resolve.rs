@@ -53,8 +53,11 @@ impl Settings {
             within("logit_bias", Some(bias), -LARGE..=LARGE)?;
         }
         let stops = self.stop.as_deref().unwrap_or_default();
-        if stops.len() > MAX_STOPS || stops.iter().any(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len())) {
-            fail!(Settings, "`stop` takes up to {MAX_STOPS} texts, each of 1 to {MAX_STOP_BYTES} bytes");
+        if stops.iter().any(String::is_empty) {
+            fail!(Settings, "`stop` has an empty text, which would match at once; leave it out");
+        }
+        if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
+            fail!(Settings, "`stop` takes up to {MAX_STOPS} texts, each of up to {MAX_STOP_BYTES} bytes");
         }
         for (option, source) in [("json_schema", &self.json_schema), ("regex", &self.regex)] {
             if source.as_ref().is_some_and(|source| source.len() > MAX_GRAMMAR_KIB << 10) {

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use super::branch::{Branch, Ending};
 use super::draft::Drafter;
-use super::{Choice, Footprint, Need, Piece, Report, Row, Strategy, Task, Trace};
+use super::{Choice, Need, Piece, Report, Row, Strategy, Task, Trace};
 use crate::error::Result;
+use crate::kv::Footprint;
 
 struct Sample {
     branch: Branch,

@@ -1,4 +1,4 @@
-//! Refuses the JSON schemas that llguidance would accept, and then break or exhaust its stack or memory on.
+//! Mends or refuses the JSON schemas that llguidance would accept, and then break or exhaust its stack or memory on.
 
 use std::collections::HashMap;
 
@@ -15,8 +15,47 @@ const MOST_MIB: usize = 8;
 /// It holds numbers as f64.
 const LARGEST_INTEGER: f64 = (1u64 << 53) as f64;
 
-pub(super) fn vet(schema: &Value) -> Result<()> {
+/// Those that narrow what a schema allows.
+#[rustfmt::skip]
+const CONSTRAINING: [&str; 32] = [
+    "type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "not", "if", "format", "pattern", "minLength",
+    "maxLength", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "items", "prefixItems",
+    "additionalItems", "minItems", "maxItems", "uniqueItems", "contains", "properties", "patternProperties",
+    "additionalProperties", "propertyNames", "required", "minProperties", "maxProperties",
+];
+
+pub(super) fn prepare(schema: &mut Value) -> Result<()> {
+    narrow_bounds(schema, Role::Schema)?;
     Walk { root: schema, targets: HashMap::new() }.measure(schema, Role::Schema, 0).map(drop)
+}
+
+/// The names in a schema that allows anything although it is not empty. JSON Schema ignores words that it does not know.
+pub fn idle_keywords(schema: &str) -> Option<String> {
+    let members: Map<String, Value> = serde_json::from_str(schema).ok()?;
+    let names = Vec::from_iter(members.keys().map(String::as_str));
+    (!names.is_empty() && !names.iter().any(|name| CONSTRAINING.contains(name))).then(|| names.join(", "))
+}
+
+/// A bound as wide as a 64-bit type's is drawn in to one that can be compiled.
+fn narrow_bounds(value: &mut Value, role: Role) -> Result<()> {
+    for item in value.as_array_mut().into_iter().flatten() {
+        narrow_bounds(item, role)?;
+    }
+    for (name, member) in value.as_object_mut().into_iter().flatten() {
+        let outwards = match (role, name.as_str()) {
+            (Role::Schema, "maximum" | "exclusiveMaximum") => 1,
+            (Role::Schema, "minimum" | "exclusiveMinimum") => -1,
+            _ => 0,
+        };
+        match member.as_f64().map(|bound| bound * outwards as f64) {
+            Some(reach) if reach <= -LARGEST_INTEGER => {
+                fail!(Settings, "`json_schema` has the {name} {member}, which is too large; make it a string")
+            }
+            Some(reach) if reach >= i64::MAX as f64 => *member = (outwards * (LARGEST_INTEGER as i64 - 1)).into(),
+            _ => narrow_bounds(member, role.of_member(name))?,
+        }
+    }
+    Ok(())
 }
 
 /// What a part of the document is, since a property or a constant may be called `$ref` too.

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use super::choosers::best_token;
 use super::cuts::best;
-use super::{Alternative, Choice, Footprint, Language, Need, Report, Row, Strategy, Task, TokenLogprob};
-use crate::error::{Result, fail};
+use super::{Alternative, Choice, Language, Need, Report, Row, Strategy, Task, TokenLogprob};
+use crate::error::{Cause, Result, fault};
 use crate::kernels::scan;
 use crate::kernels::simd::Isa;
+use crate::kv::Footprint;
 
 /// The logarithm of the softmax's denominator.
 pub fn log_sum_exp(isa: Isa, logits: &[f32]) -> f64 {
@@ -95,7 +96,13 @@ impl Strategy for Scoring {
     fn advance(&mut self, report: &mut dyn FnMut(Report)) -> Result<Vec<usize>> {
         for scored in self.fresh.drain(..) {
             if !scored.logprob.is_finite() {
-                fail!(Decoding, "the model gave a log-probability of {} at position {}", scored.logprob, self.next);
+                let why = fault!(
+                    Decoding,
+                    "the model gave a log-probability of {} at position {}",
+                    scored.logprob,
+                    self.next
+                );
+                return Err(why.caused_by(Cause::ModelGaveNoNumber));
             }
             report(Report::Scored(scored));
             self.next += 1;

@@ -2,6 +2,7 @@
 
 use super::{Choice, Extension, Piece, Scored};
 use crate::error::Result;
+use crate::kv::Footprint;
 
 /// One sequence of a strategy.
 #[derive(Clone, Copy)]
@@ -17,16 +18,6 @@ pub struct Need<'a> {
 pub struct Row<'a> {
     pub sequence: usize,
     pub logits: &'a [f32],
-}
-
-/// The most that a strategy must have in the cache at once.
-#[derive(Clone, Copy)]
-pub struct Footprint {
-    pub sequences: usize,
-    /// Of each sequence.
-    pub tokens: usize,
-    /// The first of those, which all its sequences have in common.
-    pub shared_tokens: usize,
 }
 
 pub type Task<'a> = Box<dyn FnOnce() + Send + 'a>;

@@ -1,8 +1,8 @@
 //! The two steps that a library user can plug in.
 
 use dyn_clone::DynClone;
-use rand::rngs::ChaCha8Rng;
-use rand::{Rng, SeedableRng};
+use rand::{RngCore, SeedableRng};
+use rand_chacha::ChaCha8Rng;
 
 use crate::error::Result;
 use crate::kernels::simd::Isa;

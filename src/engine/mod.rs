@@ -17,11 +17,10 @@ use scheduler::Scheduler;
 pub use timings::Timings;
 
 use crate::backend::Effort;
-use crate::decode::{Choice, Footprint, Report, Row, Strategy};
-use crate::encoding::byte_size;
-use crate::error::{Result, fail};
+use crate::decode::{Choice, Report, Row, Strategy};
+use crate::error::{Result, byte_size, fail};
 use crate::kernels::Cpu;
-use crate::kv::{BLOCK_TOKENS, BlockPool, BlockTable, blocks_for};
+use crate::kv::{BlockPool, BlockTable};
 use crate::model::{Forward, Network};
 
 /// A decoding step waits for the weights to come from memory, and about this many rows share that wait.
@@ -63,6 +62,13 @@ impl Default for EngineOptions {
     }
 }
 
+impl EngineOptions {
+    /// Lets one step take a token of each of so many sequences.
+    pub fn with_room_for(self, sequences: usize) -> Self {
+        Self { step_tokens: self.step_tokens.max(sequences), step_logits: self.step_logits.max(sequences), ..self }
+    }
+}
+
 /// Counts up from 0.
 pub type RequestId = u64;
 
@@ -90,7 +96,7 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(network: &Arc<dyn Network>, cpu: &Arc<Cpu>, options: EngineOptions) -> Self {
-        let block_bytes = BLOCK_TOKENS * network.shape().attention.cache_bytes_per_token();
+        let block_bytes = network.shape().attention.cache_bytes_per_block();
         let most_blocks = options.cache_bytes / block_bytes;
         Self {
             network: Arc::clone(network),
@@ -108,14 +114,12 @@ impl Engine {
     }
 
     pub fn submit(&mut self, strategy: Box<dyn Strategy>) -> Result<RequestId> {
-        let Footprint { sequences, tokens, shared_tokens } = strategy.footprint();
-        let shared_blocks = if self.options.keep_cache { shared_tokens / BLOCK_TOKENS } else { 0 };
-        let blocks = shared_blocks + sequences * (blocks_for(tokens) - shared_blocks);
-        if blocks > self.blocks.capacity() {
-            let [need, budget] =
-                [blocks * self.block_bytes, self.options.cache_bytes].map(|bytes| byte_size(bytes as u64));
+        let footprint = strategy.footprint().sharing(self.options.keep_cache);
+        if footprint.blocks() > self.blocks.capacity() {
+            let [need, budget] = [footprint.blocks() * self.block_bytes, self.options.cache_bytes].map(byte_size);
             fail!(Memory, "one prompt needs {need} of KV cache, but the budget is {budget}; raise `cache_size`");
         }
+        let shared_blocks = footprint.shared_blocks();
         let (id, stopwatch) = (self.next_id, timings::Stopwatch::start((self.options.clock)()));
         self.next_id += 1;
         let mut request = Request { id, strategy, tables: vec![BlockTable::default()], shared_blocks, stopwatch };

@@ -6,7 +6,7 @@ use super::Odds;
 use crate::api::Prompt;
 use crate::api::runtime::Runtime;
 use crate::decode::{Branch, FinishReason, Plan, Plugins, Report, Scoring, Settings, Trace};
-use crate::engine::{Engine, EngineOptions, Event};
+use crate::engine::{EngineOptions, Event};
 use crate::error::{Result, fail};
 
 type Planner<'a> = Box<dyn Fn(&Settings) -> Result<Arc<Plan>> + 'a>;
@@ -31,8 +31,7 @@ pub struct Explorer<'a> {
 
 impl<'a> Explorer<'a> {
     pub fn of_model(runtime: &'a Runtime, prompt: &'a Prompt, settings: Settings, candidates: usize) -> Result<Self> {
-        let options = EngineOptions { hand_over: true, ..runtime.engine_options() };
-        let mut engine = Engine::new(&runtime.network, &runtime.cpu, options);
+        let mut engine = runtime.engine_with(EngineOptions { hand_over: true, ..Default::default() });
         let source = move |tokens: &[u32]| {
             // Scoring any one more token gives the logits before it.
             engine.submit(Box::new(Scoring::new(runtime.cpu.isa, [tokens, &[0]].concat(), tokens.len(), true)))?;
@@ -44,7 +43,7 @@ impl<'a> Explorer<'a> {
                 }
             }
         };
-        let planner = |settings: &Settings| runtime.plan_within(prompt, &[settings], runtime.cache_tokens());
+        let planner = |settings: &Settings| runtime.plan(prompt, &[settings]);
         Self::new(Box::new(planner), Box::new(source), settings, candidates)
     }
 

@@ -1,6 +1,7 @@
 //! Views of the traces that decoding records: tables, an interactive screen and a page.
 
 mod explorer;
+mod knobs;
 mod odds;
 mod page;
 mod screen;

@@ -8,6 +8,7 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{List, ListState, Paragraph, Wrap};
 use unicode_width::UnicodeWidthChar;
 
+use super::knobs::{KNOBS, Knob};
 use super::table::{self, Tone, visible};
 use super::{Explorer, pieces};
 use crate::decode::{FinishReason, Settings};
@@ -17,59 +18,6 @@ const KEYS: &str = "Space:draw  ↑↓+Enter:pick  ←:back  a:run  s:seed  q:qu
 /// A token that is at least this likely gets this colour.
 const SURPRISE: [(f64, Color, &str); 4] =
     [(0.5, Color::Green, "≥50%"), (0.1, Color::Cyan, "≥10%"), (0.01, Color::Yellow, "≥1%"), (0.0, Color::Red, "less")];
-
-/// A setting that two keys move along a ladder of values.
-struct Knob {
-    key: char,
-    name: &'static str,
-    off: f64,
-    ladder: &'static [f64],
-    get: fn(&Settings) -> Option<f64>,
-    set: fn(&mut Settings, f64),
-}
-
-const KNOBS: [Knob; 5] = [
-    Knob {
-        key: 't',
-        name: "temp",
-        off: f64::NAN,
-        ladder: &[0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.1, 1.2, 1.3, 1.5, 1.75, 2.0, 3.0, 5.0],
-        get: |settings| settings.temperature,
-        set: |settings, value| settings.temperature = Some(value),
-    },
-    Knob {
-        key: 'k',
-        name: "top-k",
-        off: f64::INFINITY,
-        ladder: &[1.0, 2.0, 3.0, 4.0, 5.0, 7.0, 10.0, 20.0, 40.0, 100.0, f64::INFINITY],
-        get: |settings| settings.top_k.map(|k| if k > 0 { k as f64 } else { f64::INFINITY }),
-        set: |settings, value| settings.top_k = Some(if value.is_finite() { value as i64 } else { 0 }),
-    },
-    Knob {
-        key: 'p',
-        name: "top-p",
-        off: 1.0,
-        ladder: &[0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 0.99, 1.0],
-        get: |settings| settings.top_p,
-        set: |settings, value| settings.top_p = Some(value),
-    },
-    Knob {
-        key: 'm',
-        name: "min-p",
-        off: 0.0,
-        ladder: &[0.0, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 1.0],
-        get: |settings| settings.min_p,
-        set: |settings, value| settings.min_p = Some(value),
-    },
-    Knob {
-        key: 'r',
-        name: "penalty",
-        off: 1.0,
-        ladder: &[1.0, 1.01, 1.02, 1.03, 1.05, 1.1, 1.2, 1.3, 1.5, 2.0],
-        get: |settings| settings.repetition_penalty,
-        set: |settings, value| settings.repetition_penalty = Some(value),
-    },
-];
 
 pub struct Screen<'a> {
     pub explorer: Explorer<'a>,

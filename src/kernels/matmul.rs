@@ -1,4 +1,4 @@
-//! The matrix product, with its bias, activation and residual.
+//! The matrix product.
 //!
 //! Rows are first packed into tiles of up to six. A task is a band of tiles times 64 outputs. It takes the weights a
 //! *stretch* of slabs at a time, which stays in the second-level cache while every tile passes over it, and meanwhile
@@ -8,32 +8,23 @@
 use std::ops::Range;
 
 use super::Cpu;
+pub use super::finish::Finish;
 use super::formats::{Ahead, Multiply, SLAB_INPUTS, SLAB_OUTPUTS, TileSums, with_format};
 use super::math::Activation;
 use super::matrix::Matrix;
 use super::memory::with_thread_buffer;
-use super::pool::Window;
-use super::simd::{Features, Isa, LANES, Lanes, Simd, dispatch, dispatch_dot, enabled};
+use super::simd::{Features, Isa, dispatch, dispatch_dot, enabled};
 use super::tile::{TILE_ROWS, TILE_VECTORS, even_part, with_tile};
+use super::window::Window;
 use crate::error::Result;
 
 /// Part of the order of summation: changing it changes results in their last bits.
 const SLABS_PER_STRETCH: usize = 24;
 const TILES_PER_BAND: usize = 48;
-/// From this many tiles on, widening a stretch once beats widening it in each tile's registers.
-const TILES_TO_WIDEN: usize = 20;
+/// From this many tiles on, a stretch takes its form for many rows: widened once, and with each line prefetched once.
+const TILES_TO_SHARE: usize = 20;
 /// How far ahead a lone tile prefetches, at least.
 const NEAR_BYTES: usize = 4096;
-
-/// What happens to a product on its way out.
-#[derive(Clone, Copy)]
-pub struct Finish<'a> {
-    pub bias: Option<&'a [f32]>,
-    /// Add to what the output holds, rather than replace it.
-    pub accumulate: bool,
-    /// Applied last.
-    pub activation: Activation,
-}
 
 /// `output[rows, outputs] = finish(input[rows, inputs] x weights)`.
 pub fn matmul(cpu: &Cpu, input: &[f32], weights: &Matrix, finish: Finish, output: &mut [f32]) -> Result<()> {
@@ -130,7 +121,7 @@ impl<F: Multiply<S>, S: Features> Product<'_, F, S> {
         }
         let (s, column) = (self.s, self.weights.column::<F>(window.columns().start));
         let stretches = column.len().div_ceil(SLABS_PER_STRETCH);
-        let is_shared = band.len() >= TILES_TO_WIDEN && self.wanted.is_none();
+        let is_shared = band.len() >= TILES_TO_SHARE && self.wanted.is_none();
         for stretch in 0..stretches {
             let part = even_part(column.len(), stretches, stretch);
             let (first, stored) = (part.start, &column[part]);
@@ -212,63 +203,4 @@ fn share_of_prefetching<F>(slabs: &[F], tile: usize, tiles: usize) -> Ahead {
         _ => size_of_val(slabs) + size_of_val(slabs) * tile / tiles,
     };
     Ahead { start: start.wrapping_add(distance), bytes_per_slab: slab.div_ceil(tiles) }
-}
-
-impl Finish<'_> {
-    pub const PLAIN: Self = Self { bias: None, accumulate: false, activation: Activation::Identity };
-
-    /// What `write` will touch is in memory or another core's cache, and can come while the tile is multiplied.
-    fn prefetch(self, isa: Isa, rows: Range<usize>, window: &mut Window) {
-        dispatch!(isa, |s| {
-            let fetch = |values: &[f32]| values.chunks(LANES).for_each(|line| s.prefetch_near(line.as_ptr().cast()));
-            fetch(self.bias.map_or(&[], |bias| &bias[window.columns()]));
-            rows.for_each(|row| fetch(window.row(row)));
-        });
-    }
-
-    fn write(self, isa: Isa, sums: &TileSums, rows: Range<usize>, window: &mut Window) {
-        dispatch!(isa, |s| self.write_with(s, sums, rows, window));
-    }
-
-    #[inline(always)]
-    fn write_with<S: Simd>(self, s: S, sums: &TileSums, rows: Range<usize>, window: &mut Window) {
-        // Adding -0 changes nothing, not even the sign of a zero.
-        let mut bias = [s.splat(-0.0); TILE_VECTORS];
-        let given = self.bias.map_or(&[][..], |bias| &bias[window.columns()]);
-        for (bias, given) in bias.iter_mut().zip(given.chunks(LANES)) {
-            *bias = s.load_padded(given, 0.0);
-        }
-        for (row, sums) in rows.zip(&sums.0) {
-            let output = window.row(row);
-            if let Some(full) = output.as_chunks_mut().0.first_chunk_mut() {
-                self.write_row(s, sums, &bias, full);
-                continue;
-            }
-            let mut padded = [[0.0; LANES]; TILE_VECTORS];
-            padded.as_flattened_mut()[..output.len()].copy_from_slice(output);
-            self.write_row(s, sums, &bias, &mut padded);
-            output.copy_from_slice(&padded.as_flattened()[..output.len()]);
-        }
-    }
-
-    #[inline(always)]
-    fn write_row<S: Simd>(
-        self,
-        s: S,
-        sums: &[Lanes; TILE_VECTORS],
-        bias: &[S::Vector; TILE_VECTORS],
-        output: &mut [Lanes; TILE_VECTORS],
-    ) {
-        let mut values = *bias;
-        for p in 0..TILE_VECTORS {
-            values[p] = s.add(s.load(&sums[p]), values[p]);
-            if self.accumulate {
-                values[p] = s.add(values[p], s.load(&output[p]));
-            }
-        }
-        self.activation.apply(s, &mut values);
-        for (value, output) in values.into_iter().zip(output) {
-            s.store(value, output);
-        }
-    }
 }

@@ -9,8 +9,7 @@ use bytemuck::{Pod, Zeroable};
 use memmap2::{MmapMut, MmapRaw};
 use parking_lot::Mutex;
 
-use crate::encoding::byte_size;
-use crate::error::{Result, fault};
+use crate::error::{Result, byte_size, fault};
 
 pub const CACHE_LINE: usize = 64;
 const LARGE_PAGE: usize = 2 << 20;
@@ -25,7 +24,7 @@ pub struct Region {
 
 impl Region {
     fn map(len: usize) -> Result<Self> {
-        let refused = |why| fault!(Memory, "cannot get {} more memory: {why}", byte_size(len as u64));
+        let refused = |why| fault!(Memory, "cannot get {} more memory: {why}", byte_size(len));
         // The spare page lets the region start on a large page's boundary.
         let spare = if len >= LARGE_PAGE { LARGE_PAGE } else { 0 };
         let slab = MmapRaw::from(MmapMut::map_anon(len + spare).map_err(refused)?);

@@ -10,6 +10,7 @@
 #![allow(clippy::needless_range_loop, reason = "a register tile is indexed by row and by vector, in step")]
 
 pub mod attention;
+mod finish;
 pub mod formats;
 pub mod math;
 pub mod matmul;
@@ -21,6 +22,7 @@ pub mod rowwise;
 pub mod scan;
 pub mod simd;
 mod tile;
+mod window;
 
 use memory::ScratchPool;
 use pool::Pool;

@@ -6,8 +6,6 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
-use std::marker::PhantomData;
-use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -117,56 +115,6 @@ impl Pool {
     pub fn for_each<T: Send>(&self, items: impl IntoIterator<Item = T>, task: impl Fn(T) + Sync) {
         let items: Vec<_> = items.into_iter().map(|item| Mutex::new(Some(item))).collect();
         self.run(items.len(), &|index| items[index].lock().take().into_iter().for_each(&task));
-    }
-
-    /// Cuts a matrix of `width` columns into bands of rows at `row_cuts`, and each band into windows of
-    /// `window_width` columns, and hands each window to `task`.
-    pub fn for_each_window(
-        &self,
-        matrix: &mut [f32],
-        width: usize,
-        (row_cuts, window_width): (&[usize], usize),
-        task: impl Fn(Window) + Sync,
-    ) {
-        assert!(row_cuts.is_sorted() && row_cuts.last().is_some_and(|&rows| rows <= matrix.len() / width));
-        let origin = AtomicPtr::new(matrix.as_mut_ptr());
-        let per_band = width.div_ceil(window_width);
-        self.run((row_cuts.len() - 1) * per_band, &|index| {
-            let (band, first) = (index / per_band, index % per_band * window_width);
-            let (rows, columns) = (row_cuts[band]..row_cuts[band + 1], first..width.min(first + window_width));
-            task(Window { origin: origin.load(Relaxed), width, band, rows, columns, matrix: PhantomData });
-        });
-    }
-}
-
-/// A rectangle of a matrix that one task may write.
-pub struct Window<'a> {
-    origin: *mut f32,
-    width: usize,
-    band: usize,
-    rows: Range<usize>,
-    columns: Range<usize>,
-    matrix: PhantomData<&'a mut [f32]>,
-}
-
-impl Window<'_> {
-    pub fn band(&self) -> usize {
-        self.band
-    }
-
-    pub fn columns(&self) -> Range<usize> {
-        self.columns.clone()
-    }
-
-    /// This window's part of the matrix's row `row`.
-    #[inline]
-    pub fn row(&mut self, row: usize) -> &mut [f32] {
-        assert!(self.rows.contains(&row));
-        // SAFETY: `for_each_window` borrows the matrix mutably, checks that the bands lie inside it, and makes each
-        // window once. Windows do not overlap, and `&mut self` lends one row at a time.
-        unsafe {
-            std::slice::from_raw_parts_mut(self.origin.add(row * self.width + self.columns.start), self.columns.len())
-        }
     }
 }
 

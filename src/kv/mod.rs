@@ -4,10 +4,12 @@
 //! copy of it first. A full block can be found again by its tokens, which is the prefix cache. A block that nobody
 //! holds stays findable until its memory is needed, so the cache never grows just to remember.
 
+mod footprint;
 mod prefix;
 
 use std::collections::BTreeMap;
 
+pub use footprint::Footprint;
 use prefix::{PrefixId, PrefixIndex};
 
 pub const BLOCK_TOKENS: usize = 32;

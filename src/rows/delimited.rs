@@ -14,6 +14,9 @@ struct Header {
     names: Vec<String>,
     /// It has spaces around its names, so those around cells are no part of them either.
     is_padded: bool,
+    /// A quote that is open at the end of an earlier line is known not to close. Looking again for each row would take
+    /// time in the square of their number.
+    unclosed_before: u64,
 }
 
 pub fn reader(mut lines: Lines, main_field: String) -> Reader {
@@ -22,7 +25,7 @@ pub fn reader(mut lines: Lines, main_field: String) -> Reader {
         if header.is_none() {
             header = Header::find(&mut lines, &main_field)?;
         }
-        let Some(header) = &header else { return Ok(None) };
+        let Some(header) = &mut header else { return Ok(None) };
         while let Some(line) = lines.next_filled()? {
             let number = line.number;
             match header.cells(line, &mut lines)?.and_then(|cells| header.fields(cells)) {
@@ -108,12 +111,18 @@ impl Header {
             fail!(Input, "{} has two columns named {twice}; rename one", lines.name.display());
         }
         let is_padded = cells.len() > 1 && cells[1..].iter().all(|cell| cell.starts_with(' '));
-        Ok(Self { separator: if names.len() == 1 { NO_SEPARATOR } else { separator }, names, is_padded })
+        Ok(Self {
+            separator: if names.len() == 1 { NO_SEPARATOR } else { separator },
+            names,
+            is_padded,
+            unclosed_before: 0,
+        })
     }
 
     /// The cells of the record that starts on `first`. The `csv` crate lets a stray quote swallow the rows after it,
     /// so the record's extent is settled here.
-    fn cells(&self, first: Line, lines: &mut Lines) -> Result<Result<Vec<String>, String>> {
+    fn cells(&mut self, first: Line, lines: &mut Lines) -> Result<Result<Vec<String>, String>> {
+        let may_close = first.number >= self.unclosed_before;
         let first = match first.text {
             Ok(text) => text,
             Err(why) => return Ok(Err(why)),
@@ -122,6 +131,7 @@ impl Header {
         let mut state = Quoting::CellStart.after(&first, self.separator);
         let is_stray_on_one_line = state == Quoting::Stray;
         while state == Quoting::Quoted
+            && may_close
             && record.len() <= ROW_LIMIT
             && let Some(line) = lines.next()?
         {
@@ -133,6 +143,7 @@ impl Header {
         if !matches!(state, Quoting::Quoted | Quoting::Stray) {
             return Ok(Ok(split(&record, self.separator, true)));
         }
+        self.unclosed_before = further.last().map_or(self.unclosed_before, |line| line.number);
         lines.put_back(further);
         // Tab-separated files and plain lists are often written with no quoting at all.
         if self.separator == b'\t' || (self.separator == NO_SEPARATOR && is_stray_on_one_line) {

@@ -86,7 +86,9 @@ fn next_value(lines: &mut Lines, in_array: bool) -> Result<Option<Line>> {
 fn fields(row: &str, main_field: &str) -> Fields {
     let invalid = |why: serde_json::Error| {
         let why = why.to_string().replace(" at line 1 column ", " at column ");
-        format!("the row is not valid JSON: {why}")
+        let is_attempt = row.trim_start().starts_with(['{', '[', '"']);
+        let fix = if is_attempt { "" } else { "; for CSV or plain text, give --input-format" };
+        format!("the row is not valid JSON: {why}{fix}")
     };
     // Parsing it whole also bounds the nesting that `compact` recurses through.
     let members = match serde_json::from_str(row).map_err(invalid)? {

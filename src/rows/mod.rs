@@ -1,20 +1,21 @@
 //! A user's file as a stream of rows with named fields. A bad row spoils only itself.
 
 mod delimited;
+mod feed;
 mod json;
 mod lines;
+mod row;
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::time::Duration;
 
+pub use feed::{Feed, Next};
 use lines::Lines;
 pub use lines::ROW_LIMIT_MIB;
-use serde_json::value::{RawValue, to_raw_value};
+pub use row::{Cell, Field, Fields, Row, key};
 
 use crate::encoding::open_input;
-use crate::error::{Result, fail, fault};
+use crate::error::{Result, fail};
 
 /// The field that may stand in for a prompt.
 pub const MESSAGES: &str = "messages";
@@ -38,100 +39,6 @@ pub struct Input {
     pub format: Option<Format>,
     /// The field that marks a table's header, and that a row of bare text stands for.
     pub main_field: String,
-}
-
-#[derive(Debug)]
-pub struct Row {
-    /// From 1, blank rows not counted.
-    pub number: u64,
-    /// Where it starts in the file.
-    pub line: u64,
-    /// Those that are set, or why the row cannot be read.
-    pub fields: Fields,
-}
-
-pub type Fields = Result<Vec<Field>, String>;
-
-#[derive(Debug)]
-pub struct Field {
-    pub name: String,
-    pub value: Cell,
-}
-
-#[derive(Debug, Clone)]
-pub enum Cell {
-    /// Compact, and never null.
-    Json(Box<RawValue>),
-    /// From a table, which has no types.
-    Text(String),
-}
-
-/// A field's name without its letter case, and with spaces and dashes as underscores.
-pub fn key(name: &str) -> String {
-    name.trim().to_lowercase().replace([' ', '-'], "_")
-}
-
-impl Cell {
-    /// A string's contents, or else the JSON itself.
-    pub fn text(&self) -> String {
-        match self {
-            Self::Json(json) => serde_json::from_str(json.get()).unwrap_or_else(|_| json.get().to_owned()),
-            Self::Text(text) => text.clone(),
-        }
-    }
-
-    pub fn json(&self) -> Box<RawValue> {
-        match self {
-            Self::Json(json) => json.clone(),
-            Self::Text(text) => to_raw_value(text).expect("a string is JSON"),
-        }
-    }
-
-    fn is_scalar(&self) -> bool {
-        !matches!(self, Self::Json(json) if json.get().starts_with(['{', '[', 't', 'f']))
-    }
-}
-
-impl Row {
-    /// Removes a field.
-    pub fn take(&mut self, name: &str) -> Result<Option<Cell>, String> {
-        let (fields, wanted) = (self.fields.as_mut().map_err(|why| why.clone())?, key(name));
-        let mut found = fields.extract_if(.., |field| key(&field.name) == wanted);
-        match (found.next(), found.next()) {
-            (Some(_), Some(_)) => Err(format!("the row has two fields named {name}; remove one")),
-            (field, _) => Ok(field.map(|field| field.value)),
-        }
-    }
-
-    fn take_scalar(&mut self, name: &str) -> Result<Option<Cell>, String> {
-        match self.take(name)? {
-            Some(cell) if !cell.is_scalar() => Err(format!("{name} must be text or a number")),
-            cell => Ok(cell),
-        }
-    }
-
-    /// Removes a field that the row must have.
-    pub fn take_text(&mut self, name: &str) -> Result<String, String> {
-        let cell = self.take_scalar(name)?.ok_or_else(|| format!("the row has no {name}; fill it in"))?;
-        Ok(cell.text())
-    }
-
-    /// Removes the `id`, which defaults to the row's number. A bad one spoils the row.
-    pub fn take_id(&mut self) -> Cell {
-        let number = |number: i128| Cell::Json(to_raw_value(&number).expect("a number is JSON"));
-        match self.take_scalar("id") {
-            Ok(Some(Cell::Text(text))) => match text.parse::<i128>() {
-                Ok(whole) if whole.to_string() == text => number(whole),
-                _ => Cell::Text(text),
-            },
-            Ok(Some(json)) => json,
-            Ok(None) => number(self.number.into()),
-            Err(why) => {
-                self.fields = Err(why);
-                number(self.number.into())
-            }
-        }
-    }
 }
 
 /// Gives the next row that is not blank, with its line.
@@ -159,18 +66,27 @@ impl Input {
         }
     }
 
-    pub fn rows(&self) -> Result<impl Iterator<Item = Result<Row>> + use<>> {
-        let (bytes, name) = open_input(&self.path)?;
-        Ok(read(bytes, name, self.format()?, &self.main_field))
+    /// Spreadsheets save a table with tabs as .txt.
+    fn refuse_table_as_text(&self) -> Result<()> {
+        if self.format.is_some() || self.format()? != Format::Text || !self.path.is_file() {
+            return Ok(());
+        }
+        let first = Lines::new(open_input(&self.path)?.0, &self.path).next_filled()?.and_then(|line| line.text.ok());
+        let is_header = |line: &String| line.split('\t').any(|cell| key(cell) == key(&self.main_field));
+        if first.is_some_and(|line| line.contains('\t') && is_header(&line)) {
+            let name = self.path.display();
+            fail!(
+                Input,
+                "{name} starts like a table with tabs; give `input_format` tsv, or text to read each line whole"
+            );
+        }
+        Ok(())
     }
 
-    /// Reads on a thread of its own, so that waiting for a row never holds up the rows before it.
-    pub fn feed(&self) -> Result<Feed> {
-        const READ_AHEAD: usize = 32;
-        let (mut rows, (sender, receiver)) = (self.rows()?, mpsc::sync_channel(READ_AHEAD));
-        let reader = std::thread::Builder::new().spawn(move || rows.try_for_each(|row| sender.send(row)).ok());
-        reader.map_err(|why| fault!(Io, "cannot start a thread to read {}: {why}", self.path.display()))?;
-        Ok(Feed { receiver, may_stall: !self.path.is_file() })
+    pub fn rows(&self) -> Result<impl Iterator<Item = Result<Row>> + use<>> {
+        let (bytes, name) = open_input(&self.path)?;
+        self.refuse_table_as_text()?;
+        Ok(read(bytes, name, self.format()?, &self.main_field))
     }
 }
 
@@ -199,27 +115,4 @@ fn text_reader(mut lines: Lines, name: String) -> Reader {
         let field = |text| vec![Field { name: name.clone(), value: Cell::Text(text) }];
         Ok(lines.next_filled()?.map(|line| (line.number, line.text.map(field))))
     })
-}
-
-pub struct Feed {
-    receiver: Receiver<Result<Row>>,
-    may_stall: bool,
-}
-
-pub enum Next {
-    Row(Row),
-    NotYet,
-    End,
-}
-
-impl Feed {
-    /// Waits for a pipe only if the caller `is_idle`, and then only for a moment.
-    pub fn next(&self, is_idle: bool) -> Result<Next> {
-        let patience = if is_idle || !self.may_stall { Duration::from_millis(100) } else { Duration::ZERO };
-        match self.receiver.recv_timeout(patience) {
-            Ok(row) => row.map(Next::Row),
-            Err(RecvTimeoutError::Timeout) => Ok(Next::NotYet),
-            Err(RecvTimeoutError::Disconnected) => Ok(Next::End),
-        }
-    }
 }

@@ -45,8 +45,7 @@ impl Windows {
         if !(1..=context).contains(&stride) {
             fail!(Settings, "`stride` must be from 1 to the context of {context} tokens, not {stride}");
         }
-        let mut tokens = runtime.tokenizer.encode(text)?;
-        tokens.truncate(limit.unwrap_or(usize::MAX));
+        let tokens = runtime.tokenizer.encode_first(text, limit.unwrap_or(usize::MAX))?;
         if tokens.len().min(context) < 2 {
             fail!(Input, "a perplexity needs at least 2 tokens, and the text has {}", tokens.len());
         }
@@ -75,10 +74,8 @@ impl Windows {
         on_progress: &mut dyn FnMut(usize),
     ) -> Result<Perplexity> {
         let (isa, mut logprob, mut damage) = (runtime.cpu.isa, 0.0, Damage::default());
-        let engine = |runtime: &Runtime| {
-            let options = EngineOptions { prefix_cache: false, ..runtime.engine_options() };
-            Engine::new(&runtime.network, &runtime.cpu, options)
-        };
+        let engine =
+            |runtime: &Runtime| runtime.engine_with(EngineOptions { prefix_cache: false, ..Default::default() });
         // Both engines plan the same steps, so only one step's logits are ever held.
         let (mut ours, mut theirs) = (engine(runtime), reference.map(engine));
         for (window, first) in self.iter() {

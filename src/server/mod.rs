@@ -1,30 +1,25 @@
 //! An HTTP server that speaks OpenAI's protocol. One thread serves the connections, and one runs the engine.
 
 mod completions;
+mod fields;
 mod guard;
+mod logprobs;
 mod metrics;
 mod refusal;
 mod reply;
 pub mod request;
+mod routes;
 mod worker;
 
 use std::net::TcpListener;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use axum::Router;
-use axum::extract::{Path, Request, State};
-use axum::http::{StatusCode, header};
-use axum::middleware::{from_fn_with_state, map_response_with_state};
-use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use futures_util::future::{Either, select};
 pub use guard::Guard;
 use metrics::Metrics;
-use refusal::{Refusal, json_response};
-use request::{Endpoint, check_model};
-use serde_json::{Value, json};
+use routes::routes;
 use tokio::sync::Semaphore;
 
 use crate::api::runtime::Runtime;
@@ -58,8 +53,6 @@ struct Shared {
     metrics: Arc<Metrics>,
     engine_thread: std::thread::JoinHandle<()>,
 }
-
-type Context = State<Arc<Shared>>;
 
 impl Server {
     /// Serves until `must_stop` says so. False if requests were cut off at the deadline.
@@ -114,65 +107,5 @@ impl Server {
 async fn until(is_time: impl Fn() -> bool) {
     while !is_time() {
         tokio::time::sleep(Duration::from_millis(50)).await;
-    }
-}
-
-fn routes(shared: Arc<Shared>, guard: Guard) -> Router {
-    let completing =
-        |endpoint| post(move |State(shared): Context, request: Request| completions::answer(shared, endpoint, request));
-    let lost = async || {
-        Refusal::new(
-            StatusCode::NOT_FOUND,
-            "unknown_url",
-            "there is no such route; try POST /v1/completions or /v1/chat/completions",
-        )
-    };
-    let wrong_method = async || {
-        Refusal::new(
-            StatusCode::METHOD_NOT_ALLOWED,
-            "method_not_allowed",
-            "completions take POST, and the other routes GET",
-        )
-    };
-    Router::new()
-        .route("/v1/completions", completing(Endpoint::Completions))
-        .route("/v1/chat/completions", completing(Endpoint::Chat))
-        .route("/v1/models", get(list_models))
-        .route("/v1/models/{*name}", get(show_model))
-        .route("/health", get(health))
-        .route(
-            "/metrics",
-            get(async |State(shared): Context| {
-                ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], shared.metrics.text())
-            }),
-        )
-        .fallback(lost)
-        .method_not_allowed_fallback(wrong_method)
-        .layer(from_fn_with_state(Arc::new(guard), guard::admit))
-        .layer(map_response_with_state(Arc::clone(&shared), count_response))
-        .with_state(shared)
-}
-
-async fn count_response(State(shared): Context, response: Response) -> Response {
-    shared.metrics.responses.get_or_create(&[("status", response.status().as_u16())]).inc();
-    response
-}
-
-fn model_object(shared: &Shared) -> Value {
-    json!({"id": shared.names[0], "object": "model", "created": shared.started, "owned_by": "nextok", "context_length": shared.runtime.language.context})
-}
-
-async fn list_models(State(shared): Context) -> Response {
-    json_response(StatusCode::OK, &json!({"object": "list", "data": [model_object(&shared)]}))
-}
-
-async fn show_model(State(shared): Context, Path(name): Path<String>) -> Result<Response, Refusal> {
-    check_model(&name, &shared.names).map(|()| json_response(StatusCode::OK, &model_object(&shared)))
-}
-
-async fn health(State(shared): Context) -> Response {
-    match shared.engine_thread.is_finished() {
-        true => Refusal::stopping().into_response(),
-        false => json_response(StatusCode::OK, &json!({"status": "ok"})),
     }
 }

@@ -4,7 +4,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
-use crate::error::{Error, ErrorKind};
+use crate::error::{Cause, Error, ErrorKind};
 
 #[derive(Debug)]
 pub struct Refusal {
@@ -41,12 +41,15 @@ impl Refusal {
 impl From<Error> for Refusal {
     fn from(why: Error) -> Self {
         let message = why.to_string().replace("`samples`", "`n`");
-        match why.kind() {
-            ErrorKind::Input if message.contains("the context holds") => {
+        match (why.kind(), why.known_cause()) {
+            (_, Some(Cause::ModelGaveNoNumber)) => {
+                Self::new(StatusCode::INTERNAL_SERVER_ERROR, "model_failed", message.replace('`', ""))
+            }
+            (_, Some(Cause::PromptPastContext)) => {
                 Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message.replace("`truncate`", "truncate"))
             }
             // The message would name the server's files.
-            ErrorKind::Model | ErrorKind::Io => {
+            (ErrorKind::Model | ErrorKind::Io, _) => {
                 Self::invalid("this model has no working chat template for `messages`; use /v1/completions")
             }
             _ => Self::invalid(message),

@@ -2,8 +2,9 @@
 
 use std::time::UNIX_EPOCH;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
+use super::logprobs;
 use super::request::{Endpoint, Order};
 use super::worker::Update;
 use crate::decode::{Choice, FinishReason, Piece, TokenLogprob};
@@ -35,12 +36,6 @@ pub struct Reply {
 
 pub fn now() -> u64 {
     UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
-}
-
-/// As OpenAI's completions spell a token.
-fn spelling(bytes: &[u8]) -> String {
-    let escaped = || bytes.iter().fold("bytes:".into(), |text, byte| format!("{text}\\x{byte:02x}"));
-    String::from_utf8(bytes.to_vec()).unwrap_or_else(|_| escaped())
 }
 
 impl Reply {
@@ -158,9 +153,11 @@ impl Reply {
         let wants_logprobs = plan.settings.logprobs.is_some();
         let spoken = self.spoken[part.index].get_or_insert_with(|| if wants_logprobs { before() } else { Vec::new() });
         let (field, content, logprobs) = match (self.order.endpoint, self.order.streams) {
-            (Endpoint::Completions, _) => {
-                ("text", json!(part.text), wants_logprobs.then(|| completion_logprobs(&part, spoken)))
-            }
+            (Endpoint::Completions, _) => (
+                "text",
+                json!(part.text),
+                wants_logprobs.then(|| logprobs::for_completion(part.opening.as_ref(), &part.logprobs, spoken)),
+            ),
             (Endpoint::Chat, streams) => {
                 let (field, message) = match (streams, is_first) {
                     (false, _) => ("message", json!({"role": "assistant", "content": part.text, "refusal": null})),
@@ -168,7 +165,7 @@ impl Reply {
                     (true, false) if part.finish_reason.is_some() => ("delta", json!({})),
                     (true, false) => ("delta", json!({"content": part.text})),
                 };
-                (field, message, wants_logprobs.then(|| chat_logprobs(&part.logprobs)))
+                (field, message, wants_logprobs.then(|| logprobs::for_chat(&part.logprobs)))
             }
         };
         let finish_reason = part.finish_reason.map(|reason| match reason {
@@ -177,41 +174,4 @@ impl Reply {
         });
         json!({"index": part.index, field: content, "logprobs": logprobs, "finish_reason": finish_reason})
     }
-}
-
-/// An offset counts the characters of the prompt and the output before a token.
-fn completion_logprobs(part: &Part, spoken: &mut Vec<u8>) -> Value {
-    let is_start = |byte: &&u8| **byte & 0xC0 != 0x80;
-    let (mut characters, [mut tokens, mut logprobs, mut tops, mut offsets]) =
-        (spoken.iter().filter(is_start).count(), [const { Vec::new() }; 4]);
-    let opening = part.opening.iter().map(|bytes| (bytes, None));
-    for (bytes, token) in opening.chain(part.logprobs.iter().map(|token| (&token.bytes, Some(token)))) {
-        let top = |token: &TokenLogprob| {
-            let all = token.top.iter().map(|other| (&other.bytes, other.logprob)).chain([(bytes, token.logprob)]);
-            all.map(|(bytes, logprob)| (spelling(bytes), number(logprob))).collect::<Map<_, _>>()
-        };
-        tokens.push(json!(spelling(bytes)));
-        logprobs.push(json!(token.map(|token| number(token.logprob))));
-        tops.push(json!(token.map(top)));
-        offsets.push(json!(characters));
-        characters += bytes.iter().filter(is_start).count();
-        spoken.extend(bytes);
-    }
-    json!({"tokens": tokens, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets})
-}
-
-fn chat_logprobs(tokens: &[TokenLogprob]) -> Value {
-    let entry =
-        |bytes: &[u8], logprob: f32| json!({"token": spelling(bytes), "logprob": number(logprob), "bytes": bytes});
-    let with_top = |token: &TokenLogprob| {
-        let mut json = entry(&token.bytes, token.logprob);
-        json["top_logprobs"] = token.top.iter().map(|other| entry(&other.bytes, other.logprob)).collect();
-        json
-    };
-    json!({"content": Value::from_iter(tokens.iter().map(with_top)), "refusal": null})
-}
-
-/// With the digits that `generate --json` prints, and not those of the nearest f64.
-fn number(logprob: f32) -> Value {
-    logprob.to_string().parse::<f64>().map_or(Value::Null, Value::from)
 }

@@ -4,52 +4,16 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use serde::de::DeserializeOwned;
-use serde_json::{Map, Value, json};
+use serde_json::Map;
 
+use super::fields::Fields;
 use super::refusal::Refusal;
 use crate::api::Prompt;
 use crate::api::runtime::Runtime;
-use crate::decode::cells::accepts;
 use crate::decode::{Plan, Settings};
 
 const MOST_CHOICES: usize = 128;
-const MOST_BEAMS: usize = 16;
-const MOST_STOPS: usize = 16;
-const MOST_ALTERNATIVES: usize = 20;
-const MOST_NAMED_TOKENS: usize = 1024;
 const MOST_ECHOED_LOGPROBS: usize = 1_000_000;
-
-/// They change nothing in the answer.
-const IGNORED: [&str; 10] = [
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "parallel_tool_calls",
-    "prediction",
-];
-/// They would change it, unless they ask for nothing.
-const LACKING: [&str; 12] = [
-    "tools",
-    "tool_choice",
-    "functions",
-    "function_call",
-    "audio",
-    "modalities",
-    "reasoning_effort",
-    "verbosity",
-    "web_search_options",
-    "moderation",
-    "suffix",
-    "best_of",
-];
-
-const LACKING_IN_MESSAGES: [&str; 3] = ["tool_calls", "function_call", "audio"];
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Endpoint {
@@ -67,101 +31,6 @@ pub struct Order {
     pub generates: bool,
     pub streams: bool,
     pub streams_usage: bool,
-}
-
-struct Fields(Map<String, Value>);
-
-impl Fields {
-    fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, Refusal> {
-        let value = self.0.shift_remove(name).map(serde_json::from_value).transpose();
-        value.map_err(|why| Refusal::invalid(format!("`{name}` is not valid: {:.200}", why.to_string())))
-    }
-
-    /// Gives one of OpenAI's fields our name for it.
-    fn set(&mut self, ours: &str, value: Option<impl Into<Value>>, theirs: &str) -> Result<(), Refusal> {
-        let Some(value) = value.map(Into::into) else { return Ok(()) };
-        match self.0.insert(ours.into(), value.clone()) {
-            Some(other) if other != value => {
-                Err(Refusal::invalid(format!("`{theirs}` contradicts {ours}; leave one out")))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    fn refuse_what_we_lack(&mut self) -> Result<(), Refusal> {
-        let choices = self.0.get("n").cloned().unwrap_or(1.into());
-        self.0.retain(|name, _| !IGNORED.contains(&name.as_str()));
-        let nothing = [Value::Null, json!([]), json!(""), json!("none"), json!("auto"), json!(["text"])];
-        let messages = self.0.get("messages").and_then(Value::as_array).into_iter().flatten();
-        let in_messages = messages.flat_map(|message| LACKING_IN_MESSAGES.map(|name| (name, &message[name])));
-        let given = LACKING.into_iter().filter_map(|name| Some((name, self.0.get(name)?))).chain(in_messages);
-        let lacking = given.into_iter().find(|&field| !nothing.contains(field.1) && field != ("best_of", &choices));
-        if let Some((name, _)) = lacking {
-            let message = format!("`{name}` is not supported; leave it out");
-            return Err(Refusal::new(StatusCode::BAD_REQUEST, "unsupported_parameter", message));
-        }
-        self.0.retain(|name, _| !LACKING.contains(&name.as_str()));
-        Ok(())
-    }
-
-    fn translate(&mut self, endpoint: Endpoint) -> Result<(), Refusal> {
-        let (choices, most) = (self.take::<usize>("n")?, self.take::<usize>("max_completion_tokens")?);
-        self.set("samples", choices, "n")?;
-        self.set("max_tokens", most, "max_completion_tokens")?;
-        if let Some(seed) = self.0.get_mut("seed") {
-            *seed = seed.as_i64().map_or(seed.clone(), |signed| signed.cast_unsigned().into());
-        }
-        // OpenAI's range includes 0, which keeps the best token.
-        if let Some(top_p) = self.0.get_mut("top_p").filter(|top_p| top_p.as_f64() == Some(0.0)) {
-            *top_p = 1e-9.into();
-        }
-        if endpoint == Endpoint::Chat {
-            let (wanted, count) = (self.take::<bool>("logprobs")? == Some(true), self.take::<usize>("top_logprobs")?);
-            if !wanted && count > Some(0) {
-                return Err(Refusal::invalid("`top_logprobs` needs logprobs to be true"));
-            }
-            self.set("logprobs", wanted.then(|| count.unwrap_or(0)), "top_logprobs")?;
-        }
-        let format = self.take::<Value>("response_format")?;
-        let schema = match format.as_ref().map(|format| (format["type"].as_str(), &format["json_schema"])) {
-            None | Some((Some("text"), _)) => None,
-            Some((Some("json_object"), _)) => Some(json!({"type": "object"})),
-            Some((Some("json_schema"), named)) if named["schema"].is_object() => Some(named["schema"].clone()),
-            _ => {
-                return Err(Refusal::invalid(
-                    "`response_format` needs the type text or json_object, or json_schema with a json_schema.schema",
-                ));
-            }
-        };
-        self.set("json_schema", schema, "response_format")
-    }
-
-    /// What is left must be our options.
-    fn into_settings(self) -> Result<Settings, Refusal> {
-        if let Some(name) = self.0.keys().find(|name| !accepts(name, &Value::Null)) {
-            return Err(Refusal::new(
-                StatusCode::BAD_REQUEST,
-                "unknown_parameter",
-                format!("`{name:.60}` is not a field of this request"),
-            ));
-        }
-        let settings: Settings = serde_path_to_error::deserialize(Value::Object(self.0)).map_err(|why| {
-            Refusal::invalid(format!("`{}` is not valid: {:.200}", why.path(), why.inner().to_string()))
-        })?;
-        let stops = settings.stop.as_ref().map(Vec::len);
-        for (name, count, most) in [
-            ("beams", settings.beams, MOST_BEAMS),
-            ("stop", stops, MOST_STOPS),
-            ("logprobs", settings.logprobs, MOST_ALTERNATIVES),
-            ("logit_bias", settings.logit_bias.as_ref().map(Vec::len), MOST_NAMED_TOKENS),
-            ("stop_token_ids", settings.stop_token_ids.as_ref().map(Vec::len), MOST_NAMED_TOKENS),
-        ] {
-            if count > Some(most) {
-                return Err(Refusal::invalid(format!("`{name}` is above the server's limit of {most}")));
-            }
-        }
-        Ok(settings)
-    }
 }
 
 /// A prompt of `/v1/completions`.
@@ -182,11 +51,7 @@ enum Prompts {
 impl Order {
     /// `names` are those that `model` may have.
     pub fn parse(endpoint: Endpoint, body: &[u8], runtime: &Runtime, names: &[String]) -> Result<Self, Refusal> {
-        let parsed = serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
-        let mut fields = Fields(parsed.map_err(|why| {
-            Refusal::invalid(format!("the body is not a JSON object: {:.200}", why.to_string().replace('`', "'")))
-        })?);
-        fields.0.retain(|_, value| !value.is_null());
+        let mut fields = Fields::parse(body)?;
         fields.take::<String>("model")?.map_or(Ok(()), |name| check_model(&name, names))?;
         fields.refuse_what_we_lack()?;
         fields.translate(endpoint)?;
@@ -200,7 +65,7 @@ impl Order {
             let messages = fields.take("messages")?.ok_or_else(|| Refusal::invalid("`messages` is missing"))?;
             let settings = fields.into_settings()?;
             check_choices(1, &settings)?;
-            order.plans.push(runtime.plan_within(&Prompt::Messages(messages), &[&settings], runtime.cache_tokens())?);
+            order.plans.push(runtime.plan(&Prompt::Messages(messages), &[&settings])?);
             return Ok(order);
         }
         let prompts = match fields.take("prompt")?.unwrap_or(Prompts::One(Given::Text(String::new()))) {
@@ -211,9 +76,7 @@ impl Order {
             Prompts::Many(prompts) => prompts,
         };
         let echoes = fields.take("echo")? == Some(true);
-        if fields.0.get("max_tokens") == Some(&0.into()) {
-            (order.generates, fields.0["max_tokens"]) = (false, 1.into());
-        }
+        order.generates = !fields.wants_no_tokens();
         let mut settings = fields.into_settings()?;
         check_choices(prompts.len(), &settings)?;
         let mut texts = Vec::new();

@@ -4,6 +4,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 const ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
+/// What OpenAI lets an assistant's message have in place of content.
+const WORDLESS_FIELDS: [&str; 5] = ["name", "refusal", "tool_calls", "function_call", "audio"];
 
 /// One message of a conversation. Its JSON is the usual `{"role": ..., "content": ...}`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -51,15 +53,20 @@ impl TryFrom<Value> for Message {
             let key = others.keys().find(|key| key.trim().eq_ignore_ascii_case(name))?.clone();
             others.shift_remove(&key)
         };
-        let (Some(Value::String(role)), Some(content)) = (take("role"), take("content")) else {
+        let (Some(Value::String(role)), content) = (take("role"), take("content")) else {
             return Err(SHAPE.into());
         };
         let role = role.trim().to_lowercase().replace("developer", "system");
         if !ROLES.contains(&role.as_str()) {
             return Err(format!("there is no role {role:.40}; use one of {}", ROLES.join(", ")));
         }
-        let text = |part: &Value| part["text"].as_str().filter(|_| part["type"] == "text").map(String::from);
-        let content = match content {
+        let text = |part: &Value| match part["type"].as_str()? {
+            kind @ ("text" | "refusal") => part[kind].as_str().map(String::from),
+            _ => None,
+        };
+        // A misspelt name is not an empty answer.
+        let is_wordless = role == "assistant" && others.keys().all(|name| WORDLESS_FIELDS.contains(&name.as_str()));
+        let content = match content.or(is_wordless.then_some(Value::Null)).ok_or(SHAPE)? {
             Value::String(text) => Some(text),
             Value::Number(number) => Some(number.to_string()),
             Value::Array(parts) => parts.iter().map(text).collect(),

@@ -2,8 +2,10 @@
 
 mod chat;
 mod message;
+mod parts;
 mod stream;
 mod template;
+mod to_json;
 mod tokenizer;
 mod vocabulary;
 

@@ -5,17 +5,17 @@ use std::io;
 use std::path::Path;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Serde};
+use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind, Value, context};
-use serde::Serialize;
-use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 
+use super::to_json::to_json;
 use crate::checkpoint::Files;
 use crate::checkpoint::config::{TokenizerConfig, read_optional_json};
 use crate::encoding::{MIB, read_file};
 use crate::error::{Result, fail, fault};
 
 const LIMIT_MIB: usize = 1;
+const OUTPUT_LIMIT_MIB: usize = 8;
 /// Instructions that one rendering may take. Real templates need a few hundred for a message.
 const FUEL: u64 = 20_000_000;
 const NAME: &str = "chat template";
@@ -61,12 +61,15 @@ impl Template {
             write!(now, "{}", chrono::Local::now().format(format)).map(|()| now).map_err(refusal)
         });
         environment.add_filter("tojson", to_json);
+        environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
 
         // Jinja reads every line end as LF. transformers' generation tags only mark text for training.
         let mut source = source.replace("\r\n", "\n");
-        for open in ["{% ", "{%- "] {
-            source = source.replace(&format!("{open}generation "), &format!("{open}if true "));
-            source = source.replace(&format!("{open}endgeneration "), &format!("{open}endif "));
+        for (open, close) in
+            ["{% ", "{%- ", "{%", "{%-"].iter().flat_map(|open| [" ", "%}", "-%}"].map(|close| (open, close)))
+        {
+            source = source.replace(&format!("{open}generation{close}"), &format!("{open}if true{close}"));
+            source = source.replace(&format!("{open}endgeneration{close}"), &format!("{open}endif{close}"));
         }
         environment.add_template_owned(NAME, source).map_err(broken)?;
         Ok(Self(environment))
@@ -76,48 +79,33 @@ impl Template {
     pub fn render(&self, messages: &serde_json::Value) -> Result<String> {
         let context =
             context!(messages => Serde(messages), add_generation_prompt => true, tools => (), documents => ());
-        self.0.get_template(NAME).and_then(|template| template.render(context)).map_err(|why| match why.kind() {
+        let mut text = Bounded(Vec::new());
+        let rendered = self.0.get_template(NAME).and_then(|template| template.render_captured_to(context, &mut text));
+        rendered.map_err(|why| match why.kind() {
+            ErrorKind::WriteFailure => {
+                fault!(Input, "the chat template makes these messages larger than the limit of {OUTPUT_LIMIT_MIB} MiB")
+            }
             ErrorKind::OutOfFuel => {
                 fault!(Model, "the model's chat template does not end; mend it, or send fewer messages")
             }
             _ => fault!(Input, "the model's chat template fails on these messages: {why}"),
-        })
+        })?;
+        Ok(String::from_utf8_lossy(&text.0).into_owned())
     }
 }
 
-fn refusal(why: impl ToString) -> minijinja::Error {
+struct Bounded(Vec<u8>);
+
+impl io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(&bytes[..bytes.len().min(OUTPUT_LIMIT_MIB * MIB - self.0.len())])
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub(super) fn refusal(why: impl ToString) -> minijinja::Error {
     minijinja::Error::new(ErrorKind::InvalidOperation, why.to_string())
-}
-
-/// As Python's `json.dumps`. Jinja's own escapes HTML.
-fn to_json(value: Value, options: Kwargs) -> Result<String, minijinja::Error> {
-    let (indent, mut json) = (options.get::<Option<u8>>("indent")?, Vec::new());
-    if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
-        return Err(refusal("tojson's ensure_ascii is not supported"));
-    }
-    options.assert_all_used()?;
-    let written = match indent.map(|indent| vec![b' '; indent.into()]) {
-        Some(indent) => {
-            value.serialize(&mut Serializer::with_formatter(&mut json, PrettyFormatter::with_indent(&indent)))
-        }
-        None => value.serialize(&mut Serializer::with_formatter(&mut json, Spaced)),
-    };
-    written.map(|()| String::from_utf8_lossy(&json).into_owned()).map_err(refusal)
-}
-
-/// One line, with a space after each comma and colon.
-struct Spaced;
-
-impl Formatter for Spaced {
-    fn begin_array_value<W: ?Sized + io::Write>(&mut self, json: &mut W, is_first: bool) -> io::Result<()> {
-        json.write_all(if is_first { b"" } else { b", " })
-    }
-
-    fn begin_object_key<W: ?Sized + io::Write>(&mut self, json: &mut W, is_first: bool) -> io::Result<()> {
-        self.begin_array_value(json, is_first)
-    }
-
-    fn begin_object_value<W: ?Sized + io::Write>(&mut self, json: &mut W) -> io::Result<()> {
-        json.write_all(b": ")
-    }
 }

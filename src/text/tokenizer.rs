@@ -1,21 +1,18 @@
 //! A checkpoint's tokenizer, through the `tokenizers` crate.
 
-use std::collections::{BTreeMap, HashMap};
-use std::path::Path;
-
-use tokenizers::models::bpe::BPE;
-use tokenizers::pre_tokenizers::byte_level::ByteLevel;
-use tokenizers::{AddedToken, DecoderWrapper};
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
+use tokenizers::{DecoderWrapper, NormalizerWrapper};
 
 use super::Vocabulary;
-use crate::checkpoint::config::{
-    TokenizerConfig, VOCABULARY_LIMIT_MIB, read_checkpoint_text, read_json_within, read_optional_json,
-};
+use super::parts::{END_OF_TEXT, from_parts};
+use crate::checkpoint::config::{TokenizerConfig, VOCABULARY_LIMIT_MIB, read_json_within, read_optional_json};
 use crate::checkpoint::{Files, TokenizerFiles};
 use crate::error::{Result, fail, fault};
 
-/// GPT-2's start and end token, which its tokenizer files leave unsaid.
-const END_OF_TEXT: &str = "<|endoftext|>";
+/// The crate takes 150 bytes of memory for each byte of text, so a longer text is encoded in sections.
+const SECTION_BYTES: usize = 8192;
+/// How much text on each side of a cut is tried both cut and whole.
+const SEAM_BYTES: usize = 128;
 
 pub struct Tokenizer {
     pub(super) inner: tokenizers::Tokenizer,
@@ -58,20 +55,57 @@ impl Tokenizer {
             let config = files.config.display();
             fail!(Model, "the tokenizer beside {config} is not of a supported kind: byte-level or SentencePiece");
         };
+        if spelling == Spelling::SentencePiece {
+            mark_spaces_as_transformers_does(&mut inner, &config)?;
+        }
         // These are saved from training, and would silently change prompts.
         inner.with_padding(None).with_truncation(None).map_err(|why| fault!(Model, "{why}"))?;
         let [start_token, end_token] = [&config.bos_token, &config.eos_token]
             .map(|token| inner.token_to_id(token.as_ref().map_or(END_OF_TEXT, |token| token.text())));
-        Ok(Self { inner, start_token, end_token, always_starts: config.add_bos_token == Some(true), spelling })
+        // A tokenizer.json says for itself whether a text has a start token.
+        let always_starts =
+            config.add_bos_token == Some(true) && matches!(files.tokenizer, TokenizerFiles::Parts { .. });
+        Ok(Self { inner, start_token, end_token, always_starts, spelling })
     }
 
     /// The tokens of a text that starts a sequence.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        let mut tokens = self.encode_with(text, true)?;
+        self.encode_first(text, usize::MAX)
+    }
+
+    /// The first `count` of those.
+    pub fn encode_first(&self, text: &str, count: usize) -> Result<Vec<u32>> {
+        let (first, mut rest) = self.cut_section(text);
+        let mut tokens = self.encode_with(first, true)?;
         if let Some(start) = self.start_token.filter(|start| self.always_starts && tokens.first() != Some(start)) {
             tokens.insert(0, start);
         }
+        while !rest.is_empty() && tokens.len() < count {
+            let section;
+            (section, rest) = self.cut_section(rest);
+            tokens.extend(self.encode_continuation(section)?);
+        }
+        tokens.truncate(count);
         Ok(tokens)
+    }
+
+    /// Cuts only where a word ends and the tokens around it stay the same.
+    fn cut_section<'a>(&self, text: &'a str) -> (&'a str, &'a str) {
+        let word_end = |from: usize| {
+            let from = text.ceil_char_boundary(from);
+            let mut letters = text[from..text.ceil_char_boundary(from + SECTION_BYTES)].char_indices();
+            letters.find(|(_, letter)| letter.is_alphabetic())?;
+            letters.find(|(_, letter)| " ，。".contains(*letter)).map(|(at, _)| from + at)
+        };
+        let changes_nothing = |&at: &usize| {
+            let (start, end) = (text.floor_char_boundary(at - SEAM_BYTES), text.ceil_char_boundary(at + SEAM_BYTES));
+            let cut = || -> Result<_> {
+                Ok([self.encode_with(&text[start..at], true)?, self.encode_continuation(&text[at..end])?].concat())
+            };
+            cut().is_ok_and(|cut| self.encode_with(&text[start..end], true).is_ok_and(|whole| whole == cut))
+        };
+        let mut cuts = (SECTION_BYTES..text.len()).step_by(SECTION_BYTES).filter_map(word_end);
+        text.split_at(cuts.find(changes_nothing).unwrap_or(text.len()))
     }
 
     /// The tokens of a text that follows another.
@@ -112,44 +146,23 @@ impl Tokenizer {
     }
 }
 
+/// For this class it passes over what `tokenizer.json` says, which in older files puts a space after every control token.
+fn mark_spaces_as_transformers_does(tokenizer: &mut tokenizers::Tokenizer, config: &TokenizerConfig) -> Result<()> {
+    if matches!(config.tokenizer_class.as_deref(), Some("LlamaTokenizer" | "LlamaTokenizerFast")) {
+        let scheme = match (config.add_prefix_space, config.legacy) {
+            (Some(false), _) => PrependScheme::Never,
+            (_, Some(true)) => PrependScheme::Always,
+            _ => PrependScheme::First,
+        };
+        tokenizer.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
+        tokenizer.with_normalizer(None::<NormalizerWrapper>).map_err(|why| fault!(Model, "{why}"))?;
+    }
+    Ok(())
+}
+
 /// The byte that each character stands for. Printable bytes stand for themselves, and the rest count on from U+0100.
 fn byte_level_alphabet() -> Vec<Option<u8>> {
     let printable = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xA1..=0xAC | 0xAE..=0xFF);
     let themselves = (0..=u8::MAX).map(|byte| Some(byte).filter(printable));
     themselves.chain((0..=u8::MAX).filter(|byte| !printable(byte)).map(Some)).collect()
-}
-
-fn from_parts(
-    vocabulary: &Path,
-    merges: &Path,
-    added_tokens: Option<&Path>,
-    config: &TokenizerConfig,
-) -> Result<tokenizers::Tokenizer> {
-    let mismatch = |why: &dyn std::fmt::Display| {
-        fault!(Model, "{} does not fit {}: {why}; get both again", merges.display(), vocabulary.display())
-    };
-    let pairs = read_checkpoint_text(merges, VOCABULARY_LIMIT_MIB)?
-        .lines()
-        .filter(|line| !line.is_empty() && !line.starts_with("#version"))
-        .map(|line| line.split_once(' ').map(|(a, b)| (a.to_owned(), b.to_owned())).ok_or_else(|| mismatch(&line)))
-        .collect::<Result<_>>()?;
-    let mut ids: tokenizers::models::bpe::Vocab = read_json_within(vocabulary, VOCABULARY_LIMIT_MIB)?;
-
-    let listed: HashMap<String, u32> = read_optional_json(added_tokens)?;
-    let mut added: BTreeMap<u32, &str> = listed.iter().map(|(text, &id)| (id, text.as_str())).collect();
-    added.extend(config.added_tokens_decoder.iter().map(|(&id, token)| (id, token.text())));
-    for token in [&config.bos_token, &config.eos_token] {
-        let text = token.as_ref().map_or(END_OF_TEXT, |token| token.text());
-        added.extend(ids.get(text).map(|&id| (id, text)));
-    }
-    ids.extend(added.iter().map(|(&id, &text)| (text.to_owned(), id)));
-
-    let model = BPE::builder().vocab_and_merges(ids, pairs).build().map_err(|why| mismatch(&why))?;
-    let byte_level = ByteLevel::default().add_prefix_space(config.add_prefix_space == Some(true));
-    let mut tokenizer = tokenizers::Tokenizer::new(model);
-    tokenizer.with_pre_tokenizer(Some(byte_level)).with_decoder(Some(byte_level));
-    tokenizer
-        .add_special_tokens(added.values().map(|&text| AddedToken::from(text, true)))
-        .map_err(|why| mismatch(&why))?;
-    Ok(tokenizer)
 }

@@ -124,7 +124,7 @@ fn a_line_on_standard_input_is_answered_while_the_pipe_stays_open() {
 #[test]
 fn a_row_beyond_the_budget_ends_the_run_after_the_rows_before_it() {
     let input = "{\"prompt\": \"a\", \"max_tokens\": 2}\n{\"prompt\": \"a\", \"max_tokens\": 100}\n";
-    let ran = pipe("batch - --cache-size 48KiB", input).fails(1, &["line 2", "96 KiB", "--cache-size"]);
+    let ran = pipe("batch - --cache-size 48KiB", input).fails(1, &["line 2", "96.0 KiB", "--cache-size"]);
     assert_eq!(ran.stdout.lines().count(), 1);
 }
 

@@ -110,10 +110,19 @@ fn a_broken_row_spoils_no_other() {
 }
 
 #[test]
+fn quotes_that_never_close_spoil_their_rows_and_no_later_one() {
+    let rows = prompts(Format::Csv, format!("prompt,n\n{}\"b\nc\",1\nd,2", "a\",\"1\n".repeat(3)));
+    assert!(rows[..3].iter().all(|(_, prompt)| prompt.is_err()));
+    assert_eq!(rows[3..], [(5, Ok("b\nc".into())), (7, Ok("d".into()))]);
+}
+
+#[test]
 fn an_unusable_file_gets_one_message_with_the_cause() {
     batch("in.csv", "question,answer\na,b\n").fails(1, &["no column named prompt", "question", "--prompt-field"]);
     batch("in.csv", "prompt,Prompt\na,b\n").fails(1, &["two columns"]);
     batch("in.csv", "Prompt\nid,prompt\n1,a\n").fails(1, &["line 2", "title"]);
+    batch("in.txt", "id\tPrompt\r\n1\ta\r\n").fails(1, &["tabs", "--input-format tsv"]);
+    batch("in.jsonl", "id,prompt\n").fails(3, &["--input-format"]);
     batch("in.xlsx", "PK").fails(2, &["--input-format", ".csv"]);
     assert_eq!(batch("in.json", "[\"a\", \"b\"").fails(1, &["cut short"]).stdout.lines().count(), 2);
     assert_eq!(batch("in.csv", "").ok(), "");

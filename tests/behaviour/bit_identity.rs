@@ -1,6 +1,7 @@
 //! However a sequence is scheduled, and on whatever CPU, its logits have the same bits.
 
 use clap::ValueEnum;
+use nextok::internal::api::Prompt;
 use nextok::internal::api::runtime::Runtime;
 use nextok::internal::decode::{Plan, Report, Scoring};
 use nextok::internal::engine::{Engine, EngineOptions, Event};
@@ -75,7 +76,10 @@ fn every_instruction_set_draws_the_stored_tokens() {
     let options = settings(json!({"seed": 7, "max_tokens": 40, "samples": 2, "min_p": 0.001, "logprobs": 2}));
     for isa in Isa::available() {
         let runtime = at_width("tiny-gpt2", Weights::F32, 2, isa);
-        let results = run_together(&mut runtime.engine(), &[runtime.plan("The lamp", &[&options]).unwrap()]);
+        let results = run_together(
+            &mut runtime.engine(),
+            &[runtime.plan(&Prompt::Text("The lamp".into()), &[&options]).unwrap()],
+        );
         assert_eq!(digest(&serde_json::to_vec(&results[0].0).unwrap()), "a7976d3b83795579", "{}", isa.name());
     }
 }

@@ -51,6 +51,9 @@ fn commands_edit_the_conversation_and_its_settings() {
         [after("a\nb\n/undo"), after("b\n/CLEAR\na"), after("/set temperature 9\n/set temperature default\na")],
         [(); 3].map(|()| plain.clone())
     );
+    assert_eq!(after("/set greedy\na"), after("/set temp 0\na"));
+    assert_eq!(after("/set logit_bias 70=99\n/set stop \"\\u0064d\"\na")[2].1, "");
+    assert_mentions(talk(&folder, "--system be", "/system").stderr, &["removed", "\"be\""]);
     let retried = after("a\n/retry");
     assert_eq!((&retried[..2], retried.len()), (&plain[..2], 3));
     assert!(retried != plain && retried == after("/set --seed=2\na"));
@@ -71,17 +74,22 @@ fn commands_edit_the_conversation_and_its_settings() {
 fn a_mistake_is_explained_and_the_conversation_goes_on() {
     let folder = Folder::empty();
     folder.write("notes.txt", "mine");
+    folder.write("talk.json", json!([Message::user("mine")]).to_string());
+    folder.write("titled.json", json!({"title": "mine", "messages": []}).to_string());
     let cases = [
         ("/undo", "no message"),
         ("/frob", "/help"),
         ("/set top_p 2", "from 0 to 1"),
-        ("/set top_q 1", "option"),
+        ("/set top_q 1", "no option top_q"),
+        ("/undo 2", "nothing after it"),
+        ("/save talk.json", "has not begun"),
         ("/set samples 2", "one text"),
         ("/set truncate true", "oldest turns"),
         ("/load nothing.json", "nothing.json"),
         ("/load notes.txt", "not a saved conversation"),
         ("/save notes.txt", "another name"),
-        ("/save no/such.json", "cannot write"),
+        ("/save titled.json", "would be lost"),
+        ("/save no/such.json", "folder does not exist"),
         (&"x".repeat(200), "shorten"),
     ];
     let expected = talk(&folder, "", "a").ok();

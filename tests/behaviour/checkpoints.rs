@@ -1,5 +1,6 @@
 //! The ways in which checkpoints are saved, and damaged.
 
+use nextok::internal::api::Prompt;
 use nextok::internal::api::runtime::Runtime;
 use safetensors::Dtype;
 use serde_json::{Value, json};
@@ -173,10 +174,16 @@ fn the_tokenizer_and_the_embedding_may_differ_in_size() {
     };
     let padded = resized(341);
     for options in [json!({"temperature": 0}), json!({"top_k": 3}), json!({"beams": 2})] {
-        let results = run_together(&mut padded.engine(), &[padded.plan("a", &[&settings(options)]).unwrap()]);
+        let results = run_together(
+            &mut padded.engine(),
+            &[padded.plan(&Prompt::Text("a".into()), &[&settings(options)]).unwrap()],
+        );
         assert!(results[0].0[0].token_ids.iter().all(|&token| token < 331));
     }
-    assert_mentions(resized(260).plan("The lighthouse", &[]).err().unwrap(), &["260", "tokenizer"]);
+    assert_mentions(
+        resized(260).plan(&Prompt::Text("The lighthouse".into()), &[]).err().unwrap(),
+        &["260", "tokenizer"],
+    );
 }
 
 #[test]
@@ -187,7 +194,27 @@ fn end_tokens_and_the_start_token_come_from_the_models_files() {
     let result = folder.run("generate <|endoftext|>a -m . --json --logit-bias 7=100").json();
     assert_eq!(result["choices"][0], json!({"text": "", "token_ids": [], "finish_reason": "eos"}));
     assert_eq!(result["prompt_tokens"], 2);
-    assert_eq!(folder.run("generate a -m . --json -n 1").json()["prompt_tokens"], 2);
+}
+
+/// The counts are those of transformers.
+#[test]
+fn the_tokenizers_config_counts_only_where_it_does_in_transformers() {
+    let count = |folder: &Folder, text: &str| folder.load().unwrap().encode(text).unwrap().len();
+    for (name, tokens) in [("tiny-gpt2", 1), ("odd-gpt2", 2)] {
+        let folder = Folder::copy_of(name);
+        folder.write("tokenizer_config.json", json!({"add_bos_token": true}).to_string());
+        assert_eq!(count(&folder, "a"), tokens, "{name}");
+    }
+    let folder = Folder::copy_of("tiny-llama");
+    let steps =
+        json!([{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]);
+    folder.amend(
+        "tokenizer.json",
+        json!({"pre_tokenizer": null, "normalizer": {"type": "Sequence", "normalizers": steps}}),
+    );
+    assert_eq!(count(&folder, " a"), 3);
+    folder.amend("tokenizer_config.json", json!({"tokenizer_class": "LlamaTokenizer", "legacy": false}));
+    assert_eq!(count(&folder, " a"), 2);
 }
 
 #[test]
@@ -212,5 +239,6 @@ fn a_pickled_tensor_with_too_few_arguments_is_an_error() {
     let at = bytes.windows(5).position(|bytes| bytes == b"\x89h\0)R").unwrap();
     bytes[at..at + 5].copy_from_slice(b"\x86\x86\x86q\xff");
     folder.write("pytorch_model.bin", bytes);
-    assert_mentions(folder.load_error(), &["pytorch_model.bin", "malformed"]);
+    let ran = folder.run("generate a -m .").fails(1, &["pytorch_model.bin", "malformed"]);
+    assert_eq!(ran.stderr.lines().count(), 1);
 }

@@ -105,6 +105,7 @@ fn schemas_at_the_limits_and_names_that_look_like_keywords_are_taken() {
     let names = serde_json::Map::from_iter((0..1000).map(|name| (name.to_string(), json!({"type": "null"}))));
     let schemas = [
         json!({"properties": names}),
+        json!({"anyOf": [{"type": "integer", "minimum": i64::MIN, "maximum": u64::MAX}, {"maximum": f64::MAX}]}),
         chain(120, |next| json!({"items": next})),
         json!({"properties": {"$ref": {"const": {"$ref": "elsewhere"}}, "minProperties": {"default": 1e99}}}),
         json!({"$ref": "#/$defs/a%3Cb%3E", "$defs": {"a<b>": {"items": {"$ref": "#"}}}}),
@@ -129,6 +130,8 @@ fn what_cannot_be_enforced_is_refused_by_its_keyword_before_generating() {
         (json!({"$ref": "file:///schema.json"}), "$ref"),
         (json!({"enum": ["x".repeat(300_000)]}), "256 KiB"),
         (json!({"const": 9_007_199_254_740_993u64}), "too large"),
+        (json!({"items": {"type": "integer", "minimum": 9_007_199_254_740_993u64}}), "too large"),
+        (json!({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "Use anyOf"),
         (json!({"type": "object", "minProperties": 2}), "minProperties"),
         (json!({"required": Vec::from_iter((0..1001).map(|name| name.to_string()))}), "1000 properties"),
         (chain(3000, |next| json!({"items": next})), "256 levels"),
@@ -175,4 +178,11 @@ fn explain_shows_the_constraints_cuts() {
         [&step["kept"], &step["filters"][0]["name"], &step["candidates"][0]["cut_by"]],
         [&json!(2), &json!("regex"), &json!("regex")]
     );
+}
+
+#[test]
+fn a_schema_that_narrows_nothing_gets_a_warning() {
+    let warning = |schema: &str| run(&format!("generate a -q -n 1 --json-schema {schema}")).stderr;
+    assert_mentions(warning(r#"{"name":"a","schema":{"enum":[1]}}"#), &["any JSON", "name, schema"]);
+    assert_eq!([warning("{}"), warning(r#"{"name":"a","enum":[1]}"#)], ["", ""]);
 }

@@ -120,7 +120,7 @@ fn a_budget_below_one_rows_need_is_refused_with_both_sizes() {
     let model = Fake::chaotic(24);
     let mut engine = model.engine(1, EngineOptions { cache_bytes: 2 * BLOCK_BYTES, ..EngineOptions::default() });
     let strategy = model.plan(&[1; 60], json!({"max_tokens": 30})).unwrap().strategy(Plugins::default()).unwrap();
-    assert_mentions(engine.submit(strategy).unwrap_err(), &["3 KiB", "2 KiB", "cache_size"]);
+    assert_mentions(engine.submit(strategy).unwrap_err(), &["3.0 KiB", "2.0 KiB", "cache_size"]);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! `nextok generate`, from outside.
 
+use std::io::Read;
 use std::process::Stdio;
 
 use serde_json::json;
@@ -58,7 +59,9 @@ fn truncation_is_reported() {
 
 #[test]
 fn mistakes_get_a_short_error_with_the_fix() {
-    let cases: [(&str, i32, &[&str]); 12] = [
+    let cases: [(&str, i32, &[&str]); 14] = [
+        ("two words", 2, &["in quotes"]),
+        ("a -m https://huggingface.co/acme/tiny/tree/main", 1, &["try acme/tiny\n"]),
         ("a --top-q 1", 2, &["--top-q", "similar"]),
         ("a --top-p 2", 2, &["--top-p", "from 0 to 1"]),
         ("a --temperature nan", 2, &["--temperature"]),
@@ -70,7 +73,7 @@ fn mistakes_get_a_short_error_with_the_fix() {
         ("a -m gtp2", 1, &["did you mean gpt2"]),
         ("a -m ./no/such/folder", 1, &["no folder"]),
         ("-f nothing.txt", 1, &["nothing.txt"]),
-        ("a --cache-size 1KiB", 1, &["--cache-size", "1 KiB"]),
+        ("a --cache-size 1KiB", 1, &["--cache-size", "1.0 KiB"]),
     ];
     for (arguments, status, mentions) in cases {
         assert_eq!(run(&format!("generate {arguments}")).fails(status, mentions).stdout, "");
@@ -140,4 +143,15 @@ fn a_terminal_is_shown_the_ranked_beams() {
     for rank in [1, 2] {
         assert_mentions(&shown, &[&format!("beam {rank}, score {:.4}", choices[rank - 1]["score"].as_f64().unwrap())]);
     }
+}
+
+#[test]
+fn a_pipe_that_closes_in_mid_stream_ends_an_endless_run() {
+    let folder = Folder::copy_of("tiny-qwen2");
+    folder.amend("config.json", json!({"max_position_embeddings": 1 << 20}));
+    let mut command = command(&folder, "generate a -m . -n 1000000 --logit-bias 70=99");
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    child.stdout.take().unwrap().read_exact(&mut [0; 5]).unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert_eq!((output.status.code(), &*String::from_utf8_lossy(&output.stderr)), (Some(0), ""));
 }

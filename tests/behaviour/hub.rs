@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::support::assert_mentions;
 use crate::support::folder::{Folder, WEIGHTS};
-use crate::support::hub::{COMMIT, Hub, Manner, TOKEN};
+use crate::support::hub::{COMMIT, Hub, Manner, TOKEN, blob_name};
 use crate::support::program::{finish, json_lines, run};
 
 const GENERATE: &str = "generate lamp --greedy -n 5";
@@ -32,10 +32,19 @@ fn a_cache_made_by_the_python_client_needs_no_request() {
     let (hub, home, model) = (Hub::start(Manner::Silent), Folder::empty(), Folder::copy_of("tiny-gpt2"));
     home.write(&format!("{CACHE}/refs/main"), COMMIT);
     for name in ["config.json", "tokenizer.json", WEIGHTS] {
-        home.write(&format!("{CACHE}/snapshots/{COMMIT}/{name}"), model.read(name));
+        let file = home.write(&format!("{CACHE}/snapshots/{COMMIT}/{name}"), model.read(name));
+        let blob = blob_name(name, &model.read(name));
+        home.write(&format!("{CACHE}/blobs/{blob}"), model.read(name));
+        #[cfg(unix)]
+        std::fs::remove_file(&file).and(std::os::unix::fs::symlink(format!("../../blobs/{blob}"), &file)).unwrap();
+        assert!(file.is_file());
     }
     assert_eq!(hub.run(&home, GENERATE).ok(), run(GENERATE).ok());
     assert_eq!(hub.requests(), [""; 0]);
+
+    hub.behave(Manner::Honest);
+    hub.run(&home, "models pull").ok();
+    assert_eq!(hub.weight_downloads(), 0);
 }
 
 #[test]
@@ -84,9 +93,16 @@ fn a_spoilt_download_is_never_used_and_the_next_run_mends_it() {
 
 #[test]
 fn two_first_runs_at_once_both_succeed() {
-    let (hub, home) = (Hub::start(Manner::Honest), Folder::empty());
+    let (hub, home) = (Hub::start(Manner::Holding), Folder::empty());
     let outputs = std::thread::scope(|scope| {
-        [(); 2].map(|()| scope.spawn(|| hub.run(&home, GENERATE).ok())).map(|run| run.join().unwrap())
+        let runs = [(); 2].map(|()| scope.spawn(|| hub.run(&home, GENERATE).ok()));
+        while hub.weight_downloads() == 0 && !runs[0].is_finished() {
+            std::thread::yield_now();
+        }
+        // The first download is held for as long as a whole run takes, so that the second run meets it.
+        run(GENERATE).ok();
+        hub.behave(Manner::Honest);
+        runs.map(|run| run.join().unwrap())
     });
     assert_eq!(outputs, [run(GENERATE).ok(), run(GENERATE).ok()]);
     assert_eq!(hub.weight_downloads(), 1);
@@ -100,4 +116,40 @@ fn pull_replaces_a_file_that_was_damaged_in_the_cache() {
     hub.run(&home, GENERATE).fails(1, &[WEIGHTS, "models pull acme/tiny"]);
     hub.run(&home, "models pull").ok();
     assert_eq!(hub.run(&home, GENERATE).ok(), run(GENERATE).ok());
+}
+
+#[test]
+fn a_download_that_keeps_breaking_goes_on_where_it_stopped() {
+    let (hub, home) = (Hub::start(Manner::Flaky), Folder::empty());
+    assert_eq!(hub.run(&home, GENERATE).ok(), run(GENERATE).ok());
+    assert_eq!(hub.weight_downloads(), 6);
+}
+
+#[test]
+fn redirects_are_followed_and_the_token_stays_with_the_hub() {
+    let (hub, home) = (Hub::start(Manner::Redirecting), Folder::empty());
+    assert_eq!(hub.run(&home, GENERATE).ok(), run(GENERATE).ok());
+    let (elsewhere, own): (Vec<_>, Vec<_>) =
+        hub.requests().into_iter().partition(|request| request.contains(" /store/"));
+    assert!(elsewhere.len() == 1 && !elsewhere[0].contains(TOKEN));
+    assert!(own.iter().all(|request| request.contains(TOKEN)));
+}
+
+#[test]
+fn the_cache_and_the_saved_token_are_where_the_python_client_has_them() {
+    let cases = [
+        ("HF_HOME", "", ".cache/huggingface"),
+        ("HF_HOME", "~/mine", "mine"),
+        ("XDG_CACHE_HOME", "~/all", "all/huggingface"),
+    ];
+    for (variable, value, folder) in cases {
+        let (hub, home) = (Hub::start(Manner::Honest), Folder::empty());
+        home.write(&format!("{folder}/token"), "hf_saved\r\n");
+        let mut command = hub.command(&home, "models pull");
+        command.env_remove("HF_HOME").env_remove("XDG_CACHE_HOME").env("HF_TOKEN", "").env(variable, value);
+        command.env("HOME", home.path()).env("USERPROFILE", home.path());
+        finish(command, "").ok();
+        assert_eq!(home.read(&format!("{folder}/hub/models--acme--tiny/refs/main")), COMMIT.as_bytes());
+        assert!(hub.requests().iter().all(|request| request.contains("Bearer hf_saved")));
+    }
 }

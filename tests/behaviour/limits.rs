@@ -78,9 +78,9 @@ fn a_model_too_large_for_the_machine_is_refused_with_the_width_that_would_fit() 
         |gib: usize| refuse_if_too_large("big", 8 << 30, Width::F32, gib << 30).err().map(|why| why.to_string());
     assert_eq!(refusal(32), None);
     for (gib, fix) in
-        [(31, "f16 would fit, in 16 GiB"), (16, "q8 would fit"), (8, "q4 would fit"), (4, "smaller model")]
+        [(31, "f16 would fit, in 16.0 GiB"), (16, "q8 would fit"), (8, "q4 would fit"), (4, "smaller model")]
     {
-        assert_mentions(refusal(gib).unwrap(), &["needs 32 GiB at f32", fix]);
+        assert_mentions(refusal(gib).unwrap(), &["needs 32.0 GiB at f32", fix]);
     }
     let folder = Folder::copy_of("tiny-gpt2");
     folder.amend("config.json", json!({"n_embd": 1 << 20, "n_layer": 1 << 20}));

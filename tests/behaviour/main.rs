@@ -25,6 +25,7 @@ mod layers;
 mod library;
 mod limits;
 mod llama;
+mod long_texts;
 mod reference;
 mod released;
 mod score;

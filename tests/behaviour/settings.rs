@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::support::fake::Fake;
 use crate::support::folder::Folder;
-use crate::support::program::run;
+use crate::support::program::{command, finish, run};
 use crate::support::{assert_mentions, settings};
 
 /// The effective settings for a row, flags and a model's `generation_config.json`.
@@ -89,7 +89,13 @@ fn a_penalty_takes_effect_through_every_command() {
             assert_eq!(tokens, &json!(vec![&tokens[0]; 8]), "{arguments} {search}");
         }
     }
-    let measured = folder.run("bench -p 4 -n 2 -r 1 --format json --presence-penalty -50").json();
-    assert_eq!(measured["settings"]["presence_penalty"], -50.0);
+    let chatty = Folder::copy_of("tiny-qwen2");
+    let generated = |flags: &str| chatty.run(&format!("generate a --chat -m . --greedy -n 8 {flags}")).ok();
+    let answer = finish(command(&chatty, "chat -m . --greedy -n 8 --presence-penalty -50"), "a").ok();
+    assert!(answer == generated("--presence-penalty -50") && answer != generated(""));
+    // No token may come twice, and there are fewer than the steps.
+    let crowded = Folder::copy_of("tiny-qwen2");
+    crowded.amend("config.json", json!({"max_position_embeddings": 512}));
+    crowded.run("bench -m . -p 1 -n 500 -r 1 --json --no-repeat-ngram 1").fails(1, &["every token is banned"]);
     folder.run("score in.txt --presence-penalty 1").fails(2, &["--presence-penalty"]);
 }

@@ -1,5 +1,6 @@
 //! The head's shortcut for greedy decoding and top-k changes what is read, and never a result.
 
+use nextok::internal::api::Prompt;
 use nextok::internal::backend::Backend;
 use nextok::internal::backend::cpu::CpuBackend;
 use nextok::internal::checkpoint::tensors::Tensor;
@@ -69,7 +70,9 @@ fn only_requests_that_need_no_other_logit_take_it() {
         let mut options = settings(options);
         (options.seed, options.max_tokens, options.logprobs) = (Some(1), Some(60), logprobs);
         let before = runtime.network.effort();
-        let plan = runtime.plan("The lamp", &[&options, &settings(json!({"ignore_eos": true}))]).unwrap();
+        let plan = runtime
+            .plan(&Prompt::Text("The lamp".into()), &[&options, &settings(json!({"ignore_eos": true}))])
+            .unwrap();
         let tokens = run_together(&mut runtime.engine(), &[plan]).remove(0).0.remove(0).token_ids;
         (tokens, runtime.network.effort().since(before).integer_operations > 0)
     };

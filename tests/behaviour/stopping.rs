@@ -70,7 +70,8 @@ fn a_split_character_streams_once_and_whole() {
 
 #[test]
 fn broken_bytes_become_one_replacement_character() {
-    assert_eq!(emitted(&[&b"a"[..], b"\x80", b"b"], json!({})).1.text, "a\u{fffd}b");
+    let choice = json!(emitted(&[&b"a"[..], b"\x80", b"b"], json!({"logprobs": 0})).1);
+    assert_eq!([&choice["text"], &choice["logprobs"][1]["bytes"]], [&json!("a\u{fffd}b"), &json!([0x80])]);
     assert_eq!(emitted(&[&b"a\xf0"[..], b"\x9f", b"\xa6\x80"], json!({"max_tokens": 2})).1.text, "a\u{fffd}");
 }
 

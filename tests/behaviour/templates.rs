@@ -50,6 +50,7 @@ fn a_broken_template_is_an_error_and_stops_only_chat() {
         ("{{ a.b.c }}", "undefined"),
         ("", "nothing"),
         (endless, "does not end"),
+        ("{% for a in range(9999) %}{{ 'x' * 999999 }}{% endfor %}", "8 MiB"),
     ];
     for (template, cause) in cases {
         let folder = Folder::copy_of("tiny-llama");
@@ -106,4 +107,26 @@ fn bad_messages_spoil_only_their_row() {
     folder.write("in.jsonl", rows.iter().map(|(row, _)| format!("{row}\n")).collect::<String>() + "\"a\"");
     let results = json_lines(&folder.run("batch in.jsonl -m . -n 1").fails(3, &["6 of 7"]).stdout);
     rows.iter().zip(results).for_each(|((_, cause), result)| assert_mentions(&result["error"], &[cause]));
+}
+
+#[test]
+fn a_template_gives_what_jinja_does_in_transformers() {
+    let cases = [
+        ("{{ tools is iterable }} {{ messages is iterable }}", "False True"),
+        ("{{ messages[0]|tojson(separators=(',', ':'), sort_keys=true) }}", r#"{"content":"a","role":"user"}"#),
+        ("{%generation%}a{%endgeneration%}{% generation -%} b{%- endgeneration %}", "ab"),
+    ];
+    for (template, expected) in cases {
+        let folder = Folder::copy_of("tiny-qwen2");
+        folder.write("chat_template.jinja", template);
+        assert_eq!(rendered(&folder, Message::user("a")).unwrap(), expected);
+    }
+}
+
+#[test]
+fn an_assistants_message_may_be_a_refusal_or_have_no_content() {
+    let content = |json| serde_json::from_value::<Message>(json).ok().map(|message| message.content);
+    assert_eq!(content(json!({"role": "assistant"})).unwrap(), "");
+    assert_eq!(content(json!({"role": "assistant", "content": [{"type": "refusal", "refusal": "No"}]})).unwrap(), "No");
+    assert_eq!([json!({"role": "user"}), json!({"role": "assistant", "text": "a"})].map(content), [None, None]);
 }

@@ -13,7 +13,7 @@ use nextok::internal::kernels::simd::Isa;
 use nextok::{Settings, Weights};
 
 use super::exit::{Outcome, Stop};
-use super::options::{Decoding, Placement, from, output_path};
+use super::options::{Decoding, Placement, from, hiding, output_path};
 use super::{interrupt, terminal};
 
 /// The decoding options that a case fixes for itself.
@@ -33,7 +33,7 @@ const FIXED: [&str; 10] = [
 #[derive(Args)]
 #[command(
     allow_negative_numbers = true,
-    mut_args = |arg: clap::Arg| if FIXED.contains(&arg.get_id().as_str()) { arg.short(None).hide(true) } else { arg },
+    mut_args = hiding(&FIXED),
     after_help = "Every combination of the comma lists runs. Decoding is greedy unless a sampling or penalty option is given."
 )]
 pub struct Arguments {
@@ -66,8 +66,12 @@ pub struct Arguments {
     no_kv_cache: bool,
 
     /// How to print the results
-    #[arg(long, value_enum, ignore_case = true, default_value = "table")]
+    #[arg(long, value_enum, ignore_case = true, default_value = "table", default_value_if("json", "true", "json"))]
     format: Format,
+
+    /// The same as --format json
+    #[arg(long, conflicts_with = "format")]
+    json: bool,
 
     /// Also draw the results in this SVG file
     #[arg(long, value_name = "FILE.svg", value_parser = output_path(&["svg"]))]

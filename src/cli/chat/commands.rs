@@ -15,7 +15,7 @@ use crate::cli::terminal;
 
 const HELP: &str = r#"/set NAME VALUE  change a decoding option; VALUE may be "default"
 /set             show the options
-/system TEXT     replace the system message
+/system TEXT     replace the system message; without a text, remove it
 /retry           answer the last message again, with another seed
 /undo            take back the last message and its answer
 /clear           start again, keeping the system message
@@ -36,7 +36,13 @@ impl Session<'_> {
             ("help" | "?", _) => terminal::note(HELP),
             ("set", "") => self.show_settings()?,
             ("set", _) => self.set(rest)?,
-            ("system", _) => self.conversation.set_system(rest),
+            ("system", _) => {
+                let before = self.conversation.messages.first().filter(|first| first.role == "system");
+                let before = before.map_or("none".into(), |message| format!("{:?}", message.content));
+                self.conversation.set_system(rest);
+                let change = if rest.is_empty() { "removed" } else { "replaced" };
+                self.tell(&format!("{change} the system message, which was {before}"));
+            }
             ("retry", "") => {
                 self.retries += 1;
                 self.answer(question? + 1, None)?;
@@ -59,13 +65,16 @@ impl Session<'_> {
                 self.conversation.messages = load(&path(rest))?;
                 self.tell(&format!("loaded {} messages", self.conversation.messages.len()));
             }
+            ("exit" | "quit" | "bye" | "retry" | "undo" | "clear" | "stats", _) => {
+                return Err(Stop::usage(&format!("/{name} takes nothing after it")));
+            }
             _ => return Err(Stop::usage(&format!("there is no command /{line:.40}; /help lists them"))),
         }
         Ok(true)
     }
 
     fn effective(&self, settings: &Settings) -> Outcome<Value> {
-        let plan = Plan::reply(&self.runtime.language, vec![0], &[settings], self.runtime.cache_tokens())?;
+        let plan = Plan::reply(&self.runtime.language, vec![0], &[settings], self.runtime.cache_blocks())?;
         plan.branch(Default::default())?;
         let mut effective = plan.settings.clone();
         (effective.seed, effective.draft) = (settings.seed, settings.draft);
@@ -85,13 +94,23 @@ impl Session<'_> {
     fn set(&mut self, line: &str) -> Outcome {
         let (name, value) =
             line.split_once('=').filter(|(name, _)| !name.trim().contains(' ')).unwrap_or(first_word(line));
-        let option = key(name.trim_start_matches('-'));
-        if !accepts(&option, &Value::Null) || value.is_empty() {
-            return Err(Stop::usage("give an option of 'nextok chat --help' and its value: /set temperature 0.3"));
+        let (option, value) = match (key(name.trim().trim_start_matches('-')), value) {
+            (flag, _) if flag == "temp" => ("temperature".into(), value),
+            (flag, "" | "true") if flag == "greedy" => ("temperature".into(), "0"),
+            other => other,
+        };
+        if !accepts(&option, &Value::Null) {
+            return Err(Stop::usage(&format!("there is no option {name:.40}; 'nextok chat --help' lists them")));
+        }
+        if value.is_empty() {
+            return Err(Stop::usage(&format!("give a value too: /set {option} VALUE")));
         }
         let (option, value, mut all) = (canonical(&option), value.trim(), json!(self.settings));
         all[&option] = match value {
             "default" => Value::Null,
+            _ if option == "stop" && serde_json::from_str::<String>(value).is_ok() => {
+                serde_json::from_str(value).unwrap_or_default()
+            }
             _ => typed(&option, &Cell::Text(value.into())).map_err(|why| Stop::usage(&why))?,
         };
         let settings = serde_json::from_value(all).map_err(|why| Stop::usage(&why.to_string()))?;

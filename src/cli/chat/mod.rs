@@ -10,13 +10,14 @@ use nextok::internal::chat::{Conversation, Reply};
 use nextok::{FinishReason, Message, Settings};
 
 use super::exit::{Outcome, Stop};
-use super::options::{Decoding, ModelOptions};
+use super::options::{Decoding, ModelOptions, hiding};
 use super::statistics::statistics;
 use super::{interrupt, terminal};
 
 #[derive(Args)]
 #[command(
     allow_negative_numbers = true,
+    mut_args = hiding(&["samples", "logprobs", "truncate"]),
     after_help = "From a pipe, each line is a message or a command. /help lists the commands."
 )]
 pub struct Arguments {

@@ -1,7 +1,18 @@
 //! Settings as the flags that would give them.
 
 use nextok::Settings;
+use nextok::internal::decode::Plan;
 use serde_json::{Value, json};
+
+/// The settings that would make this plan again. An option that was given as off stays, since a default may turn it on.
+pub fn repeating(plan: &Plan, given: &Settings) -> Settings {
+    let mut all = json!(given);
+    for (option, value) in json!(plan.settings).as_object().into_iter().flatten() {
+        all[option] = value.clone();
+    }
+    all["seed"] = plan.seed.into();
+    serde_json::from_value(all).unwrap_or_else(|_| given.clone())
+}
 
 pub fn as_flags(settings: &Settings) -> String {
     let mut flags = Vec::new();

@@ -2,29 +2,24 @@
 
 mod flags;
 mod interactive;
+mod view;
 
 use std::path::PathBuf;
 
-use anstyle::{AnsiColor, Style};
 use clap::{ArgGroup, Args};
-use flags::as_flags;
-use nextok::internal::decode::Plan;
-use nextok::internal::error::cannot;
-use nextok::internal::explain::table::{self, Tone};
-use nextok::internal::explain::{self, Explorer, Odds, Page, Scale, Screen, Step};
-use nextok::{Choice, Settings};
-use serde::Serialize;
+use nextok::Settings;
+use nextok::internal::explain::{self, Explorer, Odds, Scale, Step};
+use view::View;
 
 use super::exit::{Outcome, Stop};
-use super::generate::list;
-use super::interrupt;
-use super::options::{Decoding, ModelOptions, from, output_path};
+use super::options::{Decoding, ModelOptions, from, hiding, output_path};
 use super::prompt::{PromptOptions, shown};
-use super::terminal::{self, BOLD, DIM};
+use super::{interrupt, terminal};
 
 #[derive(Args)]
 #[command(
     allow_negative_numbers = true,
+    mut_args = hiding(&["logprobs"]),
     group(ArgGroup::new("odds").args(["probs", "logits"]).conflicts_with_all(["prompt_source", "chat", "system", "model"])),
     after_help = "With --probs or --logits there is no model, every option defaults to off, and there is one draw."
 )]
@@ -84,7 +79,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
 
     arguments.model.placement.source.is_for_chat = arguments.prompt.chat.is_on();
     let (prompt, runtime) = (arguments.prompt.read()?, arguments.model.load()?);
-    let plan = runtime.plan_within(&prompt, &[&settings], runtime.cache_tokens())?;
+    let plan = runtime.plan(&prompt, &[&settings])?;
     let mut view = View::new(&arguments, &runtime.checkpoint.name, shown(&prompt, &plan));
     if arguments.interactive {
         return view.interact(Explorer::of_model(&runtime, &prompt, settings, arguments.show)?);
@@ -97,9 +92,6 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     });
     printed?;
     let choices = outcome?.map(|(choices, _)| choices);
-    if let Some(choices) = choices.as_ref().filter(|_| view.prints_tables()) {
-        list(&view.prompt, &Vec::from_iter(choices.iter().map(|choice| choice.text.clone())), choices)?;
-    }
     view.finish(&plan, &settings, choices.as_deref().unwrap_or_default())?;
     choices.map(drop).ok_or(Stop::Interrupted)
 }
@@ -123,93 +115,4 @@ fn without_a_model(arguments: &Arguments, odds: &Odds, mut settings: Settings) -
         explorer.draw()?;
     }
     view.finish(explorer.plan(), &settings, &[])
-}
-
-/// Where the steps go.
-struct View<'a> {
-    arguments: &'a Arguments,
-    model: &'a str,
-    prompt: String,
-    text: Vec<u8>,
-    /// Kept for the page.
-    steps: Vec<Step>,
-}
-
-impl<'a> View<'a> {
-    fn new(arguments: &'a Arguments, model: &'a str, prompt: String) -> Self {
-        Self { arguments, model, text: prompt.clone().into_bytes(), prompt, steps: Vec::new() }
-    }
-
-    fn prints_tables(&self) -> bool {
-        !self.arguments.json && self.arguments.html.is_none()
-    }
-
-    fn show(&mut self, plan: &Plan, step: Step) -> Outcome {
-        #[derive(Serialize)]
-        struct Seeded<'a> {
-            #[serde(flatten)]
-            step: &'a Step,
-            seed: u64,
-        }
-        if self.arguments.json {
-            terminal::print_json(&Seeded { step: &step, seed: plan.seed })?;
-        } else if self.prints_tables() {
-            self.print_table(plan, &step)?;
-        }
-        self.steps.extend(self.arguments.html.is_some().then_some(step));
-        Ok(())
-    }
-
-    fn print_table(&mut self, plan: &Plan, step: &Step) -> Outcome {
-        let lines = match step {
-            Step::Beams { step, beams } => [vec![table::heading(*step, &self.text)], table::beams(beams)].concat(),
-            Step::Token(trace) => {
-                let heading = vec![table::heading(trace.step, &self.text)];
-                self.text.extend(
-                    plan.prompt.is_empty().then_some(b' ').filter(|_| trace.step > 0).iter().chain(&trace.drawn.bytes),
-                );
-                [heading, table::candidates(trace), table::summary(trace, plan.language.vocabulary.size())].concat()
-            }
-        };
-        for (tone, line) in lines {
-            let style = match tone {
-                Tone::Heading => BOLD,
-                Tone::Chosen => AnsiColor::Green.on_default().bold(),
-                Tone::Plain => Style::new(),
-                Tone::Faint => DIM,
-            };
-            terminal::print_styled(style, &(line + "\n"))?;
-        }
-        terminal::print("\n")
-    }
-
-    fn interact(&mut self, explorer: Explorer) -> Outcome {
-        let mut screen = Screen::new(explorer, &self.prompt);
-        interactive::run(&mut screen)?;
-        let (settings, explorer) = (screen.settings(), screen.explorer);
-        terminal::print_styled(DIM, &self.prompt)?;
-        terminal::print(&format!("{}\n{}\n", explorer.text(), as_flags(&settings)))?;
-        self.steps = explorer.history.iter().cloned().map(Step::Token).collect();
-        self.write_page(explorer.plan(), &as_flags(&settings), &[])
-    }
-
-    fn finish(&self, plan: &Plan, given: &Settings, choices: &[Choice]) -> Outcome {
-        let mut settings = plan.settings.clone();
-        settings.seed = Some(plan.seed);
-        // These may be on by default, so a flag that turned one off must stay.
-        (settings.top_k, settings.top_p) = (settings.top_k.or(given.top_k), settings.top_p.or(given.top_p));
-        settings.min_p = settings.min_p.or(given.min_p);
-        settings.repetition_penalty = settings.repetition_penalty.or(given.repetition_penalty);
-        settings.repetition_window = settings.repetition_window.or(given.repetition_window);
-        if !self.arguments.json && !self.arguments.model.quiet() {
-            terminal::note(&as_flags(&settings));
-        }
-        self.write_page(plan, &as_flags(&settings), choices)
-    }
-
-    fn write_page(&self, plan: &Plan, flags: &str, choices: &[Choice]) -> Outcome {
-        let Some(path) = &self.arguments.html else { return Ok(()) };
-        let page = Page { model: self.model, prompt: &self.prompt, flags, plan, steps: &self.steps, choices };
-        Ok(std::fs::write(path, page.html()).map_err(cannot("write", path))?)
-    }
 }

@@ -4,9 +4,10 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use sha2::Digest;
+use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
 
 use super::folder::{Folder, WEIGHTS};
 use super::{fixture, program};
@@ -20,8 +21,14 @@ pub enum Manner {
     Honest,
     Status(u16),
     Silent,
-    /// These three spoil only the download of the weights.
+    /// As the public hub: the model was renamed, and its weights lie on another host.
+    Redirecting,
+    /// The rest concern only the download of the weights.
     CutShort,
+    /// Takes a range, but sends at most a sixth of the file at a time.
+    Flaky,
+    /// Answers once it is told to behave otherwise.
+    Holding,
     ErrorPage(u16),
     Corrupt,
 }
@@ -67,7 +74,8 @@ impl Hub {
     pub fn command(&self, home: &Folder, arguments: &str) -> Command {
         let mut command = program::command(home, arguments);
         command.env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", &self.address).env("HF_TOKEN", TOKEN);
-        command.env("NEXTOK_MODEL", "acme/tiny").env("NO_PROXY", "127.0.0.1").env("no_proxy", "127.0.0.1");
+        command.env("NEXTOK_MODEL", "acme/tiny");
+        command.envs(["NO_PROXY", "no_proxy"].map(|name| (name, "127.0.0.1,localhost")));
         command
     }
 
@@ -76,23 +84,33 @@ impl Hub {
     }
 }
 
-fn answer(mut connection: TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
+fn answer(connection: TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
     let mut lines = BufReader::new(connection.try_clone()?).lines().map_while(Result::ok);
     let request = lines.by_ref().take_while(|line| !line.is_empty()).collect::<Vec<_>>().join("\n");
     let [method, path, ..] = request.split(' ').collect::<Vec<_>>()[..] else { return Ok(()) };
     state.lock().requests.push(request.clone());
     let manner = state.lock().manner;
 
-    let name = ["main", COMMIT].iter().find_map(|at| path.strip_prefix(&format!("/acme/tiny/resolve/{at}/")));
+    let is_redirecting = manner == Manner::Redirecting;
+    if let Some(rest) = path.strip_prefix("/acme/tiny/").filter(|_| is_redirecting) {
+        return respond(connection, 307, &format!("Location: /acme/renamed/{rest}\r\nContent-Length: 0"), &[]);
+    }
+    let places = ["main", COMMIT].map(|at| format!("/acme/tiny/resolve/{at}/"));
+    let usual_path = path.replace("/renamed/", "/tiny/");
+    let name = places.iter().map(String::as_str).chain(["/store/"]).find_map(|at| usual_path.strip_prefix(at));
     let file = name.and_then(|name| std::fs::read(fixture("tiny-gpt2").join(name)).ok());
-    let hash = |digest: &[u8]| digest.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
-    let etag = match &file {
-        Some(file) if name == Some(WEIGHTS) => hash(&sha2::Sha256::digest(file)),
-        Some(file) => hash(&sha1::Sha1::digest([format!("blob {}\0", file.len()).as_bytes(), file].concat())),
-        None => String::new(),
-    };
+    let etag = file.as_ref().map(|file| blob_name(name.unwrap(), file)).unwrap_or_default();
+    if is_redirecting && name == Some(WEIGHTS) && !path.starts_with("/store/") {
+        let (port, size) = (connection.local_addr()?.port(), file.unwrap().len());
+        let linked = format!("X-Linked-ETag: \"{etag}\"\r\nX-Linked-Size: {size}\r\nX-Repo-Commit: {COMMIT}");
+        let headers = format!("Location: http://localhost:{port}/store/{WEIGHTS}\r\nContent-Length: 0\r\n{linked}");
+        return respond(connection, 302, &headers, &[]);
+    }
     let is_spoilt = method == "GET" && name == Some(WEIGHTS);
-    let (status, mut body) = match (manner, file) {
+    while is_spoilt && state.lock().manner == Manner::Holding {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    let (mut status, mut body) = match (manner, file) {
         (Manner::Silent, _) => {
             lines.for_each(drop);
             return Ok(());
@@ -102,14 +120,33 @@ fn answer(mut connection: TcpStream, state: &Mutex<State>) -> std::io::Result<()
         (_, Some(file)) => (200, file),
         (_, None) => (404, Vec::new()),
     };
+    let (size, request) = (body.len(), request.to_lowercase());
+    let start = request.lines().find_map(|line| line.strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
+    if let Some(start) = start.filter(|_| manner == Manner::Flaky) {
+        (status, body) = (206, body.split_off(start));
+    }
     let length = body.len();
     match manner {
         _ if method == "HEAD" => body.clear(),
         Manner::CutShort if is_spoilt => body.truncate(length * 2 / 5),
+        Manner::Flaky if is_spoilt => body.truncate(size.div_ceil(6)),
         Manner::Corrupt if is_spoilt => body[length / 2] ^= 1,
         _ => {}
     }
-    let headers =
-        format!("Content-Length: {length}\r\nETag: \"{etag}\"\r\nX-Repo-Commit: {COMMIT}\r\nConnection: close");
-    connection.write_all(&[format!("HTTP/1.1 {status} X\r\n{headers}\r\n\r\n").into_bytes(), body].concat())
+    let headers = format!("Content-Length: {length}\r\nETag: W/\"{etag}\"\r\nX-Repo-Commit: {COMMIT}");
+    respond(connection, status, &headers, &body)
+}
+
+fn respond(mut connection: TcpStream, status: u16, headers: &str, body: &[u8]) -> std::io::Result<()> {
+    connection.write_all(
+        &[format!("HTTP/1.1 {status} X\r\n{headers}\r\nConnection: close\r\n\r\n").as_bytes(), body].concat(),
+    )
+}
+
+pub fn blob_name(name: &str, file: &[u8]) -> String {
+    let hash = match name {
+        WEIGHTS => digest(&SHA256, file),
+        _ => digest(&SHA1_FOR_LEGACY_USE_ONLY, &[format!("blob {}\0", file.len()).as_bytes(), file].concat()),
+    };
+    hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -13,8 +13,8 @@ use nextok::internal::api::runtime::Runtime;
 use nextok::internal::kernels::simd::Isa;
 use nextok::{LoadOptions, Settings};
 use proptest::test_runner::{Config, RngSeed};
-use rand::rngs::ChaCha8Rng;
-use rand::{RngExt, SeedableRng};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)

@@ -1,0 +1,100 @@
+//! Where the steps go: tables, JSON, the interactive screen, or a page.
+
+use anstyle::{AnsiColor, Style};
+use nextok::internal::decode::Plan;
+use nextok::internal::error::cannot;
+use nextok::internal::explain::table::{self, Tone};
+use nextok::internal::explain::{Explorer, Page, Screen, Step};
+use nextok::{Choice, Settings};
+use serde::Serialize;
+
+use super::flags::{as_flags, repeating};
+use super::{Arguments, interactive};
+use crate::cli::exit::Outcome;
+use crate::cli::generate::list;
+use crate::cli::terminal::{self, BOLD, DIM};
+
+pub struct View<'a> {
+    arguments: &'a Arguments,
+    model: &'a str,
+    prompt: String,
+    text: Vec<u8>,
+    /// Kept for the page.
+    steps: Vec<Step>,
+}
+
+impl<'a> View<'a> {
+    pub fn new(arguments: &'a Arguments, model: &'a str, prompt: String) -> Self {
+        Self { arguments, model, text: prompt.clone().into_bytes(), prompt, steps: Vec::new() }
+    }
+
+    fn prints_tables(&self) -> bool {
+        !self.arguments.json && self.arguments.html.is_none()
+    }
+
+    pub fn show(&mut self, plan: &Plan, step: Step) -> Outcome {
+        #[derive(Serialize)]
+        struct Seeded<'a> {
+            #[serde(flatten)]
+            step: &'a Step,
+            seed: u64,
+        }
+        if self.arguments.json {
+            terminal::print_json(&Seeded { step: &step, seed: plan.seed })?;
+        } else if self.prints_tables() {
+            self.print_table(plan, &step)?;
+        }
+        self.steps.extend(self.arguments.html.is_some().then_some(step));
+        Ok(())
+    }
+
+    fn print_table(&mut self, plan: &Plan, step: &Step) -> Outcome {
+        let lines = match step {
+            Step::Beams { step, beams } => [vec![table::heading(*step, &self.text)], table::beams(beams)].concat(),
+            Step::Token(trace) => {
+                let heading = vec![table::heading(trace.step, &self.text)];
+                self.text.extend(
+                    plan.prompt.is_empty().then_some(b' ').filter(|_| trace.step > 0).iter().chain(&trace.drawn.bytes),
+                );
+                [heading, table::candidates(trace), table::summary(trace, plan.language.vocabulary.size())].concat()
+            }
+        };
+        for (tone, line) in lines {
+            let style = match tone {
+                Tone::Heading => BOLD,
+                Tone::Chosen => AnsiColor::Green.on_default().bold(),
+                Tone::Plain => Style::new(),
+                Tone::Faint => DIM,
+            };
+            terminal::print_styled(style, &(line + "\n"))?;
+        }
+        terminal::print("\n")
+    }
+
+    pub fn interact(&mut self, explorer: Explorer) -> Outcome {
+        let mut screen = Screen::new(explorer, &self.prompt);
+        interactive::run(&mut screen)?;
+        let (settings, explorer) = (screen.settings(), screen.explorer);
+        terminal::print_styled(DIM, &self.prompt)?;
+        terminal::print(&format!("{}\n{}\n", explorer.text(), as_flags(&settings)))?;
+        self.steps = explorer.history.iter().cloned().map(Step::Token).collect();
+        self.write_page(explorer.plan(), &as_flags(&settings), &[])
+    }
+
+    pub fn finish(&self, plan: &Plan, given: &Settings, choices: &[Choice]) -> Outcome {
+        if self.prints_tables() {
+            list(&self.prompt, &Vec::from_iter(choices.iter().map(|choice| choice.text.clone())), choices)?;
+        }
+        let flags = as_flags(&repeating(plan, given));
+        if !self.arguments.json && !self.arguments.model.quiet() {
+            terminal::note(&flags);
+        }
+        self.write_page(plan, &flags, choices)
+    }
+
+    fn write_page(&self, plan: &Plan, flags: &str, choices: &[Choice]) -> Outcome {
+        let Some(path) = &self.arguments.html else { return Ok(()) };
+        let page = Page { model: self.model, prompt: &self.prompt, flags, plan, steps: &self.steps, choices };
+        Ok(std::fs::write(path, page.html()).map_err(cannot("write", path))?)
+    }
+}

@@ -1,0 +1,41 @@
+//! Rows that are read ahead of the engine.
+
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::Duration;
+
+use super::{Input, Row};
+use crate::error::{Result, fault};
+
+pub struct Feed {
+    receiver: Receiver<Result<Row>>,
+    may_stall: bool,
+}
+
+pub enum Next {
+    Row(Row),
+    NotYet,
+    End,
+}
+
+impl Feed {
+    /// Waits for a pipe only if the caller `is_idle`, and then only for a moment.
+    pub fn next(&self, is_idle: bool) -> Result<Next> {
+        let patience = if is_idle || !self.may_stall { Duration::from_millis(100) } else { Duration::ZERO };
+        match self.receiver.recv_timeout(patience) {
+            Ok(row) => row.map(Next::Row),
+            Err(RecvTimeoutError::Timeout) => Ok(Next::NotYet),
+            Err(RecvTimeoutError::Disconnected) => Ok(Next::End),
+        }
+    }
+}
+
+impl Input {
+    /// Reads on a thread of its own, so that waiting for a row never holds up the rows before it.
+    pub fn feed(&self) -> Result<Feed> {
+        const READ_AHEAD: usize = 32;
+        let (mut rows, (sender, receiver)) = (self.rows()?, mpsc::sync_channel(READ_AHEAD));
+        let reader = std::thread::Builder::new().spawn(move || rows.try_for_each(|row| sender.send(row)).ok());
+        reader.map_err(|why| fault!(Io, "cannot start a thread to read {}: {why}", self.path.display()))?;
+        Ok(Feed { receiver, may_stall: !self.path.is_file() })
+    }
+}

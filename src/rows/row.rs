@@ -1,0 +1,99 @@
+//! One row: its place in the file, and its named fields.
+
+use serde_json::value::{RawValue, to_raw_value};
+
+#[derive(Debug)]
+pub struct Row {
+    /// From 1, blank rows not counted.
+    pub number: u64,
+    /// Where it starts in the file.
+    pub line: u64,
+    /// Those that are set, or why the row cannot be read.
+    pub fields: Fields,
+}
+
+pub type Fields = Result<Vec<Field>, String>;
+
+#[derive(Debug)]
+pub struct Field {
+    pub name: String,
+    pub value: Cell,
+}
+
+#[derive(Debug, Clone)]
+pub enum Cell {
+    /// Compact, and never null.
+    Json(Box<RawValue>),
+    /// From a table, which has no types.
+    Text(String),
+}
+
+/// A field's name without its letter case, and with spaces and dashes as underscores.
+pub fn key(name: &str) -> String {
+    name.trim().to_lowercase().replace([' ', '-'], "_")
+}
+
+impl Cell {
+    /// A string's contents, or else the JSON itself.
+    pub fn text(&self) -> String {
+        match self {
+            Self::Json(json) => serde_json::from_str(json.get()).unwrap_or_else(|_| json.get().to_owned()),
+            Self::Text(text) => text.clone(),
+        }
+    }
+
+    pub fn json(&self) -> Box<RawValue> {
+        match self {
+            Self::Json(json) => json.clone(),
+            Self::Text(text) => to_raw_value(text).expect("a string is JSON"),
+        }
+    }
+
+    fn is_scalar(&self) -> bool {
+        !matches!(self, Self::Json(json) if json.get().starts_with(['{', '[', 't', 'f']))
+    }
+}
+
+impl Row {
+    /// Removes a field.
+    pub fn take(&mut self, name: &str) -> Result<Option<Cell>, String> {
+        let (fields, wanted) = (self.fields.as_mut().map_err(|why| why.clone())?, key(name));
+        let mut found = fields.extract_if(.., |field| key(&field.name) == wanted);
+        match (found.next(), found.next()) {
+            (Some(_), Some(_)) => Err(format!("the row has two fields named {name}; remove one")),
+            (field, _) => Ok(field.map(|field| field.value)),
+        }
+    }
+
+    fn take_scalar(&mut self, name: &str) -> Result<Option<Cell>, String> {
+        match self.take(name)? {
+            Some(cell) if !cell.is_scalar() => Err(format!("{name} must be text or a number")),
+            cell => Ok(cell),
+        }
+    }
+
+    /// Removes a field that the row must have.
+    pub fn take_text(&mut self, name: &str) -> Result<String, String> {
+        let cell = self
+            .take_scalar(name)?
+            .ok_or_else(|| format!("the row has no {name}; fill it in, or check the name of its column"))?;
+        Ok(cell.text())
+    }
+
+    /// Removes the `id`, which defaults to the row's number. A bad one spoils the row.
+    pub fn take_id(&mut self) -> Cell {
+        let number = |number: i128| Cell::Json(to_raw_value(&number).expect("a number is JSON"));
+        match self.take_scalar("id") {
+            Ok(Some(Cell::Text(text))) => match text.parse::<i128>() {
+                Ok(whole) if whole.to_string() == text => number(whole),
+                _ => Cell::Text(text),
+            },
+            Ok(Some(json)) => json,
+            Ok(None) => number(self.number.into()),
+            Err(why) => {
+                self.fields = Err(why);
+                number(self.number.into())
+            }
+        }
+    }
+}

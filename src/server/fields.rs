@@ -1,0 +1,169 @@
+//! A request's fields: OpenAI's are translated to our options, passed over or refused.
+
+use std::collections::HashMap;
+
+use axum::http::StatusCode;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+
+use super::refusal::Refusal;
+use super::request::Endpoint;
+use crate::decode::Settings;
+use crate::decode::cells::{accepts, canonical};
+
+const MOST_BEAMS: usize = 16;
+const MOST_STOPS: usize = 16;
+const MOST_ALTERNATIVES: usize = 20;
+const MOST_NAMED_TOKENS: usize = 1024;
+
+/// They change nothing in the answer.
+const IGNORED: [&str; 10] = [
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "parallel_tool_calls",
+    "prediction",
+];
+/// They would change it, unless they ask for nothing.
+const LACKING: [&str; 12] = [
+    "tools",
+    "tool_choice",
+    "functions",
+    "function_call",
+    "audio",
+    "modalities",
+    "reasoning_effort",
+    "verbosity",
+    "web_search_options",
+    "moderation",
+    "suffix",
+    "best_of",
+];
+
+/// What a `json_schema` format may have when it leaves the schema out.
+const NAMING: [&str; 3] = ["name", "description", "strict"];
+const LACKING_IN_MESSAGES: [&str; 3] = ["tool_calls", "function_call", "audio"];
+
+pub struct Fields(Map<String, Value>);
+
+impl Fields {
+    /// A field that is null is unset.
+    pub fn parse(body: &[u8]) -> Result<Self, Refusal> {
+        let parsed = serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
+        let mut fields = Self(parsed.map_err(|why| {
+            Refusal::invalid(format!("the body is not a JSON object: {:.200}", why.to_string().replace('`', "'")))
+        })?);
+        fields.0.retain(|_, value| !value.is_null());
+        Ok(fields)
+    }
+
+    /// Whether `max_tokens` is 0. The engine's least is 1, which takes its place.
+    pub fn wants_no_tokens(&mut self) -> bool {
+        self.0.get_mut("max_tokens").filter(|most| **most == 0).map(|most| *most = 1.into()).is_some()
+    }
+
+    pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, Refusal> {
+        let value = self.0.shift_remove(name).map(serde_json::from_value).transpose();
+        value.map_err(|why| Refusal::invalid(format!("`{name}` is not valid: {:.200}", why.to_string())))
+    }
+
+    /// Gives one of OpenAI's fields our name for it.
+    fn set(&mut self, ours: &str, value: Option<impl Into<Value>>, theirs: &str) -> Result<(), Refusal> {
+        let Some(value) = value.map(Into::into) else { return Ok(()) };
+        match self.0.insert(ours.into(), value.clone()) {
+            Some(other) if other != value => {
+                Err(Refusal::invalid(format!("`{theirs}` contradicts {ours}; leave one out")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn refuse_what_we_lack(&mut self) -> Result<(), Refusal> {
+        let choices = self.0.get("n").cloned().unwrap_or(1.into());
+        self.0.retain(|name, _| !IGNORED.contains(&name.as_str()));
+        let nothing = [Value::Null, json!([]), json!(""), json!("none"), json!("auto"), json!(["text"])];
+        let messages = self.0.get("messages").and_then(Value::as_array).into_iter().flatten();
+        let in_messages = messages.flat_map(|message| LACKING_IN_MESSAGES.map(|name| (name, &message[name])));
+        let given = LACKING.into_iter().filter_map(|name| Some((name, self.0.get(name)?))).chain(in_messages);
+        let lacking = given.into_iter().find(|&field| !nothing.contains(field.1) && field != ("best_of", &choices));
+        if let Some((name, _)) = lacking {
+            let message = format!("`{name}` is not supported; leave it out");
+            return Err(Refusal::new(StatusCode::BAD_REQUEST, "unsupported_parameter", message));
+        }
+        self.0.retain(|name, _| !LACKING.contains(&name.as_str()));
+        Ok(())
+    }
+
+    pub fn translate(&mut self, endpoint: Endpoint) -> Result<(), Refusal> {
+        let (choices, most) = (self.take::<usize>("n")?, self.take::<usize>("max_completion_tokens")?);
+        self.set("samples", choices, "n")?;
+        self.set("max_tokens", most, "max_completion_tokens")?;
+        if let Some(seed) = self.0.get_mut("seed") {
+            *seed = seed.as_i64().map_or(seed.clone(), |signed| signed.cast_unsigned().into());
+        }
+        // OpenAI's range includes 0, which keeps the best token.
+        if let Some(top_p) = self.0.get_mut("top_p").filter(|top_p| top_p.as_f64() == Some(0.0)) {
+            *top_p = 1e-9.into();
+        }
+        if endpoint == Endpoint::Chat {
+            let (wanted, count) = (self.take::<bool>("logprobs")? == Some(true), self.take::<usize>("top_logprobs")?);
+            if !wanted && count > Some(0) {
+                return Err(Refusal::invalid("`top_logprobs` needs logprobs to be true"));
+            }
+            self.set("logprobs", wanted.then(|| count.unwrap_or(0)), "top_logprobs")?;
+        }
+        let format = self.take::<Value>("response_format")?;
+        let schema = match format.as_ref().map(|format| (format["type"].as_str(), &format["json_schema"])) {
+            None | Some((Some("text"), _)) => None,
+            Some((Some("json_object"), _)) => Some(json!({"type": "object"})),
+            Some((Some("json_schema"), named)) if named["schema"].is_object() => Some(named["schema"].clone()),
+            Some((Some("json_schema"), Value::Object(named)))
+                if named.keys().all(|key| NAMING.contains(&key.as_str())) =>
+            {
+                Some(json!({"type": "object"}))
+            }
+            _ => {
+                return Err(Refusal::invalid(
+                    "`response_format` needs the type text or json_object, or json_schema with a json_schema.schema",
+                ));
+            }
+        };
+        self.set("json_schema", schema, "response_format")
+    }
+
+    /// What is left must be our options.
+    pub fn into_settings(self) -> Result<Settings, Refusal> {
+        if let Some(name) = self.0.keys().find(|name| !accepts(name, &Value::Null)) {
+            return Err(Refusal::new(
+                StatusCode::BAD_REQUEST,
+                "unknown_parameter",
+                format!("`{name:.60}` is not a field of this request"),
+            ));
+        }
+        let mut seen = HashMap::new();
+        if let Some((name, other)) = self.0.keys().find_map(|name| Some((name, seen.insert(canonical(name), name)?))) {
+            return Err(Refusal::invalid(format!("`{name}` is another name for {other}; leave one out")));
+        }
+        let settings: Settings = serde_path_to_error::deserialize(Value::Object(self.0)).map_err(|why| {
+            Refusal::invalid(format!("`{}` is not valid: {:.200}", why.path(), why.inner().to_string()))
+        })?;
+        let stops = settings.stop.as_ref().map(Vec::len);
+        for (name, count, most) in [
+            ("beams", settings.beams, MOST_BEAMS),
+            ("stop", stops, MOST_STOPS),
+            ("logprobs", settings.logprobs, MOST_ALTERNATIVES),
+            ("logit_bias", settings.logit_bias.as_ref().map(Vec::len), MOST_NAMED_TOKENS),
+            ("stop_token_ids", settings.stop_token_ids.as_ref().map(Vec::len), MOST_NAMED_TOKENS),
+        ] {
+            if count > Some(most) {
+                return Err(Refusal::invalid(format!("`{name}` is above the server's limit of {most}")));
+            }
+        }
+        Ok(settings)
+    }
+}
