@@ -21,8 +21,10 @@ use crate::error::Result;
 /// Part of the order of summation: changing it changes results in their last bits.
 const SLABS_PER_STRETCH: usize = 24;
 const TILES_PER_BAND: usize = 48;
-/// From this many tiles on, a stretch takes its form for many rows: widened once, and with each line prefetched once.
-const TILES_TO_SHARE: usize = 20;
+/// From this many tiles on, a stretch takes its form for many rows, in which each line is prefetched once.
+const TILES_TO_SHARE: usize = 4;
+/// The same where that form is a widened copy, which must repay its making.
+const TILES_TO_WIDEN: usize = 20;
 /// How far ahead a lone tile prefetches, at least.
 const NEAR_BYTES: usize = 4096;
 
@@ -121,7 +123,8 @@ impl<F: Multiply<S>, S: Features> Product<'_, F, S> {
         }
         let (s, column) = (self.s, self.weights.column::<F>(window.columns().start));
         let stretches = column.len().div_ceil(SLABS_PER_STRETCH);
-        let is_shared = band.len() >= TILES_TO_SHARE && self.wanted.is_none();
+        let is_copied = size_of::<F::Wide>() != size_of::<F>();
+        let is_shared = band.len() >= if is_copied { TILES_TO_WIDEN } else { TILES_TO_SHARE } && self.wanted.is_none();
         for stretch in 0..stretches {
             let part = even_part(column.len(), stretches, stretch);
             let (first, stored) = (part.start, &column[part]);
@@ -133,7 +136,7 @@ impl<F: Multiply<S>, S: Features> Product<'_, F, S> {
             let stretch = Stretch { first, stored, finish };
             if !is_shared {
                 self.pass(stored, &stretch, band.clone(), window);
-            } else if size_of::<F::Wide>() == size_of::<F>() {
+            } else if !is_copied {
                 self.pass::<F::Wide>(bytemuck::cast_slice(stored), &stretch, band.clone(), window);
             } else {
                 with_thread_buffer(stored.len(), |wide: &mut [F::Wide]| {

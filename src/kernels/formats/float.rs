@@ -97,19 +97,20 @@ impl<T: Element, S: Simd, const SHARED: bool> Multiply<S> for Float<T, SHARED> {
         into: &mut TileSums,
     ) {
         let (mut sums, parts) = ([[s.zero(); P]; R], if SHARED { 4 } else { 1 });
+        let lines = size_of::<[[T; LANES]; P]>().div_ceil(CACHE_LINE);
         for (index, (slab, inputs)) in slabs.iter().zip(inputs).enumerate() {
             let panels = &slab.0[first..first + P];
             for part in 0..parts {
                 if SHARED {
-                    ahead.fetch_lines(s, index, first..first + P, (part, parts));
+                    ahead.fetch_lines::<_, P>(s, index, first, (part, parts));
                 }
                 for within in 0..SLAB_INPUTS / parts {
                     let (input, mut weights) = (part * (SLAB_INPUTS / parts) + within, [s.zero(); P]);
                     for (p, weights) in weights.iter_mut().enumerate() {
                         let stored = &panels[p][input];
-                        if !SHARED {
-                            ahead.fetch::<_, R>(s, index, first + p, (input, SLAB_INPUTS));
-                        } else if P * size_of_val(stored) >= 4 * CACHE_LINE {
+                        if !SHARED && p < lines {
+                            ahead.fetch::<_, R, P>(s, index, first, (input * lines + p, SLAB_INPUTS * lines));
+                        } else if SHARED && lines >= 4 {
                             // At this rate the second-level cache must be asked a slab early.
                             s.prefetch_near(stored.as_ptr().cast::<u8>().wrapping_add(size_of::<Self>()));
                         }

@@ -8,8 +8,6 @@ mod q4;
 mod q8;
 mod rounding;
 
-use std::ops::Range;
-
 use bytemuck::Pod;
 pub use float::Float;
 pub use q4::Q4;
@@ -92,17 +90,23 @@ pub struct Ahead {
 }
 
 impl Ahead {
-    /// Where the share of one panel of slab `slab` starts, and its length.
+    /// Where the share of `panels` panels of slab `slab` starts, and its length.
     #[inline(always)]
-    fn share(self, slab: usize, panel: usize) -> (*const u8, usize) {
+    fn share(self, slab: usize, first: usize, panels: usize) -> (*const u8, usize) {
         let per_panel = self.bytes_per_slab / TILE_VECTORS;
-        (self.start.wrapping_add(slab * self.bytes_per_slab + panel * per_panel), per_panel)
+        (self.start.wrapping_add(slab * self.bytes_per_slab + first * per_panel), panels * per_panel)
     }
 
-    /// Step `touch` of the `touches` that a panel takes.
+    /// Step `touch` of the `touches` that `P` panels take. Memory delivers most when it is asked in address order.
     #[inline(always)]
-    fn fetch<S: Simd, const R: usize>(self, s: S, slab: usize, panel: usize, (touch, touches): (usize, usize)) {
-        let (start, len) = self.share(slab, panel);
+    fn fetch<S: Simd, const R: usize, const P: usize>(
+        self,
+        s: S,
+        slab: usize,
+        first: usize,
+        (touch, touches): (usize, usize),
+    ) {
+        let (start, len) = self.share(slab, first, P);
         let address = start.wrapping_add(touch * len.div_ceil(touches));
         // A short tile is usually alone, and fetches what it will itself read in a moment.
         if R <= 4 { s.prefetch_near(address) } else { s.prefetch(address) }
@@ -110,10 +114,10 @@ impl Ahead {
 
     /// The same in a few `parts`, with each line asked for once. Asking again costs as much as a load.
     #[inline(always)]
-    fn fetch_lines<S: Simd>(self, s: S, slab: usize, panels: Range<usize>, (part, parts): (usize, usize)) {
-        let mut offset = part * CACHE_LINE;
-        while offset < self.share(slab, 0).1 {
-            panels.clone().for_each(|panel| s.prefetch(self.share(slab, panel).0.wrapping_add(offset)));
+    fn fetch_lines<S: Simd, const P: usize>(self, s: S, slab: usize, first: usize, (part, parts): (usize, usize)) {
+        let ((start, len), mut offset) = (self.share(slab, first, P), part * CACHE_LINE);
+        while offset < len {
+            s.prefetch(start.wrapping_add(offset));
             offset += parts * CACHE_LINE;
         }
     }

@@ -125,7 +125,7 @@ impl<D: Dot> Multiply<D> for Q4 {
                     let mut levels = [d.splat_int(0); P];
                     for p in 0..P {
                         if half == 0 {
-                            ahead.fetch::<_, R>(s, index, first + p, (pair, PAIRS + 1));
+                            ahead.fetch::<_, R, P>(s, index, first, (pair * P + p, (PAIRS + 1) * P));
                         }
                         levels[p] = d.load_nibbles(&codes[p][pair], half);
                     }
@@ -138,7 +138,7 @@ impl<D: Dot> Multiply<D> for Q4 {
                 }
             }
             for p in 0..P {
-                ahead.fetch::<_, R>(s, index, first + p, (PAIRS, PAIRS + 1));
+                ahead.fetch::<_, R, P>(s, index, first, (PAIRS * P + p, (PAIRS + 1) * P));
                 let (scales, floors) = (s.load_bf16(&slab.scales[first + p]), s.load_bf16(&slab.floors[first + p]));
                 for row in 0..R {
                     let scales = s.mul(scales, s.splat(inputs[row].scale));

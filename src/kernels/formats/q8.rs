@@ -89,7 +89,7 @@ impl<D: Dot> Multiply<D> for Q8 {
                     let mut bytes = [d.splat_int(0); P];
                     for p in 0..P {
                         if part == 0 {
-                            ahead.fetch::<_, R>(s, index, first + p, (quad, QUADS + 1));
+                            ahead.fetch::<_, R, P>(s, index, first, (quad * P + p, (QUADS + 1) * P));
                         }
                         bytes[p] = d.load_bytes(&codes[p][quad], part);
                     }
@@ -102,7 +102,7 @@ impl<D: Dot> Multiply<D> for Q8 {
                 }
             }
             for p in 0..P {
-                ahead.fetch::<_, R>(s, index, first + p, (QUADS, QUADS + 1));
+                ahead.fetch::<_, R, P>(s, index, first, (QUADS * P + p, (QUADS + 1) * P));
                 let scales = s.load_bf16(&scales[p]);
                 for row in 0..R {
                     let scales = s.mul(scales, s.splat(inputs[row].scale));
