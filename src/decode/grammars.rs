@@ -9,6 +9,7 @@ use llguidance::{JsonCompileOptions, Matcher, ParserFactory};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
+use super::schema::{MOST_PROPERTIES, prepare};
 use crate::encoding::MIB;
 use crate::error::{Error, Result, contain, fail, fault};
 use crate::text::Vocabulary;
@@ -86,7 +87,11 @@ fn factory(vocabulary: &Vocabulary) -> Result<ParserFactory> {
     let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(TokTrie::from(&TokRxInfo::new(size + 1, size), &words)));
     let mut factory =
         ParserFactory::new_simple(&tokens).map_err(|why| fault!(Model, "cannot constrain this vocabulary: {why}"))?;
-    factory.quiet().limits_mut().verbose_errors = false;
+    let limits = factory.quiet().limits_mut();
+    limits.verbose_errors = false;
+    // Each optional property that may come next takes four items, which the defaults allow for only 500.
+    limits.max_items_in_row = 16 * MOST_PROPERTIES;
+    limits.step_max_items = 25 * limits.max_items_in_row;
     Ok(factory)
 }
 
@@ -97,7 +102,7 @@ fn schema_grammar(source: &str) -> Result<TopLevelGrammar> {
         Ok(_) => fail!(Settings, r#"`json_schema` must be an object, such as {{"type": "integer"}}"#),
         Err(why) => fail!(Settings, "`json_schema` is not valid JSON: {why}"),
     };
-    super::schema::prepare(&mut schema)?;
+    prepare(&mut schema)?;
     JsonCompileOptions { whitespace_pattern: Some(" ".into()), ..Default::default() }.apply_to(&mut schema);
     Ok(TopLevelGrammar::from_json_schema(schema))
 }

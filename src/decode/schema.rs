@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use crate::encoding::MIB;
 use crate::error::{Result, fail};
 
-const MOST_PROPERTIES: usize = 1000;
+pub(super) const MOST_PROPERTIES: usize = 1000;
 /// These two are with each `$ref` written out.
 const MOST_LEVELS: usize = 256;
 const MOST_MIB: usize = 8;

@@ -101,10 +101,17 @@ fn chain(length: usize, link: fn(Value) -> Value) -> Value {
 }
 
 #[test]
-fn schemas_at_the_limits_and_names_that_look_like_keywords_are_taken() {
+fn an_object_with_the_most_optional_properties_is_written_to_its_end() {
     let names = serde_json::Map::from_iter((0..1000).map(|name| (name.to_string(), json!({"type": "null"}))));
+    let schema = json!({"type": "object", "properties": names, "additionalProperties": false});
+    let model = fond_of(&["9", "\"", ",", ":", "n"]);
+    let result = model.run(&[1], json!({"temperature": 0, "json_schema": schema})).unwrap();
+    assert_eq!(result.text(), r#"{"999":null}"#);
+}
+
+#[test]
+fn schemas_at_the_limits_and_names_that_look_like_keywords_are_taken() {
     let schemas = [
-        json!({"properties": names}),
         json!({"anyOf": [{"type": "integer", "minimum": i64::MIN, "maximum": u64::MAX}, {"maximum": f64::MAX}]}),
         chain(120, |next| json!({"items": next})),
         json!({"properties": {"$ref": {"const": {"$ref": "elsewhere"}}, "minProperties": {"default": 1e99}}}),
