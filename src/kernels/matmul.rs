@@ -25,7 +25,7 @@ const TILES_PER_BAND: usize = 48;
 const TILES_TO_SHARE: usize = 4;
 /// The same where that form is a widened copy, which must repay its making.
 const TILES_TO_WIDEN: usize = 20;
-/// How far ahead a lone tile prefetches, at least.
+/// How far ahead a lone pass prefetches.
 const NEAR_BYTES: usize = 4096;
 
 /// `output[rows, outputs] = finish(input[rows, inputs] x weights)`.
@@ -169,7 +169,9 @@ impl<F: Multiply<S>, S: Features> Product<'_, F, S> {
                 continue;
             }
             let inputs = &self.packed[tile * TILE_ROWS * self.weights.depth() + stretch.first * rows.len()..];
-            let ahead = share_of_prefetching(stretch.stored, tile - band.start, sharers);
+            let ahead = |pass, passes| {
+                share_of_prefetching(stretch.stored, (tile - band.start) % sharers * passes + pass, sharers * passes)
+            };
             stretch.finish.prefetch(self.isa, rows.clone(), window);
             multiply_tile(self.s, slabs, rows.len(), inputs, ahead, &mut sums);
             stretch.finish.write(self.isa, &sums, rows, window);
@@ -184,26 +186,27 @@ struct Stretch<'a, F> {
     finish: Finish<'a>,
 }
 
+/// It takes a pass for each group of panels that fits the registers. `ahead` gets which pass, of how many.
 fn multiply_tile<F: Multiply<S>, S: Features>(
     s: S,
     slabs: &[F],
     rows: usize,
     inputs: &[F::Inputs],
-    ahead: Ahead,
+    ahead: impl Fn(usize, usize) -> Ahead,
     sums: &mut TileSums,
 ) {
     with_tile!(s, S::REGISTERS / F::REGISTERS_PER_SUM, rows, |R, P| for first in (0..TILE_VECTORS).step_by(P) {
-        F::multiply::<R, P>(s, slabs, first, inputs.as_chunks().0, ahead, sums);
+        F::multiply::<R, P>(s, slabs, first, inputs.as_chunks().0, ahead(first / P, TILE_VECTORS / P), sums);
     });
 }
 
-/// The next stretch follows this one in memory.
+/// The passes over a stretch share out the next one, which follows it in memory.
 #[inline(always)]
-fn share_of_prefetching<F>(slabs: &[F], tile: usize, tiles: usize) -> Ahead {
+fn share_of_prefetching<F>(slabs: &[F], pass: usize, passes: usize) -> Ahead {
     let (start, slab) = (slabs.as_ptr().cast::<u8>(), size_of::<F>());
-    let distance = match tiles {
-        1 => NEAR_BYTES.next_multiple_of(slab),
-        _ => size_of_val(slabs) + size_of_val(slabs) * tile / tiles,
+    let distance = match passes {
+        1 => NEAR_BYTES,
+        _ => size_of_val(slabs) + size_of_val(slabs) * pass / passes,
     };
-    Ahead { start: start.wrapping_add(distance), bytes_per_slab: slab.div_ceil(tiles) }
+    Ahead { start: start.wrapping_add(distance), bytes_per_slab: slab.div_ceil(passes) }
 }

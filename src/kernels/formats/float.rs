@@ -9,10 +9,10 @@ use crate::kernels::memory::CACHE_LINE;
 use crate::kernels::simd::{LANES, Lanes, Simd};
 use crate::kernels::tile::{TILE_VECTORS, add_products};
 
-/// By panel, then input. `SHARED` says that many tiles pass over it, so that each has little to prefetch.
+/// By input, then panel. `SHARED` says that many tiles pass over it, so that each has little to prefetch.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
-pub struct Float<T, const SHARED: bool = false>([[[T; LANES]; SLAB_INPUTS]; TILE_VECTORS]);
+pub struct Float<T, const SHARED: bool = false>([[[T; LANES]; TILE_VECTORS]; SLAB_INPUTS]);
 
 pub trait Element: Pod + Send + Sync + Into<f32> {
     fn narrow(values: &Lanes, into: &mut [Self; LANES]);
@@ -55,19 +55,19 @@ impl<T: Element, const SHARED: bool> Slab for Float<T, SHARED> {
 
     #[inline(always)]
     fn encode<'a, S: Simd>(&mut self, _: S, panel: usize, weights: impl Fn(usize) -> &'a Lanes) {
-        for (input, stored) in self.0[panel].iter_mut().enumerate() {
-            T::narrow(weights(input), stored);
+        for (input, stored) in self.0.iter_mut().enumerate() {
+            T::narrow(weights(input), &mut stored[panel]);
         }
     }
 
     #[inline(always)]
     fn decode(&self, panel: usize, input: usize, lane: usize) -> f32 {
-        self.0[panel][input][lane].into()
+        self.0[input][panel][lane].into()
     }
 
     #[inline(always)]
     fn decode_lanes<S: Simd>(&self, s: S, panel: usize, input: usize, into: &mut Lanes) {
-        s.store(T::widen(s, &self.0[panel][input]), into);
+        s.store(T::widen(s, &self.0[input][panel]), into);
     }
 }
 
@@ -99,17 +99,16 @@ impl<T: Element, S: Simd, const SHARED: bool> Multiply<S> for Float<T, SHARED> {
         let (mut sums, parts) = ([[s.zero(); P]; R], if SHARED { 4 } else { 1 });
         let lines = size_of::<[[T; LANES]; P]>().div_ceil(CACHE_LINE);
         for (index, (slab, inputs)) in slabs.iter().zip(inputs).enumerate() {
-            let panels = &slab.0[first..first + P];
             for part in 0..parts {
                 if SHARED {
-                    ahead.fetch_lines::<_, P>(s, index, first, (part, parts));
+                    ahead.fetch_lines(s, index, (part, parts));
                 }
                 for within in 0..SLAB_INPUTS / parts {
                     let (input, mut weights) = (part * (SLAB_INPUTS / parts) + within, [s.zero(); P]);
                     for (p, weights) in weights.iter_mut().enumerate() {
-                        let stored = &panels[p][input];
+                        let stored = &slab.0[input][first..first + P][p];
                         if !SHARED && p < lines {
-                            ahead.fetch::<_, R, P>(s, index, first, (input * lines + p, SLAB_INPUTS * lines));
+                            ahead.fetch(s, index, (input * lines + p, SLAB_INPUTS * lines));
                         } else if SHARED && lines >= 4 {
                             // At this rate the second-level cache must be asked a slab early.
                             s.prefetch_near(stored.as_ptr().cast::<u8>().wrapping_add(size_of::<Self>()));

@@ -1,7 +1,8 @@
 //! How weights are stored, and the innermost loop of the matrix product for each way.
 //!
-//! Every format has the same layout. A *panel* is 32 inputs by 16 outputs, and a *slab* is four panels side by side.
-//! A matrix is its slabs in the order in which a product reads them: all inputs of the first 64 outputs, and so on.
+//! Every format has the same layout. A *panel* is 32 inputs by 16 outputs, and a *slab* is four panels side by side,
+//! stored by input. A matrix is its slabs: all inputs of the first 64 outputs, and so on. So decoding reads every byte
+//! in address order. On Zen 4, even a detour within 2 KiB costs a third of the memory's rate.
 
 mod float;
 mod q4;
@@ -81,7 +82,7 @@ pub trait Multiply<S: Features>: Slab {
     );
 }
 
-/// The weights to prefetch while multiplying: a run of slabs, of which each tile of rows fetches its own share.
+/// The weights that one pass over a run of slabs prefetches, at an even pace.
 #[derive(Clone, Copy)]
 pub struct Ahead {
     pub start: *const u8,
@@ -90,33 +91,17 @@ pub struct Ahead {
 }
 
 impl Ahead {
-    /// Where the share of `panels` panels of slab `slab` starts, and its length.
+    /// Step `touch` of the `touches` that slab `slab` takes.
     #[inline(always)]
-    fn share(self, slab: usize, first: usize, panels: usize) -> (*const u8, usize) {
-        let per_panel = self.bytes_per_slab / TILE_VECTORS;
-        (self.start.wrapping_add(slab * self.bytes_per_slab + first * per_panel), panels * per_panel)
-    }
-
-    /// Step `touch` of the `touches` that `P` panels take. Memory delivers most when it is asked in address order.
-    #[inline(always)]
-    fn fetch<S: Simd, const R: usize, const P: usize>(
-        self,
-        s: S,
-        slab: usize,
-        first: usize,
-        (touch, touches): (usize, usize),
-    ) {
-        let (start, len) = self.share(slab, first, P);
-        let address = start.wrapping_add(touch * len.div_ceil(touches));
-        // A short tile is usually alone, and fetches what it will itself read in a moment.
-        if R <= 4 { s.prefetch_near(address) } else { s.prefetch(address) }
+    fn fetch<S: Simd>(self, s: S, slab: usize, (touch, touches): (usize, usize)) {
+        s.prefetch(self.start.wrapping_add(slab * self.bytes_per_slab + touch * self.bytes_per_slab.div_ceil(touches)));
     }
 
     /// The same in a few `parts`, with each line asked for once. Asking again costs as much as a load.
     #[inline(always)]
-    fn fetch_lines<S: Simd, const P: usize>(self, s: S, slab: usize, first: usize, (part, parts): (usize, usize)) {
-        let ((start, len), mut offset) = (self.share(slab, first, P), part * CACHE_LINE);
-        while offset < len {
+    fn fetch_lines<S: Simd>(self, s: S, slab: usize, (part, parts): (usize, usize)) {
+        let (start, mut offset) = (self.start.wrapping_add(slab * self.bytes_per_slab), part * CACHE_LINE);
+        while offset < self.bytes_per_slab {
             s.prefetch(start.wrapping_add(offset));
             offset += parts * CACHE_LINE;
         }

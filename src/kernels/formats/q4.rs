@@ -14,11 +14,11 @@ const REFITS: usize = 2;
 /// Each of these has one quad's levels in the low halves of its bytes, and the next quad's in the high halves.
 const PAIRS: usize = QUADS / 2;
 
-/// A weight is its floor plus its scale times its level. Each field is by panel.
+/// A weight is its floor plus its scale times its level.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Q4 {
-    codes: [[Codes; PAIRS]; TILE_VECTORS],
+    codes: [[Codes; TILE_VECTORS]; PAIRS],
     scales: [[bf16; LANES]; TILE_VECTORS],
     floors: [[bf16; LANES]; TILE_VECTORS],
 }
@@ -65,19 +65,19 @@ impl Slab for Q4 {
         let (scale, floor) = fit(s, &weights);
         (self.scales[panel], self.floors[panel]) = (to_bf16(s.lanes(scale), 0x8000), to_bf16(s.lanes(floor), 0x8000));
         let (inverse, floor) = (inverse(s, s.load_bf16(&self.scales[panel])), s.load_bf16(&self.floors[panel]));
-        for (pair, stored) in self.codes[panel].iter_mut().enumerate() {
+        for (pair, stored) in self.codes.iter_mut().enumerate() {
             let mut codes = [0; LANES];
             for input in 0..8 {
                 let level = nearest_level(s, s.load(weights(8 * pair + input)), floor, inverse);
                 insert(&mut codes, s.lanes(level), 15, shift(input));
             }
-            *stored = codes;
+            stored[panel] = codes;
         }
     }
 
     #[inline(always)]
     fn decode(&self, panel: usize, input: usize, lane: usize) -> f32 {
-        let level = self.codes[panel][input / 8][lane] >> shift(input % 8) & 15;
+        let level = self.codes[input / 8][panel][lane] >> shift(input % 8) & 15;
         from_bf16(self.floors[panel][lane]) + from_bf16(self.scales[panel][lane]) * level as f32
     }
 }
@@ -119,15 +119,15 @@ impl<D: Dot> Multiply<D> for Q4 {
         let s = d.floats();
         let mut totals = [[s.zero(); P]; R];
         for (index, (slab, inputs)) in slabs.iter().zip(inputs).enumerate() {
-            let (codes, mut sums) = (&slab.codes[first..first + P], [[d.splat_int(0); P]; R]);
+            let mut sums = [[d.splat_int(0); P]; R];
             for pair in 0..PAIRS {
                 for half in 0..2 {
                     let mut levels = [d.splat_int(0); P];
                     for p in 0..P {
                         if half == 0 {
-                            ahead.fetch::<_, R, P>(s, index, first, (pair * P + p, (PAIRS + 1) * P));
+                            ahead.fetch(s, index, (pair * P + p, (PAIRS + 1) * P));
                         }
-                        levels[p] = d.load_nibbles(&codes[p][pair], half);
+                        levels[p] = d.load_nibbles(&slab.codes[pair][first..first + P][p], half);
                     }
                     for row in 0..R {
                         for p in 0..P {
@@ -138,7 +138,7 @@ impl<D: Dot> Multiply<D> for Q4 {
                 }
             }
             for p in 0..P {
-                ahead.fetch::<_, R, P>(s, index, first, (PAIRS * P + p, (PAIRS + 1) * P));
+                ahead.fetch(s, index, (PAIRS * P + p, (PAIRS + 1) * P));
                 let (scales, floors) = (s.load_bf16(&slab.scales[first + p]), s.load_bf16(&slab.floors[first + p]));
                 for row in 0..R {
                     let scales = s.mul(scales, s.splat(inputs[row].scale));

@@ -8,11 +8,11 @@ use super::{Ahead, Multiply, SLAB_INPUTS, Slab, TileSums};
 use crate::kernels::simd::{Codes, Dot, LANES, Lanes, QUADS, Simd};
 use crate::kernels::tile::TILE_VECTORS;
 
-/// A weight is its scale times its byte less 128. Each field is by panel.
+/// A weight is its scale times its byte less 128.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Q8 {
-    codes: [[Codes; QUADS]; TILE_VECTORS],
+    codes: [[Codes; TILE_VECTORS]; QUADS],
     scales: [[bf16; LANES]; TILE_VECTORS],
 }
 
@@ -31,19 +31,19 @@ impl Slab for Q8 {
         }
         self.scales[panel] = to_bf16(s.lanes(s.mul_add(largest, s.splat(1.0 / 127.0), poison)), 0xffff);
         let inverse = inverse(s, s.load_bf16(&self.scales[panel]));
-        for (quad, stored) in self.codes[panel].iter_mut().enumerate() {
+        for (quad, stored) in self.codes.iter_mut().enumerate() {
             let mut codes = [0; LANES];
             for byte in 0..4 {
                 let rounded = s.mul_add(s.load(weights(4 * quad + byte)), inverse, s.splat(ROUNDER + 128.0));
                 insert(&mut codes, s.lanes(rounded), 255, 8 * byte);
             }
-            *stored = codes;
+            stored[panel] = codes;
         }
     }
 
     #[inline(always)]
     fn decode(&self, panel: usize, input: usize, lane: usize) -> f32 {
-        let byte = self.codes[panel][input / 4][lane] >> (input % 4 * 8) & 255;
+        let byte = self.codes[input / 4][panel][lane] >> (input % 4 * 8) & 255;
         from_bf16(self.scales[panel][lane]) * (byte.cast_signed() - 128) as f32
     }
 }
@@ -79,7 +79,7 @@ impl<D: Dot> Multiply<D> for Q8 {
         let (s, parts) = (d.floats(), size_of::<D::Parts>() / size_of::<[i32; QUADS]>());
         let mut totals = [[s.zero(); P]; R];
         for (index, (slab, inputs)) in slabs.iter().zip(inputs).enumerate() {
-            let (codes, scales) = (&slab.codes[first..first + P], &slab.scales[first..first + P]);
+            let scales = &slab.scales[first..first + P];
             let mut sums = [[d.splat_int(0); P]; R];
             for row in 0..R {
                 sums[row] = [d.start_byte_sums(inputs[row].offset); P];
@@ -89,9 +89,9 @@ impl<D: Dot> Multiply<D> for Q8 {
                     let mut bytes = [d.splat_int(0); P];
                     for p in 0..P {
                         if part == 0 {
-                            ahead.fetch::<_, R, P>(s, index, first, (quad * P + p, (QUADS + 1) * P));
+                            ahead.fetch(s, index, (quad * P + p, (QUADS + 1) * P));
                         }
-                        bytes[p] = d.load_bytes(&codes[p][quad], part);
+                        bytes[p] = d.load_bytes(&slab.codes[quad][first..first + P][p], part);
                     }
                     for row in 0..R {
                         let word = inputs[row].word(part * QUADS + quad);
@@ -102,7 +102,7 @@ impl<D: Dot> Multiply<D> for Q8 {
                 }
             }
             for p in 0..P {
-                ahead.fetch::<_, R, P>(s, index, first, (QUADS * P + p, (QUADS + 1) * P));
+                ahead.fetch(s, index, (QUADS * P + p, (QUADS + 1) * P));
                 let scales = s.load_bf16(&scales[p]);
                 for row in 0..R {
                     let scales = s.mul(scales, s.splat(inputs[row].scale));
