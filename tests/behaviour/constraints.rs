@@ -104,7 +104,7 @@ fn chain(length: usize, link: fn(Value) -> Value) -> Value {
 fn an_object_with_the_most_optional_properties_is_written_to_its_end() {
     let names = serde_json::Map::from_iter((0..1000).map(|name| (name.to_string(), json!({"type": "null"}))));
     let schema = json!({"type": "object", "properties": names, "additionalProperties": false});
-    let model = fond_of(&["9", "\"", ",", ":", "n"]);
+    let model = fond_of(&["9", "\"", ":", "n", "}"]);
     let result = model.run(&[1], json!({"temperature": 0, "json_schema": schema})).unwrap();
     assert_eq!(result.text(), r#"{"999":null}"#);
 }
