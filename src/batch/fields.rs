@@ -1,17 +1,16 @@
 //! Sorts a row's fields into its prompt, its decoding options and the rest.
 
-use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use crate::api::Prompt;
 use crate::decode::Settings;
 use crate::decode::cells::{accepts, typed};
-use crate::rows::{Cell, Field, MESSAGES, Row, key};
+use crate::rows::{Cell, Extra, Field, MESSAGES, Row, key};
 
 pub struct Sorted {
     pub prompt: Prompt,
     pub settings: Settings,
-    pub extra: Vec<(String, Box<RawValue>)>,
+    pub extra: Extra,
 }
 
 impl Sorted {
@@ -21,14 +20,14 @@ impl Sorted {
         for Field { name, value } in row.fields? {
             let option = key(&name);
             if !accepts(&option, &Value::Null) {
-                extra.push((name, value.json()));
+                extra.push(Field { name, value });
             } else if options.insert(option.clone(), typed(&option, &value)?).is_some() {
                 return Err(format!("the row has two fields named {option}; remove one"));
             }
         }
         let settings =
             serde_json::from_value(options.into()).map_err(|why| format!("{why}; give it under one name"))?;
-        Ok(Self { prompt: prompt?, settings, extra })
+        Ok(Self { prompt: prompt?, settings, extra: Extra(extra) })
     }
 }
 

@@ -13,7 +13,6 @@ pub use output::{Existing, OutputFile, refuse_stdout_onto};
 use ring::digest::{SHA256, digest};
 use serde::Serialize;
 use serde_json::value::RawValue;
-use serde_with::{Map, serde_as};
 pub use shard::Shard;
 
 use crate::api::pipeline::{Work, json_line};
@@ -23,7 +22,7 @@ use crate::api::{Completion, Prompt};
 use crate::decode::{Constraint, Plan, Plugins, Settings, Strategy};
 use crate::engine::Done;
 use crate::error::Result;
-use crate::rows::{Cell, Row};
+use crate::rows::{Cell, Extra, Row};
 
 pub struct Batch<'a> {
     runtime: &'a Runtime,
@@ -41,17 +40,15 @@ pub struct Batch<'a> {
 pub struct Job {
     prompt: Prompt,
     plan: Arc<Plan>,
-    extra: Vec<(String, Box<RawValue>)>,
+    extra: Extra,
 }
 
-#[serde_as]
 #[derive(Serialize)]
 struct Line<'a> {
     #[serde(flatten)]
     record: Record<'a>,
-    #[serde_as(as = "Map<_, _>")]
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    extra: Vec<(String, Box<RawValue>)>,
+    #[serde(skip_serializing_if = "Extra::is_empty")]
+    extra: Extra,
 }
 
 /// The first 53 bits of the SHA-256 of "SEED:ID". Stored results depend on it.

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 pub use feed::{Feed, Next};
 use lines::Lines;
 pub use lines::ROW_LIMIT_MIB;
-pub use row::{Cell, Field, Fields, Row, key};
+pub use row::{Cell, Extra, Field, Fields, Row, key};
 
 use crate::encoding::open_input;
 use crate::error::{Result, fail};

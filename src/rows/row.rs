@@ -1,5 +1,6 @@
 //! One row: its place in the file, and its named fields.
 
+use serde::{Serialize, Serializer};
 use serde_json::value::{RawValue, to_raw_value};
 
 #[derive(Debug)]
@@ -26,6 +27,22 @@ pub enum Cell {
     Json(Box<RawValue>),
     /// From a table, which has no types.
     Text(String),
+}
+
+/// The fields that a command has no use for, which go back to the user as they came.
+#[derive(Debug)]
+pub struct Extra(pub Vec<Field>);
+
+impl Extra {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+impl Serialize for Extra {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|field| (&field.name, field.value.json())))
+    }
 }
 
 /// A field's name without its letter case, and with spaces and dashes as underscores.

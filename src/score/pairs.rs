@@ -8,7 +8,7 @@ use crate::api::runtime::Runtime;
 use crate::decode::{Scoring, Strategy};
 use crate::engine::Done;
 use crate::error::{Result, fail};
-use crate::rows::{Cell, Row};
+use crate::rows::{Cell, Extra, Row};
 
 pub struct Pairs<'a> {
     pub runtime: &'a Runtime,
@@ -21,6 +21,8 @@ struct Line<'a> {
     logprob: f64,
     tokens: usize,
     greedy: bool,
+    #[serde(skip_serializing_if = "Extra::is_empty")]
+    extra: Extra,
 }
 
 impl Pairs<'_> {
@@ -42,17 +44,17 @@ impl Pairs<'_> {
 }
 
 impl Work for Pairs<'_> {
-    type Job = ();
+    type Job = Extra;
 
-    fn start(&mut self, _: &Cell, mut row: Row) -> Result<((), Box<dyn Strategy>), String> {
+    fn start(&mut self, _: &Cell, mut row: Row) -> Result<(Extra, Box<dyn Strategy>), String> {
         let (prompt, continuation) = (row.take_text(self.prompt_field)?, row.take_text("continuation")?);
-        Ok(((), Box::new(self.scoring(&prompt, &continuation).map_err(|why| why.to_string())?)))
+        Ok((Extra(row.fields?), Box::new(self.scoring(&prompt, &continuation).map_err(|why| why.to_string())?)))
     }
 
-    fn finish(&self, id: &RawValue, Done { scores, outcome, .. }: Done<()>) -> Result<String> {
+    fn finish(&self, id: &RawValue, Done { job, scores, outcome, .. }: Done<Extra>) -> Result<String> {
         outcome?;
         let (logprob, greedy) =
             (scores.iter().map(|token| token.logprob).sum(), scores.iter().all(|token| token.greedy));
-        Ok(json_line(&Line { id, logprob, tokens: scores.len(), greedy }))
+        Ok(json_line(&Line { id, logprob, tokens: scores.len(), greedy, extra: job }))
     }
 }

@@ -41,6 +41,14 @@ fn pairs_get_the_sum_of_their_continuations_log_probabilities() {
 }
 
 #[test]
+fn the_other_fields_of_a_pair_come_back() {
+    let input = r#"{"id": "q1", "prompt": "a", "continuation": "b", "Gold": true, "tokens": [1]}"#;
+    let row = pipe("score --pairs -", input).json();
+    assert_eq!([&row["id"], &row["tokens"]], [&json!("q1"), &json!(1)]);
+    assert_eq!(row["extra"], json!({"Gold": true, "tokens": [1]}));
+}
+
+#[test]
 fn greedy_says_whether_greedy_decoding_would_have_written_it() {
     let (runtime, mut seen) = (tiny(), Vec::new());
     for prompt in ["a", "b", "c", "The", "sea", "lamp", "1", "2"] {
