@@ -24,6 +24,10 @@ pub fn defer() {
     DEFERRED.store(true, SeqCst);
 }
 
+pub fn press() {
+    PRESSED.store(true, SeqCst);
+}
+
 pub fn pressed() -> bool {
     PRESSED.load(SeqCst)
 }

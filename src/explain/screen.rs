@@ -60,7 +60,7 @@ impl<'a> Screen<'a> {
         let was_running = std::mem::take(&mut self.is_running);
         let mut outcome = Ok(());
         match key.code {
-            KeyCode::Char('c' | 'd') if key.modifiers.contains(KeyModifiers::CONTROL) => return false,
+            KeyCode::Char('d') if key.modifiers.contains(KeyModifiers::CONTROL) => return false,
             KeyCode::Char('q') | KeyCode::Esc => return false,
             KeyCode::Up => self.cursor.select_previous(),
             KeyCode::Down => self.cursor.select_next(),

@@ -185,6 +185,28 @@ fn the_screen_follows_the_keys_at_any_size() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn leaving_the_screen_prints_the_flags_and_ctrl_c_counts_as_an_interruption() {
+    use std::io::{Read, Write};
+    use std::process::Stdio;
+
+    const TAKES_THE_SCREEN: &[u8] = b"\x1b[?1049h";
+    for (key, status) in [(b'q', 0), (4, 0), (3, 130)] {
+        let folder = Folder::empty();
+        let mut script = crate::support::program::command_on_a_terminal(&folder, "explain lamp -s 7 --interactive");
+        let mut child = script.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let (mut keys, mut screen, mut shown) = (child.stdin.take().unwrap(), child.stdout.take().unwrap(), Vec::new());
+        while !shown.ends_with(TAKES_THE_SCREEN) {
+            assert_eq!((&mut screen).take(1).read_to_end(&mut shown).unwrap(), 1);
+        }
+        keys.write_all(&[key]).unwrap();
+        screen.read_to_end(&mut shown).unwrap();
+        assert_mentions(String::from_utf8_lossy(&shown), &["--seed 7"]);
+        assert_eq!(child.wait().unwrap().code(), Some(status));
+    }
+}
+
+#[test]
 fn knobs_need_no_forward_pass_and_stepping_gives_what_generate_gives() {
     let (runtime, prompt) = (tiny(), nextok::internal::api::Prompt::Text("lamp".into()));
     let explorer = Explorer::of_model(&runtime, &prompt, settings(json!({"seed": 4, "max_tokens": 9})), 5).unwrap();

@@ -112,15 +112,12 @@ fn completions_name_the_flags() {
     assert_mentions(run("completions zsh").ok(), &["--top-k", "generate"]);
 }
 
-/// What a terminal receives, through util-linux's `script`.
+/// What a terminal receives.
 #[cfg(target_os = "linux")]
 fn on_a_terminal(arguments: &str, no_color: &str) -> String {
     let folder = Folder::empty();
-    let program = command(&folder, "");
-    let mut script = std::process::Command::new("script");
-    script.args(["-qec", &format!("'{}' {arguments}", program.get_program().display()), "/dev/null"]);
-    script.envs(program.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    script.env("TERM", "xterm").env("NO_COLOR", no_color).env_remove("CLICOLOR");
+    let mut script = crate::support::program::command_on_a_terminal(&folder, arguments);
+    script.env("NO_COLOR", no_color);
     finish(script, "").ok()
 }
 

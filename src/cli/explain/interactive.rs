@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use nextok::internal::explain::Screen;
 use ratatui::DefaultTerminal;
-use ratatui::crossterm::event::{self, Event};
+use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 
 use crate::cli::exit::{Outcome, Stop};
 use crate::cli::interrupt;
@@ -23,6 +23,10 @@ fn watch(screen: &mut Screen, terminal: &mut DefaultTerminal) -> io::Result<()> 
     while !interrupt::pressed() {
         terminal.draw(|frame| screen.draw(frame))?;
         match event::poll(PACE)?.then(event::read).transpose()? {
+            // In raw mode it is a key, and no signal.
+            Some(Event::Key(KeyEvent { code: KeyCode::Char('c'), modifiers: KeyModifiers::CONTROL, .. })) => {
+                interrupt::press()
+            }
             Some(Event::Key(key)) if !key.is_release() && !screen.press(key) => break,
             None if screen.is_running => screen.tick(),
             _ => {}

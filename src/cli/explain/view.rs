@@ -10,8 +10,9 @@ use serde::Serialize;
 
 use super::flags::{as_flags, repeating};
 use super::{Arguments, interactive};
-use crate::cli::exit::Outcome;
+use crate::cli::exit::{Outcome, Stop};
 use crate::cli::generate::list;
+use crate::cli::interrupt;
 use crate::cli::terminal::{self, BOLD, DIM};
 
 pub struct View<'a> {
@@ -78,7 +79,8 @@ impl<'a> View<'a> {
         terminal::print_styled(DIM, &self.prompt)?;
         terminal::print(&format!("{}\n{}\n", explorer.text(), as_flags(&settings)))?;
         self.steps = explorer.history.iter().cloned().map(Step::Token).collect();
-        self.write_page(explorer.plan(), &as_flags(&settings), &[])
+        self.write_page(explorer.plan(), &as_flags(&settings), &[])?;
+        if interrupt::pressed() { Err(Stop::Interrupted) } else { Ok(()) }
     }
 
     pub fn finish(&self, plan: &Plan, given: &Settings, choices: &[Choice]) -> Outcome {

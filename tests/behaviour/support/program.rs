@@ -25,6 +25,16 @@ pub fn command(folder: &Folder, arguments: &str) -> Command {
     command
 }
 
+/// Gives the program a terminal, through util-linux's `script`.
+#[cfg(target_os = "linux")]
+pub fn command_on_a_terminal(folder: &Folder, arguments: &str) -> Command {
+    let (program, mut script) = (command(folder, ""), Command::new("script"));
+    script.args(["-qec", &format!("'{}' {arguments}", program.get_program().display()), "/dev/null"]);
+    script.envs(program.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    script.env("TERM", "xterm").env_remove("CLICOLOR");
+    script
+}
+
 pub fn finish(command: Command, stdin: impl AsRef<[u8]>) -> Ran {
     let mut command = assert_cmd::Command::from_std(command);
     let output = command.write_stdin(stdin.as_ref()).timeout(std::time::Duration::from_secs(300)).output().unwrap();
