@@ -68,7 +68,7 @@ pub struct LoadOptions {
     pub(super) threads: Option<usize>,
     pub(super) offline: bool,
     pub(super) cache_bytes: Option<usize>,
-    pub(super) on_download: Option<DownloadObserver>,
+    pub(super) on_download: DownloadObserver,
 }
 
 impl fmt::Debug for LoadOptions {
@@ -107,6 +107,12 @@ impl LoadOptions {
 
     /// Called during a download with the file's name, the bytes that have arrived, and its size.
     pub fn on_download(self, observer: impl Fn(&str, u64, u64) + Send + Sync + 'static) -> Self {
-        Self { on_download: Some(Arc::new(observer)), ..self }
+        Self { on_download: DownloadObserver { progress: Some(Arc::new(observer)), ..self.on_download }, ..self }
+    }
+
+    /// Called before a download waits, with a line that says for what.
+    #[doc(hidden)]
+    pub fn on_download_wait(self, observer: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        Self { on_download: DownloadObserver { wait: Some(Arc::new(observer)), ..self.on_download }, ..self }
     }
 }

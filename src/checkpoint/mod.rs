@@ -5,7 +5,7 @@ pub mod catalog;
 pub mod config;
 mod environment;
 mod files;
-mod hub;
+pub mod hub;
 pub mod location;
 mod tensor;
 pub mod tensors;
@@ -14,8 +14,9 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use cache::RepositoryCache;
+use cache::{RepositoryCache, Snapshot};
 pub use files::{Files, TokenizerFiles, Vet};
+use hub::Download;
 pub use hub::DownloadObserver;
 use location::{Location, Repository};
 
@@ -37,15 +38,17 @@ pub struct Checkpoint {
     pub files: Files,
     /// What to do about a damaged file.
     pub remedy: String,
+    /// What the user should know about a checkpoint that runs all the same. The library prints none of them.
+    pub warnings: Vec<String>,
     identity: OnceLock<String>,
 }
 
 impl Checkpoint {
     /// `vet` sees `config.json` before anything large is downloaded.
-    pub fn open(model: &str, access: HubAccess, observer: Option<DownloadObserver>, vet: Vet) -> Result<Self> {
+    pub fn open(model: &str, access: HubAccess, observer: DownloadObserver, vet: Vet) -> Result<Self> {
         match Location::of(model)? {
             Location::Folder(folder) => Self::in_folder(folder, vet),
-            Location::Hub(repository) => Self::on_hub(&repository, access, observer, vet),
+            Location::Hub(repository) => Self::on_hub(&repository, access, &observer, vet),
         }
     }
 
@@ -53,38 +56,50 @@ impl Checkpoint {
         let files = Files::in_folder(&folder, vet)??;
         let absolute = folder.canonicalize().map_err(cannot("open", &folder))?;
         let name = absolute.file_name().unwrap_or(absolute.as_os_str()).to_string_lossy().into_owned();
-        Ok(Self { name, folder, files, remedy: "copy or download it again".into(), identity: OnceLock::new() })
+        let remedy = "copy or download it again".into();
+        Ok(Self { name, folder, files, remedy, warnings: Vec::new(), identity: OnceLock::new() })
     }
 
-    fn on_hub(
-        repository: &Repository,
-        access: HubAccess,
-        observer: Option<DownloadObserver>,
-        vet: Vet,
-    ) -> Result<Self> {
+    fn on_hub(repository: &Repository, access: HubAccess, observer: &DownloadObserver, vet: Vet) -> Result<Self> {
         let cache = RepositoryCache::new(&environment::cache_folder(), repository);
-        let access = if environment::is_offline() { HubAccess::Never } else { access };
-        let cached = match cache.commit(&repository.revision) {
-            Some(commit) if access != HubAccess::Always => {
-                Files::in_folder(&cache.snapshot(&commit), vet)?.ok().map(|files| (commit, files))
+        let offline = environment::offline_variable().or((access == HubAccess::Never).then_some("`offline`"));
+        let cached = if access == HubAccess::Always && offline.is_none() { None } else { cache.snapshot(vet)? };
+        let mut warnings = Vec::new();
+        let Snapshot { commit, files, .. } = match (cached, offline) {
+            (Some(snapshot), _) if snapshot.unknown.is_empty() => snapshot,
+            (Some(snapshot), Some(option)) => {
+                warnings.push(unknown_files_warning(
+                    repository,
+                    &snapshot,
+                    &format!("{option} forbids asking the hub"),
+                ));
+                snapshot
             }
-            _ => None,
-        };
-        let (commit, files) = match cached {
-            Some(found) => found,
-            None if access == HubAccess::Never => fail!(
+            (Some(snapshot), None) => {
+                match Download::new(repository, &cache, observer).complete(&snapshot.commit, vet, &mut warnings) {
+                    Ok(completed) => completed,
+                    Err(why) => {
+                        // Some files may have arrived before the failure.
+                        let snapshot = cache.snapshot(vet)?.unwrap_or(snapshot);
+                        warnings.push(unknown_files_warning(repository, &snapshot, &why.to_string()));
+                        snapshot
+                    }
+                }
+            }
+            (None, Some(option)) => fail!(
                 Hub,
-                "{repository} is not in the cache at {}, and `offline` or HF_HUB_OFFLINE forbids a download; \
+                "{repository} is not in the cache at {}, and {option} forbids a download; \
                  run 'nextok models pull {repository}' with a network first",
                 cache.root().display()
             ),
-            None => hub::download(repository, &cache, observer, vet)?,
+            (None, None) => Download::new(repository, &cache, observer).latest(vet, &mut warnings)?,
         };
         Ok(Self {
             name: repository.id.clone(),
-            folder: cache.snapshot(&commit),
+            folder: cache.snapshot_folder(&commit),
             files,
             remedy: format!("run 'nextok models pull {repository}' to replace it"),
+            warnings,
             identity: commit.into(),
         })
     }
@@ -97,6 +112,14 @@ impl Checkpoint {
         let fingerprint = fingerprint(self.files.all())?;
         Ok(self.identity.get_or_init(|| fingerprint))
     }
+}
+
+fn unknown_files_warning(repository: &Repository, snapshot: &Snapshot, reason: &str) -> String {
+    format!(
+        "going on without {}, which {repository} may have but the cache does not ({reason}); \
+         run 'nextok models pull {repository}' with a network to settle it",
+        snapshot.unknown.join(", ")
+    )
 }
 
 fn fingerprint<'a>(paths: impl Iterator<Item = &'a Path>) -> Result<String> {

@@ -1,5 +1,9 @@
 //! A download's progress, on standard error.
 
+use std::sync::Arc;
+
+use indicatif::ProgressBar;
+use nextok::LoadOptions;
 use nextok::internal::error::byte_size;
 use parking_lot::Mutex;
 
@@ -8,17 +12,29 @@ use super::terminal;
 const WORTH_A_BAR: u64 = 4 << 20;
 const TEMPLATE: &str = "{msg} [{wide_bar}] {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
 
-/// A bar on a terminal, and elsewhere a line for each large file.
-pub fn progress(quiet: bool) -> impl Fn(&str, u64, u64) + Send + Sync {
-    let shown = Mutex::new(None);
-    move |file, received, size| {
-        let mut shown = shown.lock();
-        if quiet || size < WORTH_A_BAR || received >= size {
+/// Shows a bar on a terminal, and elsewhere a line for each large file. Each wait gets a line too.
+pub fn show_progress(options: LoadOptions) -> LoadOptions {
+    let for_progress = Arc::new(Display::default());
+    let for_waits = Arc::clone(&for_progress);
+    options
+        .on_download(move |file, received, size| for_progress.advance(file, received, size))
+        .on_download_wait(move |notice| for_waits.note(notice))
+}
+
+#[derive(Default)]
+struct Display {
+    bar: Mutex<Option<ProgressBar>>,
+}
+
+impl Display {
+    fn advance(&self, file: &str, received: u64, size: u64) {
+        let mut shown = self.bar.lock();
+        if size < WORTH_A_BAR || received >= size {
             *shown = None;
             return;
         }
         let bar = shown.get_or_insert_with(|| {
-            let bar = terminal::progress_bar(TEMPLATE, quiet);
+            let bar = terminal::progress_bar(TEMPLATE, false);
             if bar.is_hidden() {
                 terminal::note(&format!("downloading {file} ({})", byte_size(size)));
             }
@@ -26,5 +42,12 @@ pub fn progress(quiet: bool) -> impl Fn(&str, u64, u64) + Send + Sync {
         });
         bar.set_length(size);
         bar.set_position(received);
+    }
+
+    fn note(&self, notice: &str) {
+        match &*self.bar.lock() {
+            Some(bar) => bar.suspend(|| terminal::note(notice)),
+            None => terminal::note(notice),
+        }
     }
 }

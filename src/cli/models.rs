@@ -12,7 +12,7 @@ use nextok::internal::model::Architecture;
 use serde_json::json;
 
 use super::exit::Outcome;
-use super::options::Source;
+use super::options::{Source, print_warnings};
 use super::table::Table;
 use super::terminal;
 
@@ -47,7 +47,10 @@ pub struct Target {
 
 impl Target {
     fn open(&self, access: HubAccess) -> Outcome<Checkpoint> {
-        Ok(open_checkpoint(self.name.as_ref().unwrap_or(&self.source.model()), &self.source.load_options(), access)?)
+        let name = self.name.clone().unwrap_or_else(|| self.source.model());
+        let checkpoint = open_checkpoint(&name, &self.source.load_options(), access)?;
+        print_warnings(&checkpoint);
+        Ok(checkpoint)
     }
 }
 

@@ -1,12 +1,15 @@
 //! The options that several commands share.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Arg, Args, ValueHint};
 use nextok::internal::api::runtime::Runtime;
+use nextok::internal::checkpoint::Checkpoint;
 use nextok::internal::decode::idle_keywords;
 use nextok::{Device, LoadOptions, Settings, Weights};
+use parking_lot::Mutex;
 
 use super::exit::{Outcome, with_flags};
 use super::{download, terminal};
@@ -66,7 +69,18 @@ impl Source {
     }
 
     pub fn load_options(&self) -> LoadOptions {
-        LoadOptions::default().offline(self.offline).on_download(download::progress(self.quiet))
+        let options = LoadOptions::default().offline(self.offline);
+        if self.quiet { options } else { download::show_progress(options) }
+    }
+}
+
+/// Prints each warning once, although `bench` and `score --against` load a model several times.
+pub fn print_warnings(checkpoint: &Checkpoint) {
+    static PRINTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    for warning in &checkpoint.warnings {
+        if PRINTED.lock().insert(warning.clone()) {
+            terminal::warn(&with_flags(warning));
+        }
     }
 }
 
@@ -105,6 +119,7 @@ impl Placement {
             options = options.cache_size(bytes);
         }
         let runtime = Runtime::load(&self.source.model(), &options)?;
+        print_warnings(&runtime.checkpoint);
         match (&runtime.accelerator, &runtime.why_no_gpu) {
             _ if device != Device::Auto || self.source.quiet => {}
             (Some(gpu), _) => terminal::note(&format!("running on {}", gpu.description)),

@@ -1,25 +1,56 @@
 //! The two requests that the hub is sent: what a file is, and its bytes.
+//!
+//! Redirects are followed here and not by `ureq`, because each address decides anew whether the token goes along and
+//! which proxy is used.
 
-use std::io::{self, Read};
+use std::cell::Cell;
+use std::io::Read;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ureq::config::RedirectAuthHeaders;
-use ureq::http::{Response, StatusCode};
+use fluent_uri::UriRef;
+use ureq::Agent;
+use ureq::http::{Method, Response, StatusCode, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
-use ureq::typestate::WithoutBody;
-use ureq::{Agent, Body, RequestBuilder};
 
+use super::failure::{Failure, Refusal};
+use super::proxy::{Proxies, port};
 use crate::checkpoint::cache::is_commit;
 use crate::checkpoint::environment::{self, PUBLIC_HUB};
 use crate::checkpoint::location::is_plain_path;
 
 const MOST_REDIRECTS: usize = 10;
 
+type Answer = Response<ureq::Body>;
+
+pub struct Settings {
+    /// Where requests go: the public hub, or a mirror of it.
+    pub endpoint: String,
+    /// Only this and the endpoint ever get the token. A mirror sends requests for gated files on to here.
+    pub public_hub: String,
+    pub token: Option<String>,
+    /// How long the hub may stay silent.
+    pub timeout: Duration,
+    pub proxies: Proxies,
+}
+
+impl Settings {
+    pub(super) fn from_environment() -> Self {
+        Self {
+            endpoint: environment::endpoint(),
+            public_hub: PUBLIC_HUB.into(),
+            token: environment::token(),
+            timeout: environment::timeout(),
+            proxies: Proxies::from_environment(),
+        }
+    }
+}
+
 pub struct Client {
     agent: Agent,
-    endpoint: String,
-    token: Option<String>,
+    settings: Settings,
+    /// Once set, requests go without the token, since a public model needs none.
+    token_was_rejected: Cell<bool>,
 }
 
 /// One version of one file.
@@ -30,134 +61,137 @@ pub struct Listing {
     pub size: Option<u64>,
 }
 
-/// None of these holds a URL or a response's body, in which there may be credentials.
-pub enum Trouble {
-    Status(StatusCode),
-    Silence(Duration),
-    Connection(String),
-    NotAHub,
-    Damaged,
-    Disk(io::Error),
+/// A file's bytes as they arrive.
+pub struct Body {
+    pub bytes: Box<dyn Read>,
+    /// Where in the file they start. A server may ignore the range that it was asked for.
+    pub start: u64,
+    /// Whether they can stop short of the file's end without an error: they are a range, or have no stated length.
+    pub may_end_early: bool,
+}
+
+struct Request {
+    method: Method,
+    /// The first byte that is wanted.
+    start: u64,
+    timeout: Duration,
 }
 
 impl Client {
-    pub fn from_environment() -> Self {
+    pub fn new(settings: Settings) -> Self {
         #[allow(deprecated, reason = "it lacks post-quantum key exchange, but aws-lc adds minutes to the first build")]
         let cryptography = Arc::new(rustls::crypto::ring::default_provider());
         let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
-        let patience = Some(environment::patience());
         let config = Agent::config_builder()
             .tls_config(tls.unversioned_rustls_crypto_provider(cryptography).build())
             .user_agent(concat!("nextok/", env!("CARGO_PKG_VERSION")))
             .accept_encoding("identity")
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .timeout_resolve(patience)
-            .timeout_connect(patience)
-            .timeout_per_read(patience);
-        Self { agent: config.build().into(), endpoint: environment::endpoint(), token: environment::token() }
+            .http_status_as_error(false)
+            .max_redirects(0)
+            .proxy(None);
+        Self { agent: config.build().into(), settings, token_was_rejected: Cell::new(false) }
     }
 
-    fn send(&self, request: RequestBuilder<WithoutBody>) -> Result<Response<Body>, Trouble> {
-        let sign = |request: RequestBuilder<_>, token| request.header("Authorization", format!("Bearer {token}"));
-        Ok(self.token.iter().fold(request, sign).call()?)
+    pub fn token_was_rejected(&self) -> bool {
+        self.token_was_rejected.get()
     }
 
-    /// `path` is `owner/name/resolve/revision/file`.
-    pub fn describe(&self, path: &str) -> Result<Listing, Trouble> {
-        let mut url = format!("{}/{path}", self.endpoint);
+    /// `path` is `owner/name/resolve/revision/file`. A `timeout` can only shorten the usual one.
+    pub fn describe(&self, path: &str, timeout: Option<Duration>) -> Result<Listing, Failure> {
+        let timeout = timeout.unwrap_or(Duration::MAX).min(self.settings.timeout);
+        // A renamed model redirects within the hub. A file that is kept elsewhere is described by its redirect.
+        let follows = |answer: &Answer, target: &Uri| header(answer, "x-linked-etag").is_none() && self.is_hub(target);
+        let answer = self.send(&Request { method: Method::HEAD, start: 0, timeout }, path, follows)?;
+
+        let commit = header(&answer, "x-repo-commit").filter(|commit| is_commit(commit));
+        let etag = header(&answer, "x-linked-etag").or(header(&answer, "etag"));
+        let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
+        let etag = etag.filter(|etag| is_plain_path(etag) && !etag.contains('/'));
+        let (commit, etag) = commit.zip(etag).ok_or(Failure::NotAHub)?;
+        let length = header(&answer, "content-length").filter(|_| answer.status().is_success());
+        let size = header(&answer, "x-linked-size").or(length).and_then(|size| size.parse().ok());
+        Ok(Listing { commit: commit.into(), etag: etag.into(), size })
+    }
+
+    /// The file's bytes from `start` on.
+    pub fn read(&self, path: &str, start: u64) -> Result<Body, Failure> {
+        let request = Request { method: Method::GET, start, timeout: self.settings.timeout };
+        let answer = match self.send(&request, path, |_, _| true) {
+            Err(Failure::Refused(Refusal { status: 416, .. })) if start > 0 => return self.read(path, 0),
+            answer => answer?,
+        };
+        let is_range = answer.status() == StatusCode::PARTIAL_CONTENT;
+        Ok(Body {
+            start: if is_range { start } else { 0 },
+            may_end_early: is_range || header(&answer, "content-length").is_none(),
+            bytes: Box::new(answer.into_body().into_reader()),
+        })
+    }
+
+    /// The answer at the end of the redirects that `follows` accepts.
+    fn send(&self, request: &Request, path: &str, follows: impl Fn(&Answer, &Uri) -> bool) -> Result<Answer, Failure> {
+        let mut url: Uri = format!("{}/{path}", self.settings.endpoint).parse().map_err(|_| Failure::BadAddress)?;
+        let mut token = self.settings.token.as_deref().filter(|_| !self.token_was_rejected());
         for _ in 0..MOST_REDIRECTS {
-            let response = self.send(self.agent.head(&url).config().max_redirects(0).build())?;
-            let header = |name: &str| response.headers().get(name)?.to_str().ok();
-            let target = header("location").filter(|_| response.status().is_redirection());
-            // A renamed model redirects within the hub. A file that is kept elsewhere is described by its redirect.
-            match target.filter(|_| header("x-linked-etag").is_none()).and_then(|target| self.within_hub(&url, target))
-            {
-                Some(next) => url = next,
-                None => {
-                    let commit = header("x-repo-commit").filter(|commit| is_commit(commit));
-                    let etag = header("x-linked-etag").or(header("etag"));
-                    let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
-                    let etag = etag.filter(|etag| is_plain_path(etag) && !etag.contains('/'));
-                    let size = header("x-linked-size").or(header("content-length").filter(|_| target.is_none()));
-                    let (commit, etag) = commit.zip(etag).ok_or(Trouble::NotAHub)?;
-                    let size = size.and_then(|size| size.parse().ok());
-                    return Ok(Listing { commit: commit.into(), etag: etag.into(), size });
+            // Once a request has left the hub, no other host can lead the token anywhere.
+            token = token.filter(|_| self.is_hub(&url));
+            let answer = self.send_once(request, &url, token)?;
+            match answer.status().as_u16() {
+                401 if token.is_some() => {
+                    self.token_was_rejected.set(true);
+                    token = None;
                 }
+                status @ 400.. => {
+                    return Err(Failure::Refused(Refusal::new(
+                        status,
+                        answer.headers(),
+                        self.settings.token.as_deref(),
+                    )));
+                }
+                300.. => {
+                    let target = header(&answer, "location").and_then(|location| resolve(&url, location));
+                    match target.ok_or(Failure::NotAHub)? {
+                        target if follows(&answer, &target) => url = target,
+                        _ => return Ok(answer),
+                    }
+                }
+                _ => return Ok(answer),
             }
         }
-        Err(Trouble::NotAHub)
+        Err(Failure::NotAHub)
     }
 
-    /// Where a redirect leads, if the token may go there.
-    fn within_hub(&self, from: &str, target: &str) -> Option<String> {
-        let origin = |url: &str| url.splitn(4, '/').take(3).collect::<Vec<_>>().join("/");
-        let url = if target.starts_with('/') { origin(from) + target } else { target.to_owned() };
-        [&origin(&self.endpoint), PUBLIC_HUB].contains(&origin(&url).as_str()).then_some(url)
-    }
-
-    /// The bytes from `start` on, and where they really start: a server may ignore the range.
-    pub fn read(&self, path: &str, start: u64) -> Result<(impl Read + use<>, u64), Trouble> {
-        let mut request = self.agent.get(format!("{}/{path}", self.endpoint));
-        if start > 0 {
-            request = request.header("Range", format!("bytes={start}-"));
+    fn send_once(&self, request: &Request, url: &Uri, token: Option<&str>) -> Result<Answer, Failure> {
+        let mut builder = if request.method == Method::HEAD { self.agent.head(url) } else { self.agent.get(url) };
+        if let Some(token) = token {
+            builder = builder.header("Authorization", format!("Bearer {token}"));
         }
-        let response = self.send(request)?;
-        let start = if response.status() == StatusCode::PARTIAL_CONTENT { start } else { 0 };
-        Ok((response.into_body().into_reader(), start))
+        if request.start > 0 {
+            builder = builder.header("Range", format!("bytes={}-", request.start));
+        }
+        let timeout = Some(request.timeout);
+        let config = builder.config().proxy(self.settings.proxies.for_url(url)?);
+        Ok(config.timeout_resolve(timeout).timeout_connect(timeout).timeout_per_read(timeout).build().call()?)
+    }
+
+    fn is_hub(&self, url: &Uri) -> bool {
+        let origin = |url: &Uri| (url.scheme().cloned(), url.host().map(str::to_ascii_lowercase), port(url));
+        let hubs = [&self.settings.endpoint, &self.settings.public_hub];
+        hubs.iter().filter_map(|hub| hub.parse().ok()).any(|hub| origin(&hub) == origin(url))
     }
 }
 
-impl From<ureq::Error> for Trouble {
-    fn from(why: ureq::Error) -> Self {
-        match why {
-            ureq::Error::StatusCode(status) => StatusCode::from_u16(status).map_or(Self::NotAHub, Self::Status),
-            ureq::Error::Timeout(_) => Self::Silence(environment::patience()),
-            ureq::Error::BadUri(_) | ureq::Error::Http(_) => {
-                Self::Connection("HF_ENDPOINT is no address, or HF_TOKEN no token".into())
-            }
-            ureq::Error::Io(why) => Self::Connection(why.to_string()),
-            other => Self::Connection(other.to_string()),
-        }
-    }
+fn header<'a>(answer: &'a Answer, name: &str) -> Option<&'a str> {
+    answer.headers().get(name)?.to_str().ok()
 }
 
-impl Trouble {
-    /// Whether to try again at once.
-    pub fn may_pass(&self) -> bool {
-        match self {
-            Self::Status(status) => status.is_server_error(),
-            Self::Connection(_) | Self::Damaged => true,
-            Self::Silence(_) | Self::NotAHub | Self::Disk(_) => false,
-        }
-    }
-
-    pub fn advice(&self) -> String {
-        match self {
-            Self::Status(StatusCode::UNAUTHORIZED) => {
-                "the hub asks for a login (401). Check the spelling; for a private or gated model, set HF_TOKEN".into()
-            }
-            Self::Status(StatusCode::FORBIDDEN) => {
-                "the hub denies access (403). Check the spelling, and accept the model's terms with HF_TOKEN's account"
-                    .into()
-            }
-            Self::Status(StatusCode::TOO_MANY_REQUESTS) => {
-                "too many requests (429). Wait a few minutes, or set HF_TOKEN".into()
-            }
-            Self::Status(status) => format!("the hub answered {status}. Try again later"),
-            Self::Silence(patience) => format!(
-                "the hub sent nothing for {patience:?}. Check the network and run this again, \
-                 or raise HF_HUB_DOWNLOAD_TIMEOUT"
-            ),
-            Self::Connection(cause) => {
-                format!(
-                    "the connection to the hub failed ({cause}). Check the network and HF_ENDPOINT, and run this again"
-                )
-            }
-            Self::NotAHub => "the answer names no commit or no file, so it is not a hub's. Check HF_ENDPOINT".into(),
-            Self::Damaged => {
-                "it arrived damaged and was thrown away. Check any proxy or HF_ENDPOINT, and run this again".into()
-            }
-            Self::Disk(why) => format!("{why}. Make room in the cache, or set HF_HOME"),
-        }
-    }
+/// The address that a redirect's `location` means, which may be relative to `base`.
+fn resolve(base: &Uri, location: &str) -> Option<Uri> {
+    // Signed addresses can have characters in their query that a strict parser refuses, so it is given no query.
+    let location = location.split('#').next()?;
+    let (reference, query) = location.split_at(location.find('?').unwrap_or(location.len()));
+    let base = base.to_string();
+    let base = fluent_uri::Uri::parse(base.split('?').next()?).ok()?;
+    let target = UriRef::parse(reference).ok()?.resolve_against(&base).ok()?;
+    format!("{target}{query}").parse().ok()
 }

@@ -1,107 +1,200 @@
 //! Downloads. A file enters the cache only once its hash is right, and one that was cut short goes on where it stopped.
 
-mod client;
+pub mod client;
+mod failure;
+pub mod proxy;
+mod retry;
 mod verify;
 
-use std::fs::{self, OpenOptions};
+use std::fs::{self, File, OpenOptions};
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use client::{Client, Listing, Trouble};
-use ureq::http::StatusCode;
+use client::{Client, Listing, Settings};
+use failure::Failure;
+use retry::Policy;
 use verify::is_whole;
 
-use super::cache::RepositoryCache;
+use super::cache::{CONFIG, Entry, RepositoryCache, Snapshot, is_weights};
 use super::location::Repository;
 use super::{Files, Vet};
-use crate::error::{Result, fail, fault};
+use crate::error::{Error, Result, fault};
 
-/// Before each further try of a request that got nowhere.
-const PAUSES: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(1)];
+/// How long a model that could run from the cache waits for a silent hub.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
+const TOKEN_REJECTED: &str = "the hub rejected the token (401)";
+const RENEW_TOKEN: &str = "renew HF_TOKEN, or run 'hf auth login'";
 
-/// Told a file's name, the bytes that have arrived, and its size.
-pub type DownloadObserver = Arc<dyn Fn(&str, u64, u64) + Send + Sync>;
+type ProgressCallback = Arc<dyn Fn(&str, u64, u64) + Send + Sync>;
+type WaitCallback = Arc<dyn Fn(&str) + Send + Sync>;
 
-/// Brings a checkpoint into the cache, and gives its commit and files.
-pub fn download(
-    repository: &Repository,
-    cache: &RepositoryCache,
-    observer: Option<DownloadObserver>,
-    vet: Vet,
-) -> Result<(String, Files)> {
-    let unwritable = |why| fault!(Io, "cannot write to the cache at {}: {why}; set HF_HOME", cache.root().display());
-    let _turn = cache.lock().map_err(unwritable)?;
-    let mut transfer = Transfer { repository, cache, client: Client::from_environment(), observer, commit: None };
-    let fetch = |name: &str| {
-        transfer.fetch(name).map_err(|why| fault!(Hub, "cannot fetch {name} of {repository}: {}", why.advice()))
-    };
-    let search = Files::search(&repository.to_string(), fetch, vet)?;
-    let Some(commit) = transfer.commit else {
-        fail!(
-            Hub,
-            "{repository} is not a folder here, and the hub has no such model or revision with a config.json (404); \
-             check the spelling, or see 'nextok models list'"
-        );
-    };
-    let files = search?;
-    cache.set_commit(&repository.revision, &commit).map_err(unwritable)?;
-    Ok((commit, files))
+/// Whom a download tells how it is going.
+#[derive(Clone, Default)]
+pub struct DownloadObserver {
+    /// Told a file's name, the bytes that have arrived, and its size.
+    pub progress: Option<ProgressCallback>,
+    /// Told what the download is about to wait for.
+    pub wait: Option<WaitCallback>,
 }
 
-struct Transfer<'a> {
+impl DownloadObserver {
+    fn announce_wait(&self, notice: &str) {
+        self.wait.iter().for_each(|wait| wait(notice));
+    }
+}
+
+/// Brings the files of one commit into the cache.
+pub(super) struct Download<'a> {
     repository: &'a Repository,
     cache: &'a RepositoryCache,
+    observer: &'a DownloadObserver,
     client: Client,
-    observer: Option<DownloadObserver>,
-    /// Fixed by the first file, so that all come from one commit.
-    commit: Option<String>,
+    /// Taken when the first file must be written, so that asking the hub waits for nobody.
+    lock: Option<File>,
 }
 
-impl Transfer<'_> {
-    fn address(&self, name: &str) -> String {
-        let revision = self.commit.as_ref().unwrap_or(&self.repository.revision).replace('/', "%2F");
-        format!("{}/resolve/{revision}/{name}", self.repository.id)
+impl<'a> Download<'a> {
+    pub fn new(repository: &'a Repository, cache: &'a RepositoryCache, observer: &'a DownloadObserver) -> Self {
+        Self { repository, cache, observer, client: Client::new(Settings::from_environment()), lock: None }
     }
 
-    fn fetch(&mut self, name: &str) -> Result<Option<PathBuf>, Trouble> {
-        let listing = match persevere(|| 0, || self.client.describe(&self.address(name))) {
-            Err(Trouble::Status(StatusCode::NOT_FOUND)) => return Ok(None),
-            listing => listing?,
+    /// Checks every file against the commit that the revision stands for now, and fetches the missing or damaged.
+    pub fn latest(mut self, vet: Vet, warnings: &mut Vec<String>) -> Result<Snapshot> {
+        let repository = self.repository;
+        let commit = match self.describe(&repository.revision, CONFIG) {
+            Ok(listing) => listing.commit,
+            Err(failure) => return Err(self.explain(CONFIG, &failure)),
         };
-        let commit = self.commit.get_or_insert_with(|| listing.commit.clone()).clone();
-        let (path, blob) = (self.cache.snapshot(&commit).join(name), self.cache.blobs().join(&listing.etag));
-        if is_whole(&path, &listing) {
-            return Ok(Some(path));
+        let files = Files::search(&repository.to_string(), |name| self.fetch(&commit, name), vet)??;
+        self.cache.set_commit(&commit).map_err(|why| self.explain("the ref", &Failure::Disk(why)))?;
+        Ok(self.finish(commit, files, warnings))
+    }
+
+    /// Asks only for the optional files that the cache knows nothing about, and stays at the cached commit.
+    pub fn complete(mut self, commit: &str, vet: Vet, warnings: &mut Vec<String>) -> Result<Snapshot> {
+        // This gives up early on a hub that is down. It also proves that the hub has the commit, without which a 404
+        // would not mean that one file is absent.
+        let probe = || self.client.describe(&self.address(commit, CONFIG), Some(PROBE_TIMEOUT));
+        let outcome = Policy::BRIEF.retry(CONFIG, self.observer, || 0, probe);
+        outcome.map_err(|failure| fault!(Hub, "{}", failure.cause()))?;
+
+        let place = self.repository.to_string();
+        let find = |name: &str| match self.cache.entry(commit, name) {
+            Entry::Present(path) => Ok(Some(path)),
+            Entry::Unknown if !is_weights(name) => self.fetch(commit, name),
+            Entry::Unknown | Entry::Absent => Ok(None),
+        };
+        let files = Files::search(&place, find, vet)??;
+        Ok(self.finish(commit.to_owned(), files, warnings))
+    }
+
+    fn finish(self, commit: String, files: Files, warnings: &mut Vec<String>) -> Snapshot {
+        if self.client.token_was_rejected() {
+            warnings.push(format!("{TOKEN_REJECTED}, so {} was fetched without it; {RENEW_TOKEN}", self.repository));
         }
-        if !is_whole(&blob, &listing) {
-            let part = blob.with_added_extension("nextok.incomplete");
-            persevere(|| length(&part), || self.complete(name, &listing, &part))?;
-            fs::rename(part, blob).map_err(Trouble::Disk)?;
+        Snapshot { commit, files, unknown: Vec::new() }
+    }
+
+    fn explain(&self, name: &str, failure: &Failure) -> Error {
+        let (repository, cause) = (self.repository, failure.cause());
+        match failure {
+            Failure::Disk(why) => {
+                fault!(Io, "cannot write to the cache at {}: {why}; {}", self.cache.root().display(), failure.advice())
+            }
+            _ if self.client.token_was_rejected() => fault!(
+                Hub,
+                "cannot fetch {name} of {repository}: {TOKEN_REJECTED}, and without it {cause}; \
+                 {RENEW_TOKEN}, and check the model's spelling"
+            ),
+            _ if name == CONFIG && failure.is_not_found() => {
+                fault!(Hub, "{repository} is not a folder here, and {cause}; {}", failure.advice())
+            }
+            _ => fault!(Hub, "cannot fetch {name} of {repository}: {cause}; {}", failure.advice()),
         }
-        self.cache.link(&commit, name, &listing.etag).map_err(Trouble::Disk)?;
-        Ok(Some(path))
+    }
+
+    fn address(&self, revision: &str, name: &str) -> String {
+        format!("{}/resolve/{}/{name}", self.repository.id, revision.replace('/', "%2F"))
+    }
+
+    fn describe(&self, revision: &str, name: &str) -> Result<Listing, Failure> {
+        let address = self.address(revision, name);
+        Policy::PATIENT.retry(name, self.observer, || 0, || self.client.describe(&address, None))
+    }
+
+    /// The file's place in the snapshot. `None` if the commit has no such file.
+    fn fetch(&mut self, commit: &str, name: &str) -> Result<Option<PathBuf>> {
+        let fetched = match self.describe(commit, name) {
+            Ok(listing) => self.store(commit, name, &listing).map(Some),
+            Err(failure) if failure.is_absent_file() => {
+                self.cache.mark_absent(commit, name);
+                Ok(None)
+            }
+            Err(failure) => Err(failure),
+        };
+        fetched.map_err(|failure| self.explain(name, &failure))
+    }
+
+    fn store(&mut self, commit: &str, name: &str, listing: &Listing) -> Result<PathBuf, Failure> {
+        let path = self.cache.snapshot_folder(commit).join(name);
+        if is_whole(&path, listing) {
+            return Ok(path);
+        }
+        if self.lock.is_none() {
+            let notice = format!("waiting for another download of {} to finish", self.repository);
+            self.lock = self.cache.lock(|| self.observer.announce_wait(&notice));
+            // The run that held the lock may have fetched this very file.
+            if is_whole(&path, listing) {
+                return Ok(path);
+            }
+        }
+        let blob = self.cache.blobs().join(&listing.etag);
+        if !is_whole(&blob, listing) {
+            self.download_blob(commit, name, listing, &blob)?;
+        }
+        self.cache.link(commit, name, &listing.etag).map_err(Failure::Disk)?;
+        Ok(path)
+    }
+
+    fn download_blob(&self, commit: &str, name: &str, listing: &Listing, blob: &Path) -> Result<(), Failure> {
+        fs::create_dir_all(self.cache.blobs()).map_err(Failure::Disk)?;
+        // A later run resumes the partial file. Without a lock two runs could mix their bytes, so each has its own.
+        let part = match self.lock {
+            Some(_) => blob.with_added_extension("nextok.incomplete"),
+            None => blob.with_added_extension(format!("nextok-{:08x}.incomplete", rand::random::<u32>())),
+        };
+        let attempt = || self.resume(&self.address(commit, name), name, listing, &part);
+        let outcome = Policy::PATIENT.retry(name, self.observer, || length(&part), attempt);
+        if outcome.is_err() && self.lock.is_none() {
+            fs::remove_file(&part).ok();
+        }
+        outcome.and_then(|()| fs::rename(&part, blob).map_err(Failure::Disk))
     }
 
     /// Adds the rest of the file to `part`, which is removed if the whole is wrong.
-    fn complete(&self, name: &str, listing: &Listing, part: &Path) -> Result<(), Trouble> {
+    fn resume(&self, address: &str, name: &str, listing: &Listing, part: &Path) -> Result<(), Failure> {
         let kept = Some(length(part)).filter(|&kept| listing.size > Some(kept)).unwrap_or(0);
-        let (bytes, mut received) = self.client.read(&self.address(name), kept)?;
-        let mut bytes = bytes.take(listing.size.map_or(u64::MAX, |size| size - received));
+        let body = self.client.read(address, kept)?;
+        let mut received = body.start;
+        let mut bytes = body.bytes.take(listing.size.map_or(u64::MAX, |size| size - received));
 
-        fs::create_dir_all(self.cache.blobs()).map_err(Trouble::Disk)?;
         let file = OpenOptions::new().create(true).write(true).append(received > 0).truncate(received == 0).open(part);
-        let (mut file, mut buffer) = (file.map_err(Trouble::Disk)?, vec![0; 1 << 18]);
+        let mut file = file.map_err(Failure::Disk)?;
+        let mut buffer = vec![0; 1 << 18];
         while let count @ 1.. = bytes.read(&mut buffer).map_err(ureq::Error::from)? {
-            file.write_all(&buffer[..count]).map_err(Trouble::Disk)?;
+            file.write_all(&buffer[..count]).map_err(Failure::Disk)?;
             received += count as u64;
-            self.observer.iter().for_each(|observer| observer(name, received, listing.size.unwrap_or(0)));
+            self.observer.progress.iter().for_each(|progress| progress(name, received, listing.size.unwrap_or(0)));
         }
-        file.sync_data().map_err(Trouble::Disk)?;
+        if body.may_end_early && listing.size > Some(received) {
+            return Err(Failure::Connection("it ended before the file did".into()));
+        }
+        file.sync_data().map_err(Failure::Disk)?;
         if !is_whole(part, listing) {
-            fs::remove_file(part).map_err(Trouble::Disk)?;
-            return Err(Trouble::Damaged);
+            fs::remove_file(part).map_err(Failure::Disk)?;
+            return Err(Failure::Damaged);
         }
         Ok(())
     }
@@ -109,16 +202,4 @@ impl Transfer<'_> {
 
 fn length(path: &Path) -> u64 {
     path.metadata().map_or(0, |metadata| metadata.len())
-}
-
-/// Tries again after a passing trouble, and for as long as each try gets further than any before.
-fn persevere<T>(reached: impl Fn() -> u64, attempt: impl Fn() -> Result<T, Trouble>) -> Result<T, Trouble> {
-    let (mut furthest, mut pauses) = (reached(), PAUSES.into_iter());
-    loop {
-        match attempt() {
-            Err(Trouble::Connection(_) | Trouble::Silence(_)) if reached() > furthest => furthest = reached(),
-            Err(trouble) if trouble.may_pass() => std::thread::sleep(pauses.next().ok_or(trouble)?),
-            outcome => return outcome,
-        }
-    }
 }

@@ -1,4 +1,4 @@
-//! A hub on the loopback interface that serves the tiny checkpoint as `acme/tiny`, well or badly.
+//! A hub on the loopback interface that serves a tiny checkpoint as `acme/tiny`, well or badly.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
@@ -33,22 +33,38 @@ pub enum Manner {
     Corrupt,
 }
 
+/// What a script does with a request, in place of the usual answer.
+pub enum Reply {
+    /// A status and header lines, with no body.
+    Empty(u16, String),
+    Stall,
+}
+
+type Script = Box<dyn FnMut(&str) -> Option<Reply> + Send>;
+
 #[derive(Default)]
 struct State {
     manner: Manner,
+    /// The fixture that is served.
+    model: &'static str,
+    script: Option<Script>,
     requests: Vec<String>,
 }
 
 pub struct Hub {
-    address: String,
+    pub address: String,
     state: Arc<Mutex<State>>,
 }
 
 impl Hub {
     pub fn start(manner: Manner) -> Self {
-        let (listener, state) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(Mutex::new(State::default())));
+        Self::serving("tiny-gpt2", manner)
+    }
+
+    pub fn serving(model: &'static str, manner: Manner) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let state = Arc::new(Mutex::new(State { model, manner, ..State::default() }));
         let hub = Self { address: format!("http://{}", listener.local_addr().unwrap()), state: Arc::clone(&state) };
-        hub.behave(manner);
         std::thread::spawn(move || {
             for connection in listener.incoming().flatten() {
                 let state = Arc::clone(&state);
@@ -62,26 +78,40 @@ impl Hub {
         self.state.lock().manner = manner;
     }
 
+    /// `script` sees each request with its headers first, and may answer it.
+    pub fn script(&self, script: impl FnMut(&str) -> Option<Reply> + Send + 'static) {
+        self.state.lock().script = Some(Box::new(script));
+    }
+
     /// Each with its headers.
     pub fn requests(&self) -> Vec<String> {
         self.state.lock().requests.clone()
     }
 
     pub fn weight_downloads(&self) -> usize {
-        self.requests().iter().filter(|request| request.starts_with("GET") && request.contains(WEIGHTS)).count()
+        self.requests().iter().filter(|request| is_weight_download(request)).count()
     }
 
     pub fn command(&self, home: &Folder, arguments: &str) -> Command {
         let mut command = program::command(home, arguments);
         command.env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", &self.address).env("HF_TOKEN", TOKEN);
         command.env("NEXTOK_MODEL", "acme/tiny");
-        command.envs(["NO_PROXY", "no_proxy"].map(|name| (name, "127.0.0.1,localhost")));
         command
     }
 
     pub fn run(&self, home: &Folder, arguments: &str) -> program::Ran {
-        program::finish(self.command(home, arguments), "")
+        self.run_with(home, arguments, &[])
     }
+
+    pub fn run_with(&self, home: &Folder, arguments: &str, variables: &[(&str, &str)]) -> program::Ran {
+        let mut command = self.command(home, arguments);
+        command.envs(variables.iter().copied());
+        program::finish(command, "")
+    }
+}
+
+pub fn is_weight_download(request: &str) -> bool {
+    request.starts_with("GET") && request.contains(WEIGHTS)
 }
 
 fn answer(connection: TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
@@ -90,6 +120,18 @@ fn answer(connection: TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
     let [method, path, ..] = request.split(' ').collect::<Vec<_>>()[..] else { return Ok(()) };
     state.lock().requests.push(request.clone());
     let manner = state.lock().manner;
+    let model = state.lock().model;
+    let scripted = state.lock().script.as_mut().and_then(|script| script(&request));
+    match scripted {
+        Some(Reply::Empty(status, headers)) => {
+            return respond(connection, status, format!("Content-Length: 0\r\n{headers}").trim_end(), &[]);
+        }
+        Some(Reply::Stall) => {
+            lines.for_each(drop);
+            return Ok(());
+        }
+        None => {}
+    }
 
     let is_redirecting = manner == Manner::Redirecting;
     if let Some(rest) = path.strip_prefix("/acme/tiny/").filter(|_| is_redirecting) {
@@ -98,7 +140,7 @@ fn answer(connection: TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
     let places = ["main", COMMIT].map(|at| format!("/acme/tiny/resolve/{at}/"));
     let usual_path = path.replace("/renamed/", "/tiny/");
     let name = places.iter().map(String::as_str).chain(["/store/"]).find_map(|at| usual_path.strip_prefix(at));
-    let file = name.and_then(|name| std::fs::read(fixture("tiny-gpt2").join(name)).ok());
+    let file = name.and_then(|name| std::fs::read(fixture(model).join(name)).ok());
     let etag = file.as_ref().map(|file| blob_name(name.unwrap(), file)).unwrap_or_default();
     if is_redirecting && name == Some(WEIGHTS) && !path.starts_with("/store/") {
         let (port, size) = (connection.local_addr()?.port(), file.unwrap().len());

@@ -17,7 +17,11 @@ pub struct Ran {
 /// `arguments` are split at spaces.
 pub fn command(folder: &Folder, arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_nextok"));
-    for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("HF_") || name.starts_with("HUGGING")) {
+    let concerns_the_hub = |name: &str| {
+        ["HF_", "HUGGING", "TRANSFORMERS_"].iter().any(|prefix| name.starts_with(prefix))
+            || name.to_lowercase().ends_with("_proxy")
+    };
+    for (name, _) in std::env::vars().filter(|(name, _)| concerns_the_hub(name)) {
         command.env_remove(name);
     }
     command.current_dir(folder.path()).args(arguments.split_whitespace()).env("NEXTOK_MODEL", fixture("tiny-gpt2"));
