@@ -1,6 +1,7 @@
 """Makes the tiny checkpoints in tests/fixtures, and records what transformers answers for them and for real models.
 
 Run it from anywhere with torch and transformers installed, naming a family: gpt2 or llama. It downloads the real ones.
+With the name variants, it records the answers for the other ways in which the tiny ones can be saved.
 """
 
 import json
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import variant_fixtures
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import (
     AutoConfig,
@@ -284,10 +286,15 @@ def make_gpt2s() -> None:
     record("odd-gpt2", answers(odd, tokenizer, with_logits=True))
 
 
+def make_variants() -> None:
+    variant_fixtures.save_pytorch_files()
+    record("variants", variant_fixtures.all_answers())
+
+
 def main(family: str) -> None:
     torch.set_grad_enabled(False)
-    {"gpt2": make_gpt2s, "llama": make_llamas}[family]()
-    for name, repository in REAL_MODELS[family].items():
+    {"gpt2": make_gpt2s, "llama": make_llamas, "variants": make_variants}[family]()
+    for name, repository in REAL_MODELS.get(family, {}).items():
         record_saved(name, repository, is_tiny=False)
 
 

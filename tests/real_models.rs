@@ -3,17 +3,23 @@
 //! ```text
 //! cargo test --release --test real_models -- --ignored
 //! ```
+//!
+//! GPT-2 and DistilGPT-2 are required. A test of another model says that it did not run if the hub refuses that model.
 
 #[path = "behaviour/support/answers.rs"]
 mod answers;
 
+use std::io::Write;
+
 use answers::{Answers, recorded};
 use nextok::internal::api::Prompt;
+use nextok::internal::api::load::open_checkpoint;
 use nextok::internal::api::runtime::Runtime;
 use nextok::internal::backend::candle::Accelerator;
+use nextok::internal::checkpoint::HubAccess;
 use nextok::internal::kernels::simd::Isa;
 use nextok::internal::score::Windows;
-use nextok::{Device, FinishReason, LoadOptions, Message, Model, Request, Settings, Stream, Weights};
+use nextok::{Device, ErrorKind, FinishReason, LoadOptions, Message, Model, Request, Settings, Stream, Weights};
 use serde_json::{Value, json};
 
 const SMOL: &str = "smollm2-135m-instruct";
@@ -22,15 +28,39 @@ fn settings(json: Value) -> Settings {
     serde_json::from_value(json).unwrap()
 }
 
-#[test]
-#[ignore = "downloads models"]
-fn searches_and_perplexities_match_transformers() {
-    let on_cpu = ["gpt2", "distilgpt2", SMOL, "smollm2-360m-instruct"].map(|name| (name, Device::Cpu));
-    for (name, device) in on_cpu.into_iter().chain([("gpt2", Device::CandleCpu), (SMOL, Device::CandleCpu)]) {
+/// Downloads a model that the hub may not serve. Any failure but a refusal fails the test.
+fn is_served(name: &str) -> bool {
+    let Err(why) = open_checkpoint(name, &LoadOptions::default(), HubAccess::IfNotCached) else { return true };
+    let is_refusal = ["(401)", "(403)", "(404)"].iter().any(|status| why.to_string().contains(status));
+    assert!(why.kind() == ErrorKind::Hub && is_refusal, "{why}");
+    // The harness hides what `eprintln` prints in a test that passes.
+    writeln!(std::io::stderr(), "\n*** NOT RUN for {name}, which the hub refuses: {why}").unwrap();
+    false
+}
+
+fn check_against_transformers(name: &str, devices: &[Device]) {
+    for &device in devices {
         let (answers, options) = (recorded::<Answers>(name), LoadOptions::default().device(device));
         // Logits near -100 have steps of 8e-6 in f32, and transformers rounds as often as we do.
         answers.check_searches(&Model::load_with(name, &options).unwrap(), 1e-3);
         answers.check_perplexities(&Runtime::load(name, &options).unwrap());
+    }
+}
+
+#[test]
+#[ignore = "downloads models"]
+fn gpt2_matches_transformers() {
+    check_against_transformers("gpt2", &[Device::Cpu, Device::CandleCpu]);
+    check_against_transformers("distilgpt2", &[Device::Cpu]);
+}
+
+#[test]
+#[ignore = "downloads models"]
+fn smollm2_matches_transformers() {
+    for (name, devices) in [(SMOL, &[Device::Cpu, Device::CandleCpu][..]), ("smollm2-360m-instruct", &[Device::Cpu])] {
+        if is_served(name) {
+            check_against_transformers(name, devices);
+        }
     }
 }
 
@@ -54,7 +84,7 @@ fn one_seed_gives_one_result_on_every_instruction_set_and_thread_count() {
 #[ignore = "downloads models"]
 fn narrow_weights_stay_within_their_limits() {
     let exact = Runtime::load("gpt2", &LoadOptions::default().device(Device::Cpu)).unwrap();
-    let windows = Windows::new(&exact, &recorded::<Answers>("gpt2").text, None, None).unwrap();
+    let windows = Windows::new(&exact, &recorded::<Answers>("gpt2").text, Default::default()).unwrap();
     let check = |weights, accelerator, limit| {
         let options = LoadOptions::default().weights(weights);
         let runtime = Runtime::load_onto("gpt2", &options, exact.cpu.isa, accelerator).unwrap();
@@ -85,6 +115,9 @@ fn the_context_ends_at_1024_tokens() {
 #[test]
 #[ignore = "downloads models"]
 fn a_chat_model_copies_a_passage_with_the_same_bits_in_fewer_steps() {
+    if !is_served(SMOL) {
+        return;
+    }
     let answers: Answers = recorded(SMOL);
     answers.check_chats(&Runtime::load(SMOL, &LoadOptions::default()).unwrap());
     let model = Model::load(SMOL).unwrap();

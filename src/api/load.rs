@@ -1,25 +1,26 @@
 //! From a model's name to a [`Runtime`].
 
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Instant;
 
+use super::generation_config::GenerationConfig;
 use super::memory::{machine_memory, refuse_if_too_large};
 use super::runtime::Runtime;
 use super::{Device, LoadOptions, Weights};
 use crate::backend::candle::{Accelerator, CandleBackend};
 use crate::backend::cpu::CpuBackend;
-use crate::checkpoint::config::{GenerationConfig, OneOrMany, read_json, read_optional_json};
+use crate::checkpoint::config::read_config;
 use crate::checkpoint::tensors::{Stored, Tensors};
-use crate::checkpoint::{Checkpoint, HubAccess, TokenizerFiles};
-use crate::decode::{Language, Settings};
-use crate::error::{Result, contain, fail, fault};
+use crate::checkpoint::{Checkpoint, HubAccess};
+use crate::decode::Language;
+use crate::error::{ErrorKind, Result, contain, fault};
 use crate::kernels::Cpu;
 use crate::kernels::formats::Width;
 use crate::kernels::pool::available_threads;
 use crate::kernels::simd::Isa;
 use crate::model::{Architecture, Shape};
-use crate::text::Tokenizer;
+use crate::text::{Template, Tokenizer};
 
 /// Finds a model's files, downloading them as `access` allows, unless its configuration is one that we cannot run.
 pub fn open_checkpoint(name: &str, options: &LoadOptions, access: HubAccess) -> Result<Checkpoint> {
@@ -59,14 +60,9 @@ impl Runtime {
 
     pub fn load_onto(name: &str, options: &LoadOptions, isa: Isa, accelerator: Option<Accelerator>) -> Result<Self> {
         let cpu = Arc::new(Cpu::new(isa, options.threads.unwrap_or_else(available_threads))?);
-        let checkpoint = open_checkpoint(name, options, HubAccess::IfNotCached)?;
+        let mut checkpoint = open_checkpoint(name, options, HubAccess::IfNotCached)?;
         let started = Instant::now();
         let architecture = Architecture::read(&checkpoint.files.config)?;
-        if matches!(checkpoint.files.tokenizer, TokenizerFiles::Parts { .. })
-            && !matches!(architecture, Architecture::Gpt2(_))
-        {
-            fail!(Model, "{name} needs tokenizer.json, since vocab.json and merges.txt do not say how it splits words");
-        }
         let tensors = Tensors::open(&checkpoint)?;
         let width = width_for(options.weights, &tensors);
         let memory = accelerator.as_ref().and_then(|accelerator| accelerator.memory).unwrap_or_else(machine_memory);
@@ -80,12 +76,15 @@ impl Runtime {
             };
             (network, text.join().ok().flatten())
         });
+        // This comes first, since a change is the likely cause of any other failure.
+        checkpoint.refuse_if_changed()?;
         let damaged = || fault!(Model, "the tokenizer of {name} is damaged; {}", checkpoint.remedy);
-        let (network, (tokenizer, language)) = (network?, text.ok_or_else(damaged)??);
+        let (network, Text { tokenizer, template, language, warnings }) = (network?, text.ok_or_else(damaged)??);
+        checkpoint.warnings.extend(architecture.warnings().chain(warnings));
         Ok(Self {
             checkpoint,
             tokenizer,
-            template: OnceLock::new(),
+            template,
             language: Arc::new(language),
             network,
             cpu,
@@ -98,29 +97,41 @@ impl Runtime {
     }
 }
 
-fn load_text(checkpoint: &Checkpoint, shape: Shape, isa: Isa) -> Result<(Tokenizer, Language)> {
-    let tokenizer = Tokenizer::load(&checkpoint.files)?;
-    let generation: GenerationConfig = read_optional_json(checkpoint.files.generation_config.as_deref())?;
-    let config: GenerationConfig = read_json(&checkpoint.files.config)?;
-    let defaults = Settings::from_model(&generation);
-    if let (Err(why), Some(file)) = (defaults.check(), &checkpoint.files.generation_config) {
-        fail!(Model, "{}: {}", file.display(), why.to_string().replace('`', ""));
-    }
+/// All of a checkpoint but its weights.
+struct Text {
+    tokenizer: Tokenizer,
+    template: Result<Template>,
+    language: Language,
+    warnings: Vec<String>,
+}
 
-    let exists = |token: i64| u32::try_from(token).ok().filter(|&token| (token as usize) < shape.vocabulary);
-    let starts = [generation.bos_token_id, config.bos_token_id, tokenizer.start_token.map(i64::from)];
-    let ends = [generation.eos_token_id, config.eos_token_id].into_iter().flatten().flat_map(OneOrMany::into_vec);
-    let mut end_tokens: Vec<_> = ends.chain(tokenizer.end_token.map(i64::from)).filter_map(exists).collect();
+fn load_text(Checkpoint { name, files, .. }: &Checkpoint, shape: Shape, isa: Isa) -> Result<Text> {
+    let model_config = read_config(&files.config)?;
+    let generation = GenerationConfig::read(files, &model_config)?;
+    let mut warnings = generation.warnings();
+    let tokenizer = Tokenizer::load(files, &model_config, &mut warnings)?;
+    let template = match Template::load(name, files, &tokenizer.config) {
+        // This may pass, and must not be remembered as the template's fault.
+        Err(why) if why.kind() == ErrorKind::Io => return Err(why),
+        template => template,
+    };
+
+    let exists = |&token: &u32| (token as usize) < shape.vocabulary;
+    let mut end_tokens: Vec<_> = generation.tokens("eos_token_id").chain(tokenizer.end_token).filter(exists).collect();
     end_tokens.sort_unstable();
     end_tokens.dedup();
+    let mut vocabulary = tokenizer.vocabulary(shape.vocabulary);
+    if vocabulary.sequence_start.is_empty() && template.as_ref().is_ok_and(|template| template.writes_start_token) {
+        vocabulary.sequence_start.extend(tokenizer.start_token);
+    }
     let language = Language {
-        vocabulary: tokenizer.vocabulary(shape.vocabulary),
+        vocabulary,
         context: shape.context,
-        start_token: starts.into_iter().flatten().find_map(exists),
+        start_token: generation.tokens("bos_token_id").chain(tokenizer.start_token).find(exists),
         end_tokens,
-        defaults,
+        defaults: generation.defaults()?,
         isa,
         grammars: Default::default(),
     };
-    Ok((tokenizer, language))
+    Ok(Text { tokenizer, template, language, warnings })
 }

@@ -1,5 +1,6 @@
 //! The public face: load a model, and stream from it.
 
+mod generation_config;
 pub mod load;
 pub mod memory;
 mod options;

@@ -1,6 +1,6 @@
 //! A loaded model with all its parts in view, for the commands and the tests.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Prompt;
@@ -22,8 +22,8 @@ pub const PROMPT_LIMIT_MIB: usize = 4;
 pub struct Runtime {
     pub checkpoint: Checkpoint,
     pub tokenizer: Tokenizer,
-    /// Read on first use, so that a broken one stops only chat.
-    pub(super) template: OnceLock<Result<Template>>,
+    /// A template that is missing or broken stops only chat.
+    pub(super) template: Result<Template>,
     pub language: Arc<Language>,
     pub network: Arc<dyn Network>,
     pub cpu: Arc<Cpu>,
@@ -53,15 +53,12 @@ impl Runtime {
     }
 
     pub fn template(&self) -> Result<&Template> {
-        self.template
-            .get_or_init(|| Template::load(&self.checkpoint.name, &self.checkpoint.files))
-            .as_ref()
-            .map_err(Error::clone)
+        self.template.as_ref().map_err(Error::clone)
     }
 
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
         refuse_huge_prompt(messages.iter().map(|message| message.role.len() + message.content.len()).sum())?;
-        self.tokenizer.encode_chat(self.template()?, messages)
+        self.tokenizer.encode_chat(self.template()?, messages, &Default::default())
     }
 
     /// How many blocks the cache's budget holds.

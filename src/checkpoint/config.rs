@@ -1,16 +1,17 @@
-//! A checkpoint's JSON files.
+//! A checkpoint's JSON files, read as Python reads them.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
 
 use crate::encoding::read_file;
-use crate::error::{Result, fail, fault};
+use crate::error::{Error, Result, fail, fault};
 
 const CONFIG_LIMIT_MIB: usize = 16;
 pub const VOCABULARY_LIMIT_MIB: usize = 128;
+
+pub type Json = Map<String, Value>;
 
 /// Reads one of a checkpoint's text files.
 pub fn read_checkpoint_text(path: &Path, limit_mib: usize) -> Result<String> {
@@ -19,17 +20,23 @@ pub fn read_checkpoint_text(path: &Path, limit_mib: usize) -> Result<String> {
     Ok(text)
 }
 
-pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    read_json_within(path, CONFIG_LIMIT_MIB)
+/// Reads a file of settings. `NaN` and `Infinity`, which Python writes, count as null.
+pub fn read_config(path: &Path) -> Result<Json> {
+    let text = read_checkpoint_text(path, CONFIG_LIMIT_MIB)?;
+    serde_json::from_str(&non_finite_as_null(&text)).map_err(|why| invalid(path, why))
 }
 
-pub fn read_json_within<T: DeserializeOwned>(path: &Path, limit_mib: usize) -> Result<T> {
-    serde_json::from_str(&read_checkpoint_text(path, limit_mib)?)
-        .map_err(|why| fault!(Model, "{} is not valid: {why}; mend it or get it again", path.display()))
+pub fn read_optional_config(path: Option<&Path>) -> Result<Json> {
+    path.map_or_else(|| Ok(Json::new()), read_config)
 }
 
-pub fn read_optional_json<T: DeserializeOwned + Default>(path: Option<&Path>) -> Result<T> {
-    path.map_or_else(|| Ok(T::default()), read_json)
+/// Reads a file that holds a vocabulary.
+pub fn read_vocabulary<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&read_checkpoint_text(path, VOCABULARY_LIMIT_MIB)?).map_err(|why| invalid(path, why))
+}
+
+pub fn invalid(path: &Path, why: impl std::fmt::Display) -> Error {
+    fault!(Model, "{} is not valid: {why}; mend it or get it again", path.display())
 }
 
 pub fn refuse_lfs_pointer(path: &Path, contents: &[u8]) -> Result<()> {
@@ -39,20 +46,36 @@ pub fn refuse_lfs_pointer(path: &Path, contents: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// What `generation_config.json` says about decoding. `config.json` names its tokens the same way.
-#[derive(Debug, Default, Deserialize)]
-pub struct GenerationConfig {
-    pub bos_token_id: Option<i64>,
-    pub eos_token_id: Option<OneOrMany<i64>>,
-    pub do_sample: Option<bool>,
-    pub temperature: Option<f64>,
-    pub top_k: Option<i64>,
-    pub top_p: Option<f64>,
-    pub min_p: Option<f64>,
-    pub repetition_penalty: Option<f64>,
+/// Whether Python takes this value for true. transformers tests most options that way.
+pub fn is_truthy(value: &Value) -> bool {
+    match value {
+        Value::Null => false,
+        Value::Bool(on) => *on,
+        Value::Number(number) => number.as_f64() != Some(0.0),
+        Value::String(text) => !text.is_empty(),
+        Value::Array(items) => !items.is_empty(),
+        Value::Object(members) => !members.is_empty(),
+    }
 }
 
-#[derive(Debug, Clone, Deserialize)]
+pub fn is_on(config: &Json, option: &str) -> bool {
+    config.get(option).is_some_and(is_truthy)
+}
+
+fn non_finite_as_null(json: &str) -> String {
+    let mut plain = String::with_capacity(json.len());
+    let (mut rest, mut in_string) = (json, false);
+    while let Some(letter) = rest.chars().next() {
+        let constant = ["NaN", "Infinity", "-Infinity"].into_iter().find(|word| !in_string && rest.starts_with(word));
+        let length = constant.map_or(rest.ceil_char_boundary(if letter == '\\' { 2 } else { 1 }), str::len);
+        in_string ^= letter == '"';
+        plain += if constant.is_some() { "null" } else { &rest[..length] };
+        rest = &rest[length..];
+    }
+    plain
+}
+
+#[derive(Debug, Clone, serde::Deserialize)]
 #[serde(untagged, expecting = "expected one value or a list of them")]
 pub enum OneOrMany<T> {
     One(T),
@@ -65,35 +88,5 @@ impl<T> OneOrMany<T> {
             Self::One(one) => vec![one],
             Self::Many(many) => many,
         }
-    }
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct TokenizerConfig {
-    pub bos_token: Option<NamedToken>,
-    pub eos_token: Option<NamedToken>,
-    pub unk_token: Option<NamedToken>,
-    pub pad_token: Option<NamedToken>,
-    /// A text, or a list of named ones. Only chat reads it, so only chat may fail on it.
-    pub chat_template: serde_json::Value,
-    pub tokenizer_class: Option<String>,
-    pub legacy: Option<bool>,
-    pub add_bos_token: Option<bool>,
-    pub add_prefix_space: Option<bool>,
-    pub added_tokens_decoder: BTreeMap<u32, NamedToken>,
-}
-
-#[derive(Debug, Deserialize)]
-#[serde(untagged, expecting = "expected a token's text, or an object with its content")]
-pub enum NamedToken {
-    Text(String),
-    Object { content: String },
-}
-
-impl NamedToken {
-    pub fn text(&self) -> &str {
-        let (Self::Text(text) | Self::Object { content: text }) = self;
-        text
     }
 }

@@ -6,18 +6,20 @@ pub mod config;
 mod environment;
 mod files;
 pub mod hub;
+mod identity;
 pub mod location;
+mod pytorch;
 mod tensor;
 pub mod tensors;
 
-use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use cache::{RepositoryCache, Snapshot};
 pub use files::{Files, TokenizerFiles, Vet};
 use hub::Download;
 pub use hub::DownloadObserver;
+use identity::{Identity, Version};
 use location::{Location, Repository};
 
 use crate::error::{Result, cannot, fail};
@@ -40,7 +42,9 @@ pub struct Checkpoint {
     pub remedy: String,
     /// What the user should know about a checkpoint that runs all the same. The library prints none of them.
     pub warnings: Vec<String>,
-    identity: OnceLock<String>,
+    /// Of each file, when it was found.
+    versions: Vec<Option<Version>>,
+    identity: OnceLock<Identity>,
 }
 
 impl Checkpoint {
@@ -57,7 +61,8 @@ impl Checkpoint {
         let absolute = folder.canonicalize().map_err(cannot("open", &folder))?;
         let name = absolute.file_name().unwrap_or(absolute.as_os_str()).to_string_lossy().into_owned();
         let remedy = "copy or download it again".into();
-        Ok(Self { name, folder, files, remedy, warnings: Vec::new(), identity: OnceLock::new() })
+        let versions = Version::of_all(&files);
+        Ok(Self { name, folder, files, remedy, warnings: Vec::new(), versions, identity: OnceLock::new() })
     }
 
     fn on_hub(repository: &Repository, access: HubAccess, observer: &DownloadObserver, vet: Vet) -> Result<Self> {
@@ -97,20 +102,12 @@ impl Checkpoint {
         Ok(Self {
             name: repository.id.clone(),
             folder: cache.snapshot_folder(&commit),
+            versions: Version::of_all(&files),
             files,
             remedy: format!("run 'nextok models pull {repository}' to replace it"),
             warnings,
-            identity: commit.into(),
+            identity: Identity::of_commit(commit).into(),
         })
-    }
-
-    /// The hub commit, or a fingerprint of the contents of a folder's files.
-    pub fn identity(&self) -> Result<&str> {
-        if let Some(known) = self.identity.get() {
-            return Ok(known);
-        }
-        let fingerprint = fingerprint(self.files.all())?;
-        Ok(self.identity.get_or_init(|| fingerprint))
     }
 }
 
@@ -120,14 +117,4 @@ fn unknown_files_warning(repository: &Repository, snapshot: &Snapshot, reason: &
          run 'nextok models pull {repository}' with a network to settle it",
         snapshot.unknown.join(", ")
     )
-}
-
-fn fingerprint<'a>(paths: impl Iterator<Item = &'a Path>) -> Result<String> {
-    let mut all = blake3::Hasher::new();
-    for path in paths {
-        let mut one = blake3::Hasher::new();
-        File::open(path).and_then(|file| one.update_reader(file)).map_err(cannot("read", path))?;
-        all.update(one.finalize().as_bytes());
-    }
-    Ok(all.finalize().to_hex()[..40].to_owned())
 }

@@ -53,6 +53,21 @@ impl Tensor {
         Self { shape, stored, bytes: Bytes::Stacked(parts.into_iter().map(place).collect()) }
     }
 
+    /// A copy in row-major order of a tensor that is stored in another, such as a transposed one.
+    pub(super) fn gathered(self, strides: &[usize]) -> Self {
+        let mut values = vec![0.0; self.element_count()];
+        for (index, value) in values.iter_mut().enumerate() {
+            let (mut rest, mut place) = (index, 0);
+            for (size, stride) in self.shape.iter().zip(strides).rev() {
+                place += rest % size * stride;
+                rest /= size;
+            }
+            self.read(place, std::slice::from_mut(value));
+        }
+        self.release(0..values.len());
+        Self { bytes: Bytes::Widened(values), ..self }
+    }
+
     pub fn stored(&self) -> Stored {
         self.stored
     }

@@ -1,4 +1,4 @@
-//! A checkpoint's tensors by name: mapped from safetensors files, or read from PyTorch's zip format.
+//! A checkpoint's tensors by name: mapped from safetensors files or PyTorch's zip format.
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
@@ -9,27 +9,29 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use candle_core::DType;
-use candle_core::pickle::PthTensors;
 use memmap2::Mmap;
 use safetensors::{Dtype, SafeTensors};
 
 use super::Checkpoint;
 use super::config::refuse_lfs_pointer;
+use super::pytorch::{View, read_views};
 use super::tensor::Bytes;
 pub use super::tensor::{Stored, Tensor};
 use crate::error::{Error, Result, cannot, contain, fail, fault};
 
-enum Place {
-    Mapped(Arc<Mmap>, Range<usize>),
-    Zipped(Arc<PthTensors>),
-}
+/// `torch.compile`, distributed training and activation checkpointing each wrap a model, and a model that is saved
+/// with its wrapper has the wrapper's name in the name of every weight.
+const WRAPPERS: [&str; 4] = ["_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
 
 struct Entry {
     file: PathBuf,
     shape: Vec<usize>,
     /// Or the name of a format that cannot hold weights.
     stored: Result<Stored, String>,
-    place: Place,
+    map: Arc<Mmap>,
+    bytes: Range<usize>,
+    /// `None` if the values are in row-major order.
+    strides: Option<Vec<usize>>,
 }
 
 pub struct Tensors {
@@ -44,20 +46,33 @@ impl Tensors {
         let mut tensors = Self { entries: HashMap::new(), model, remedy };
         for path in &checkpoint.files.weights {
             let file = File::open(path).map_err(cannot("read", path))?;
-            // SAFETY: the map is only read, as bytes. Like every program that maps weights, we rely on nobody
-            // rewriting the file meanwhile.
+            // SAFETY: the map is only read, as bytes. If the file is rewritten meanwhile, the values are wrong, and the
+            // load is refused when it ends. If it is cut short, a read raises SIGBUS, which the program reports.
             let map = unsafe { Mmap::map(&file) }.map_err(cannot("map", path))?;
             refuse_lfs_pointer(path, &map)?;
             if path.extension().is_some_and(|extension| extension == "bin") {
-                tensors.add_zipped(path, &map)?;
+                tensors.add_pytorch(path, Arc::new(map))?;
             } else {
-                tensors.add_mapped(path, Arc::new(map))?;
+                tensors.add_safetensors(path, Arc::new(map))?;
             }
+        }
+        if let Some(name) = tensors.entries.keys().filter(|name| name.contains(".lora_")).min() {
+            fail!(
+                Model,
+                "the weights of {} hold a LoRA adapter ({name}), which cannot be applied yet; merge it with \
+                 merge_and_unload() and save that",
+                tensors.model
+            );
         }
         Ok(tensors)
     }
 
-    fn add_mapped(&mut self, path: &Path, map: Arc<Mmap>) -> Result<()> {
+    fn insert(&mut self, name: &str, entry: Entry) {
+        let parts: Vec<_> = name.split('.').filter(|part| !WRAPPERS.contains(part)).collect();
+        self.entries.insert(parts.join("."), entry);
+    }
+
+    fn add_safetensors(&mut self, path: &Path, map: Arc<Mmap>) -> Result<()> {
         let (header, metadata) = SafeTensors::read_metadata(&map).map_err(|why| self.damaged(path, why))?;
         let data = size_of::<u64>() + header;
         for (name, info) in metadata.tensors() {
@@ -67,31 +82,32 @@ impl Tensors {
                 Dtype::BF16 => Ok(Stored::Bf16),
                 other => Err(format!("{other:?}")),
             };
-            let place = Place::Mapped(Arc::clone(&map), data + info.data_offsets.0..data + info.data_offsets.1);
-            self.entries.insert(name, Entry { file: path.to_owned(), shape: info.shape.clone(), stored, place });
+            let bytes = data + info.data_offsets.0..data + info.data_offsets.1;
+            let (file, shape) = (path.to_owned(), info.shape.clone());
+            self.insert(&name, Entry { file, shape, stored, map: Arc::clone(&map), bytes, strides: None });
         }
         Ok(())
     }
 
-    fn add_zipped(&mut self, path: &Path, contents: &[u8]) -> Result<()> {
+    fn add_pytorch(&mut self, path: &Path, map: Arc<Mmap>) -> Result<()> {
         const PICKLE_PROTOCOL: u8 = 0x80;
-        if contents.first() == Some(&PICKLE_PROTOCOL) {
+        if map.first() == Some(&PICKLE_PROTOCOL) {
             fail!(
                 Model,
                 "{} is in the format of PyTorch before 1.6; load it in transformers and call save_pretrained",
                 path.display()
             );
         }
-        let archive = Arc::new(guarded(|| PthTensors::new(path, None)).map_err(|why| self.damaged(path, why))?);
-        for (name, info) in archive.tensor_infos() {
-            let stored = match info.dtype {
+        // candle's pickle reader panics on some damaged files.
+        let views = contain(|| read_views(&map)).ok_or_else(|| self.damaged(path, "a tensor is malformed"))?;
+        for (name, View { kind, shape, bytes, strides }) in views.map_err(|why| self.damaged(path, why))? {
+            let stored = match kind {
                 DType::F32 => Ok(Stored::F32),
                 DType::F16 => Ok(Stored::F16),
                 DType::BF16 => Ok(Stored::Bf16),
                 other => Err(format!("{other:?}")),
             };
-            let (shape, place) = (info.layout.dims().to_vec(), Place::Zipped(Arc::clone(&archive)));
-            self.entries.insert(name.clone(), Entry { file: path.to_owned(), shape, stored, place });
+            self.insert(&name, Entry { file: path.to_owned(), shape, stored, map: Arc::clone(&map), bytes, strides });
         }
         Ok(())
     }
@@ -126,22 +142,11 @@ impl Tensors {
         let stored = entry.stored.clone();
         let stored =
             stored.map_err(|other| fault!(Model, "{name} in {file} is {other}; use f32, f16 or bf16 weights"))?;
-        let bytes = match &entry.place {
-            Place::Mapped(map, range) => Bytes::Mapped(Arc::clone(map), range.clone()),
-            Place::Zipped(archive) => {
-                Bytes::Widened(guarded(|| unzip(archive, name)).map_err(|why| self.damaged(&entry.file, why))?)
-            }
-        };
-        Ok(Tensor { shape: shape.to_vec(), stored, bytes })
+        let bytes = Bytes::Mapped(Arc::clone(&entry.map), entry.bytes.clone());
+        let tensor = Tensor { shape: shape.to_vec(), stored, bytes };
+        Ok(match &entry.strides {
+            Some(strides) => tensor.gathered(strides),
+            None => tensor,
+        })
     }
-}
-
-/// candle's reader panics on some damaged files.
-fn guarded<T>(read: impl FnOnce() -> candle_core::Result<T>) -> candle_core::Result<T> {
-    contain(read).unwrap_or_else(|| Err(candle_core::Error::msg("a tensor is malformed")))
-}
-
-fn unzip(archive: &PthTensors, name: &str) -> candle_core::Result<Vec<f32>> {
-    let tensor = archive.get(name)?.ok_or_else(|| candle_core::Error::CannotFindTensor { path: name.into() })?;
-    tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1()
 }

@@ -2,7 +2,7 @@
 
 use clap::Args;
 use nextok::internal::api::Prompt;
-use nextok::internal::api::record::Record;
+use nextok::internal::api::record::{Provenance, Record};
 use nextok::internal::api::runtime::Runtime;
 use nextok::internal::decode::Plugins;
 use nextok::{Choice, Completion, Stream, Timings};
@@ -43,6 +43,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     }
     arguments.model.placement.source.is_for_chat = arguments.prompt.chat.is_on();
     let (prompt, runtime) = (arguments.prompt.read()?, arguments.model.load()?);
+    let provenance = json.then(|| runtime.provenance()).transpose()?;
     let plan = runtime.plan(&prompt, &[&settings])?;
     let mut stream = Stream::of_plan(runtime.engine(), plan.clone(), Plugins::default())?;
     let shown_prompt = shown(&prompt, &plan);
@@ -72,8 +73,8 @@ pub fn run(mut arguments: Arguments) -> Outcome {
         (Vec::new(), stream.cancel(), Err(Stop::Interrupted))
     } else {
         let completion = stream.finish()?;
-        if json {
-            return print_record(&runtime, &prompt, &completion);
+        if let Some(provenance) = &provenance {
+            return print_record(&runtime, provenance, &prompt, &completion);
         }
         (completion.choices, completion.timings, Ok(()))
     };
@@ -86,7 +87,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     outcome
 }
 
-fn print_record(runtime: &Runtime, prompt: &Prompt, completion: &Completion) -> Outcome {
+fn print_record(runtime: &Runtime, provenance: &Provenance, prompt: &Prompt, completion: &Completion) -> Outcome {
     #[derive(Serialize)]
     struct Timed<'a> {
         #[serde(flatten)]
@@ -100,7 +101,7 @@ fn print_record(runtime: &Runtime, prompt: &Prompt, completion: &Completion) -> 
         request: Timings,
     }
     let id = serde_json::value::to_raw_value(&1).expect("a number is JSON");
-    let record = Record { id: &id, provenance: &runtime.provenance()?, prompt, completion };
+    let record = Record { id: &id, provenance, prompt, completion };
     let timings = WithLoad { load_ms: runtime.load_time.as_secs_f64() * 1e3, request: completion.timings };
     terminal::print_json(&Timed { record, timings })
 }

@@ -2,6 +2,7 @@
 
 mod batch;
 mod bench;
+mod bus_error;
 mod chat;
 mod download;
 mod exit;
@@ -64,6 +65,7 @@ pub fn main() -> ExitCode {
         Err(why) => return usage::report(why),
     };
     interrupt::install();
+    bus_error::report_as_error();
     hush_contained_panics();
     exit::report(match command {
         Command::Generate(arguments) => generate::run(arguments),

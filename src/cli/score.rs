@@ -7,7 +7,7 @@ use nextok::internal::api::pipeline::Tally;
 use nextok::internal::api::record::Provenance;
 use nextok::internal::batch::refuse_stdout_onto;
 use nextok::internal::encoding::read_input_text;
-use nextok::internal::score::{Damage, Pairs, Perplexity, TEXT_LIMIT_MIB, Windows};
+use nextok::internal::score::{Damage, Pairs, Perplexity, TEXT_LIMIT_MIB, WindowOptions, Windows};
 use nextok::{Device, Weights};
 use serde::Serialize;
 
@@ -19,14 +19,18 @@ use super::terminal;
 #[derive(Args)]
 #[command(
     group(ArgGroup::new("scored").args(["file", "pairs"]).required(true)),
-    group(ArgGroup::new("for_text").args(["stride", "limit", "against"]).multiple(true).conflicts_with("pairs")),
+    group(ArgGroup::new("for_text").args(["window", "stride", "limit", "against"]).multiple(true).conflicts_with("pairs")),
     group(ArgGroup::new("for_pairs").args(["input_format", "prompt_field", "batch_size"]).multiple(true).conflicts_with("file")),
 )]
 pub struct Arguments {
     /// A text, to get its perplexity; - is standard input
     file: Option<PathBuf>,
 
-    /// How far the window moves; less is slower and gives tokens more context (default: the context, at most 1024)
+    /// The most tokens that the model reads at once; fewer take less memory (default: the context)
+    #[arg(long, value_name = "TOKENS", value_parser = from(2, u32::MAX.into()))]
+    window: Option<usize>,
+
+    /// How far the window moves; less is slower and gives tokens more context (default: the window, at most 1024)
     #[arg(long, value_name = "N")]
     stride: Option<usize>,
 
@@ -75,7 +79,9 @@ fn score_pairs(Arguments { rows: options, model, .. }: &Arguments, path: &Path) 
 fn score_text(arguments: &Arguments, path: &Path) -> Outcome {
     let (model, text) = (&arguments.model, read_input_text(path, TEXT_LIMIT_MIB)?);
     let runtime = model.load()?;
-    let windows = Windows::new(&runtime, &text, arguments.stride, arguments.limit)?;
+    let provenance = arguments.json.then(|| runtime.provenance()).transpose()?;
+    let &Arguments { window, stride, limit, .. } = arguments;
+    let windows = Windows::new(&runtime, &text, WindowOptions { window, stride, limit })?;
     let device = arguments.against_device.unwrap_or(model.placement.device);
     let reference =
         arguments.against.map(|weights| model.placement.load_on(device, weights, model.threads)).transpose()?;
@@ -86,7 +92,7 @@ fn score_text(arguments: &Arguments, path: &Path) -> Outcome {
     bar.finish_and_clear();
 
     let against = reference.map(|reference| reference.width.name());
-    if arguments.json {
+    if let Some(provenance) = provenance {
         #[derive(Serialize)]
         struct Line {
             #[serde(flatten)]
@@ -96,7 +102,7 @@ fn score_text(arguments: &Arguments, path: &Path) -> Outcome {
             #[serde(flatten)]
             result: Perplexity,
         }
-        return terminal::print_json(&Line { provenance: runtime.provenance()?, against, result });
+        return terminal::print_json(&Line { provenance, against, result });
     }
     terminal::print(&format!("perplexity {:.4} over {} tokens\n", result.perplexity, result.tokens))?;
     let Some((Damage { kl, top1_agreement }, against)) = result.damage.zip(against) else { return Ok(()) };

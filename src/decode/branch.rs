@@ -25,7 +25,7 @@ pub type Ending = (FinishReason, Option<String>);
 
 impl Branch {
     pub fn new(plan: &Arc<Plan>, chain: Chain) -> Self {
-        let text = TextStream::new(plan.settings.stop.as_deref().unwrap_or_default());
+        let text = plan.text_stream();
         Self {
             plan: Arc::clone(plan),
             sample: 0,

@@ -9,7 +9,7 @@ use super::{Chain, Constraint, Context, Draft, FinishReason, Grammars, Plugins, 
 use crate::error::{Cause, Result, fail, fault};
 use crate::kernels::simd::Isa;
 use crate::kv::Footprint;
-use crate::text::Vocabulary;
+use crate::text::{TextStream, Vocabulary};
 
 /// What decoding knows of a model.
 pub struct Language {
@@ -59,13 +59,18 @@ pub struct Plan {
     pub end_tokens: Arc<[u32]>,
     /// The most new tokens, and the reason to give on reaching it.
     pub limit: (usize, FinishReason),
+    /// A reply is a text of its own, and a continuation is the rest of the prompt's.
+    is_reply: bool,
 }
 
 impl Plan {
+    pub const DEFAULT_MAX_TOKENS: usize = 128;
+
     /// A continuation. `given` is the user's layers of settings, highest precedence first.
     pub fn new(language: &Arc<Language>, prompt: Vec<u32>, given: &[&Settings]) -> Result<Arc<Self>> {
-        let defaults = Settings { max_tokens: Some(128), ..language.defaults.clone() };
-        Self::resolved(language, language.check_prompt(prompt)?, Settings::resolve(given, &defaults)?, language.context)
+        let defaults = Settings { max_tokens: Some(Self::DEFAULT_MAX_TOKENS), ..language.defaults.clone() };
+        let settings = Settings::resolve(given, &defaults)?;
+        Self::resolved(language, language.check_prompt(prompt)?, settings, language.context).map(Arc::new)
     }
 
     /// A reply in a conversation. It may go on until the context is full, or a cache of `cache_blocks` is.
@@ -77,20 +82,17 @@ impl Plan {
     ) -> Result<Arc<Self>> {
         let settings = Settings::resolve(given, &language.defaults)?;
         let longest = Footprint::filling(cache_blocks, settings.beams.unwrap_or(1), prompt.len()).tokens;
-        Self::resolved(language, language.check_prompt(prompt)?, settings, language.context.min(longest))
+        let plan = Self::resolved(language, language.check_prompt(prompt)?, settings, language.context.min(longest))?;
+        Ok(Arc::new(Self { is_reply: true, ..plan }))
     }
 
     /// For odds that come from no model. It cannot go to an engine.
     pub fn without_prompt(language: &Arc<Language>, given: &[&Settings]) -> Result<Arc<Self>> {
         Self::resolved(language, Vec::new(), Settings::resolve(given, &language.defaults)?, language.context)
+            .map(Arc::new)
     }
 
-    fn resolved(
-        language: &Arc<Language>,
-        mut prompt: Vec<u32>,
-        mut settings: Settings,
-        reach: usize,
-    ) -> Result<Arc<Self>> {
+    fn resolved(language: &Arc<Language>, mut prompt: Vec<u32>, mut settings: Settings, reach: usize) -> Result<Self> {
         language.check_token_ids(&settings)?;
         let (context, max_tokens) = (language.context, settings.max_tokens.unwrap_or(usize::MAX));
 
@@ -100,7 +102,10 @@ impl Plan {
                 fail!(Settings, "`truncate` needs a `max_tokens` below the context of {context} tokens");
             }
             truncated_tokens = prompt.len().saturating_sub(context - max_tokens);
-            prompt.drain(..truncated_tokens);
+            // The start token stays, unless it would leave no room for any of the text.
+            let start = &language.vocabulary.sequence_start;
+            let kept = if prompt.starts_with(start) && start.len() < context - max_tokens { start.len() } else { 0 };
+            prompt.drain(kept..kept + truncated_tokens);
         }
         if prompt.len() > context {
             let tokens = prompt.len();
@@ -117,7 +122,7 @@ impl Plan {
         let own_ends = language.end_tokens.iter().filter(|_| settings.ignore_eos.is_none());
         let end_tokens = own_ends.chain(settings.stop_token_ids.iter().flatten()).copied().collect();
         let (seed, draft) = (settings.seed.take().unwrap_or_default(), settings.draft.take().unwrap_or_default());
-        Ok(Arc::new(Self {
+        Ok(Self {
             language: Arc::clone(language),
             settings,
             seed,
@@ -126,7 +131,8 @@ impl Plan {
             truncated_tokens,
             end_tokens,
             limit,
-        }))
+            is_reply: false,
+        })
     }
 
     pub fn strategy(self: &Arc<Self>, plugins: Plugins) -> Result<Box<dyn Strategy>> {
@@ -143,6 +149,14 @@ impl Plan {
     pub fn branch(self: &Arc<Self>, plugins: Plugins) -> Result<Branch> {
         let constraint = Constraint::new(&self.language, &self.settings, &self.end_tokens)?;
         Ok(Branch::new(self, Chain::new(&self.settings, &self.end_tokens, constraint, plugins)))
+    }
+
+    /// Where an output's bytes go.
+    pub fn text_stream(&self) -> TextStream {
+        // Under a constraint, a first space is there because the constraint asks for it.
+        let is_free = self.settings.json_schema.is_none() && self.settings.regex.is_none();
+        let drops_space = self.is_reply && is_free && self.language.vocabulary.drops_first_space;
+        TextStream::new(self.settings.stop.as_deref().unwrap_or_default()).dropping_first_space(drops_space)
     }
 
     /// `tokens` starts with the prompt.

@@ -5,7 +5,6 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use super::Settings;
-use crate::checkpoint::config::GenerationConfig;
 use crate::error::{Result, fail};
 
 const MAX_BRANCHES: usize = 1024;
@@ -17,13 +16,6 @@ const MAX_GRAMMAR_KIB: usize = 256;
 const LARGE: f64 = 1e9;
 
 impl Settings {
-    /// What a model's `generation_config.json` contributes.
-    pub(crate) fn from_model(config: &GenerationConfig) -> Self {
-        let &GenerationConfig { temperature, top_k, top_p, min_p, repetition_penalty, .. } = config;
-        let temperature = if config.do_sample == Some(false) { Some(0.0) } else { temperature };
-        Self { temperature, top_k, top_p, min_p, repetition_penalty, ..Self::default() }
-    }
-
     /// Refuses values out of range, and contradictions.
     #[doc(hidden)]
     pub fn check_alone(&self) -> Result<()> {

@@ -8,10 +8,10 @@ mod llama;
 use std::path::Path;
 use std::sync::Arc;
 
-use config::{Json, refuse_options};
+use config::{Window, refuse_options, unused_options};
 
 use crate::backend::{AttentionShape, Backend, Effort, Logits};
-use crate::checkpoint::config::read_json;
+use crate::checkpoint::config::{Json, read_config};
 use crate::checkpoint::tensors::Tensors;
 use crate::error::{Result, fail, fault};
 use crate::step::Step;
@@ -71,48 +71,76 @@ impl<B: Backend> Network for Loaded<B> {
 
 /// A `config.json` that we can run.
 #[derive(Debug, Clone)]
-pub enum Architecture {
+pub struct Architecture {
+    config: FamilyConfig,
+    /// Set if it is shorter than the context, which then ends where the window would start to matter.
+    window: Option<Window>,
+    unused_options: Vec<&'static str>,
+}
+
+#[derive(Debug, Clone)]
+enum FamilyConfig {
     Gpt2(gpt2::Config),
     Llama(Box<llama::Config>),
 }
 
 impl Architecture {
     pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(read_json(path)?).map_err(|why| fault!(Model, "{}: {why}", path.display()))
+        Self::parse(read_config(path)?).map_err(|why| fault!(Model, "{}: {why}", path.display()))
     }
 
-    fn parse(config: Json) -> Result<Self> {
+    fn parse(json: Json) -> Result<Self> {
         const SUPPORTED: &str = "those that are supported: gpt2, llama, qwen2, qwen3";
-        let Some(family) = config.get("model_type").cloned() else {
-            fail!(Model, "there is no model_type; {SUPPORTED}")
-        };
-        let parse = match family.as_str() {
-            Some("gpt2") => |config| gpt2::Config::parse(config).map(Self::Gpt2),
-            Some("llama" | "qwen2" | "qwen3") => |config| llama::Config::parse(config).map(Box::new).map(Self::Llama),
+        let Some(family) = json.get("model_type") else { fail!(Model, "there is no model_type; {SUPPORTED}") };
+        let config = match family.as_str() {
+            Some("gpt2") => FamilyConfig::Gpt2(gpt2::Config::parse(json.clone())?),
+            Some("llama" | "qwen2" | "qwen3") => FamilyConfig::Llama(Box::new(llama::Config::parse(json.clone())?)),
             _ => fail!(Model, "model_type {family} is not supported; {SUPPORTED}"),
         };
-        refuse_options(&config, &["quantization_config", "auto_map"])?;
-        parse(config)
+        refuse_options(&json, &["quantization_config", "is_encoder_decoder", "per_layer_config", "kv_sharing_modes"])?;
+        if json.get("is_causal").is_some_and(|causal| causal == false) {
+            fail!(Model, "is_causal is false, so the model reads in both directions and does not generate text");
+        }
+        let mut architecture = Self { config, window: None, unused_options: unused_options(&json).collect() };
+
+        // Qwen applies its window to every token. For the others it is only a limit on what transformers caches.
+        let is_qwen = architecture.name().starts_with("qwen");
+        let window = if is_qwen { llama::qwen_window(json)? } else { Window::of(&json)? };
+        architecture.window = window.filter(|window| (1..architecture.shape().context).contains(&window.tokens));
+        if is_qwen && architecture.window.is_some() {
+            fail!(Model, "use_sliding_window with a sliding_window shorter than the context is not supported");
+        }
+        Ok(architecture)
+    }
+
+    /// What the user should know of how `config.json` was read.
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let unused = self.unused_options.iter();
+        let unused = unused.map(|option| format!("config.json sets {option}, which has no effect, as in transformers"));
+        unused.chain(self.window.map(|Window { option, tokens }| {
+            format!("config.json sets {option}, which is not supported, so the context ends at {tokens} tokens")
+        }))
     }
 
     pub fn name(&self) -> &str {
-        match self {
-            Self::Gpt2(_) => "gpt2",
-            Self::Llama(config) => &config.model_type,
+        match &self.config {
+            FamilyConfig::Gpt2(_) => "gpt2",
+            FamilyConfig::Llama(config) => &config.model_type,
         }
     }
 
     pub fn shape(&self) -> Shape {
-        match self {
-            Self::Gpt2(config) => config.shape(),
-            Self::Llama(config) => config.shape(),
-        }
+        let shape = match &self.config {
+            FamilyConfig::Gpt2(config) => config.shape(),
+            FamilyConfig::Llama(config) => config.shape(),
+        };
+        Shape { context: self.window.map_or(shape.context, |window| window.tokens), ..shape }
     }
 
     pub fn load<B: Backend>(&self, backend: B, tensors: &Tensors) -> Result<Arc<dyn Network>> {
-        let family: Box<dyn Family<B>> = match self {
-            Self::Gpt2(config) => Box::new(gpt2::Gpt2::load(config, &backend, tensors)?),
-            Self::Llama(config) => Box::new(llama::Llama::load(config, &backend, tensors)?),
+        let family: Box<dyn Family<B>> = match &self.config {
+            FamilyConfig::Gpt2(config) => Box::new(gpt2::Gpt2::load(config, &backend, tensors)?),
+            FamilyConfig::Llama(config) => Box::new(llama::Llama::load(config, &backend, tensors)?),
         };
         backend.synchronize()?;
         Ok(Arc::new(Loaded { backend, shape: self.shape(), family }))

@@ -4,4 +4,4 @@ mod pairs;
 mod perplexity;
 
 pub use pairs::Pairs;
-pub use perplexity::{Damage, Perplexity, TEXT_LIMIT_MIB, Windows};
+pub use perplexity::{Damage, Perplexity, TEXT_LIMIT_MIB, WindowOptions, Windows};

@@ -6,45 +6,45 @@
 use std::collections::HashSet;
 
 use serde_json::Value;
-use tokenizers::{Model, OffsetType, PreTokenizer};
 
 use super::{Message, Template, Tokenizer};
-use crate::error::{Result, fail, fault};
+use crate::checkpoint::config::Json;
+use crate::error::{Result, fail};
+
+/// Templates differ in which of these they read an assistant's earlier thinking from.
+const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
 impl Tokenizer {
-    /// The template writes any start token, so none is added.
-    pub fn encode_chat(&self, template: &Template, messages: &[Message]) -> Result<Vec<u32>> {
+    /// The template writes any start token, so none is added. `arguments` are further variables for it.
+    pub fn encode_chat(&self, template: &Template, messages: &[Message], arguments: &Json) -> Result<Vec<u32>> {
         if messages.is_empty() {
             fail!(Input, "there are no messages; give at least one");
         }
         let mut messages = serde_json::json!(messages);
+        messages.as_array_mut().into_iter().flatten().for_each(alias_reasoning);
         // Unicode sets these aside for a program's own use.
         let marks = '\u{fdd0}'..='\u{fdef}';
         let taken: HashSet<_> = messages.to_string().chars().filter(|letter| marks.contains(letter)).collect();
         let Some(mark) = marks.into_iter().find(|mark| !taken.contains(mark)) else {
             fail!(Input, "the messages have every noncharacter from U+FDD0 to U+FDEF; remove one");
         };
-        let added = self.inner.get_added_vocabulary();
-        let controls = added.get_added_tokens_decoder().values().filter(|token| token.special);
-        let controls: Vec<_> = controls.map(|token| token.content.as_str()).collect();
-        break_controls(&mut messages, &controls, mark);
+        break_controls(&mut messages, &self.controls().collect::<Vec<_>>(), mark);
 
-        let text = template.render(&messages)?;
+        let text = template.render(messages, arguments)?;
         if text.is_empty() {
             fail!(Model, "the model's chat template gives nothing for these messages; mend it or get it again");
         }
-        let mut pieces = added.extract_and_normalize(self.inner.get_normalizer(), &text);
-        let encode = || {
-            pieces.normalize(|piece| {
-                piece.filter(|letter| letter != mark);
-                Ok(())
-            })?;
-            self.inner.get_pre_tokenizer().map_or(Ok(()), |splitter| splitter.pre_tokenize(&mut pieces))?;
-            pieces.tokenize(|piece| self.inner.get_model().tokenize(piece.get()))?;
-            pieces.into_encoding(None, 0, OffsetType::None)
-        };
-        Ok(encode().map_err(|why| fault!(Input, "cannot split the messages into tokens: {why}"))?.get_ids().to_vec())
+        self.encode_marked(&text, mark)
     }
+}
+
+/// Gives the thinking under its other names too, as transformers does.
+fn alias_reasoning(message: &mut Value) {
+    let Some(fields) = message.as_object_mut() else { return };
+    let Some(reasoning) = REASONING_FIELDS.iter().find_map(|name| fields.get(*name)).cloned() else { return };
+    let thinking = fields.shift_remove("thinking").unwrap_or_else(|| reasoning.clone());
+    fields.shift_insert(0, "thinking".into(), thinking);
+    fields.insert("reasoning_content".into(), reasoning);
 }
 
 fn break_controls(json: &mut Value, controls: &[&str], mark: char) {

@@ -2,15 +2,13 @@
 
 mod chat;
 mod message;
-mod parts;
 mod stream;
 mod template;
-mod to_json;
 mod tokenizer;
 mod vocabulary;
 
 pub use message::Message;
 pub use stream::TextStream;
 pub use template::Template;
-pub use tokenizer::{Spelling, Tokenizer};
+pub use tokenizer::{Spelling, Tokenizer, TokenizerConfig, encode_in_sections};
 pub use vocabulary::Vocabulary;

@@ -11,15 +11,25 @@ pub struct TextStream {
     /// How much of `text` can no longer be part of a stop text.
     settled: usize,
     taken: usize,
+    /// Set until the first byte has come.
+    drops_space: bool,
 }
 
 impl TextStream {
     pub fn new(stops: &[String]) -> Self {
-        Self { stops: stops.into(), text: String::new(), partial: Vec::new(), settled: 0, taken: 0 }
+        Self { stops: stops.into(), text: String::new(), partial: Vec::new(), settled: 0, taken: 0, drops_space: false }
+    }
+
+    /// If `drops` is set, a space at the very start is left out.
+    pub fn dropping_first_space(self, drops: bool) -> Self {
+        Self { drops_space: drops, ..self }
     }
 
     /// Gives the stop text that these bytes complete, if any. The text then ends before it.
-    pub fn push(&mut self, bytes: &[u8]) -> Option<String> {
+    pub fn push(&mut self, mut bytes: &[u8]) -> Option<String> {
+        if !bytes.is_empty() && std::mem::take(&mut self.drops_space) {
+            bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
+        }
         self.partial.extend(bytes);
         let last_invalid = self.partial.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let unfinished = str::from_utf8(last_invalid).is_err_and(|why| why.error_len().is_none());

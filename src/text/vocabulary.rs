@@ -8,13 +8,23 @@ pub struct Vocabulary {
     bounds: Vec<usize>,
     textless: Vec<u32>,
     controls: HashSet<u32>,
+    /// SentencePiece spells the first word of a text with a space before it, which is no part of the text.
+    pub drops_first_space: bool,
+    /// The tokens that the model expects at the start of a sequence, and that `truncate` therefore keeps.
+    pub sequence_start: Vec<u32>,
 }
 
 impl Vocabulary {
     /// One entry for each of the model's logits. `None` is an id that the tokenizer does not have.
     pub fn new(tokens: impl IntoIterator<Item = Option<Vec<u8>>>) -> Self {
-        let mut vocabulary =
-            Self { bytes: Vec::new(), bounds: vec![0], textless: Vec::new(), controls: HashSet::new() };
+        let mut vocabulary = Self {
+            bytes: Vec::new(),
+            bounds: vec![0],
+            textless: Vec::new(),
+            controls: HashSet::new(),
+            drops_first_space: false,
+            sequence_start: Vec::new(),
+        };
         for (id, token) in (0..).zip(tokens) {
             match token {
                 Some(bytes) => vocabulary.bytes.extend(bytes),

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::support::fake::run_together;
 use crate::support::folder::{Folder, TensorMap, WEIGHTS};
 use crate::support::program::run;
-use crate::support::{assert_close, assert_mentions, bits, last_logits, settings, tiny};
+use crate::support::{assert_close, assert_mentions, bits, fixture, last_logits, settings, tiny};
 
 const WTE: &str = "transformer.wte.weight";
 const HEAD: &str = "lm_head.weight";
@@ -46,6 +46,51 @@ fn the_prefix_and_the_mask_buffers_make_no_difference() {
             }));
         }
     }
+}
+
+#[test]
+fn the_names_of_wrappers_make_no_difference() {
+    let wrapped: [fn(&str) -> String; 3] = [
+        |name| format!("_orig_mod.{name}"),
+        |name| format!("module._orig_mod.{name}"),
+        |name| name.replace(".attn.", "._checkpoint_wrapped_module.attn."),
+    ];
+    for wrap in wrapped {
+        assert_same_as_tiny(&edited(|tensors| {
+            *tensors = std::mem::take(tensors).into_iter().map(|(name, tensor)| (wrap(&name), tensor)).collect();
+        }));
+    }
+}
+
+#[test]
+fn a_pytorch_file_may_hold_parameters_and_views() {
+    let folder = Folder::copy_of("odd-gpt2");
+    let expected = logits(&folder.load().unwrap());
+    folder.write("pytorch_model.bin", std::fs::read(fixture("parameters.bin")).unwrap());
+    assert!(bits(&logits(&folder.load().unwrap())) == bits(&expected));
+    assert_eq!(folder.run("generate a -m . -n 1 -q").stderr, "");
+}
+
+#[test]
+fn the_config_may_name_the_file_of_weights() {
+    let folder = configured(json!({"transformers_weights": "tuned.safetensors"}));
+    assert_mentions(folder.load_error(), &["tuned.safetensors"]);
+    folder.write("tuned.safetensors", folder.read(WEIGHTS));
+    folder.edit_tensors(|tensors| tensors.get_mut(WTE).unwrap().1.fill(0.0));
+    assert_same_as_tiny(&folder);
+}
+
+#[test]
+fn an_adapter_is_refused_by_name_wherever_it_is() {
+    let folder = Folder::copy_of("tiny-gpt2");
+    folder.write("adapter_config.json", json!({"peft_type": "LORA"}).to_string());
+    assert_mentions(folder.load_error(), &["adapter_config.json", "merge_and_unload"]);
+    folder.remove("config.json");
+    assert_mentions(folder.load_error(), &["adapter_config.json"]);
+
+    let name = "transformer.h.0.attn.c_attn.lora_A.default.weight";
+    let folder = edited(|tensors| _ = tensors.insert(name.into(), (vec![1, 48], vec![1.0; 48])));
+    assert_mentions(folder.load_error(), &[name, "merge_and_unload"]);
 }
 
 #[test]
@@ -128,7 +173,7 @@ fn a_missing_file_is_named_with_its_alternatives() {
 fn what_we_cannot_run_is_refused_by_name() {
     let cases = [
         (json!({"model_type": "bert"}), "bert"),
-        (json!({"add_cross_attention": true}), "add_cross_attention"),
+        (json!({"is_encoder_decoder": true}), "is_encoder_decoder"),
         (json!({"activation_function": "mish"}), "mish"),
         (json!({"quantization_config": {"bits": 4}}), "quantization_config"),
         (json!({"architectures": ["GPT2ForSequenceClassification"]}), "GPT2ForSequenceClassification"),
@@ -196,32 +241,26 @@ fn end_tokens_and_the_start_token_come_from_the_models_files() {
     assert_eq!(result["prompt_tokens"], 2);
 }
 
-/// The counts are those of transformers.
-#[test]
-fn the_tokenizers_config_counts_only_where_it_does_in_transformers() {
-    let count = |folder: &Folder, text: &str| folder.load().unwrap().encode(text).unwrap().len();
-    for (name, tokens) in [("tiny-gpt2", 1), ("odd-gpt2", 2)] {
-        let folder = Folder::copy_of(name);
-        folder.write("tokenizer_config.json", json!({"add_bos_token": true}).to_string());
-        assert_eq!(count(&folder, "a"), tokens, "{name}");
-    }
-    let folder = Folder::copy_of("tiny-llama");
-    let steps =
-        json!([{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]);
-    folder.amend(
-        "tokenizer.json",
-        json!({"pre_tokenizer": null, "normalizer": {"type": "Sequence", "normalizers": steps}}),
-    );
-    assert_eq!(count(&folder, " a"), 3);
-    folder.amend("tokenizer_config.json", json!({"tokenizer_class": "LlamaTokenizer", "legacy": false}));
-    assert_eq!(count(&folder, " a"), 2);
-}
-
 #[test]
 fn a_folders_fingerprint_follows_its_contents() {
     let identity = |folder: Folder| folder.load().unwrap().provenance().unwrap().checkpoint;
     assert_eq!(identity(Folder::copy_of("tiny-gpt2")), tiny().provenance().unwrap().checkpoint);
     assert_ne!(identity(edited(|_| ())), identity(edited(|tensors| tensors.get_mut(WTE).unwrap().1[9000] += 1.0)));
+}
+
+#[test]
+fn a_folder_keeps_the_fingerprint_of_the_first_release_as_a_second_name() {
+    let (folder, stored) = (Folder::copy_of("tiny-gpt2"), tiny().provenance().unwrap().checkpoint);
+    assert_eq!(stored, "037695b5afe31ccf1941170304b24c5035095657");
+    for (name, contents) in [("special_tokens_map.json", r#"{"sep_token": "<sep>"}"#), ("added_tokens.json", "{}")] {
+        let before = folder.load().unwrap().provenance().unwrap().checkpoint;
+        folder.write(name, contents);
+        let checkpoint = folder.load().unwrap().checkpoint;
+        assert_ne!(checkpoint.identity().unwrap(), before);
+        assert!(checkpoint.is_known_as(&stored).unwrap());
+    }
+    folder.amend("config.json", json!({"layer_norm_epsilon": 0.1}));
+    assert!(!folder.load().unwrap().checkpoint.is_known_as(&stored).unwrap());
 }
 
 #[test]

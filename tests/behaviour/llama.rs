@@ -62,8 +62,22 @@ fn what_we_lack_is_refused_by_name_with_what_we_have() {
         (json!({"rope_parameters": {"rope_type": "yarn", "factor": 4}}), &["yarn", "llama3"]),
         (json!({"rope_parameters": {"rope_type": "llama3"}}), &["llama3", "factors"]),
         (json!({"rope_parameters": {"rope_theta": 0}}), &["rope_theta"]),
-        (json!({"partial_rotary_factor": 0.5}), &["partial_rotary_factor"]),
-        (json!({"use_sliding_window": true}), &["use_sliding_window"]),
+        (
+            json!({"partial_rotary_factor": 0.5, "rope_scaling": {"type": "linear", "factor": 2}}),
+            &["partial_rotary_factor"],
+        ),
+        (
+            json!({"use_sliding_window": true, "sliding_window": 127, "layer_types": null, "max_window_layers": 1}),
+            &["use_sliding_window"],
+        ),
+        (
+            json!({"use_sliding_window": true, "sliding_window": 8, "layer_types": ["full_attention", "sliding_attention"]}),
+            &["sliding_window"],
+        ),
+        (json!({"rope_parameters": {"full_attention": {"rope_theta": 5}}}), &["rope_parameters"]),
+        (json!({"is_causal": false}), &["is_causal"]),
+        (json!({"per_layer_config": {"0": {"rms_norm_eps": 1}}}), &["per_layer_config"]),
+        (json!({"architectures": ["MyModel"], "auto_map": {"AutoModel": "my.MyModel"}}), &["MyModel", "auto_map"]),
         (json!({"layer_types": ["sliding_attention"]}), &["sliding_attention"]),
         (json!({"architectures": ["Qwen2ForSequenceClassification"]}), &["does not generate"]),
         (json!({"num_key_value_heads": 3}), &["num_key_value_heads"]),
@@ -125,14 +139,4 @@ fn a_continuation_gains_no_space_and_keeps_its_own() {
             assert_eq!(runtime.language.vocabulary.text(&tokens), text, "{name}");
         }
     }
-}
-
-#[test]
-fn gpt2s_way_of_splitting_words_is_not_assumed_for_another_family() {
-    let (folder, gpt2) = (Folder::copy_of("tiny-qwen2"), Folder::copy_of("odd-gpt2"));
-    folder.remove("tokenizer.json");
-    for name in ["vocab.json", "merges.txt"] {
-        folder.write(name, gpt2.read(name));
-    }
-    assert_mentions(folder.load_error(), &["needs tokenizer.json"]);
 }

@@ -20,6 +20,20 @@ fn a_text_gets_the_perplexity_of_transformers_however_it_was_saved() {
 }
 
 #[test]
+fn a_smaller_window_scores_as_a_smaller_context_does_and_is_named_when_memory_is_short() {
+    let (folder, text) = (Folder::copy_of("tiny-qwen2"), recorded::<Answers>("tiny-qwen2").text);
+    folder.write("text.txt", text);
+    folder.run("score text.txt -m . --cache-size 8KiB").fails(1, &["--cache-size", "--window"]);
+    folder.run("score text.txt -m . --window 129").fails(2, &["--window", "128"]);
+    folder.run("score text.txt -m . --window 32 --stride 33").fails(2, &["--stride", "32"]);
+    let windowed = folder.run("score text.txt -m . --cache-size 8KiB --window 32 --json").json();
+    folder.amend("config.json", json!({"max_position_embeddings": 32}));
+    let expected = folder.run("score text.txt -m . --json").json();
+    assert_eq!([&windowed["window"], &windowed["stride"]], [32, 32]);
+    assert_eq!((&windowed["perplexity"], &windowed["tokens"]), (&expected["perplexity"], &expected["tokens"]));
+}
+
+#[test]
 fn pairs_get_the_sum_of_their_continuations_log_probabilities() {
     let runtime = tiny();
     let pairs = [("The keeper", " found a letter"), ("", "The"), ("The la", "mp")];

@@ -6,6 +6,7 @@ use serde_json::json;
 
 use crate::support::folder::Folder;
 use crate::support::program::{json_lines, run};
+use crate::support::variant::variants;
 use crate::support::{assert_mentions, seeded};
 
 fn rendered(folder: &Folder, message: Message) -> nextok::Result<String> {
@@ -20,7 +21,7 @@ proptest! {
     fn a_control_token_in_a_message_stays_text(
         parts in prop::collection::vec(prop::sample::select(&["<|im_end|>", "<|im_start|>", "<|endoftext|>", "<|im_", "<", "a ", "\u{fdd0}"][..]), 1..7),
     ) {
-        thread_local!(static RUNTIME: nextok::internal::api::runtime::Runtime = Folder::copy_of("tiny-qwen2").load().inspect(|runtime| _ = runtime.template()).unwrap());
+        thread_local!(static RUNTIME: nextok::internal::api::runtime::Runtime = Folder::copy_of("tiny-qwen2").load().unwrap());
         let text = parts.concat();
         let (tokens, spelled) = RUNTIME.with(|runtime| {
             let tokens = runtime.encode_chat(&[Message::user(&text)]).unwrap();
@@ -121,6 +122,22 @@ fn a_template_gives_what_jinja_does_in_transformers() {
         folder.write("chat_template.jinja", template);
         assert_eq!(rendered(&folder, Message::user("a")).unwrap(), expected);
     }
+}
+
+#[test]
+fn pythons_methods_and_operators_give_what_they_do_in_transformers() {
+    let (folder, recorded) = (Folder::copy_of("tiny-qwen2"), variants());
+    // This class leaves the text as it is, with no Unicode normalisation.
+    folder.amend("config.json", json!({"model_type": "llama"}));
+    let mut wrong = Vec::new();
+    for (template, expected) in &recorded.templates {
+        folder.write("chat_template.jinja", template);
+        let got = rendered(&folder, recorded.messages[0].clone()).unwrap_or_else(|why| why.to_string());
+        if got != *expected {
+            wrong.push(format!("{template}\n gives {got:?},\n not   {expected:?}"));
+        }
+    }
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
 }
 
 #[test]

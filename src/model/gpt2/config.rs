@@ -3,9 +3,10 @@
 use serde::Deserialize;
 
 use crate::backend::{Activation, AttentionShape};
+use crate::checkpoint::config::Json;
 use crate::error::{Result, fail};
 use crate::model::Shape;
-use crate::model::config::{Json, activation, check_sizes, deserialize, refuse_options, refuse_other_tasks};
+use crate::model::config::{activation, check_sizes, deserialize, refuse_options, refuse_other_classes};
 
 const LANGUAGE_MODELS: [&str; 3] = ["GPT2LMHeadModel", "GPT2DoubleHeadsModel", "GPT2Model"];
 const OTHER_SPELLINGS: [(&str, &str); 4] = [
@@ -51,11 +52,11 @@ impl Default for Config {
 
 impl Config {
     pub fn parse(mut json: Json) -> Result<Self> {
-        refuse_options(&json, &["add_cross_attention", "is_encoder_decoder", "pruned_heads"])?;
+        refuse_options(&json, &["pruned_heads"])?;
         for (other, usual) in OTHER_SPELLINGS {
             json.remove(other).map(|value| json.insert(usual.into(), value));
         }
-        refuse_other_tasks(&json, &LANGUAGE_MODELS)?;
+        refuse_other_classes(&json, &LANGUAGE_MODELS)?;
         let config: Self = deserialize(json)?;
         check_sizes(&[
             ("vocab_size", config.vocab_size),

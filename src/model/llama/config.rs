@@ -1,13 +1,24 @@
 //! The `config.json` of Llama, Qwen2 and Qwen3, with transformers' defaults.
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::rope::Rope;
 use crate::backend::{Activation, AttentionShape};
+use crate::checkpoint::config::{Json, is_on};
 use crate::error::{Result, fail};
 use crate::model::Shape;
-use crate::model::config::{Json, activation, check_sizes, deserialize, refuse_options, refuse_other_tasks};
+use crate::model::config::{Window, activation, check_sizes, deserialize, refuse_other_classes};
+
+const GENERATORS: [&str; 7] = [
+    "LlamaForCausalLM",
+    "LLaMAForCausalLM",
+    "Qwen2ForCausalLM",
+    "Qwen3ForCausalLM",
+    "LlamaModel",
+    "Qwen2Model",
+    "Qwen3Model",
+];
 
 #[derive(Debug, Clone, Deserialize)]
 pub struct Config {
@@ -19,9 +30,8 @@ pub struct Config {
     num_attention_heads: usize,
     num_key_value_heads: Option<usize>,
     head_dim: Option<usize>,
-    max_position_embeddings: Option<usize>,
-    hidden_act: Option<String>,
-    #[serde(default = "usual_epsilon")]
+    max_position_embeddings: usize,
+    hidden_act: String,
     pub rms_norm_eps: f32,
     #[serde(default)]
     pub tie_word_embeddings: bool,
@@ -29,14 +39,8 @@ pub struct Config {
     attention_bias: bool,
     #[serde(default)]
     mlp_bias: bool,
-    rope_theta: Option<f32>,
-    partial_rotary_factor: Option<f32>,
-    rope_scaling: Option<Rope>,
-    rope_parameters: Option<Rope>,
-}
-
-fn usual_epsilon() -> f32 {
-    1e-6
+    #[serde(skip)]
+    rope: Rope,
 }
 
 /// The optional parts of a layer.
@@ -49,15 +53,10 @@ pub struct Parts {
 }
 
 impl Config {
-    pub fn parse(json: Json) -> Result<Self> {
-        refuse_options(&json, &["use_sliding_window", "rope_interleaved"])?;
-        let mut kinds = json.get("layer_types").and_then(Value::as_array).into_iter().flatten();
-        if let Some(other) = kinds.find(|kind| *kind != "full_attention") {
-            fail!(Model, "{other} in layer_types is not supported; only full_attention is");
-        }
-        let generators = ["LlamaForCausalLM", "LLaMAForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"];
-        refuse_other_tasks(&json, &[&generators[..], &["LlamaModel", "Qwen2Model", "Qwen3Model"]].concat())?;
-        let config: Self = deserialize(json)?;
+    pub fn parse(mut json: Json) -> Result<Self> {
+        refuse_other_classes(&json, &GENERATORS)?;
+        fill_in_defaults(&mut json);
+        let config = Self { rope: Rope::parse(&json)?, ..deserialize(json)? };
         let AttentionShape { layers, heads, kv_heads, head_size } = config.attention();
         check_sizes(&[
             ("vocab_size", config.vocab_size),
@@ -68,7 +67,7 @@ impl Config {
             ("num_key_value_heads", kv_heads),
             ("head_dim", head_size),
             ("num_attention_heads times head_dim", heads.saturating_mul(head_size)),
-            ("max_position_embeddings", config.context()),
+            ("max_position_embeddings", config.max_position_embeddings),
         ])?;
         if !heads.is_multiple_of(kv_heads) {
             fail!(Model, "num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})");
@@ -86,10 +85,6 @@ impl Config {
         AttentionShape { layers: self.num_hidden_layers, heads, kv_heads, head_size }
     }
 
-    fn context(&self) -> usize {
-        self.max_position_embeddings.unwrap_or(if self.model_type == "llama" { 2048 } else { 32768 })
-    }
-
     pub fn parts(&self) -> Parts {
         let &Self { attention_bias: bias, mlp_bias, .. } = self;
         match &*self.model_type {
@@ -100,14 +95,11 @@ impl Config {
     }
 
     pub fn activation(&self) -> Result<Activation> {
-        activation("hidden_act", self.hidden_act.as_deref().unwrap_or("silu"))
+        activation("hidden_act", &self.hidden_act)
     }
 
     pub fn frequencies(&self) -> Result<Vec<f32>> {
-        let mut rope = self.rope_scaling.clone().or(self.rope_parameters.clone()).unwrap_or_default();
-        rope.rope_theta = rope.rope_theta.or(self.rope_theta);
-        rope.partial_rotary_factor = rope.partial_rotary_factor.or(self.partial_rotary_factor);
-        rope.frequencies(self.attention().head_size)
+        self.rope.frequencies(self.attention().head_size)
     }
 
     pub fn shape(&self) -> Shape {
@@ -123,6 +115,41 @@ impl Config {
             + optional.iter().map(|&(has, size)| usize::from(has) * size).sum::<usize>();
         let tables = self.vocab_size * if self.tie_word_embeddings { 1 } else { 2 };
         let parameters = layer.saturating_mul(attention.layers).saturating_add((tables + 1) * width);
-        Shape { vocabulary: self.vocab_size, context: self.context(), width, attention, parameters }
+        Shape { vocabulary: self.vocab_size, context: self.max_position_embeddings, width, attention, parameters }
     }
+}
+
+fn fill_in_defaults(json: &mut Json) {
+    let (vocabulary, inner, context) =
+        if json["model_type"] == "llama" { (32_000, 11_008, 2048) } else { (151_936, 22_016, 32_768) };
+    let defaults = [
+        ("vocab_size", json!(vocabulary)),
+        ("hidden_size", json!(4096)),
+        ("intermediate_size", json!(inner)),
+        ("num_hidden_layers", json!(32)),
+        ("num_attention_heads", json!(32)),
+        ("max_position_embeddings", json!(context)),
+        ("hidden_act", json!("silu")),
+        ("rms_norm_eps", json!(1e-6)),
+    ];
+    for (option, default) in defaults {
+        if json.get(option).is_none_or(Value::is_null) {
+            json.insert(option.into(), default);
+        }
+    }
+}
+
+/// Qwen has a window only with `use_sliding_window`, and without `layer_types` only from layer `max_window_layers` on.
+pub fn qwen_window(mut json: Json) -> Result<Option<Window>> {
+    fill_in_defaults(&mut json);
+    let count = |option: &str| json.get(option).and_then(Value::as_u64);
+    let reaches_a_layer =
+        is_on(&json, "layer_types") || count("max_window_layers").or(Some(28)) < count("num_hidden_layers");
+    if is_on(&json, "use_sliding_window") && reaches_a_layer {
+        json.entry("sliding_window").or_insert(4096.into());
+    } else {
+        json.remove("sliding_window");
+    }
+    json.remove("attention_chunk_size");
+    Window::of(&json)
 }

@@ -3,7 +3,7 @@
 mod config;
 mod rope;
 
-pub use config::Config;
+pub use config::{Config, qwen_window};
 
 use super::Family;
 use super::ends::Ends;

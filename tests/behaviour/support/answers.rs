@@ -1,6 +1,7 @@
 //! Holds a model to what `scripts/make_fixtures.py` recorded from transformers.
 
 use nextok::internal::api::runtime::Runtime;
+use nextok::internal::score::{WindowOptions, Windows};
 use nextok::{Message, Model, Request, Settings};
 use serde::Deserialize;
 
@@ -81,7 +82,8 @@ impl Answers {
 
     pub fn check_perplexities(&self, runtime: &Runtime) {
         for expected in &self.perplexities {
-            let windows = nextok::internal::score::Windows::new(runtime, &self.text, Some(expected.stride), None);
+            let options = WindowOptions { stride: Some(expected.stride), ..Default::default() };
+            let windows = Windows::new(runtime, &self.text, options);
             let got = windows.unwrap().score(runtime, None, &mut |_| ()).unwrap();
             assert_eq!(got.tokens, expected.tokens);
             assert!((got.perplexity / expected.perplexity - 1.0).abs() < 1e-4, "{got:?}, not {}", expected.perplexity);

@@ -6,6 +6,8 @@ pub mod fake;
 pub mod folder;
 pub mod hub;
 pub mod program;
+pub mod seeded_model;
+pub mod variant;
 
 use std::path::{Path, PathBuf};
 

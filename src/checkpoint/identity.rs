@@ -1,0 +1,99 @@
+//! What results name as their `checkpoint`, and the proof that it is the one that was loaded.
+
+use std::fs::{File, Metadata};
+use std::path::Path;
+use std::time::SystemTime;
+
+use super::{Checkpoint, Files};
+use crate::error::{Result, cannot, fail};
+
+/// What the file system says of a file. Writing or replacing the file changes it.
+#[derive(PartialEq)]
+pub(super) struct Version {
+    size: u64,
+    modified: Option<SystemTime>,
+    /// The inode, and when it last changed. A copy that keeps the time of modification cannot keep these.
+    inode: Option<(u64, i64, i64)>,
+}
+
+impl Version {
+    /// One for each file. `None` stands for a file that is gone.
+    pub(super) fn of_all(files: &Files) -> Vec<Option<Self>> {
+        let version = |file: Metadata| Self { size: file.len(), modified: file.modified().ok(), inode: inode(&file) };
+        files.all().map(|path| path.metadata().ok().map(version)).collect()
+    }
+}
+
+#[cfg(unix)]
+fn inode(file: &Metadata) -> Option<(u64, i64, i64)> {
+    use std::os::unix::fs::MetadataExt;
+    Some((file.ino(), file.ctime(), file.ctime_nsec()))
+}
+
+#[cfg(not(unix))]
+fn inode(_: &Metadata) -> Option<(u64, i64, i64)> {
+    None
+}
+
+pub(super) struct Identity {
+    current: String,
+    /// The first release read fewer of a folder's files, and stored this in its results.
+    first_release: String,
+}
+
+impl Identity {
+    pub(super) fn of_commit(commit: String) -> Self {
+        Self { first_release: commit.clone(), current: commit }
+    }
+
+    fn of_folder(files: &Files) -> Result<Self> {
+        let (mut current, mut first_release) = (blake3::Hasher::new(), blake3::Hasher::new());
+        for path in files.all() {
+            let hash = hash_file(path)?;
+            current.update(hash.as_bytes());
+            if files.was_always_read(path) {
+                first_release.update(hash.as_bytes());
+            }
+        }
+        let [current, first_release] = [current, first_release].map(|all| all.finalize().to_hex()[..40].to_owned());
+        Ok(Self { current, first_release })
+    }
+}
+
+fn hash_file(path: &Path) -> Result<blake3::Hash> {
+    let mut hasher = blake3::Hasher::new();
+    File::open(path).and_then(|file| hasher.update_reader(file)).map_err(cannot("read", path))?;
+    Ok(hasher.finalize())
+}
+
+impl Checkpoint {
+    /// The hub commit, or a fingerprint of the contents of a folder's files. A command asks for it as soon as the
+    /// model is loaded, since the files are free to change after that.
+    pub fn identity(&self) -> Result<&str> {
+        Ok(&self.identities()?.current)
+    }
+
+    /// Whether this or an earlier release would write `stored` as the identity of these files.
+    pub fn is_known_as(&self, stored: &str) -> Result<bool> {
+        self.identities().map(|identity| stored == identity.current || stored == identity.first_release)
+    }
+
+    fn identities(&self) -> Result<&Identity> {
+        if let Some(known) = self.identity.get() {
+            return Ok(known);
+        }
+        let identity = Identity::of_folder(&self.files);
+        self.refuse_if_changed()?;
+        identity.map(|identity| self.identity.get_or_init(|| identity))
+    }
+
+    /// Refuses files that were written since they were found: what was read of them may be from two checkpoints.
+    pub fn refuse_if_changed(&self) -> Result<()> {
+        let now = Version::of_all(&self.files);
+        let mut compared = self.files.all().zip(now.iter().zip(&self.versions));
+        if let Some((path, _)) = compared.find(|(_, (now, before))| now != before) {
+            fail!(Model, "{} changed while the model was loading; run this again once it is saved", path.display());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,61 @@
+//! Stored bits for models in which a sum crosses several stretches of slabs, and attention reads several blocks.
+//!
+//! A stretch holds up to 768 inputs. These models sum 768, 800 and 1,568, so any other length of stretch splits at
+//! least one of those sums differently.
+
+use nextok::internal::api::runtime::Runtime;
+use nextok::internal::kernels::simd::Isa;
+use nextok::internal::kv::blocks_for;
+use nextok::internal::step::Step;
+use nextok::{LoadOptions, Weights};
+
+use crate::support::baseline::load_baseline;
+use crate::support::{assert_close, best_isa, last_logits, load, seeded_model};
+
+fn tokens(count: u32) -> Vec<u32> {
+    (0..count).map(|index| (index * index * 7 + index) % 331).collect()
+}
+
+/// A digest of the logits of a prompt's last seven tokens, and then of one more token that is decoded alone.
+fn digest(runtime: &Runtime, tokens: &[u32]) -> String {
+    let (mut forward, mut hasher) = (runtime.network.clone().start(usize::MAX), blake3::Hasher::new());
+    let blocks: Vec<_> = (0..blocks_for(tokens.len())).collect();
+    let (prompt, last) = tokens.split_at(tokens.len() - 1);
+    for (tokens, start, logits) in [(prompt, 0, 7), (last, prompt.len(), 1)] {
+        let mut step = Step::default();
+        step.push(tokens, start, &blocks[..blocks_for(start + tokens.len())], logits);
+        hasher.update(bytemuck::cast_slice((*forward(&step).unwrap()).as_ref()));
+    }
+    hasher.finalize().to_hex()[..16].to_owned()
+}
+
+/// A change to these is a change to every user's results, in the last bits at least.
+#[test]
+fn every_instruction_set_gives_the_stored_bits() {
+    let stored = [
+        (Weights::F32, ["963e99f686584d2f", "4613c00722de69cf"]),
+        (Weights::F16, ["42e2b1f5f12c7612", "2a9c4f244d0c45e1"]),
+        (Weights::Bf16, ["ffb9e0bea7755247", "df17d1f74d4741c1"]),
+        (Weights::Q8, ["7b82cfbb3eee6558", "d4a01d310447c048"]),
+        (Weights::Q4, ["ae3fcdd2d5f3dbb1", "e991bcf9113db15a"]),
+    ];
+    let models = [(seeded_model::gpt2(800, 64, 10, 1), tokens(9)), (seeded_model::qwen3(64, 1568, 12), tokens(300))];
+    for (isa, threads) in Isa::available().into_iter().zip(2..) {
+        let got = stored.map(|(weights, _)| {
+            let options = LoadOptions::default().weights(weights).threads(threads);
+            (
+                weights,
+                models.each_ref().map(|(folder, tokens)| digest(&load(folder.path(), options.clone(), isa), tokens)),
+            )
+        });
+        assert_eq!(got, stored.map(|(weights, digests)| (weights, digests.map(String::from))), "{}", isa.name());
+    }
+}
+
+#[test]
+fn the_long_sums_match_candle_transformers() {
+    let (folder, tokens) = (seeded_model::qwen3(64, 1568, 12), tokens(100));
+    let runtime = load(folder.path(), LoadOptions::default(), best_isa());
+    let mut theirs = load_baseline(&runtime.checkpoint.files.config, &runtime.checkpoint.files.weights);
+    assert_close(&last_logits(&runtime, &tokens), &theirs(&tokens, 0), 1e-4);
+}
