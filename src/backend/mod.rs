@@ -116,9 +116,10 @@ pub trait Backend: Sized + Send + Sync + 'static {
     fn load_norm(&self, gain: Tensor, bias: Option<Tensor>, epsilon: f32) -> Result<Self::Norm>;
     /// Since it was loaded.
     fn effort(&self) -> Effort;
-    /// Waits until the device has done all that was asked of it.
-    fn synchronize(&self) -> Result<()> {
-        Ok(())
+    /// Runs `work`, which loads the model or computes one step, and returns once the device has finished it. So every
+    /// clock in the engine times finished work, and the next step may run on another thread.
+    fn run_to_completion<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        work()
     }
 
     fn new_cache(&self, shape: AttentionShape, most_blocks: usize) -> Self::Cache;

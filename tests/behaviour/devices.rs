@@ -3,9 +3,10 @@
 use nextok::internal::api::runtime::Runtime;
 use nextok::internal::backend::candle::{Accelerator, explain};
 use nextok::internal::decode::Plan;
-use nextok::internal::engine::{Engine, EngineOptions};
+use nextok::internal::engine::{Engine, EngineOptions, Event};
 use nextok::internal::kv::BLOCK_TOKENS;
 use nextok::internal::score::Damage;
+use nextok::internal::step::Step;
 use nextok::{Choice, Device, ErrorKind, LoadOptions, Weights};
 use serde_json::{Value, json};
 
@@ -79,6 +80,66 @@ fn the_winner_picked_on_the_device_is_the_lowest_of_a_tie_and_never_hides_a_nan(
     folder.run("generate a -m . --greedy --device candle-cpu").fails(1, &["NaN"]);
 }
 
+/// Runs prompts together on `engine`, and gives the tokens of each, or its error.
+fn outcomes(runtime: &Runtime, engine: &mut Engine, prompts: &[Vec<u32>]) -> Vec<Result<Vec<u32>, String>> {
+    let options = settings(json!({"temperature": 0, "max_tokens": 3, "ignore_eos": true, "draft": "off"}));
+    for prompt in prompts {
+        let plan = Plan::new(&runtime.language, prompt.clone(), &[&options]).unwrap();
+        engine.submit(plan.strategy(Default::default()).unwrap()).unwrap();
+    }
+    let mut finished = std::collections::BTreeMap::new();
+    while engine.requests() > 0 {
+        for event in engine.step().unwrap() {
+            if let Event::Finished(id, outcome) = event {
+                finished.insert(id, outcome.map(|done| done.0[0].token_ids.clone()).map_err(|why| why.to_string()));
+            }
+        }
+    }
+    finished.into_values().collect()
+}
+
+#[test]
+fn a_request_that_gives_nan_fails_alone() {
+    // Only the token at position 64, the first of the third block, has an infinite embedding.
+    let folder = Folder::copy_of("tiny-gpt2");
+    folder.edit_tensors(|tensors| tensors.get_mut("transformer.wpe.weight").unwrap().1[64 * 48] = f32::INFINITY);
+    // The first shares its tokens with the failing prompt, and the others are given the blocks that it leaves.
+    let healthy = [tokens(40, 0), tokens(3, 1), tokens(35, 2), tokens(1, 3), tokens(2, 4)];
+    for device in [Device::Cpu, Device::CandleCpu] {
+        for weights in [Weights::F32, Weights::Q8, Weights::Q4] {
+            let runtime = load(folder.path(), LoadOptions::default().device(device).weights(weights), best_isa());
+            let expected = outcomes(&runtime, &mut runtime.engine(), &healthy);
+            assert!(expected.iter().all(Result::is_ok));
+            for length in [65, 66, 70, 100] {
+                let mut engine = runtime.engine();
+                let first = outcomes(&runtime, &mut engine, &[tokens(length, 0), healthy[1].clone()]);
+                assert_mentions(first[0].as_ref().unwrap_err(), &["NaN"]);
+                assert_eq!(first[1], expected[1]);
+                assert_eq!(outcomes(&runtime, &mut engine, &healthy), expected, "{device:?}, {weights:?}, {length}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_nan_never_reaches_the_tokens_before_it() {
+    // If it did, they would carry it into blocks that the prefix cache gives to other requests.
+    let folder = Folder::copy_of("tiny-gpt2");
+    folder.edit_tensors(|tensors| tensors.get_mut("transformer.wpe.weight").unwrap().1[32 * 48] = f32::INFINITY);
+    for device in [Device::Cpu, Device::CandleCpu] {
+        let runtime = load(folder.path(), LoadOptions::default().device(device), best_isa());
+        let expected = last_logits(&runtime, &tokens(32, 0));
+        for length in 33..40 {
+            let mut step = Step::default();
+            step.push(&tokens(length, 0), 0, &[0, 1], length as usize - 31);
+            let logits = runtime.network.clone().start(usize::MAX)(&step).unwrap();
+            let (before, after) = (*logits).as_ref().split_at(expected.len());
+            assert_close(before, &expected, 1e-4);
+            assert!(after.iter().all(|logit| logit.is_nan()), "{device:?}, {length}");
+        }
+    }
+}
+
 #[test]
 fn f16_arithmetic_survives_huge_activations_and_logits_near_minus_100() {
     let folder = Folder::copy_of("tiny-gpt2");
@@ -101,7 +162,7 @@ fn f16_arithmetic_survives_huge_activations_and_logits_near_minus_100() {
 }
 
 #[test]
-fn each_width_does_about_the_damage_that_it_does_on_the_cpu() {
+fn each_width_does_a_known_share_of_the_damage_that_it_does_on_the_cpu() {
     let damage = |device: &str, weights: &str| {
         let folder = Folder::empty();
         folder.write("text", "The lighthouse keeper found a letter under the lamp. It had no name on it. ".repeat(2));
@@ -109,10 +170,30 @@ fn each_width_does_about_the_damage_that_it_does_on_the_cpu() {
             format!("score text --json --device {device} --weights {weights} --against f32 --against-device cpu");
         folder.run(&arguments).json()["kl"].as_f64().unwrap()
     };
-    for weights in ["f16", "bf16", "q8", "q4"] {
+    // candle's path keeps the head in f16, which spares it most of the damage that the integer formats do on the CPU.
+    for (weights, share) in [("f16", 1.0), ("bf16", 0.8), ("q8", 0.15), ("q4", 0.19)] {
         let (got, cpus) = (damage("candle-cpu", weights), damage("cpu", weights));
-        assert!(got > cpus / 100.0 && got < 2.0 * cpus, "{weights}: {got}, where the CPU has {cpus}");
+        assert!((share / 1.3..share * 1.3).contains(&(got / cpus)), "{weights}: {got}, where the CPU has {cpus}");
     }
+}
+
+#[test]
+fn the_memory_check_counts_weights_as_the_device_holds_them() {
+    let (folder, parameters) = (fixture("tiny-gpt2"), tiny().network.shape().parameters);
+    let fits = |mut accelerator: Accelerator, weights: Weights, bytes: usize| {
+        accelerator.memory = Some(bytes);
+        let options = LoadOptions::default().weights(weights);
+        let outcome = Runtime::load_onto(folder.to_str().unwrap(), &options, best_isa(), Some(accelerator));
+        outcome.inspect_err(|why| assert_eq!(why.kind(), ErrorKind::Memory)).is_ok()
+    };
+    // Like an NVIDIA GPU before Ampere, this device holds f16 as it is and widens bf16.
+    let old_gpu = Accelerator::cpu_with_f16_arithmetic;
+    assert!(fits(old_gpu(), Weights::F16, 2 * parameters));
+    assert!(!fits(old_gpu(), Weights::Bf16, 3 * parameters) && fits(old_gpu(), Weights::Bf16, 4 * parameters));
+    // Q4_1 takes five bits for a weight, and the table of tokens stays in f16.
+    let table = 331 * 48;
+    let at_q4 = 2 * table + (parameters - table) * 5 / 8;
+    assert!(fits(old_gpu(), Weights::Q4, at_q4) && !fits(old_gpu(), Weights::Q4, at_q4 - 32));
 }
 
 #[test]

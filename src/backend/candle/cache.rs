@@ -2,8 +2,12 @@
 //!
 //! A layer is one tensor `[2 kv_heads, slots, head_size]`, keys first, in which block `b` is the slots from `32 b` on.
 //! New entries are scattered into it in place, and attention gathers the blocks that it needs.
+//!
+//! A gathered block also has slots that a query must not see: later tokens, and whatever the block's last owner left.
+//! A NaN in one of them must not spread, but it survives both adding minus infinity and multiplying by zero. So a hidden
+//! slot's score is replaced, and the cache holds only finite values: a bad value is stored as a NaN in its key.
 
-use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 use candle_nn::ops::softmax_last_dim;
 
 use crate::backend::{Attention, AttentionShape};
@@ -21,6 +25,8 @@ pub struct Cache {
     layers: Vec<Tensor>,
     /// Where this step's keys and values go.
     new_slots: Option<Tensor>,
+    /// Zero and minus infinity, which stay on the device so that no layer has to upload them.
+    constants: Option<[Tensor; 2]>,
     /// The rows that the last layer attended for, and their groups. The next usually has the same.
     planned: (Vec<usize>, Vec<Group>),
 }
@@ -31,18 +37,21 @@ struct Group {
     /// Of all its sequences.
     queries: usize,
     blocks: Tensor,
-    /// `[1, queries, 1, padded length]`: 0 where a query may look, and minus infinity elsewhere.
+    /// `[1, queries, 1, padded length]`: 1 where a query may look, and 0 elsewhere.
     mask: Tensor,
 }
 
 impl Cache {
     pub fn new(shape: AttentionShape, most_blocks: usize, device: &Device) -> Self {
         let (device, planned) = (device.clone(), Default::default());
-        Self { shape, device, most_blocks, blocks: 0, layers: Vec::new(), new_slots: None, planned }
+        Self { shape, device, most_blocks, blocks: 0, layers: Vec::new(), new_slots: None, constants: None, planned }
     }
 
     pub fn prepare(&mut self, step: &Step) -> Result<()> {
         self.grow(step.spans.iter().flat_map(|span| &span.blocks).max().map_or(0, |highest| highest + 1))?;
+        if self.constants.is_none() {
+            self.constants = Some([Tensor::new(0f32, &self.device)?, Tensor::new(f32::NEG_INFINITY, &self.device)?]);
+        }
         if !step.copies.is_empty() {
             let slots = |block: fn(&BlockCopy) -> BlockId| {
                 step.copies.iter().flat_map(move |copy| (0..copy.tokens).map(move |at| block(copy) * BLOCK_TOKENS + at))
@@ -71,12 +80,13 @@ impl Cache {
         }
         self.blocks = (2 * self.blocks).min(self.most_blocks).min(addressable).max(needed);
         for index in 0..layers {
-            let larger =
-                Tensor::zeros((2 * kv_heads, self.blocks * BLOCK_TOKENS, head_size), DType::F32, &self.device)?;
+            let larger = exact_zeros((2 * kv_heads, self.blocks * BLOCK_TOKENS, head_size).into(), &self.device)?;
             match self.layers.get_mut(index) {
                 Some(layer) => larger.slice_set(&std::mem::replace(layer, larger.clone()), 1, 0)?,
                 None => self.layers.push(larger),
             }
+            // Metal frees the smaller layer only now. Otherwise the old cache and the new would be held together.
+            self.device.synchronize()?;
         }
         Ok(())
     }
@@ -90,9 +100,17 @@ impl Cache {
 
     pub fn store(&self, layer: usize, qkv: &Tensor) -> Result<()> {
         let AttentionShape { heads, kv_heads, head_size, .. } = self.shape;
-        let Some(slots) = &self.new_slots else { bail!("the cache was not prepared") };
-        let entries = qkv.reshape((qkv.dim(0)?, (), head_size))?.narrow(1, heads, 2 * kv_heads)?;
-        self.layers[layer].scatter_set(slots, &entries.transpose(0, 1)?.contiguous()?, 1)
+        let Some((slots, [zero, _])) = self.new_slots.as_ref().zip(self.constants.as_ref()) else {
+            bail!("the cache was not prepared")
+        };
+        let by_head = qkv.reshape((qkv.dim(0)?, (), head_size))?.transpose(0, 1)?;
+        let keys = by_head.narrow(0, heads, kv_heads)?;
+        let values = by_head.narrow(0, heads + kv_heads, kv_heads)?;
+        let zeros = zero.broadcast_as(values.shape())?;
+        // Zero where a value is finite, and NaN elsewhere.
+        let flaws = values.sub(&values)?;
+        let finite_values = flaws.eq(&zeros)?.where_cond(&values, &zeros)?;
+        self.layers[layer].scatter_set(slots, &Tensor::cat(&[keys.add(&flaws)?, finite_values], 0)?, 1)
     }
 
     /// `qkv` has only the wanted rows, and there is at least one.
@@ -101,6 +119,7 @@ impl Cache {
             self.planned = (rows.to_vec(), plan(step, rows, &self.device)?);
         }
         let AttentionShape { heads, kv_heads, head_size, .. } = self.shape;
+        let Some([_, minus_infinity]) = &self.constants else { bail!("the cache was not prepared") };
         let all_queries = (qkv.narrow(1, 0, heads * head_size)? * f64::from(scale))?;
         let by_block = self.layers[layer].reshape((2 * kv_heads, self.blocks, BLOCK_TOKENS * head_size))?;
         let (mut results, mut first) = (Vec::new(), 0);
@@ -110,12 +129,23 @@ impl Cache {
             // The heads that share keys and values count as more queries of one head.
             let q = all_queries.narrow(0, first, queries)?.reshape((queries, kv_heads, ()))?.transpose(0, 1)?;
             let scores = q.reshape((batch, (), head_size))?.matmul(&gathered.get(0)?.t()?)?;
-            let weights = softmax_last_dim(&scores.reshape((kv_heads, queries, (), length))?.broadcast_add(mask)?)?;
+            let scores = scores.reshape((kv_heads, queries, (), length))?;
+            let hidden = minus_infinity.broadcast_as(scores.shape())?;
+            let weights = softmax_last_dim(&mask.broadcast_as(scores.shape())?.where_cond(&scores, &hidden)?)?;
             let mixed = weights.reshape((batch, (), length))?.matmul(&gathered.get(1)?)?;
             results.push(mixed.reshape((kv_heads, queries, ()))?.transpose(0, 1)?.reshape((queries, ()))?);
             first += queries;
         }
         Tensor::cat(&results, 0)
+    }
+}
+
+/// Zeros that take no more memory than their size, so that the cache keeps to its budget. On Metal, candle rounds a
+/// buffer that it fills itself up to a power of two, but not one that is uploaded.
+fn exact_zeros(shape: Shape, device: &Device) -> Result<Tensor> {
+    match device.is_metal() {
+        true => Tensor::from_vec(vec![0f32; shape.elem_count()], shape, device),
+        false => Tensor::zeros(shape, DType::F32, device),
     }
 }
 
@@ -136,8 +166,8 @@ fn plan(step: &Step, rows: &[usize], device: &Device) -> Result<Vec<Group>> {
         let mut mask = Vec::new();
         for &row in spans.iter().flat_map(|span| within(span)) {
             let (start, visible) = (mask.len(), step.positions[row] as usize + 1);
-            mask.resize(start + visible, 0.0);
-            mask.resize(start + padded * BLOCK_TOKENS, f32::NEG_INFINITY);
+            mask.resize(start + visible, 1u8);
+            mask.resize(start + padded * BLOCK_TOKENS, 0);
         }
         let queries = mask.len() / (padded * BLOCK_TOKENS);
         let mask = Tensor::from_vec(mask, (1, queries, 1, padded * BLOCK_TOKENS), device)?;

@@ -1,6 +1,10 @@
 //! Opens one of candle's devices, and explains its errors.
 
+use std::sync::Arc;
+
+use candle_core::quantized::GgmlDType;
 use candle_core::{DType, Device};
+use parking_lot::Mutex;
 
 use crate::error::{Error, Result, fail, fault};
 use crate::kernels::formats::Width;
@@ -16,6 +20,9 @@ pub struct Accelerator {
     pub memory: Option<usize>,
     /// Whether 16-bit weights are multiplied as they are, and not widened.
     narrow: &'static [Width],
+    /// Held for a whole step. On CUDA each thread has a stream of its own, but they share one cuBLAS handle and the
+    /// scratch buffer of candle's quantized products, so two threads' kernels must never be in flight together.
+    step_lock: Arc<Mutex<()>>,
 }
 
 impl Accelerator {
@@ -26,6 +33,7 @@ impl Accelerator {
             description: "candle's CPU device".into(),
             memory: None,
             narrow: &[],
+            step_lock: Arc::default(),
         }
     }
 
@@ -49,6 +57,7 @@ impl Accelerator {
                 description: format!("{name} (cuda:{index})"),
                 memory: Some(memory),
                 narrow,
+                step_lock: Arc::default(),
             })
         };
         open().map_err(|why| {
@@ -66,7 +75,14 @@ impl Accelerator {
         let (description, memory) =
             (format!("{} (metal)", gpu.architecture_name()), gpu.recommended_max_working_set_size());
         let device = Device::new_metal(0).map_err(explain)?;
-        Ok(Self { device, kind: "metal", description, memory: Some(memory), narrow: &[Width::F16, Width::Bf16] })
+        Ok(Self {
+            device,
+            kind: "metal",
+            description,
+            memory: Some(memory),
+            narrow: &[Width::F16, Width::Bf16],
+            step_lock: Arc::default(),
+        })
     }
 
     #[cfg(not(feature = "cuda"))]
@@ -95,13 +111,51 @@ impl Accelerator {
         }
     }
 
-    /// Waits for all work that was queued.
-    pub fn synchronize(&self) -> Result<()> {
-        self.device.synchronize().map_err(explain)
+    /// The memory that a model's weights take here. Of its `parameters`, `in_tables` are in the embeddings and the
+    /// output head, which are never quantized.
+    pub fn weight_bytes(&self, parameters: usize, in_tables: usize, width: Width) -> u64 {
+        let as_floats = |count: usize| (count as u64).saturating_mul(self.arithmetic(width).size_in_bytes() as u64);
+        let in_matrices = parameters.saturating_sub(in_tables);
+        let matrices = match quantized_type(width) {
+            Some(format) => ((in_matrices / format.block_size()) as u64).saturating_mul(format.type_size() as u64),
+            None => as_floats(in_matrices),
+        };
+        matrices.saturating_add(as_floats(in_tables))
+    }
+
+    /// Gives `work` the device to itself, and waits for all that it queued, even if it failed halfway.
+    pub(super) fn run_to_completion<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let _turn = self.step_lock.lock();
+        with_autorelease_pool(|| {
+            let outcome = work();
+            let finished = self.device.synchronize().map_err(explain);
+            outcome.and_then(|value| finished.map(|()| value))
+        })
     }
 
     pub fn run<T>(&self, work: impl FnOnce(&Device) -> candle_core::Result<T>) -> Result<T> {
         work(&self.device).map_err(explain)
+    }
+}
+
+/// Metal's command buffers and encoders are freed only when their thread drains a pool, and a server's thread never
+/// ends.
+#[cfg(feature = "metal")]
+fn with_autorelease_pool<T>(work: impl FnOnce() -> T) -> T {
+    objc2::rc::autoreleasepool(|_| work())
+}
+
+#[cfg(not(feature = "metal"))]
+fn with_autorelease_pool<T>(work: impl FnOnce() -> T) -> T {
+    work()
+}
+
+/// candle's format for the matrices at an integer width.
+pub(super) fn quantized_type(width: Width) -> Option<GgmlDType> {
+    match width {
+        Width::Q8 => Some(GgmlDType::Q8_0),
+        Width::Q4 => Some(GgmlDType::Q4_1),
+        Width::F32 | Width::F16 | Width::Bf16 => None,
     }
 }
 

@@ -99,8 +99,8 @@ impl Backend for CandleBackend {
         *self.effort.lock()
     }
 
-    fn synchronize(&self) -> Result<()> {
-        self.accelerator.synchronize()
+    fn run_to_completion<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.accelerator.run_to_completion(work)
     }
 
     fn new_cache(&self, shape: AttentionShape, most_blocks: usize) -> Cache {

@@ -1,10 +1,10 @@
 //! Matrices and tables on a device. Activations are f32 between them, whatever type they are multiplied in.
 
-use candle_core::quantized::{GgmlDType, QMatMul, QStorage, QTensor};
+use candle_core::quantized::{QMatMul, QStorage, QTensor};
 use candle_core::{DType, Device, Module, Result, Tensor};
 
 use super::CandleBackend;
-use super::device::float_type;
+use super::device::{float_type, quantized_type};
 use crate::backend::equalise::input_scales;
 use crate::backend::{Effort, Layout};
 use crate::checkpoint::tensors::{self, Stored};
@@ -36,9 +36,8 @@ impl Linear {
             Layout::InputsFirst => upload(weights, device)?.t()?.contiguous(),
         };
         let bias = bias.map(|bias| upload(bias, device)?.unsqueeze(0)).transpose()?;
-        let format = if width == Width::Q8 { GgmlDType::Q8_0 } else { GgmlDType::Q4_1 };
         let inputs = weights.shape[usize::from(layout == Layout::OutputsFirst)];
-        if width.is_integer() && inputs.is_multiple_of(format.block_size()) {
+        if let Some(format) = quantized_type(width).filter(|format| inputs.is_multiple_of(format.block_size())) {
             let scales =
                 input_scales(weights, layout, width).map(|scales| Tensor::from_vec(scales, (1, inputs), &Device::Cpu));
             let (scales, exact) = (scales.transpose()?, outputs_first(&Device::Cpu)?);

@@ -105,10 +105,23 @@ impl Cache {
                 self.blocks[block].get::<Lanes>()[head..][..self.head_len()].chunks(page_len(head_size))
             });
             let (queries, pages): (Vec<_>, Vec<_>) = (queries.collect(), pages.collect());
-            attention::attend(cpu.isa, &queries, &pages, attention.scale, &mut |query, result| {
+            let mut write = |query: usize, result: &[f32]| {
                 window.row(wanted.start + query / group)[query % group * head_size..][..head_size]
                     .copy_from_slice(result);
+            };
+            let mut suspects = Vec::new();
+            attention::attend(cpu.isa, &queries, &pages, attention.scale, &mut |query, result| {
+                write(query, result);
+                if result.iter().fold(false, |found, value| found | value.is_nan()) {
+                    suspects.push(query);
+                }
             });
+            // The kernel gives the later tokens of a query's tile a weight of zero, but zero times NaN is NaN. A healthy
+            // token must not pick that up, since other requests may share its block, so it is computed again alone.
+            for query in suspects {
+                let alone = &queries[query..=query];
+                attention::attend(cpu.isa, alone, &pages, attention.scale, &mut |_, result| write(query, result));
+            }
         });
     }
 }
