@@ -64,7 +64,7 @@ impl Filter for Constraint {
     }
 
     fn apply(&mut self, logits: &mut [f32], _: &Context) -> Result<()> {
-        let mut allowed = self.matcher.compute_mask_or_eos().map_err(|why| Error::decoding(brief(&why.to_string())))?;
+        let mut allowed = self.matcher.compute_mask_or_eos().map_err(|why| explain_failure(&why.to_string()))?;
         let may_end = allowed.is_allowed(logits.len() as u32);
         allowed.disallow_token(logits.len() as u32);
         self.end_tokens.iter().for_each(|&token| allowed.set(token as usize, may_end));
@@ -87,6 +87,16 @@ impl Filter for Constraint {
         self.matcher.consume_token(token).ok();
         self.number =
             self.number.map(|watch| self.language.vocabulary.bytes(token).iter().fold(watch, NumberWatch::after));
+    }
+}
+
+/// A schema's own dead ends are refused when it is compiled. What is left depends on the vocabulary or on the output.
+fn explain_failure(why: &str) -> Error {
+    match brief(why) {
+        why if why.contains("NoExtensionBias") => Error::decoding(
+            "the model has no token for any text that may come next; allow characters that it can write",
+        ),
+        why => Error::decoding(format!("following it takes too much work; simplify it ({why})")),
     }
 }
 

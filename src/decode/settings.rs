@@ -8,6 +8,7 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 
+use super::schema::compact;
 use crate::checkpoint::config::OneOrMany;
 use crate::encoding::read_file;
 use crate::error::Error;
@@ -175,7 +176,9 @@ fn bias_from_json<'de, D: Deserializer<'de>>(json: D) -> Result<Option<Vec<(u32,
 }
 
 fn schema_from_flag(flag: &str) -> Result<String, Error> {
-    if flag.trim_start().starts_with('{') || flag == "true" { Ok(flag.into()) } else { read_file(Path::new(flag), 1) }
+    let is_text = flag.trim_start().starts_with('{') || flag == "true";
+    let text = if is_text { flag.into() } else { read_file(Path::new(flag), 1)? };
+    Ok(compact(&text).unwrap_or(text))
 }
 
 fn schema_to_json<S: Serializer>(schema: &Option<String>, serializer: S) -> Result<S::Ok, S::Error> {
@@ -186,7 +189,7 @@ fn schema_to_json<S: Serializer>(schema: &Option<String>, serializer: S) -> Resu
 fn schema_from_json<'de, D: Deserializer<'de>>(json: D) -> Result<Option<String>, D::Error> {
     match Value::deserialize(json)? {
         Value::Null => Ok(None),
-        Value::String(text) if text.trim_start().starts_with('{') => Ok(Some(text)),
+        Value::String(text) if text.trim_start().starts_with('{') => Ok(Some(compact(&text).unwrap_or(text))),
         schema @ (Value::Object(_) | Value::Bool(true)) => Ok(Some(schema.to_string())),
         _ => Err(D::Error::custom(r#"expected a JSON schema, such as {"type": "integer"}"#)),
     }

@@ -1,8 +1,11 @@
 //! Compiles JSON schemas and regular expressions for one vocabulary, once for all the requests that use them.
 
+mod dead_ends;
+
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 
+use dead_ends::refuse_dead_ends;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{JsonCompileOptions, Matcher, ParserFactory};
@@ -64,7 +67,11 @@ impl Grammars {
     fn compile(&self, option: &str, source: &str, vocabulary: &Vocabulary) -> Result<Matcher> {
         let factory = self.factory.get_or_init(|| factory(vocabulary)).as_ref().map_err(Error::clone)?;
         let grammar = if option == "regex" { TopLevelGrammar::from_regex(source) } else { schema_grammar(source)? };
-        let matcher = Matcher::new(factory.create_parser(grammar));
+        let parser = factory.create_parser(grammar);
+        if let Some(parser) = parser.as_ref().ok().filter(|_| option == "json_schema") {
+            refuse_dead_ends(parser.parser.grammar(), factory.limits())?;
+        }
+        let matcher = Matcher::new(parser);
         // Some grammars show only at their first step that they allow nothing.
         let failure =
             matcher.get_error().or_else(|| matcher.clone().compute_mask_or_eos().err().map(|why| why.to_string()));

@@ -1,5 +1,7 @@
 //! Outputs stay within their schema or expression, however they are decoded.
 
+mod schemas;
+
 use nextok::FinishReason;
 use nextok::internal::engine::EngineOptions;
 use proptest::prelude::*;

@@ -1,8 +1,12 @@
-//! Mends or refuses the JSON schemas that llguidance would accept, and then break or exhaust its stack or memory on.
+//! Mends or refuses the JSON schemas that llguidance would refuse needlessly, or would accept and then break or exhaust
+//! its stack or memory on.
+
+mod redundant;
 
 use std::collections::HashMap;
 
 use percent_encoding::percent_decode_str;
+use redundant::remove_redundant_keywords;
 use serde_json::{Map, Value};
 
 use crate::encoding::MIB;
@@ -25,8 +29,20 @@ const CONSTRAINING: [&str; 32] = [
 ];
 
 pub(super) fn prepare(schema: &mut Value) -> Result<()> {
+    remove_redundant_keywords(schema);
     narrow_bounds(schema, Role::Schema)?;
     Walk { root: schema, targets: HashMap::new() }.measure(schema, Role::Schema, 0).map(drop)
+}
+
+/// A schema's text without its indentation, if that makes it shorter. The limit on a schema's size applies to this.
+pub(super) fn compact(text: &str) -> Option<String> {
+    let compact = serde_json::from_str::<Value>(text).ok()?.to_string();
+    (compact.len() < text.len()).then_some(compact)
+}
+
+/// What a `$ref` points to, if it is a pointer into the schema itself.
+fn target<'a>(root: &'a Value, reference: &str) -> Option<&'a Value> {
+    root.pointer(&percent_decode_str(reference.strip_prefix('#')?).decode_utf8_lossy())
 }
 
 /// The names in a schema that allows anything although it is not empty. JSON Schema ignores words that it does not know.
@@ -71,6 +87,7 @@ impl Role {
     fn of_member(self, name: &str) -> Self {
         match (self, name) {
             (Self::Schema, "properties" | "patternProperties" | "$defs" | "definitions") => Self::NamedSchemas,
+            (Self::Schema, "dependencies" | "dependentSchemas" | "dependentRequired") => Self::NamedSchemas,
             (Self::Schema, "const" | "enum") => Self::Constant,
             (Self::Schema, "default" | "examples") => Self::Remark,
             (Self::NamedSchemas, _) => Self::Schema,
@@ -133,8 +150,7 @@ impl<'a> Walk<'a> {
         if let Some(&extent) = self.targets.get(reference) {
             return Ok(extent);
         }
-        let pointer = reference.strip_prefix('#').map(|pointer| percent_decode_str(pointer).decode_utf8_lossy());
-        let Some(target) = pointer.and_then(|pointer| self.root.pointer(&pointer)) else {
+        let Some(target) = target(self.root, reference) else {
             fail!(
                 Settings,
                 "`json_schema` has the $ref {reference:.100?}; point into the schema itself, as in #/$defs/name"
