@@ -95,7 +95,7 @@ impl LoadOptions {
         Self { threads: Some(threads), ..self }
     }
 
-    /// Use only cached files, as `HF_HUB_OFFLINE` also says.
+    /// Use only cached files, as `HF_HUB_OFFLINE` and `TRANSFORMERS_OFFLINE` also say.
     pub fn offline(self, offline: bool) -> Self {
         Self { offline, ..self }
     }

@@ -4,8 +4,8 @@
 //! New entries are scattered into it in place, and attention gathers the blocks that it needs.
 //!
 //! A gathered block also has slots that a query must not see: later tokens, and whatever the block's last owner left.
-//! A NaN in one of them must not spread, but it survives both adding minus infinity and multiplying by zero. So a hidden
-//! slot's score is replaced, and the cache holds only finite values: a bad value is stored as a NaN in its key.
+//! A NaN in one of them must not spread, but it survives both adding minus infinity and multiplying by zero. So a
+//! hidden slot's score is replaced, and the cache holds only finite values: a bad value is stored as a NaN in its key.
 
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 use candle_nn::ops::softmax_last_dim;

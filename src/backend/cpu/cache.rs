@@ -116,7 +116,7 @@ impl Cache {
                     suspects.push(query);
                 }
             });
-            // The kernel gives the later tokens of a query's tile a weight of zero, but zero times NaN is NaN. A healthy
+            // The kernel gives the later tokens of a query's tile a weight of zero, but zero times NaN is NaN. A good
             // token must not pick that up, since other requests may share its block, so it is computed again alone.
             for query in suspects {
                 let alone = &queries[query..=query];
