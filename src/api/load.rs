@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::generation_config::GenerationConfig;
-use super::memory::{machine_memory, refuse_if_too_large};
+use super::memory::{machine_memory, refuse_if_too_large, refuse_unless_it_fits};
 use super::runtime::Runtime;
 use super::{Device, LoadOptions, Weights};
 use crate::backend::candle::{Accelerator, CandleBackend};
@@ -66,7 +66,15 @@ impl Runtime {
         let tensors = Tensors::open(&checkpoint)?;
         let width = width_for(options.weights, &tensors);
         let memory = accelerator.as_ref().and_then(|accelerator| accelerator.memory).unwrap_or_else(machine_memory);
-        refuse_if_too_large(&checkpoint.name, architecture.shape().parameters, width, memory)?;
+        let shape = architecture.shape();
+        match &accelerator {
+            Some(accelerator) => {
+                let in_tables = shape.vocabulary * shape.width * if tensors.contains("lm_head.weight") { 2 } else { 1 };
+                let need = |width| accelerator.weight_bytes(shape.parameters, in_tables, width);
+                refuse_unless_it_fits(&checkpoint.name, need, width, memory)?;
+            }
+            None => refuse_if_too_large(&checkpoint.name, shape.parameters, width, memory)?,
+        }
 
         let (network, text) = std::thread::scope(|scope| {
             let text = scope.spawn(|| contain(|| load_text(&checkpoint, architecture.shape(), isa)));

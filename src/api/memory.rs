@@ -25,7 +25,11 @@ fn weight_bytes(parameters: usize, width: Width) -> u64 {
 }
 
 pub fn refuse_if_too_large(model: &str, parameters: usize, width: Width, memory: usize) -> Result<()> {
-    let need = |width| weight_bytes(parameters, width);
+    refuse_unless_it_fits(model, |width| weight_bytes(parameters, width), width, memory)
+}
+
+/// `need` gives the bytes that the weights would take at each width.
+pub fn refuse_unless_it_fits(model: &str, need: impl Fn(Width) -> u64, width: Width, memory: usize) -> Result<()> {
     if need(width) <= memory as u64 {
         return Ok(());
     }

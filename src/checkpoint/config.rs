@@ -74,19 +74,3 @@ fn non_finite_as_null(json: &str) -> String {
     }
     plain
 }
-
-#[derive(Debug, Clone, serde::Deserialize)]
-#[serde(untagged, expecting = "expected one value or a list of them")]
-pub enum OneOrMany<T> {
-    One(T),
-    Many(Vec<T>),
-}
-
-impl<T> OneOrMany<T> {
-    pub fn into_vec(self) -> Vec<T> {
-        match self {
-            Self::One(one) => vec![one],
-            Self::Many(many) => many,
-        }
-    }
-}

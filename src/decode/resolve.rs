@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use super::Settings;
+use super::schema::compact;
 use crate::error::{Result, fail};
 
 const MAX_BRANCHES: usize = 1024;
@@ -51,8 +52,11 @@ impl Settings {
         if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
             fail!(Settings, "`stop` takes up to {MAX_STOPS} texts, each of up to {MAX_STOP_BYTES} bytes");
         }
-        for (option, source) in [("json_schema", &self.json_schema), ("regex", &self.regex)] {
-            if source.as_ref().is_some_and(|source| source.len() > MAX_GRAMMAR_KIB << 10) {
+        let is_too_long = |source: &String| source.len() > MAX_GRAMMAR_KIB << 10;
+        let compacted = self.json_schema.as_ref().filter(|text| is_too_long(text)).and_then(|text| compact(text));
+        let schema = compacted.as_ref().or(self.json_schema.as_ref());
+        for (option, source) in [("json_schema", schema), ("regex", self.regex.as_ref())] {
+            if source.is_some_and(is_too_long) {
                 fail!(Settings, "`{option}` is larger than the limit of {MAX_GRAMMAR_KIB} KiB");
             }
         }

@@ -60,10 +60,10 @@ impl<B: Backend> Network for Loaded<B> {
     fn start(self: Arc<Self>, most_blocks: usize) -> Forward {
         let mut cache = self.backend.new_cache(self.shape.attention, most_blocks);
         Box::new(move |step| {
-            self.backend.prepare_cache(&mut cache, step)?;
-            let logits = self.family.forward(&self.backend, &mut cache, step)?;
-            // So that every clock in the engine times finished work, and the next step may run on another thread.
-            self.backend.synchronize()?;
+            let logits = self.backend.run_to_completion(|| {
+                self.backend.prepare_cache(&mut cache, step)?;
+                self.family.forward(&self.backend, &mut cache, step)
+            })?;
             Ok(logits.unwrap_or_else(|| Box::new([])))
         })
     }
@@ -138,11 +138,12 @@ impl Architecture {
     }
 
     pub fn load<B: Backend>(&self, backend: B, tensors: &Tensors) -> Result<Arc<dyn Network>> {
-        let family: Box<dyn Family<B>> = match &self.config {
-            FamilyConfig::Gpt2(config) => Box::new(gpt2::Gpt2::load(config, &backend, tensors)?),
-            FamilyConfig::Llama(config) => Box::new(llama::Llama::load(config, &backend, tensors)?),
-        };
-        backend.synchronize()?;
+        let family = backend.run_to_completion(|| -> Result<Box<dyn Family<B>>> {
+            Ok(match &self.config {
+                FamilyConfig::Gpt2(config) => Box::new(gpt2::Gpt2::load(config, &backend, tensors)?),
+                FamilyConfig::Llama(config) => Box::new(llama::Llama::load(config, &backend, tensors)?),
+            })
+        })?;
         Ok(Arc::new(Loaded { backend, shape: self.shape(), family }))
     }
 }
