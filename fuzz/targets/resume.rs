@@ -10,10 +10,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (file, mut settings) = (tempfile::NamedTempFile::new().unwrap(), Settings::default());
     std::fs::write(&file, bytes).unwrap();
     settings.max_tokens = Some(4);
-    let input = Input { path: fixture("stored-batch/in.jsonl"), format: None, main_field: "prompt".into() };
+    let input = Input::new(&fixture("stored-batch/in.jsonl"), None, "prompt", Default::default());
     let mut output = OutputFile::open(file.path(), Existing::Resume, &input).unwrap();
     let mut batch = Batch::new(&GPT2, settings, "prompt", "1/1".parse().unwrap()).unwrap();
-    let outcome = batch.resume(&mut output, &input.feed().unwrap());
+    let outcome = batch.resume(&mut output, &input);
 
     let after = std::fs::read(&file).unwrap();
     match (outcome, bytes.strip_prefix(&after[..])) {

@@ -94,7 +94,7 @@ impl Pipeline<'_> {
             self.tally.tokens += jobs.step()? as u64;
             self.write_ready(work, &mut jobs)?;
             if let Some(end) = input_end.take_if(|_| jobs.is_empty()) {
-                return Ok(end?);
+                return Ok(end.and_then(|()| feed.confirm_unchanged())?);
             }
             if !(self.watch)(self.tally) {
                 return Err(Halt::Asked);

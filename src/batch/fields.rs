@@ -4,8 +4,8 @@ use serde_json::{Map, Value};
 
 use crate::api::Prompt;
 use crate::decode::Settings;
-use crate::decode::cells::{accepts, typed};
-use crate::rows::{Cell, Extra, Field, MESSAGES, Row, key};
+use crate::decode::cells::{accepts, typed_by};
+use crate::rows::{Cell, Extra, Field, MESSAGES, Row, Rules, key};
 
 pub struct Sorted {
     pub prompt: Prompt,
@@ -14,14 +14,14 @@ pub struct Sorted {
 }
 
 impl Sorted {
-    pub fn new(mut row: Row, prompt_field: &str) -> Result<Self, String> {
+    pub fn new(mut row: Row, prompt_field: &str, rules: Rules) -> Result<Self, String> {
         let prompt = take_prompt(&mut row, prompt_field);
         let (mut options, mut extra) = (Map::new(), Vec::new());
         for Field { name, value } in row.fields? {
             let option = key(&name);
             if !accepts(&option, &Value::Null) {
                 extra.push(Field { name, value });
-            } else if options.insert(option.clone(), typed(&option, &value)?).is_some() {
+            } else if options.insert(option.clone(), typed_by(rules, &option, &value)?).is_some() {
                 return Err(format!("the row has two fields named {option}; remove one"));
             }
         }

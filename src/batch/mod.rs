@@ -10,6 +10,7 @@ use std::sync::Arc;
 pub use fields::FieldNames;
 use fields::Sorted;
 pub use output::{Existing, OutputFile, refuse_stdout_onto};
+pub use resume::Resumed;
 use ring::digest::{SHA256, digest};
 use serde::Serialize;
 use serde_json::value::RawValue;
@@ -22,7 +23,7 @@ use crate::api::{Completion, Prompt};
 use crate::decode::{Constraint, Plan, Plugins, Settings, Strategy};
 use crate::engine::Done;
 use crate::error::Result;
-use crate::rows::{Cell, Extra, Row};
+use crate::rows::{Cell, Extra, Row, Rules};
 
 pub struct Batch<'a> {
     runtime: &'a Runtime,
@@ -72,6 +73,20 @@ impl<'a> Batch<'a> {
             dress: Box::new(|prompt| prompt),
         })
     }
+
+    /// What a row asks for, with its seed and with `chat` applied.
+    fn request(&self, id: &Cell, row: Row, rules: Rules) -> Result<Sorted, String> {
+        let Sorted { prompt, mut settings, extra } = Sorted::new(row, &self.prompt_field, rules)?;
+        settings.seed.get_or_insert_with(|| row_seed(self.defaults.seed.unwrap_or(0), &id.text()));
+        Ok(Sorted { prompt: (self.dress)(prompt), settings, extra })
+    }
+
+    fn plan(&self, request: &Sorted) -> Result<(Arc<Plan>, Box<dyn Strategy>)> {
+        // A reply is not limited to what the cache holds, or the result would depend on the cache's budget.
+        let plan = self.runtime.plan_within(&request.prompt, &[&request.settings, &self.defaults], usize::MAX)?;
+        let strategy = plan.strategy(Plugins::default())?;
+        Ok((plan, strategy))
+    }
 }
 
 impl Work for Batch<'_> {
@@ -83,14 +98,9 @@ impl Work for Batch<'_> {
 
     fn start(&mut self, id: &Cell, row: Row) -> Result<(Job, Box<dyn Strategy>), String> {
         (self.on_row)(&row);
-        let Sorted { prompt, mut settings, extra } = Sorted::new(row, &self.prompt_field)?;
-        settings.seed.get_or_insert_with(|| row_seed(self.defaults.seed.unwrap_or(0), &id.text()));
-        let prompt = (self.dress)(prompt);
-        // Not just as far as the cache reaches, or the result would depend on its budget.
-        let plan = self.runtime.plan_within(&prompt, &[&settings, &self.defaults], usize::MAX);
-        let plan = plan.map_err(|why| why.to_string())?;
-        let strategy = plan.strategy(Plugins::default()).map_err(|why| why.to_string())?;
-        Ok((Job { prompt, plan, extra }, strategy))
+        let request = self.request(id, row, Rules::Current)?;
+        let (plan, strategy) = self.plan(&request).map_err(|why| why.to_string())?;
+        Ok((Job { prompt: request.prompt, plan, extra: request.extra }, strategy))
     }
 
     fn finish(&self, id: &RawValue, Done { job, outcome, .. }: Done<Job>) -> Result<String> {

@@ -1,7 +1,9 @@
-//! The output file: one writer at a time, and nothing replaced unless the user said so.
+//! The output file: one writer at a time, nothing replaced unless the user said so, and an error if another program
+//! changes it. A lock keeps out only those who ask for it.
 
+use std::cmp::Ordering;
 use std::fs::{File, OpenOptions, TryLockError};
-use std::io::{self, Seek, SeekFrom, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -27,6 +29,14 @@ pub struct OutputFile {
     /// Not a pipe or a device.
     is_regular: bool,
     synced: Instant,
+    /// How many bytes the file should have.
+    length: u64,
+    /// The digest of what was kept and written.
+    digest: blake3::Hasher,
+}
+
+fn changed(how: &str) -> io::Error {
+    io::Error::other(format!("it was {how} during the run; `resume` goes on from the results that are left in it"))
 }
 
 fn is_the_input(input: &Input, output: io::Result<Handle>) -> bool {
@@ -62,17 +72,62 @@ impl OutputFile {
         if is_regular && matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
             fail!(Io, "another run is writing {name}; wait for it, or give `output` another name");
         }
-        if is_regular && existing == Existing::Refuse && file.metadata().map_err(cannot("read", path))?.len() > 0 {
+        let length = file.metadata().map_err(cannot("read", path))?.len();
+        if is_regular && existing == Existing::Refuse && length > 0 {
             fail!(Io, "{name} already exists; add `resume` to go on with it, or `overwrite` to replace it");
         }
-        Ok(Self { path: path.to_owned(), file, is_regular, synced: Instant::now() })
+        Ok(Self {
+            path: path.to_owned(),
+            file,
+            is_regular,
+            synced: Instant::now(),
+            length,
+            digest: blake3::Hasher::new(),
+        })
     }
 
     /// Drops everything after the first `bytes`, and writes from there on.
     pub fn keep(&mut self, bytes: u64) -> Result<()> {
         if self.is_regular {
-            let cut = self.file.set_len(bytes).and_then(|()| self.file.seek(SeekFrom::Start(bytes)));
-            cut.map_err(cannot("write", &self.path))?;
+            self.confirm_length().and_then(|()| self.file.set_len(bytes)).map_err(cannot("write", &self.path))?;
+            self.length = bytes;
+            self.digest = self.read_digest().map_err(cannot("read", &self.path))?;
+        }
+        Ok(())
+    }
+
+    /// Reads the file from its start, which leaves the position at its end.
+    fn read_digest(&mut self) -> io::Result<blake3::Hasher> {
+        let mut digest = blake3::Hasher::new();
+        self.file.seek(SeekFrom::Start(0))?;
+        digest.update_reader((&self.file).take(self.length))?;
+        Ok(digest)
+    }
+
+    /// Fails unless the name still leads to our file, and that has the length that we gave it.
+    fn confirm_length(&self) -> io::Result<()> {
+        if !self.path.is_file() {
+            return Err(changed("moved or deleted"));
+        }
+        if Handle::from_path(&self.path)? != Handle::from_file(self.file.try_clone()?)? {
+            return Err(changed("replaced"));
+        }
+        match self.file.metadata()?.len().cmp(&self.length) {
+            Ordering::Less => Err(changed("cut short")),
+            Ordering::Greater => Err(changed("written by another program")),
+            Ordering::Equal => Ok(()),
+        }
+    }
+
+    /// Fails unless the file holds exactly what was kept and written.
+    pub fn confirm_contents(&mut self) -> io::Result<()> {
+        if self.is_regular {
+            self.confirm_length()?;
+            if self.read_digest()?.finalize() != self.digest.finalize() {
+                return Err(io::Error::other(
+                    "another program wrote over it during the run; run again with `overwrite`",
+                ));
+            }
         }
         Ok(())
     }
@@ -85,7 +140,13 @@ impl OutputFile {
 
 impl Write for OutputFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.file.write(bytes)
+        if self.is_regular {
+            self.confirm_length()?;
+        }
+        let count = self.file.write(bytes)?;
+        self.length += count as u64;
+        self.digest.update(&bytes[..count]);
+        Ok(count)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -10,6 +10,10 @@ pub struct Shard {
 }
 
 impl Shard {
+    pub fn is_whole(self) -> bool {
+        self.count == 1
+    }
+
     pub fn holds(self, row_number: u64) -> bool {
         (row_number - 1) % self.count == self.first - 1
     }

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use nextok::internal::api::pipeline::Tally;
-use nextok::internal::batch::{Batch, Existing, FieldNames, OutputFile, Shard, refuse_stdout_onto};
+use nextok::internal::batch::{Batch, Existing, FieldNames, OutputFile, Resumed, Shard, refuse_stdout_onto};
 
-use super::exit::{Outcome, Stop};
+use super::exit::{Outcome, Stop, with_flags};
 use super::options::{Decoding, ModelOptions};
 use super::prompt::ChatOptions;
 use super::rows::{RowOptions, Run, preview};
@@ -94,16 +94,19 @@ pub fn run(mut arguments: Arguments) -> Outcome {
         });
     }
 
-    let feed = input.feed()?;
-    let earlier = match &mut file {
-        Some(file) if existing == Existing::Resume => batch.resume(file, &feed)?,
-        Some(file) => file.keep(0).map(|()| Tally::default())?,
-        None => Tally::default(),
+    let Resumed { tally: earlier, feed, warnings } = match &mut file {
+        Some(file) if existing == Existing::Resume => batch.resume(file, &input)?,
+        file => {
+            let feed = input.feed()?;
+            file.as_mut().map(|file| file.keep(0)).transpose()?;
+            Resumed { tally: Tally::default(), feed, warnings: Vec::new() }
+        }
     };
+    warnings.iter().for_each(|warning| terminal::warn(&with_flags(warning)));
     let named_file = file.as_mut().map(|file| file as &mut dyn Write).zip(path);
     let outcome = Run { runtime: &runtime, options, quiet, total, earlier, file: named_file }.go(&feed, &mut batch);
-    match file.zip(path).map(|(mut file, path)| file.sync().map_err(|why| Stop::writing(path.display(), why))) {
-        Some(Err(unsaved)) => Err(unsaved),
-        _ => outcome,
-    }
+    let Some((mut file, path)) = file.zip(path) else { return outcome };
+    let is_complete = matches!(outcome, Ok(()) | Err(Stop::RowsFailed(_)));
+    let saved = file.sync().and_then(|()| if is_complete { file.confirm_contents() } else { Ok(()) });
+    saved.map_err(|why| Stop::writing(path.display(), why)).and(outcome)
 }

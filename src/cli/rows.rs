@@ -7,9 +7,11 @@ use std::time::Instant;
 use clap::Args;
 use nextok::internal::api::pipeline::{Halt, Pipeline, Tally, Work};
 use nextok::internal::api::runtime::Runtime;
-use nextok::internal::rows::{Feed, Format, Input, Row};
+use nextok::internal::decode::cells::accepts;
+use nextok::internal::rows::{CONTINUATION, Feed, Format, Hooks, Input, Row};
+use serde_json::Value;
 
-use super::exit::{Outcome, Stop};
+use super::exit::{Outcome, Stop, with_flags};
 use super::options::from;
 use super::{interrupt, terminal};
 
@@ -31,17 +33,18 @@ pub struct RowOptions {
 
 impl RowOptions {
     pub fn input(&self, path: &Path) -> Input {
-        Input { path: path.to_owned(), format: self.input_format, main_field: self.prompt_field.clone() }
+        let hooks = Hooks {
+            is_known: |name| name == CONTINUATION || accepts(name, &Value::Null),
+            warn: |text| terminal::warn(&with_flags(text)),
+        };
+        Input::new(path, self.input_format, &self.prompt_field, hooks)
     }
 }
 
 /// Counts the rows that `wanted` accepts, unless the input can be read only once. A file that is unusable from its
 /// start is refused here, before a model is loaded.
 pub fn preview(input: &Input, mut wanted: impl FnMut(&Row) -> bool) -> Outcome<Option<u64>> {
-    if !input.path.is_file() && (input.is_stdin() || (input.path.exists() && !input.path.is_dir())) {
-        return Ok(None);
-    }
-    let mut rows = input.rows()?.peekable();
+    let Some(mut rows) = input.preview()?.map(Iterator::peekable) else { return Ok(None) };
     rows.next_if(Result::is_err).transpose()?;
     Ok(Some(rows.flatten().filter(|row| wanted(row)).count() as u64))
 }
@@ -94,7 +97,9 @@ impl Run<'_> {
             let speed = format!("{} tokens in {seconds:.1} s, {}", tally.tokens, rate(&tally));
             terminal::note(&format!("rows {rows}{earlier}, failed {failed} | {speed}"));
         }
-        if outcome.is_err() && resumable && tally.rows > 0 {
+        // Only our own errors have this kind: the output was changed, so the finished rows may not be in it.
+        let is_lost = matches!(&outcome, Err(Halt::Writing(why)) if why.kind() == io::ErrorKind::Other);
+        if outcome.is_err() && resumable && tally.rows > 0 && !is_lost {
             terminal::note(&format!("the finished rows are in {place}; run again with --resume to go on"));
         }
         match (outcome, tally.first_failure) {

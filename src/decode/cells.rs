@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::{Settings, unescape};
-use crate::rows::Cell;
+use crate::rows::{Cell, Rules, python_list};
 
 /// [`Settings`] is the one list of options and their types, so it is asked.
 pub fn accepts(option: &str, value: &Value) -> bool {
@@ -12,16 +12,17 @@ pub fn accepts(option: &str, value: &Value) -> bool {
 
 /// The value that a cell means for this option.
 pub fn typed(option: &str, cell: &Cell) -> Result<Value, String> {
+    typed_by(Rules::Current, option, cell)
+}
+
+pub fn typed_by(rules: Rules, option: &str, cell: &Cell) -> Result<Value, String> {
     let text = cell.text();
     let readings = match cell {
         Cell::Json(_) if text.is_empty() => vec![Value::Null],
         _ if option == "regex" => vec![text.clone().into()],
         Cell::Text(_) if option == "json_schema" => vec![text.clone().into()],
         Cell::Json(json) => serde_json::from_str(json.get()).into_iter().chain(loose_readings(&text)).collect(),
-        Cell::Text(_) if option == "stop" => {
-            let list = serde_json::from_str::<Vec<String>>(&text).ok().filter(|list| !list.is_empty());
-            vec![list.map_or_else(|| unescape(&text).into(), Value::from)]
-        }
+        Cell::Text(_) if option == "stop" => vec![stop_texts(rules, &text)?],
         Cell::Text(_) => loose_readings(&text),
     };
     readings.into_iter().find(|value| accepts(option, value)).ok_or_else(|| {
@@ -39,6 +40,29 @@ pub fn typed(option: &str, cell: &Cell) -> Result<Value, String> {
         let expected = kind.map_or(r#"token ids and numbers, such as {"198": -5}"#, |&(_, kind)| kind);
         format!("{option} must be {expected}, not {:?}", text.chars().take(60).collect::<String>())
     })
+}
+
+/// A list as JSON or Python writes it, or else one stop text.
+fn stop_texts(rules: Rules, text: &str) -> Result<Value, String> {
+    let json = serde_json::from_str::<Vec<String>>(text).ok();
+    let list = match rules {
+        Rules::Current => json.or_else(|| python_list(text)),
+        Rules::FirstRelease => json.filter(|list| !list.is_empty()),
+    };
+    if list.is_none() && rules == Rules::Current && looks_like_a_list(text.trim()) {
+        return Err(
+            r#"stop looks like a list, but cannot be read as one; write it as JSON, such as ["\n", "END"]"#.into()
+        );
+    }
+    Ok(list.map_or_else(|| unescape(text).into(), Value::from))
+}
+
+/// Whether there are quoted texts in brackets. A list that was mistyped would otherwise be one stop text that never
+/// matches. `[END]` and `"]` are plain stop texts.
+fn looks_like_a_list(text: &str) -> bool {
+    let is_quote = |letter: char| "\"'‘’“”".contains(letter);
+    let opens = ["[", "c(", "array([", "list(["].iter().any(|opening| text.starts_with(opening));
+    opens && text.matches(is_quote).count() >= 2 && (text.ends_with([']', ')']) || text.contains(','))
 }
 
 /// What a person or a spreadsheet may mean by this text, likeliest first.

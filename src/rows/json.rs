@@ -1,12 +1,14 @@
 //! Rows from JSON Lines, or from a JSON array that is read an element at a time.
 
+use std::borrow::Cow;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_with::{Map, serde_as};
 
-use super::lines::{Line, Lines, ROW_LIMIT, row_text};
-use super::{Cell, Field, Fields, Reader};
+use super::lines::{Line, Lines, ROW_LIMIT, SKIP_LIMIT, row_text};
+use super::{Cell, Field, Fields, Reader, Reading, Rules};
 use crate::error::{Result, fail};
 
 /// An object's members, in order and unparsed.
@@ -14,7 +16,7 @@ use crate::error::{Result, fail};
 #[derive(Serialize, Deserialize)]
 struct Members(#[serde_as(as = "Map<_, _>")] Vec<(String, Box<RawValue>)>);
 
-pub fn reader(mut lines: Lines, one_per_line: bool, main_field: String) -> Reader {
+pub fn reader(mut lines: Lines, one_per_line: bool, reading: Reading) -> Reader {
     let mut is_array = None;
     Box::new(move || {
         let in_array = match is_array {
@@ -22,7 +24,11 @@ pub fn reader(mut lines: Lines, one_per_line: bool, main_field: String) -> Reade
             None => *is_array.insert(open_array(&mut lines)?),
         };
         let line = if one_per_line && !in_array { lines.next_filled()? } else { next_value(&mut lines, in_array)? };
-        Ok(line.map(|line| (line.number, line.text.and_then(|text| fields(&text, &main_field)))))
+        let parse = |text: String| match reading.rules {
+            Rules::Current => fields(&without_non_finite(&text), &reading.main_field),
+            Rules::FirstRelease => fields(&text, &reading.main_field),
+        };
+        Ok(line.map(|line| (line.number, line.text.and_then(parse))))
     })
 }
 
@@ -58,18 +64,21 @@ fn next_value(lines: &mut Lines, in_array: bool) -> Result<Option<Line>> {
         }
         Some(_) => {}
     }
-    let (number, mut bytes) = (lines.number(), Vec::new());
+    let (number, mut bytes, mut length) = (lines.number(), Vec::new(), 0);
+    // Outside an array, a huge value is most likely the whole file.
+    let longest = if in_array { SKIP_LIMIT } else { ROW_LIMIT };
     let (mut depth, mut in_string, mut escaped) = (0usize, false, false);
     while let Some(byte) = lines.peek_byte()? {
         if depth == 0 && !in_string && !bytes.is_empty() && b",]\n".contains(&byte) {
             break;
         }
-        if bytes.len() > ROW_LIMIT {
-            let (name, why) = (lines.name.display(), row_text(bytes).err().unwrap_or_default());
+        if length > longest {
+            let (name, why) = (lines.name.display(), row_text(&bytes).err().unwrap_or_default());
             fail!(Input, "{name}, line {number}: {why}; the file must be an array of rows, or one object a line");
         }
         lines.skip_byte(byte);
-        bytes.push(byte);
+        bytes.extend((length <= ROW_LIMIT).then_some(byte));
+        length += 1;
         match byte {
             b'\n' => in_string = false,
             b'"' if !escaped => in_string = !in_string,
@@ -80,7 +89,32 @@ fn next_value(lines: &mut Lines, in_array: bool) -> Result<Option<Line>> {
         }
         escaped = in_string && byte == b'\\' && !escaped;
     }
-    Ok(Some(Line { number, text: row_text(bytes) }))
+    Ok(Some(Line { number, text: row_text(&bytes) }))
+}
+
+/// Python's `json` writes three numbers that JSON lacks. `NaN` is a missing value, so it becomes null. The infinities
+/// become strings, which loses nothing and is how `logit_bias` spells a ban.
+fn without_non_finite(row: &str) -> Cow<'_, str> {
+    const REPLACEMENTS: [(&str, &str); 3] =
+        [("NaN", "null"), ("Infinity", r#""Infinity""#), ("-Infinity", r#""-Infinity""#)];
+    if !REPLACEMENTS.iter().any(|(word, _)| row.contains(word)) {
+        return row.into();
+    }
+    let (mut json, mut copied) = (String::new(), 0);
+    let (mut in_string, mut escaped) = (false, false);
+    for (at, letter) in row.char_indices() {
+        in_string ^= letter == '"' && !escaped;
+        escaped = in_string && letter == '\\' && !escaped;
+        if !in_string
+            && at > 0
+            && at >= copied
+            && let Some((word, replacement)) = REPLACEMENTS.iter().find(|(word, _)| row[at..].starts_with(word))
+        {
+            json.extend([&row[copied..at], replacement]);
+            copied = at + word.len();
+        }
+    }
+    (json + &row[copied..]).into()
 }
 
 fn fields(row: &str, main_field: &str) -> Fields {

@@ -1,6 +1,5 @@
-//! Numbered lines of bounded length, whatever the file's line ends.
+//! Numbered lines of bounded length, whatever the file's line ends. A reader may look ahead before it takes any.
 
-use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
@@ -9,9 +8,13 @@ use crate::error::{Result, cannot, fail};
 
 pub const ROW_LIMIT_MIB: usize = 8;
 pub const ROW_LIMIT: usize = ROW_LIMIT_MIB * MIB;
-/// A line that goes on for this long is not worth skipping: the file is not rows at all.
-const SKIP_LIMIT_MIB: usize = 256;
+/// The most bytes that are held while looking ahead. It is far above a row's limit, so that the end of a row that is
+/// too large can still be found.
+pub const LOOK_AHEAD: usize = 64 * MIB;
+/// A row that goes on for this long is not worth skipping: the file is not rows at all.
+pub const SKIP_LIMIT: usize = 256 * MIB;
 
+/// One line, or the several lines of one row.
 pub struct Line {
     pub number: u64,
     pub text: Result<String, String>,
@@ -22,64 +25,97 @@ pub struct Lines {
     bytes: Box<dyn BufRead + Send>,
     /// The line that the next byte is on.
     number: u64,
-    returned: VecDeque<Line>,
+    /// The bytes that were read to look ahead. The first `taken` of them have since been taken.
+    ahead: Vec<u8>,
+    taken: usize,
 }
 
 /// The text of one row's bytes.
-pub fn row_text(bytes: Vec<u8>) -> Result<String, String> {
+pub fn row_text(bytes: &[u8]) -> Result<String, String> {
     if bytes.len() > ROW_LIMIT {
         return Err(format!("the row is larger than the limit of {ROW_LIMIT_MIB} MiB"));
     }
-    utf8_text(bytes).ok_or_else(|| format!("the file {SAVE_AS_UTF8}"))
+    utf8_text(without_mark(bytes).to_vec()).ok_or_else(|| format!("the file {SAVE_AS_UTF8}"))
+}
+
+/// Files that were joined end to end have a byte-order mark at each seam.
+pub fn without_mark(mut bytes: &[u8]) -> &[u8] {
+    while let Some(rest) = bytes.strip_prefix("\u{feff}".as_bytes()) {
+        bytes = rest;
+    }
+    bytes
 }
 
 impl Lines {
     pub fn new(bytes: impl Read + Send + 'static, name: &Path) -> Self {
         let bytes = Box::new(BufReader::new(LineFeeds { bytes: decoded(bytes), after_return: false }));
-        Self { name: name.to_owned(), bytes, number: 1, returned: VecDeque::new() }
+        Self { name: name.to_owned(), bytes, number: 1, ahead: Vec::new(), taken: 0 }
     }
 
-    pub fn next(&mut self) -> Result<Option<Line>> {
-        if let Some(line) = self.returned.pop_front() {
-            return Ok(Some(line));
+    /// The line that starts `offset` bytes ahead, with its line end. It is empty at the end of the file, and is cut off
+    /// at [`LOOK_AHEAD`].
+    pub fn peek_line(&mut self, offset: usize) -> Result<&[u8]> {
+        let start = self.taken + offset;
+        if let Some(end) = self.ahead[start..].iter().position(|&byte| byte == b'\n') {
+            return Ok(&self.ahead[start..=start + end]);
         }
-        let (mut bytes, number) = (Vec::new(), self.number);
-        let mut bounded = self.bytes.by_ref().take(ROW_LIMIT as u64 + 1);
-        if bounded.read_until(b'\n', &mut bytes).map_err(cannot("read", &self.name))? == 0 {
-            return Ok(None);
+        let room = LOOK_AHEAD - (self.ahead.len() - self.taken);
+        let mut bounded = self.bytes.by_ref().take(room as u64);
+        bounded.read_until(b'\n', &mut self.ahead).map_err(cannot("read", &self.name))?;
+        Ok(&self.ahead[start..])
+    }
+
+    /// The first `length` bytes of the lines that were peeked at.
+    pub fn peeked(&self, length: usize) -> &[u8] {
+        &self.ahead[self.taken..][..length]
+    }
+
+    /// Takes `length` bytes of whole lines that were peeked at.
+    pub fn take(&mut self, length: usize) -> Result<Line> {
+        let bytes = self.peeked(length);
+        let is_cut_off = length == LOOK_AHEAD && !bytes.ends_with(b"\n");
+        let bytes = bytes.strip_suffix(b"\n").unwrap_or(bytes);
+        let line = Line { number: self.number, text: row_text(bytes) };
+        self.number += bytes.split(|&byte| byte == b'\n').count() as u64;
+        self.taken += length;
+        // Moving the rest to the front after every row would take time in the square of their number.
+        if self.taken > self.ahead.len() / 2 {
+            self.ahead.drain(..std::mem::take(&mut self.taken));
         }
-        if bytes.pop_if(|byte| *byte == b'\n').is_none() && bytes.len() > ROW_LIMIT {
-            bounded.set_limit((SKIP_LIMIT_MIB * MIB) as u64);
+        if is_cut_off {
+            let mut bounded = self.bytes.by_ref().take(SKIP_LIMIT as u64);
             bounded.skip_until(b'\n').map_err(cannot("read", &self.name))?;
             if bounded.limit() == 0 {
-                fail!(Input, "line {number} of {} never ends; a row may have {ROW_LIMIT_MIB} MiB", self.name.display());
+                let (number, name) = (line.number, self.name.display());
+                fail!(Input, "line {number} of {name} never ends; a row may have {ROW_LIMIT_MIB} MiB");
             }
         }
-        self.number += 1;
-        // Files that were joined end to end have a byte-order mark at each seam.
-        let text = row_text(bytes).map(|text| text.trim_start_matches('\u{feff}').to_owned());
-        Ok(Some(Line { number, text }))
+        Ok(line)
+    }
+
+    /// Passes over blank lines, and gives the length of the next line. `None` at the end of the file.
+    pub fn skip_blank(&mut self) -> Result<Option<usize>> {
+        loop {
+            let line = self.peek_line(0)?;
+            let is_blank = str::from_utf8(without_mark(line)).is_ok_and(|text| text.trim().is_empty());
+            match line.len() {
+                0 => return Ok(None),
+                length if is_blank && length <= ROW_LIMIT => self.take(length)?,
+                length => return Ok(Some(length)),
+            };
+        }
     }
 
     /// The next line that is not blank.
     pub fn next_filled(&mut self) -> Result<Option<Line>> {
-        loop {
-            match self.next()? {
-                Some(Line { text: Ok(text), .. }) if text.trim().is_empty() => {}
-                line => return Ok(line),
-            }
-        }
-    }
-
-    /// These are the next lines again.
-    pub fn put_back(&mut self, lines: Vec<Line>) {
-        lines.into_iter().rev().for_each(|line| self.returned.push_front(line));
+        self.skip_blank()?.map(|length| self.take(length)).transpose()
     }
 
     pub fn number(&self) -> u64 {
         self.number
     }
 
+    /// For a reader that goes byte by byte, and so has not peeked at any line.
     pub fn peek_byte(&mut self) -> Result<Option<u8>> {
         Ok(self.bytes.fill_buf().map_err(cannot("read", &self.name))?.first().copied())
     }

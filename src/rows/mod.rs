@@ -1,24 +1,31 @@
 //! A user's file as a stream of rows with named fields. A bad row spoils only itself.
 
-mod delimited;
 mod feed;
+mod input;
 mod json;
 mod lines;
+mod python;
 mod row;
+mod snapshot;
+mod table;
+mod tee;
 
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 pub use feed::{Feed, Next};
+pub use input::Input;
 use lines::Lines;
 pub use lines::ROW_LIMIT_MIB;
+pub use python::python_list;
 pub use row::{Cell, Extra, Field, Fields, Row, key};
 
-use crate::encoding::open_input;
-use crate::error::{Result, fail};
+use crate::error::Result;
 
 /// The field that may stand in for a prompt.
 pub const MESSAGES: &str = "messages";
+/// The field that `score --pairs` scores after the prompt.
+pub const CONTINUATION: &str = "continuation";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -32,82 +39,69 @@ pub enum Format {
     Text,
 }
 
-/// A file of rows, or `-` for standard input.
-#[derive(Debug, Clone)]
-pub struct Input {
-    pub path: PathBuf,
-    pub format: Option<Format>,
-    /// The field that marks a table's header, and that a row of bare text stands for.
-    pub main_field: String,
+/// Whose rules a file is read by.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Rules {
+    Current,
+    /// The first release misread some files. Resuming repeats its mistakes, only to recognise the results that it wrote.
+    FirstRelease,
 }
+
+/// An error means that the rest of the file is unusable, and ends the rows.
+pub type Rows = Box<dyn Iterator<Item = Result<Row>> + Send>;
 
 /// Gives the next row that is not blank, with its line.
 type Reader = Box<dyn FnMut() -> Result<Option<(u64, Fields)>> + Send>;
 
-impl Input {
-    pub fn is_stdin(&self) -> bool {
-        self.path == Path::new("-")
-    }
+/// How to turn bytes into rows.
+#[derive(Clone)]
+struct Reading {
+    format: Format,
+    /// The field that marks a table's header, and that a row of bare text stands for.
+    main_field: String,
+    rules: Rules,
+    hooks: Hooks,
+}
 
-    fn format(&self) -> Result<Format> {
-        let extension = self.path.extension().map(|extension| extension.to_string_lossy());
-        let by_extension = match extension {
-            Some(extension) => clap::ValueEnum::from_str(&extension, true).ok(),
-            None => (!self.path.is_file()).then_some(Format::Jsonl),
-        };
-        match self.format.or(by_extension) {
-            Some(format) => Ok(format),
-            None => fail!(
-                Settings,
-                "the name {} does not say what format it has; save it as .csv, .tsv, .jsonl, .json or .txt, \
-                 or give `input_format`",
-                self.path.display()
-            ),
-        }
-    }
+/// What a reader needs from the command that it reads for.
+#[derive(Clone, Copy)]
+pub struct Hooks {
+    /// Whether a field's [`key`] means something to the command. Such a name tells a header from a row of data.
+    pub is_known: fn(&str) -> bool,
+    /// Tells the user of a choice that was made where the file could be read in two ways.
+    pub warn: fn(&str),
+}
 
-    /// Spreadsheets save a table with tabs as .txt.
-    fn refuse_table_as_text(&self) -> Result<()> {
-        if self.format.is_some() || self.format()? != Format::Text || !self.path.is_file() {
-            return Ok(());
-        }
-        let first = Lines::new(open_input(&self.path)?.0, &self.path).next_filled()?.and_then(|line| line.text.ok());
-        let is_header = |line: &String| line.split('\t').any(|cell| key(cell) == key(&self.main_field));
-        if first.is_some_and(|line| line.contains('\t') && is_header(&line)) {
-            let name = self.path.display();
-            fail!(
-                Input,
-                "{name} starts like a table with tabs; give `input_format` tsv, or text to read each line whole"
-            );
-        }
-        Ok(())
-    }
-
-    pub fn rows(&self) -> Result<impl Iterator<Item = Result<Row>> + use<>> {
-        let (bytes, name) = open_input(&self.path)?;
-        self.refuse_table_as_text()?;
-        Ok(read(bytes, name, self.format()?, &self.main_field))
+impl Default for Hooks {
+    fn default() -> Self {
+        Self { is_known: |_| false, warn: |_| () }
     }
 }
 
-/// The rows of `bytes`. An error means that the whole file is unusable, and ends them.
-pub fn read<R: Read + Send + 'static>(
-    bytes: R,
-    name: &Path,
-    format: Format,
-    main_field: &str,
-) -> impl Iterator<Item = Result<Row>> + use<R> {
-    let (lines, main_field) = (Lines::new(bytes, name), main_field.to_owned());
-    let mut reader: Option<Reader> = Some(match format {
-        Format::Jsonl | Format::Json => json::reader(lines, format == Format::Jsonl, main_field),
-        Format::Csv | Format::Tsv => delimited::reader(lines, main_field),
-        Format::Text => text_reader(lines, main_field),
-    });
-    (1..).map_while(move |number| {
-        let row = reader.as_mut()?().transpose()?;
-        reader.take_if(|_| row.is_err());
-        Some(row.map(|(line, fields)| Row { number, line, fields }))
-    })
+impl Reading {
+    fn silent(self) -> Self {
+        Self { hooks: Hooks { warn: |_| (), ..self.hooks }, ..self }
+    }
+
+    fn rows(self, bytes: impl Read + Send + 'static, name: &Path) -> Rows {
+        let lines = Lines::new(bytes, name);
+        let mut reader: Option<Reader> = Some(match self.format {
+            Format::Jsonl | Format::Json => json::reader(lines, self.format == Format::Jsonl, self),
+            Format::Csv | Format::Tsv => table::reader(lines, self),
+            Format::Text => text_reader(lines, self.main_field),
+        });
+        Box::new((1..).map_while(move |number| {
+            let row = reader.as_mut()?().transpose();
+            reader.take_if(|_| !matches!(row, Some(Ok(_))));
+            Some(row?.map(|(line, fields)| Row { number, line, fields }))
+        }))
+    }
+}
+
+/// The rows of `bytes`, without warnings.
+pub fn read(bytes: impl Read + Send + 'static, name: &Path, format: Format, main_field: &str) -> Rows {
+    Reading { format, main_field: main_field.to_owned(), rules: Rules::Current, hooks: Hooks::default() }
+        .rows(bytes, name)
 }
 
 fn text_reader(mut lines: Lines, name: String) -> Reader {

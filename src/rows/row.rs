@@ -3,7 +3,7 @@
 use serde::{Serialize, Serializer};
 use serde_json::value::{RawValue, to_raw_value};
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Row {
     /// From 1, blank rows not counted.
     pub number: u64,
@@ -15,7 +15,7 @@ pub struct Row {
 
 pub type Fields = Result<Vec<Field>, String>;
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Field {
     pub name: String,
     pub value: Cell,

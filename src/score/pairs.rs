@@ -8,7 +8,7 @@ use crate::api::runtime::Runtime;
 use crate::decode::{Scoring, Strategy};
 use crate::engine::Done;
 use crate::error::{Result, fail};
-use crate::rows::{Cell, Extra, Row};
+use crate::rows::{CONTINUATION, Cell, Extra, Row};
 
 pub struct Pairs<'a> {
     pub runtime: &'a Runtime,
@@ -47,7 +47,7 @@ impl Work for Pairs<'_> {
     type Job = Extra;
 
     fn start(&mut self, _: &Cell, mut row: Row) -> Result<(Extra, Box<dyn Strategy>), String> {
-        let (prompt, continuation) = (row.take_text(self.prompt_field)?, row.take_text("continuation")?);
+        let (prompt, continuation) = (row.take_text(self.prompt_field)?, row.take_text(CONTINUATION)?);
         Ok((Extra(row.fields?), Box::new(self.scoring(&prompt, &continuation).map_err(|why| why.to_string())?)))
     }
 

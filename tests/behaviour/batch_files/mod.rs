@@ -1,5 +1,7 @@
 //! Files as people really save them give the clean file's rows.
 
+mod tables;
+
 use std::path::Path;
 
 use nextok::internal::rows::{Format, ROW_LIMIT_MIB, read};

@@ -1,5 +1,8 @@
 //! A run that is cut off anywhere resumes to the unbroken run's bytes, and nothing is overwritten by accident.
 
+mod corrections;
+mod in_use;
+
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Stdio};
 use std::time::Duration;
@@ -37,7 +40,7 @@ fn a_file_cut_anywhere_resumes_to_the_same_bytes() {
     let cuts = [0, 3, ends[6] + 9, ends[7], ends[19] - 1, torn, whole.len()].map(|cut| whole[..cut].to_vec());
     for cut in cuts.into_iter().chain([[&whole[..torn], b"\n"].concat(), [&whole[..ends[3]], &[0; 99]].concat()]) {
         folder.write("out.jsonl", &cut);
-        folder.run(RESUME).fails(3, &["1 of 50"]);
+        assert!(!folder.run(RESUME).fails(3, &["1 of 50"]).stderr.contains("warning"));
         assert!(folder.read("out.jsonl") == whole, "from {} bytes", cut.len());
     }
 }
@@ -118,6 +121,28 @@ fn another_model_settings_or_input_is_refused_and_nothing_changes() {
     other_model.env("NEXTOK_MODEL", fixture("odd-gpt2"));
     finish(other_model, "").fails(1, &["odd-gpt2"]);
     assert!(folder.read("out.jsonl") == torn);
+}
+
+#[test]
+fn a_refusal_names_the_flags_that_differ_and_no_others() {
+    let (folder, long) = (Folder::copy_of("tiny-qwen2"), "keeper".repeat(11));
+    folder.write("in.jsonl", format!("{{\"prompt\": \"{long}\", \"other\": \"a\", \"max_tokens\": 1}}"));
+    for (first, second, flags) in [
+        ("--chat", "", "--chat"),
+        ("", "--chat", "--chat"),
+        ("--system be", "", "--system"),
+        ("--system be", "--chat", "--system"),
+        (&format!("--system {long}"), "--system be", "--system"),
+        ("--chat --top-k 3 --seed 1 --weights f16", "", "--chat, --top-k, --weights, --seed"),
+        ("--greedy", "", "--temperature"),
+        ("", "--beams 2", "--beams"),
+        (&format!("--stop {long}"), "--logit-bias 5=1", "--stop, --logit-bias"),
+        ("--prompt-field other", "", "--prompt-field"),
+    ] {
+        folder.run(&format!("batch in.jsonl -m . -o out.jsonl --overwrite {first}")).ok();
+        let ran = folder.run(&format!("{RESUME} -m . {second}")).fails(1, &[&format!("that differ: {flags};")]);
+        assert!(!ran.stderr.contains("keeper") && !ran.stderr.contains("unset"), "{}", ran.stderr);
+    }
 }
 
 #[test]

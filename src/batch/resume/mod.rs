@@ -1,0 +1,165 @@
+//! Checks the rows that an earlier run finished against the input, and finds where to go on.
+//!
+//! A result does not say which release wrote it. So the input is read both as it is now and as the first release read
+//! it, and a stored line must fit the next row of one of the two. The run goes on from the line of the input after that
+//! row, since the two readings may count rows differently.
+
+mod compare;
+mod corrections;
+mod differences;
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::iter::Peekable;
+
+use compare::Verdict;
+use corrections::{Correction, Kept};
+use serde_json::{Map, Value};
+
+use super::{Batch, OutputFile, Shard};
+use crate::api::pipeline::Tally;
+use crate::encoding::MIB;
+use crate::error::{Error, Result, cannot, fault};
+use crate::rows::{Feed, Input, Row, Rows, Rules};
+
+const LINE_START: &[u8] = br#"{"id":"#;
+const LINE_LIMIT: u64 = 1024 * MIB as u64;
+
+/// A line of the output.
+type Stored = Map<String, Value>;
+
+pub struct Resumed {
+    /// What the earlier run finished.
+    pub tally: Tally,
+    /// The rows that are left.
+    pub feed: Feed,
+    /// Which results were kept although this release would write others.
+    pub warnings: Vec<String>,
+}
+
+/// This shard's rows in one reading of the input.
+struct Unmatched(Peekable<Rows>);
+
+impl Unmatched {
+    fn new(rows: Rows, shard: Shard) -> Self {
+        let rows: Rows = Box::new(rows.filter(move |row| row.as_ref().map_or(true, |row| shard.holds(row.number))));
+        Self(rows.peekable())
+    }
+
+    fn peek(&mut self) -> Result<Option<Row>> {
+        self.0.peek().cloned().transpose()
+    }
+
+    /// Takes the row that starts on `line`, if there is one. Also counts the rows that were passed over to reach it.
+    fn take_at(&mut self, line: u64) -> (Option<Row>, usize) {
+        let before = std::iter::from_fn(|| self.0.next_if(|row| row.as_ref().is_ok_and(|row| row.line < line))).count();
+        (self.0.next_if(|row| row.as_ref().is_ok_and(|row| row.line == line)).and_then(Result::ok), before)
+    }
+}
+
+struct Check<'a, 'b> {
+    batch: &'a mut Batch<'b>,
+    now: Unmatched,
+    earlier: Unmatched,
+    /// The reading that the last stored line fitted.
+    rules: Rules,
+    tally: Tally,
+    kept: Kept,
+}
+
+impl Check<'_, '_> {
+    /// Matches the next stored line with its row. Gives the reason to refuse it, if there is one.
+    fn line(&mut self, stored: &Stored) -> Result<Option<String>> {
+        let is_first_result = self.tally.rows == self.tally.failed;
+        let judge = |row: Option<Row>, rules| match row {
+            Some(row) => Ok::<_, Error>((row.line, self.batch.judge(stored, row, rules, is_first_result)?)),
+            None => Ok((0, Verdict::Refused("comes after the input's last row".into()))),
+        };
+        let (line, verdict, rules) = match judge(self.now.peek()?, Rules::Current)? {
+            (line, verdict @ Verdict::Kept(_)) => (line, verdict, Rules::Current),
+            (line, refusal) => match judge(self.earlier.peek().unwrap_or_default(), Rules::FirstRelease)? {
+                (line, Verdict::Kept(_)) => (line, Verdict::Kept(Some(Correction::Reading)), Rules::FirstRelease),
+                (line, verdict) if self.rules == Rules::FirstRelease => (line, verdict, self.rules),
+                _ => (line, refusal, self.rules),
+            },
+        };
+
+        let (now, passed_over) = self.now.take_at(line);
+        let (earlier, _) = self.earlier.take_at(line);
+        now.iter().for_each(|row| (self.batch.on_row)(row));
+        self.rules = rules;
+        self.tally.rows += 1;
+        if let Some(why) = stored.get("error") {
+            self.tally.count_failure(line, why.as_str().unwrap_or_default());
+        }
+        let correction = match verdict {
+            Verdict::Kept(correction) => correction,
+            Verdict::Refused(why) => return Ok(Some(why)),
+        };
+        self.kept.add(correction, line);
+        self.kept.rows_without_result += passed_over;
+        self.kept.is_renumbered |=
+            rules == Rules::FirstRelease && now.map(|row| row.number) != earlier.map(|row| row.number);
+        Ok(None)
+    }
+}
+
+impl Batch<'_> {
+    /// Only if every finished line is accepted is the file changed, by dropping a torn last line.
+    pub fn resume(&mut self, output: &mut OutputFile, input: &Input) -> Result<Resumed> {
+        let (now, earlier) = input.rows_now_and_earlier()?;
+        let [now, earlier] = [now, earlier].map(|rows| Unmatched::new(rows, self.shard));
+        let (tally, kept) = Default::default();
+        let mut check = Check { batch: self, now, earlier, rules: Rules::Current, tally, kept };
+        let (whole_bytes, lacks_line_end) = check_lines(output, &mut check)?;
+
+        let Check { now, earlier, tally, kept, .. } = check;
+        drop(earlier);
+        output.keep(whole_bytes)?;
+        if lacks_line_end {
+            output.write_all(b"\n").map_err(cannot("write", &output.path))?;
+        }
+        Ok(Resumed { tally, feed: input.feed_from(Box::new(now.0))?, warnings: kept.warnings(self.shard) })
+    }
+}
+
+/// Gives how many bytes to keep, and whether they lack their last line end.
+fn check_lines(output: &OutputFile, check: &mut Check) -> Result<(u64, bool)> {
+    let (mut file, unreadable) = (BufReader::new(&output.file), cannot("read", &output.path));
+    let (mut whole_bytes, mut lacks_line_end) = (0, false);
+    // A failed row does not record the flags. So its refusal waits for the next result, which may name the real cause.
+    let mut waiting = None;
+    for number in 1u64.. {
+        let refusal = |why: String| {
+            let name = output.path.display();
+            fault!(Input, "cannot resume {name}: its line {number} {why}; run as before, or write to another file")
+        };
+        let mut line = Vec::new();
+        let length = file.by_ref().take(LINE_LIMIT).read_until(b'\n', &mut line).map_err(&unreadable)?;
+        let is_last = file.fill_buf().map_err(&unreadable)?.is_empty();
+        let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
+        match serde_json::from_slice::<Stored>(text).ok() {
+            Some(stored) if stored.contains_key("error") => {
+                if let Some(why) = check.line(&stored)? {
+                    waiting.get_or_insert(refusal(why));
+                }
+                lacks_line_end = !line.ends_with(b"\n");
+            }
+            Some(stored) if stored.contains_key("choices") => {
+                if let Some(refusal) = check.line(&stored)?.map(refusal).or(waiting.take()) {
+                    return Err(refusal);
+                }
+                lacks_line_end = !line.ends_with(b"\n");
+            }
+            None if is_last && is_torn(text) => break,
+            None if text.is_empty() => {}
+            _ => return Err(refusal("is not a result of nextok batch in UTF-8".into())),
+        }
+        whole_bytes += length as u64;
+    }
+    waiting.map_or(Ok((whole_bytes, lacks_line_end)), Err)
+}
+
+/// Whether this is the start of one of our lines. After a power cut, zeros may stand for what was not yet on disk.
+fn is_torn(line: &[u8]) -> bool {
+    line.iter().take_while(|&&byte| byte != 0).zip(LINE_START).all(|(byte, expected)| byte == expected)
+}
