@@ -5,31 +5,46 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use crate::encoding::read_file;
+use crate::encoding::{MIB, read_file};
 use crate::error::{Result, cannot, fail, fault};
 use crate::rows::{MESSAGES, key};
 use crate::text::Message;
 
-const LIMIT_MIB: usize = 64;
+const LIMIT_MIB: usize = 256;
 
 /// Also reads an object with `messages`, as in a request or a batch row, and one message a line.
 pub fn load(path: &Path) -> Result<Vec<Message>> {
-    let refusal = |why: String| fault!(Input, "{} is not a saved conversation: {why}", path.display());
     let text = read_file(path, LIMIT_MIB)?;
-    let values: Result<Vec<Value>, _> = serde_json::Deserializer::from_str(&text).into_iter().collect();
-    let values = values.map_err(|why| refusal(format!("its JSON is broken ({why})")))?;
-    let inner =
-        |value: &'_ Value| value.as_object()?.iter().find(|(name, _)| key(name) == MESSAGES)?.1.as_array().cloned();
-    let messages = match &values[..] {
-        [] => return Err(refusal("it is empty".into())),
-        [Value::Array(messages)] => messages.clone(),
-        [one] => inner(one).unwrap_or(values),
-        _ => values,
+    parse(&text).map_err(|why| fault!(Input, "{} is not a saved conversation: {why}", path.display()))
+}
+
+fn parse(text: &str) -> Result<Vec<Message>, String> {
+    let values: Result<Vec<Value>, _> = serde_json::Deserializer::from_str(text).into_iter().collect();
+    let mut values = values.map_err(|why| format!("its JSON is broken ({why})"))?;
+    let list = match &mut values[..] {
+        [] => return Err("it is empty".into()),
+        [Value::Array(messages)] => Some(messages),
+        [Value::Object(fields)] => {
+            fields.iter_mut().find(|(name, _)| key(name) == MESSAGES).and_then(|(_, list)| list.as_array_mut())
+        }
+        _ => None,
     };
-    let numbered = (1..).zip(messages);
+    let numbered = (1..).zip(list.map(std::mem::take).unwrap_or(values));
     numbered
-        .map(|(number, json)| Message::try_from(json).map_err(|why| refusal(format!("at message {number}, {why}"))))
+        .map(|(number, json)| Message::try_from(json).map_err(|why| format!("at message {number}, {why}")))
         .collect()
+}
+
+/// The text of the file, if [`load`] would read it back.
+fn loadable_text(messages: &[Message]) -> Result<String, String> {
+    let json = serde_json::json!(messages);
+    let fits = |text: &String| text.len() <= LIMIT_MIB * MIB;
+    // Indentation alone must not keep a conversation from being saved.
+    let text = Some(format!("{json:#}\n")).filter(fits).or_else(|| Some(json.to_string()).filter(fits));
+    let text =
+        text.ok_or_else(|| format!("it is larger than the limit of {LIMIT_MIB} MiB; take turns back with /undo"))?;
+    drop(json);
+    parse(&text).map(|_| text)
 }
 
 /// The file is replaced whole or not at all, and only by a conversation that can stand in for it.
@@ -51,11 +66,13 @@ pub fn save(path: &Path, messages: &[Message]) -> Result<()> {
     if path.parent().is_some_and(|folder| folder != Path::new("") && !folder.is_dir()) {
         fail!(Io, "cannot write {name}: its folder does not exist; make it first");
     }
+    let text =
+        loadable_text(messages).map_err(|why| fault!(Input, "{name} was not saved, as it would not load: {why}"))?;
     let write = || {
         // Through a link, its target is replaced.
         let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
         let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
-        draft.write_all(format!("{:#}\n", serde_json::json!(messages)).as_bytes())?;
+        draft.write_all(text.as_bytes())?;
         existing.map_or(Ok(()), |file| draft.as_file().set_permissions(file.permissions()))?;
         draft.as_file().sync_all()?;
         Ok(draft.persist(&path).map(drop)?)

@@ -27,6 +27,8 @@ pub struct Turn {
     pub plan: Arc<Plan>,
     /// The oldest messages, which the model does not see.
     pub dropped: usize,
+    /// What planning cost: how many messages went through the template, repeats included.
+    pub messages_rendered: usize,
 }
 
 pub struct Reply {
@@ -60,21 +62,26 @@ impl<'a> Conversation<'a> {
         let (system, reach) = (self.system_len(), self.runtime.reach());
         let room =
             settings.max_tokens.unwrap_or(ROOM_TO_REPLY).min(reach / if settings.max_tokens.is_some() { 2 } else { 4 });
-        let encode =
-            |start: usize| self.runtime.encode_chat(&[&self.messages[..system], &self.messages[start..]].concat());
+        let mut messages_rendered = 0;
+        let mut encode = |start: usize| {
+            let messages = [&self.messages[..system], &self.messages[start..]].concat();
+            messages_rendered += messages.len();
+            self.runtime.encode_chat(&messages)
+        };
         let later = (system + 1..self.messages.len()).filter(|&at| self.messages[at].role == "user");
-        let starts: Vec<_> = [system].into_iter().chain(later).collect();
+        let newest_first = later.rev().chain([system]);
         let fits = |start| encode(start).is_ok_and(|tokens| tokens.len() + room <= reach);
-        let first = if fits(system) { 0 } else { starts.partition_point(|&start| !fits(start)).min(starts.len() - 1) };
+        let start = last_that_fits(newest_first, fits).unwrap_or(system);
 
-        let prompt = encode(starts[first])?;
+        let prompt = encode(start)?;
         if prompt.len() > reach {
             let fix = if reach < self.runtime.language.context { "raise `cache_size`" } else { "shorten it" };
             fail!(Input, "this message makes {} tokens, but there is room for {reach}; {fix}", prompt.len());
         }
         Ok(Turn {
             plan: Plan::reply(&self.runtime.language, prompt, &[settings], self.runtime.cache_blocks())?,
-            dropped: starts[first] - system,
+            dropped: start - system,
+            messages_rendered,
         })
     }
 
@@ -105,6 +112,22 @@ impl<'a> Conversation<'a> {
             self.messages.push(Message::assistant(text));
         }
         Ok(reply)
+    }
+}
+
+/// The last of `starts` that fits, where none fits after one that does not. If none fits, it is the first.
+///
+/// The search doubles its range and then bisects it, so its cost depends on how many fit and not on how many there are.
+fn last_that_fits(mut starts: impl Iterator<Item = usize>, mut fits: impl FnMut(usize) -> bool) -> Option<usize> {
+    let (mut best, mut count) = (starts.next()?, 1);
+    loop {
+        let next: Vec<_> = starts.by_ref().take(count).collect();
+        let Some((&last, before)) = next.split_last() else { return Some(best) };
+        if !fits(last) {
+            let fitting = &before[..before.partition_point(|&start| fits(start))];
+            return Some(fitting.last().copied().unwrap_or(best));
+        }
+        (best, count) = (last, 2 * count);
     }
 }
 

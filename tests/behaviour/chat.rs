@@ -179,3 +179,40 @@ fn a_reply_ends_where_a_small_cache_is_full_and_one_stopped_before_a_word_is_no_
     conversation.reply(&turn, &mut |_| false).unwrap();
     assert_eq!(conversation.messages, [Message::user("a")]);
 }
+
+#[test]
+fn planning_a_turn_costs_the_same_however_long_the_conversation_is() {
+    let folder = Folder::copy_of("tiny-qwen2");
+    let runtime = folder.load().unwrap();
+    let plan_after = |turns: usize, max_tokens: usize| {
+        let mut conversation = Conversation::new(&runtime).unwrap();
+        conversation.messages.extend((0..turns).flat_map(|_| [Message::user("Q"), Message::assistant("A")]));
+        conversation.messages.push(Message::user("LAST"));
+        let turn = conversation.plan(&settings(json!({"max_tokens": max_tokens}))).unwrap();
+        (turn, conversation.messages)
+    };
+    assert_eq!(plan_after(2000, 1).0.messages_rendered, plan_after(200, 1).0.messages_rendered);
+    for (turns, max_tokens) in (0..9).flat_map(|turns| [1, 30, 60].map(|max_tokens| (turns, max_tokens))) {
+        let (turn, messages) = plan_after(turns, max_tokens);
+        let fits = |&start: &usize| runtime.encode_chat(&messages[start..]).unwrap().len() + max_tokens <= 128;
+        assert_eq!(turn.dropped, (0..2 * turns).step_by(2).find(fits).unwrap_or(2 * turns));
+    }
+}
+
+#[test]
+fn whatever_is_saved_loads() {
+    let folder = Folder::empty();
+    let path = folder.path().join("c.json");
+    let large = vec![Message::user("x".repeat(1 << 20)); 65];
+    chat::save(&path, &large).unwrap();
+    assert!(chat::load(&path).unwrap() == large);
+
+    // A message on a line of its own may be nested one level deeper than it could be in a list.
+    let deep = format!(r#"{{"role": "user", "content": "a", "x": {}{}}}"#, "[".repeat(126), "]".repeat(126));
+    let messages = chat::load(&folder.write("deep.json", deep)).unwrap();
+    assert_mentions(
+        chat::save(&folder.path().join("d.json"), &messages).unwrap_err(),
+        &["not saved", "would not load"],
+    );
+    assert!(!folder.path().join("d.json").exists());
+}
