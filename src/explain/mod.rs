@@ -1,5 +1,6 @@
 //! Views of the traces that decoding records: tables, an interactive screen and a page.
 
+mod beams;
 mod explorer;
 mod knobs;
 mod odds;
@@ -9,6 +10,8 @@ pub mod table;
 
 use std::sync::Arc;
 
+use beams::Outputs;
+pub use beams::Way;
 pub use explorer::Explorer;
 pub use odds::{Odds, Scale};
 pub use page::Page;
@@ -16,7 +19,7 @@ pub use screen::Screen;
 use serde::Serialize;
 
 use crate::api::runtime::Runtime;
-use crate::decode::{Choice, Extension, Plan, Plugins, Report, Trace};
+use crate::decode::{Choice, Plan, Plugins, Report, Trace};
 use crate::engine::{Event, Timings};
 use crate::error::Result;
 use crate::text::TextStream;
@@ -26,23 +29,28 @@ use crate::text::TextStream;
 #[serde(untagged)]
 pub enum Step {
     Token(Trace),
-    Beams { step: usize, beams: Vec<Extension> },
+    Beams { step: usize, beams: Vec<Way> },
 }
 
 /// Runs the plan as `generate` does, and shows each step while `show` says so. `None` if it said no.
+///
+/// A beam's `before` holds at most the last `bytes_before` of its output.
 pub fn run(
     runtime: &Runtime,
     plan: &Arc<Plan>,
     candidates: usize,
+    bytes_before: usize,
     show: &mut dyn FnMut(Step) -> bool,
 ) -> Result<Option<(Vec<Choice>, Timings)>> {
     let (mut engine, mut beam_steps) = (runtime.engine(), 0..);
+    let mut outputs = Outputs::new(bytes_before);
     engine.submit(plan.strategy(Plugins { trace: Some(candidates), ..Plugins::default() })?)?;
     loop {
         for event in engine.step()? {
             let steps = match event {
                 Event::Report(_, Report::Piece(piece)) => piece.traces.into_iter().map(Step::Token).collect(),
-                Event::Report(_, Report::Extensions(beams)) => {
+                Event::Report(_, Report::Extensions(extensions)) => {
+                    let beams = outputs.extend(extensions);
                     vec![Step::Beams { step: beam_steps.next().unwrap_or_default(), beams }]
                 }
                 Event::Report(..) => Vec::new(),

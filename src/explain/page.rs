@@ -30,8 +30,9 @@ impl Page<'_> {
         for step in self.steps {
             match step {
                 Step::Token(trace) => traces.push(trace),
+                // The script joins a beam's bytes, since its whole text at every step would make the page quadratic.
                 Step::Beams { beams: step, .. } => beams.push(Value::from_iter(step.iter().map(|way| {
-                    json!({"parent": way.parent, "label": visible(&way.bytes), "text": way.before.clone() + &way.text, "sum": way.sum, "fate": way.fate})
+                    json!({"parent": way.parent, "label": visible(&way.bytes), "bytes": way.bytes, "sum": way.sum, "fate": way.fate})
                 }))),
             }
         }

@@ -241,3 +241,30 @@ fn markup_in_the_prompt_cannot_leave_the_pages_data() {
     assert_eq!(serde_json::from_str::<Value>(data).unwrap()["prompt"], "</script><b>/*DATA*/");
     assert!(!page.contains("http:") && !page.contains("https:"));
 }
+
+#[test]
+fn a_page_of_beams_grows_linearly_and_still_spells_each_beam() {
+    let folder = Folder::copy_of("tiny-qwen2");
+    folder.amend("config.json", json!({"max_position_embeddings": 1024}));
+    let explain = |tokens: usize| {
+        let ran = folder.run(&format!("explain a -m . --beams 4 --ignore-eos -n {tokens} --json --html out.html"));
+        let page = String::from_utf8(folder.read("out.html")).unwrap();
+        (json_lines(&ran.ok()), page.split(r#"id="data">"#).nth(1).unwrap().split('<').next().unwrap().to_owned())
+    };
+    let ((steps, short), (_, long)) = (explain(30), explain(150));
+    assert!(long.len() < short.len() * 11 / 2, "{} and {} bytes", short.len(), long.len());
+
+    let mut outputs = vec![Vec::<u8>::new()];
+    for (ways, step) in serde_json::from_str::<Value>(&short).unwrap()["beams"].as_array().unwrap().iter().zip(&steps) {
+        let parents = std::mem::take(&mut outputs);
+        for (way, traced) in ways.as_array().unwrap().iter().zip(step["beams"].as_array().unwrap()) {
+            let before = &parents[way["parent"].as_u64().unwrap() as usize];
+            assert_eq!(traced["before"], *String::from_utf8_lossy(before));
+            let bytes: Vec<u8> = serde_json::from_value(way["bytes"].clone()).unwrap();
+            outputs.extend((way["fate"] == "kept").then(|| [&before[..], &bytes].concat()));
+        }
+    }
+    let best = &folder.run("generate a -m . --beams 4 --ignore-eos -n 30 --json").json()["choices"][0]["token_ids"];
+    let before: Vec<u32> = serde_json::from_value(best.clone()).unwrap();
+    assert_eq!(steps[29]["beams"][0]["before"], folder.load().unwrap().language.vocabulary.text(&before[..29]));
+}

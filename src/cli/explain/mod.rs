@@ -86,7 +86,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     }
     interrupt::defer();
     let mut printed = Ok(());
-    let outcome = explain::run(&runtime, &plan, arguments.show, &mut |step| {
+    let outcome = explain::run(&runtime, &plan, arguments.show, view.bytes_before(), &mut |step| {
         printed = view.show(&plan, step);
         printed.is_ok() && !interrupt::pressed()
     });

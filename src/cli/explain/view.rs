@@ -33,7 +33,16 @@ impl<'a> View<'a> {
         !self.arguments.json && self.arguments.html.is_none()
     }
 
-    pub fn show(&mut self, plan: &Plan, step: Step) -> Outcome {
+    /// How much of a beam's output must come with each of its steps.
+    pub fn bytes_before(&self) -> usize {
+        match (self.arguments.json, self.prints_tables()) {
+            (true, _) => usize::MAX,
+            (_, true) => table::BYTES_BEFORE,
+            _ => 0,
+        }
+    }
+
+    pub fn show(&mut self, plan: &Plan, mut step: Step) -> Outcome {
         #[derive(Serialize)]
         struct Seeded<'a> {
             #[serde(flatten)]
@@ -44,6 +53,10 @@ impl<'a> View<'a> {
             terminal::print_json(&Seeded { step: &step, seed: plan.seed })?;
         } else if self.prints_tables() {
             self.print_table(plan, &step)?;
+        }
+        if let Step::Beams { beams, .. } = &mut step {
+            // The page does without these, and keeping them would take memory in the square of the length.
+            beams.iter_mut().for_each(|way| way.before = String::new());
         }
         self.steps.extend(self.arguments.html.is_some().then_some(step));
         Ok(())

@@ -82,6 +82,14 @@ function tokenView() {
   };
 }
 
+// Each way holds only its own token's bytes, and the text before it is that of its ancestors.
+function beamText(way) {
+  const decode = (bytes) => new TextDecoder("utf-8", { ignoreBOM: true }).decode(Uint8Array.from(bytes));
+  const ancestors = [];
+  for (let on = way.from; on; on = on.from) ancestors.push(on.bytes);
+  return decode(ancestors.reverse().flat()) + decode(way.bytes);
+}
+
 function beamView() {
   const [WIDTH, HEIGHT, COLUMN, ROW] = [104, 22, 148, 28];
   const rows = Math.max(...data.beams.map((step) => step.length));
@@ -115,7 +123,7 @@ function beamView() {
     ];
     byId("detail").replaceChildren(
       element("h2", "", `Step ${way.step}, rank ${way.row + 1}: ${way.fate}, log-probability ${way.sum.toFixed(2)}`),
-      element("p", "output", way.text),
+      element("p", "output", beamText(way)),
       ...data.results.flatMap(result),
     );
   }
