@@ -3,19 +3,35 @@
 use std::io::Write;
 use std::process::ExitCode;
 
+use clap::CommandFactory;
+use clap::builder::Styles;
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 
 use super::exit::{self, Stop};
+use super::{Cli, terminal};
 
-pub fn report(mut why: clap::Error) -> ExitCode {
-    if let Some(tip) = prompt_tip(&why) {
-        why.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+pub fn report(why: clap::Error) -> ExitCode {
+    // clap repeats arguments as they are, among the escape sequences of its own colours. Parsed again without colours,
+    // every control character in the message is the user's, and can be shown harmlessly.
+    let is_harmful = |argument: &str| terminal::harmless(argument) != argument;
+    if why.use_stderr() && std::env::args_os().any(|argument| is_harmful(&argument.to_string_lossy())) {
+        let plain = Cli::command().styles(Styles::plain()).try_get_matches().err().unwrap_or(why);
+        write!(std::io::stderr(), "{}", terminal::harmless(&with_tip(plain).render().ansi().to_string())).ok();
+        return exit::WRONG_USAGE.into();
     }
+    let why = with_tip(why);
     let printed = why.print().and_then(|()| std::io::stdout().flush());
     match why.use_stderr() {
         true => exit::WRONG_USAGE.into(),
         false => exit::report(printed.map_err(|why| Stop::writing("standard output", why))),
     }
+}
+
+fn with_tip(mut why: clap::Error) -> clap::Error {
+    if let Some(tip) = prompt_tip(&why) {
+        why.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+    }
+    why
 }
 
 fn prompt_tip(why: &clap::Error) -> Option<&'static str> {

@@ -134,6 +134,21 @@ fn a_terminal_is_shown_escape_sequences_and_does_not_obey_them() {
 
 #[test]
 #[cfg(target_os = "linux")]
+fn a_wrong_argument_is_shown_harmlessly() {
+    const TITLE: &str = "\x1b]0;title\x07";
+    for before in
+        ["", "generate a ", "generate a --", "generate a -n ", "generate a --json-schema ", "batch a --input-format "]
+    {
+        let folder = Folder::empty();
+        let script = crate::support::program::command_on_a_terminal(&folder, &format!("{before}'{TITLE}'"));
+        let ran = finish(script, "");
+        assert_eq!(ran.status, 2);
+        assert!(ran.stdout.contains("␛]0;title␇") && !ran.stdout.contains(['\x1b', '\x07']), "{:?}", ran.stdout);
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
 fn a_terminal_is_shown_the_ranked_beams() {
     let shown = on_a_terminal("generate lamp -n 4 --beams 3 --samples 2", "1");
     let choices = &run("generate lamp -n 4 --beams 3 --samples 2 --json").json()["choices"];
