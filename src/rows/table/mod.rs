@@ -70,28 +70,31 @@ impl Table {
         Ok(lines.take(length)?.text.and(Err(BROKEN_QUOTE.into())))
     }
 
-    /// In a TSV file without quoting, a cell may start with a quote and a cell in a later row may end with one. The
-    /// same bytes are also one record with a quoted cell, so the user is told which reading was chosen.
+    /// In a file without quoting, a cell may start with a quote and a cell in a later row may end with one. The same
+    /// bytes are also one record with a quoted cell, so the user is told which reading was chosen. Only TSV is commonly
+    /// written without quoting, so only there are such lines taken as rows.
     fn is_several_plain_rows(&mut self, lines: &Lines, length: usize) -> bool {
-        let (columns, is_tsv) = (self.header.names.len(), self.reading.format == Format::Tsv);
-        let has_tabs = self.header.dialect.separator.map_or(is_tsv, |separator| separator == b'\t');
-        if !has_tabs || self.reading.rules == Rules::FirstRelease {
+        let (Header { dialect, names }, is_tsv) = (&self.header, self.reading.format == Format::Tsv);
+        let Some(separator) = dialect.separator.or(is_tsv.then_some(b'\t')).map(char::from) else { return false };
+        if self.reading.rules == Rules::FirstRelease {
             return false;
         }
         let text = String::from_utf8_lossy(lines.peeked(length));
         let rows = || text.lines().filter(|line| !line.trim().is_empty());
-        let widths = || rows().map(|line| line.split('\t').count());
-        let quotes_a_tab = || self.header.dialect.cells(&text).iter().any(|cell| cell.contains('\t'));
+        let widths = || rows().map(|line| line.split(separator).count());
+        // In prose, a space follows a comma.
+        let is_cell = |after_separator: &str| separator == '\t' || !after_separator.starts_with(' ');
+        let holds_cells = |cell: &String| cell.split(separator).skip(1).any(is_cell);
         // Only a writer that quotes cells doubles a quote.
         let may_be_rows = !text.contains(r#""""#)
             && rows().count() > 1
-            && widths().all(|width| (columns.min(2)..=columns).contains(&width))
-            && (columns == 1 || quotes_a_tab());
+            && widths().all(|width| (names.len().min(2)..=names.len()).contains(&width))
+            && (names.len() == 1 || dialect.cells(&text).iter().any(holds_cells));
         // A line that starts with a tab is more likely indented code than a row without its first cell.
         let is_rows = may_be_rows
             && is_tsv
-            && columns > 1
-            && widths().all(|width| width == columns)
+            && dialect.separator == Some(b'\t')
+            && widths().all(|width| width == names.len())
             && !rows().skip(1).all(|line| line.starts_with('\t'));
         if may_be_rows && !std::mem::replace(&mut self.has_warned, true) {
             let (first, name) = (lines.number(), lines.name.display());

@@ -93,14 +93,21 @@ fn quotes_in_different_rows_of_plain_tsv_do_not_join_them() {
     let ran = batch("in.tsv", plain);
     assert_mentions(&ran.stderr, &["line 2", "line 5", "separate rows", "--input-format csv"]);
     assert_eq!(column(&ran.ok(), "/prompt"), json!(["\"Go on", "b", "she said\"", "d"]));
-    for (name, ambiguous) in
-        [("in.csv", plain), ("in.tsv", "prompt\n\"a\nb\"\n"), ("in.tsv", "n\tprompt\n1\t\"if a:\n\tb\"\n")]
-    {
+    for (name, ambiguous) in [
+        ("in.csv", plain),
+        ("in.csv", &plain.replace('\t', ",")),
+        ("in.tsv", "prompt\n\"a\nb\"\n"),
+        ("in.tsv", "n\tprompt\n1\t\"if a:\n\tb\"\n"),
+    ] {
         assert_mentions(batch(name, ambiguous).stderr, &["warning", "line 2", "read as one row"]);
     }
-    let ran = batch("in.tsv", "n\tprompt\tx\n1\t\"a\nb\"\tc\n");
-    assert!(!ran.stderr.contains("warning"));
-    assert_eq!(ran.json()["prompt"], "a\nb");
+    for (name, clear, prompt) in
+        [("in.tsv", "n\tprompt\tx\n1\t\"a\nb\"\tc\n", "a\nb"), ("in.csv", "n,prompt\n1,\"a\nb, c\"\n", "a\nb, c")]
+    {
+        let ran = batch(name, clear);
+        assert!(!ran.stderr.contains("warning"));
+        assert_eq!(ran.json()["prompt"], prompt);
+    }
 }
 
 #[test]
