@@ -38,7 +38,7 @@ impl Display {
             if bar.is_hidden() {
                 terminal::note(&format!("downloading {file} ({})", byte_size(size)));
             }
-            bar.with_message(format!("downloading {file}"))
+            bar.with_message(format!("downloading {}", terminal::harmless(file)))
         });
         bar.set_length(size);
         bar.set_position(received);

@@ -105,9 +105,9 @@ impl Strategy for Beams {
             };
             if first.chain.traced_candidates.is_some_and(|count| rank < count || fate != Fate::Dropped) {
                 let (id, vocabulary) = (offer.token, &first.plan.language.vocabulary);
-                let [text, before] = [&[id], previous[parent].branch.generated()].map(|tokens| vocabulary.text(tokens));
+                let text = vocabulary.text(&[id]);
                 let bytes = vocabulary.bytes(id).to_vec();
-                extensions.push(Extension { parent, id, text, sum: offer.sum, fate, before, bytes });
+                extensions.push(Extension { parent, id, text, sum: offer.sum, fate, bytes });
             }
             if fate == Fate::Dropped {
                 continue;

@@ -72,8 +72,6 @@ pub struct Extension {
     /// Of the whole beam's log-probabilities.
     pub sum: f64,
     pub fate: Fate,
-    /// The parent's output.
-    pub before: String,
     pub bytes: Vec<u8>,
 }
 
