@@ -13,6 +13,12 @@ pub struct Need<'a> {
     pub logits_from: usize,
 }
 
+impl Need<'_> {
+    pub fn is_waiting(&self) -> bool {
+        self.logits_from == self.tokens.len()
+    }
+}
+
 /// The logits of one position of one sequence.
 #[derive(Clone, Copy)]
 pub struct Row<'a> {
@@ -45,6 +51,10 @@ pub trait Strategy: Send {
     fn only_best(&self) -> Option<usize> {
         None
     }
+
+    /// From now on log-probabilities are not spelled. They come once, in each piece's `compact_logprobs`, and the
+    /// choices have none.
+    fn keep_logprobs_compact(&mut self) {}
 
     /// Called before each step. A sequence may add guessed tokens; up to `spare_rows` of them cost little.
     fn draft(&mut self, _spare_rows: usize) {}

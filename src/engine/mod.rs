@@ -2,6 +2,7 @@
 //!
 //! A sequence is its tokens and how many of them are cached. Prefill and decode are both just the gap between the two.
 
+mod fairness;
 mod in_order;
 mod request;
 mod scheduler;
@@ -11,6 +12,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use fairness::Fairness;
 pub use in_order::{Done, InOrder};
 use request::{Kept, Request};
 use scheduler::Scheduler;
@@ -37,6 +39,9 @@ pub struct EngineOptions {
     /// The most rows of logits in one forward pass.
     pub step_logits: usize,
     pub prefix_cache: bool,
+    /// How far the cache may grow, within its budget, to keep the prefixes of finished requests. At 0 it keeps them only
+    /// until their blocks are needed, so its memory is that of the requests that run together.
+    pub retained_bytes: usize,
     /// Without it, every step computes each sequence from its start.
     pub keep_cache: bool,
     /// No request decodes while another has yet to read its prompt, so that the two phases can be timed apart.
@@ -54,6 +59,7 @@ impl Default for EngineOptions {
             step_tokens: 512,
             step_logits: 128,
             prefix_cache: true,
+            retained_bytes: 0,
             keep_cache: true,
             prefill_first: false,
             hand_over: false,
@@ -72,6 +78,12 @@ impl EngineOptions {
 /// Counts up from 0.
 pub type RequestId = u64;
 
+/// Requests of one group are served oldest first, and groups share the steps and the cache equally.
+pub type GroupId = u64;
+
+/// A request that was taken out of an engine. It holds no cache block, and any engine of its model can resume it.
+pub struct Suspended(Request);
+
 #[derive(Debug)]
 pub enum Event {
     Report(RequestId, Report),
@@ -87,8 +99,9 @@ pub struct Engine {
     block_bytes: usize,
     options: EngineOptions,
     blocks: BlockPool,
-    /// Oldest first, which is their order of priority.
+    /// Oldest first.
     requests: VecDeque<Request>,
+    fairness: Fairness,
     kept: Kept,
     next_id: RequestId,
     sampling: Duration,
@@ -104,9 +117,14 @@ impl Engine {
             cpu: Arc::clone(cpu),
             vocabulary: network.shape().vocabulary,
             block_bytes,
-            blocks: BlockPool::new(most_blocks, options.prefix_cache && options.keep_cache),
+            blocks: BlockPool::new(
+                most_blocks,
+                options.prefix_cache && options.keep_cache,
+                options.retained_bytes / block_bytes,
+            ),
             options,
             requests: VecDeque::new(),
+            fairness: Fairness::default(),
             kept: Kept::default(),
             next_id: 0,
             sampling: Duration::ZERO,
@@ -114,28 +132,52 @@ impl Engine {
     }
 
     pub fn submit(&mut self, strategy: Box<dyn Strategy>) -> Result<RequestId> {
+        self.submit_in(0, strategy)
+    }
+
+    pub fn submit_in(&mut self, group: GroupId, strategy: Box<dyn Strategy>) -> Result<RequestId> {
         let footprint = strategy.footprint().sharing(self.options.keep_cache);
         if footprint.blocks() > self.blocks.capacity() {
             let [need, budget] = [footprint.blocks() * self.block_bytes, self.options.cache_bytes].map(byte_size);
             fail!(Memory, "one prompt needs {need} of KV cache, but the budget is {budget}; raise `cache_size`");
         }
-        let shared_blocks = footprint.shared_blocks();
-        let (id, stopwatch) = (self.next_id, timings::Stopwatch::start((self.options.clock)()));
-        self.next_id += 1;
-        let mut request = Request { id, strategy, tables: vec![BlockTable::default()], shared_blocks, stopwatch };
+        let mut request = Request {
+            id: self.next_id,
+            group,
+            strategy,
+            tables: vec![BlockTable::default()],
+            footprint,
+            steps_without_room: 0,
+            stopwatch: timings::Stopwatch::start((self.options.clock)()),
+        };
         request.inherit(std::mem::take(&mut self.kept), &mut self.blocks);
-        self.requests.push_back(request);
-        Ok(id)
+        Ok(self.enqueue(request))
+    }
+
+    /// The request goes on where it stopped, under a new id. It recomputes what the prefix cache no longer has.
+    pub fn resume(&mut self, suspended: Suspended) -> RequestId {
+        self.enqueue(suspended.0)
+    }
+
+    fn enqueue(&mut self, request: Request) -> RequestId {
+        let id = self.next_id;
+        self.next_id += 1;
+        self.requests.push_back(Request { id, ..request });
+        id
     }
 
     /// Drops a request without an event, and gives its timings so far.
     pub fn cancel(&mut self, id: RequestId) -> Option<Timings> {
+        self.suspend(id).map(|Suspended(request)| request.stopwatch.read())
+    }
+
+    pub fn suspend(&mut self, id: RequestId) -> Option<Suspended> {
         let mut request = self.requests.remove(self.requests.iter().position(|request| request.id == id)?)?;
         if self.options.hand_over {
             self.kept = request.keep(&mut self.blocks);
         }
         request.tables.iter_mut().for_each(|table| self.blocks.release(table));
-        Some(request.stopwatch.read())
+        Some(Suspended(request))
     }
 
     /// The requests that are not finished.
@@ -167,7 +209,7 @@ impl Engine {
         let spare_rows =
             (CHEAP_ROWS / requests.iter().map(|request| request.tables.len()).sum::<usize>().max(1)).saturating_sub(1);
         requests.iter_mut().for_each(|request| request.strategy.draft(spare_rows));
-        let (step, owners) = Scheduler::plan(requests, &mut self.blocks, &self.options);
+        let (step, owners) = Scheduler::plan(requests, &mut self.blocks, &mut self.fairness, &self.options);
         if step.tokens.is_empty() {
             return Ok(Vec::new());
         }

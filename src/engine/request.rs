@@ -1,18 +1,20 @@
 //! One request in the engine: its strategy, and the blocks of its sequences.
 
 use super::timings::Stopwatch;
-use super::{Event, RequestId};
+use super::{Event, GroupId, RequestId};
 use crate::decode::{Report, Strategy};
 use crate::error::Result;
-use crate::kv::{BLOCK_TOKENS, BlockPool, BlockTable};
+use crate::kv::{BLOCK_TOKENS, BlockPool, BlockTable, Footprint};
 
 pub struct Request {
     pub id: RequestId,
+    pub group: GroupId,
     pub strategy: Box<dyn Strategy>,
     /// One for each of the strategy's sequences.
     pub tables: Vec<BlockTable>,
-    /// The tables' first blocks, which are held only once.
-    pub shared_blocks: usize,
+    pub footprint: Footprint,
+    /// The steps in which it was the oldest request, and yet held no block.
+    pub steps_without_room: usize,
     pub stopwatch: Stopwatch,
 }
 
@@ -24,11 +26,22 @@ pub struct Kept {
 }
 
 impl Request {
+    /// How many more blocks a sequence needs for all its tokens, apart from those that it can borrow from the first.
+    pub fn lacks(&self, sequence: usize, blocks: &BlockPool) -> usize {
+        let (need, table) = (self.strategy.need(sequence), &self.tables[sequence]);
+        if need.is_waiting() || table.cached() == need.tokens.len() {
+            return 0;
+        }
+        let shared = if sequence == 0 { 0 } else { self.footprint.shared_blocks() };
+        blocks.needed(table, need.tokens.len()) - shared.saturating_sub(table.blocks().len())
+    }
+
     /// A sequence that lost its blocks takes the prompt's from a sibling, so that they are never held twice.
     pub fn catch_up(&mut self, sequence: usize, blocks: &mut BlockPool) {
-        let shared = |table: &&BlockTable| self.shared_blocks.min(table.cached() / BLOCK_TOKENS);
+        let shared_blocks = self.footprint.shared_blocks();
+        let shared = |table: &&BlockTable| shared_blocks.min(table.cached() / BLOCK_TOKENS);
         let own = shared(&&self.tables[sequence]);
-        if own < self.shared_blocks
+        if own < shared_blocks
             && let Some(ahead) = self.tables.iter().filter(|table| shared(table) > own).max_by_key(shared)
         {
             let borrowed = blocks.fork(ahead, shared(&ahead) * BLOCK_TOKENS);
@@ -61,7 +74,8 @@ impl Request {
         let need = self.strategy.need(0);
         let common = kept.tokens.iter().zip(&need.tokens[..need.logits_from]).take_while(|(a, b)| a == b).count();
         self.tables[0] = blocks.fork(&kept.table, common);
-        self.stopwatch.count(self.tables[0].cached(), 0);
+        let cached = self.tables[0].cached();
+        self.stopwatch.count(cached..cached);
         kept.release(blocks);
     }
 }

@@ -1,11 +1,17 @@
 //! Decides what one step computes.
 //!
-//! Sequences are served oldest first until the step is full. One that is under way and lacks room takes the blocks of
-//! the youngest, which are recomputed later; one that has not started waits. The oldest request always fits, so
-//! every step makes progress.
+//! Two orders matter. The step is filled group by group, in the turns that [`Fairness`] gives, and oldest first within a
+//! group. Cache blocks go by *rank*: first the sequences that are guaranteed room, then the others, each oldest first.
+//! With one group, both orders are simply oldest first.
+//!
+//! A sequence that is under way and lacks room preempts those of the lowest rank, which are recomputed later. One that
+//! has not started waits, unless it is guaranteed room. The request of the highest rank always fits, so every step
+//! makes progress.
 
-use super::{EngineOptions, Request};
-use crate::decode::Need;
+use std::collections::BTreeMap;
+
+use super::fairness::{Fairness, Work, split_by_guarantee};
+use super::{EngineOptions, GroupId, Request};
 use crate::kv::{BlockPool, blocks_for};
 use crate::step::Step;
 
@@ -20,10 +26,18 @@ pub struct Scheduler<'a> {
     requests: &'a mut [Request],
     blocks: &'a mut BlockPool,
     options: &'a EngineOptions,
+    /// Every sequence, highest rank first. A rank is an index into this.
+    ranked: Vec<Owner>,
+    /// The blocks that each guaranteed sequence still lacks. No other sequence may take them.
+    reservations: Vec<usize>,
+    /// By rank. A sequence that is in the step cannot be preempted.
+    is_in_step: Vec<bool>,
+    /// The highest rank that is waiting for room. No lower one may start.
+    first_waiting: usize,
+    prefill_only: bool,
     step: Step,
     owners: Vec<Owner>,
-    /// An older sequence is waiting for room, so no younger one may start.
-    queue_is_held: bool,
+    given: BTreeMap<GroupId, Work>,
 }
 
 impl<'a> Scheduler<'a> {
@@ -31,71 +45,125 @@ impl<'a> Scheduler<'a> {
     pub fn plan(
         requests: &'a mut [Request],
         blocks: &'a mut BlockPool,
+        fairness: &mut Fairness,
         options: &'a EngineOptions,
     ) -> (Step, Vec<Owner>) {
-        let prefill_only = options.prefill_first && requests.iter().any(|request| !request.stopwatch.has_prefilled());
-        let order: Vec<_> = (requests.iter().enumerate())
-            .flat_map(|(request, Request { tables, .. })| {
-                (0..tables.len()).map(move |sequence| Owner { request, sequence })
-            })
-            .collect();
-        let mut this =
-            Self { requests, blocks, options, step: Step::default(), owners: Vec::new(), queue_is_held: false };
-        for (at, &owner) in order.iter().enumerate() {
+        let turns = fairness.turns(requests, options);
+        let (guaranteed, others) = split_by_guarantee(requests, turns.len(), blocks.capacity());
+        let ranked = [&guaranteed[..], &others].concat();
+        let mut order: Vec<_> = (0..ranked.len()).collect();
+        order.sort_by_cached_key(|&rank| turns[&requests[ranked[rank].request].group]);
+
+        let mut this = Self {
+            reservations: guaranteed.iter().map(|at| requests[at.request].lacks(at.sequence, blocks)).collect(),
+            is_in_step: vec![false; ranked.len()],
+            first_waiting: usize::MAX,
+            prefill_only: options.prefill_first && requests.iter().any(|request| !request.stopwatch.has_prefilled()),
+            step: Step::default(),
+            owners: Vec::new(),
+            given: BTreeMap::new(),
+            requests,
+            blocks,
+            options,
+            ranked,
+        };
+        this.preempt_until_free(this.reservations.iter().sum(), guaranteed.len());
+        for rank in order {
             if this.step.tokens.len() >= options.step_tokens || this.owners.len() >= options.step_logits {
                 break;
             }
-            if !(prefill_only && this.requests[owner.request].stopwatch.has_prefilled()) {
-                this.serve(owner, &order[at + 1..]);
-            }
+            this.serve(rank);
+        }
+        fairness.settle(&this.given, options);
+        if let Some(oldest) = this.requests.first_mut() {
+            oldest.steps_without_room += usize::from(oldest.tables.iter().all(|table| table.blocks().is_empty()));
         }
         let mut needs = this.owners.iter().map(|owner| this.requests[owner.request].strategy.only_best());
         this.step.only_best = needs.try_fold(1, |most, best| Some(best?.max(most)));
         (this.step, this.owners)
     }
 
-    fn serve(&mut self, owner: Owner, mut younger: &[Owner]) {
-        let is_first = self.step.tokens.is_empty();
+    fn serve(&mut self, rank: usize) {
+        let owner = self.ranked[rank];
         let request = &mut self.requests[owner.request];
-        let Need { tokens, logits_from } = request.strategy.need(owner.sequence);
+        let is_guaranteed = rank < self.reservations.len();
         let is_starting = request.tables[owner.sequence].blocks().is_empty();
-        if logits_from == tokens.len() || (is_starting && self.queue_is_held) {
+        if request.strategy.need(owner.sequence).is_waiting()
+            || (self.prefill_only && request.stopwatch.has_prefilled())
+            || (is_starting && rank > self.first_waiting)
+        {
             return;
         }
         request.catch_up(owner.sequence, self.blocks);
-        let (tokens, table) = (request.strategy.need(owner.sequence).tokens, &mut request.tables[owner.sequence]);
+        let need = request.strategy.need(owner.sequence);
+        let (length, logits_from) = (need.tokens.len(), need.logits_from);
+        let table = &mut request.tables[owner.sequence];
+        self.blocks.reuse_prefix(table, &need.tokens[..logits_from]);
+        let start = table.cached();
+
         // Starting without room for the whole prompt, and for those under way to grow, would be work thrown away.
-        let headroom = self.step.spans.len();
-        let before = table.cached();
-        self.blocks.reuse_prefix(table, &tokens[..logits_from]);
-        let (start, reused) = (table.cached(), table.cached() - before);
-        if is_starting
-            && !is_first
-            && blocks_for(tokens.len()) - table.blocks().len() + headroom > self.blocks.available()
-        {
+        let reserved: usize = if is_guaranteed { 0 } else { self.reservations.iter().sum() };
+        let to_start = blocks_for(length) - table.blocks().len() + self.step.spans.len() + reserved;
+        let must_run = self.step.tokens.is_empty() && (owner.request == self.ranked[0].request || self.prefill_only);
+        if is_starting && !is_guaranteed && !must_run && to_start > self.blocks.available() {
             self.blocks.release(table);
-            self.queue_is_held = true;
+            self.first_waiting = rank;
             return;
         }
 
-        let end = (tokens.len())
+        let end = length
             .min(start.saturating_add(self.options.step_tokens - self.step.tokens.len()))
             .min(logits_from.saturating_add(self.options.step_logits - self.owners.len()));
-        while self.blocks.needed(&self.requests[owner.request].tables[owner.sequence], end) > self.blocks.available() {
-            let Some((victim, rest)) = younger.split_last() else {
-                self.queue_is_held = true;
-                return;
-            };
-            self.blocks.release(&mut self.requests[victim.request].tables[victim.sequence]);
-            younger = rest;
+        if !self.make_room(rank, end, reserved) {
+            self.first_waiting = self.first_waiting.min(rank);
+            return;
         }
 
-        let Request { strategy, tables, stopwatch, .. } = &mut self.requests[owner.request];
-        let (tokens, table) = (&strategy.need(owner.sequence).tokens[..end], &mut tables[owner.sequence]);
-        let logits = end.saturating_sub(logits_from);
+        let request = &mut self.requests[owner.request];
+        let tokens = &request.strategy.need(owner.sequence).tokens[..end];
+        let table = &mut request.tables[owner.sequence];
+        let logit_rows = end.saturating_sub(logits_from);
         self.step.copies.extend(self.blocks.extend(table, tokens));
-        self.step.push(&tokens[start..], start, table.blocks(), logits);
-        self.owners.extend(std::iter::repeat_n(owner, logits));
-        stopwatch.count(reused, end - start);
+        self.step.push(&tokens[start..], start, table.blocks(), logit_rows);
+        self.owners.extend(std::iter::repeat_n(owner, logit_rows));
+        self.is_in_step[rank] = true;
+        request.stopwatch.count(start..end);
+        if is_guaranteed {
+            self.reservations[rank] = request.lacks(owner.sequence, self.blocks);
+        }
+        let given = self.given.entry(request.group).or_default();
+        given.tokens += end - start;
+        given.logit_rows += logit_rows;
+    }
+
+    /// Preempts lower ranks until this one can grow to `tokens` and leave `reserved` blocks free. False if it cannot.
+    fn make_room(&mut self, rank: usize, tokens: usize, reserved: usize) -> bool {
+        let Owner { request, sequence } = self.ranked[rank];
+        let mut victims = rank + 1..self.ranked.len();
+        // The need is counted anew each time, since a victim may have shared the block that would have been copied.
+        while self.blocks.needed(&self.requests[request].tables[sequence], tokens)
+            > self.blocks.available().saturating_sub(reserved)
+        {
+            let Some(victim) = victims.next_back() else { return false };
+            self.preempt(victim);
+        }
+        true
+    }
+
+    /// Preempts the ranks from `first_victim` on, lowest first, until so many blocks are free.
+    fn preempt_until_free(&mut self, blocks: usize, first_victim: usize) {
+        for victim in (first_victim..self.ranked.len()).rev() {
+            if self.blocks.available() >= blocks {
+                break;
+            }
+            self.preempt(victim);
+        }
+    }
+
+    fn preempt(&mut self, rank: usize) {
+        if !self.is_in_step[rank] {
+            let Owner { request, sequence } = self.ranked[rank];
+            self.blocks.release(&mut self.requests[request].tables[sequence]);
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! Where one request's time went.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -38,6 +39,8 @@ pub struct Stopwatch {
     /// When the first and the latest token came.
     tokens_at: Option<(Duration, Duration)>,
     sampling: Duration,
+    /// How far into its prompt the request has ever come. What it finds again after a preemption was not a cache hit.
+    reached: usize,
     cached_tokens: usize,
     prefill_tokens: usize,
     decode_steps: usize,
@@ -56,10 +59,12 @@ impl Stopwatch {
         self.tokens_at.is_some()
     }
 
-    pub fn count(&mut self, cached: usize, computed: usize) {
+    /// These positions are computed, and those before them are in the cache.
+    pub fn count(&mut self, computed: Range<usize>) {
         if !self.has_prefilled() {
-            self.cached_tokens += cached;
-            self.prefill_tokens += computed;
+            self.cached_tokens += computed.start.saturating_sub(self.reached);
+            self.prefill_tokens += computed.len();
+            self.reached = self.reached.max(computed.end);
         }
     }
 

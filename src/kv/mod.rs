@@ -2,7 +2,7 @@
 //!
 //! Blocks are reference-counted. A fork copies block ids, and a sequence that must write into a shared block gets a
 //! copy of it first. A full block can be found again by its tokens, which is the prefix cache. A block that nobody
-//! holds stays findable until its memory is needed, so the cache never grows just to remember.
+//! holds stays findable until its memory is needed. The pool grows to remember such blocks only as far as it is told to.
 
 mod footprint;
 mod prefix;
@@ -55,6 +55,8 @@ struct Block {
 
 pub struct BlockPool {
     capacity: usize,
+    /// While the pool has fewer blocks than this, it makes a new one rather than evict one that can still be found.
+    retained: usize,
     blocks: Vec<Block>,
     /// Unheld blocks that nobody can ask for again.
     blank: Vec<BlockId>,
@@ -65,9 +67,16 @@ pub struct BlockPool {
 }
 
 impl BlockPool {
-    pub fn new(capacity: usize, prefix_cache: bool) -> Self {
-        let index = prefix_cache.then(PrefixIndex::default);
-        Self { capacity, blocks: Vec::new(), blank: Vec::new(), remembered: BTreeMap::new(), releases: 0, index }
+    pub fn new(capacity: usize, prefix_cache: bool, retained: usize) -> Self {
+        Self {
+            capacity,
+            retained: retained.min(capacity),
+            blocks: Vec::new(),
+            blank: Vec::new(),
+            remembered: BTreeMap::new(),
+            releases: 0,
+            index: prefix_cache.then(PrefixIndex::default),
+        }
     }
 
     pub fn capacity(&self) -> usize {
@@ -87,16 +96,16 @@ impl BlockPool {
         blocks_for(tokens) - table.blocks.len() + usize::from(self.shared_tail(table).is_some())
     }
 
-    /// Takes over the full blocks that already hold the next of `tokens`.
+    /// Takes over the full blocks that already hold the next of `tokens`. One may replace a partly filled last block.
     pub fn reuse_prefix(&mut self, table: &mut BlockTable, tokens: &[u32]) {
-        while table.cached.is_multiple_of(BLOCK_TOKENS)
-            && let Some(next) = tokens.get(table.cached..).and_then(<[u32]>::first_chunk)
+        while let full = table.cached / BLOCK_TOKENS
+            && let Some(next) = tokens.get(full * BLOCK_TOKENS..).and_then(<[u32]>::first_chunk)
             && let Some(index) = &self.index
-            && let Some(id) = index.find(self.prefix_before(table, table.blocks.len()), next)
+            && let Some(id) = index.find(self.prefix_before(table, full), next)
         {
             self.hold(id);
-            table.blocks.push(id);
-            table.cached += BLOCK_TOKENS;
+            table.blocks.splice(full.., [id]).for_each(|partial| self.unhold(partial));
+            table.cached = (full + 1) * BLOCK_TOKENS;
         }
     }
 
@@ -134,20 +143,7 @@ impl BlockPool {
     /// Empties the table. Its last blocks are the first to be forgotten, since they are useless without the rest.
     pub fn release(&mut self, table: &mut BlockTable) {
         table.cached = 0;
-        for id in table.blocks.drain(..).rev() {
-            let block = &mut self.blocks[id];
-            block.holders -= 1;
-            if block.holders > 0 {
-                continue;
-            }
-            if self.index.as_ref().is_some_and(|index| index.holds(id)) {
-                self.releases += 1;
-                block.released_at = self.releases;
-                self.remembered.insert(self.releases, id);
-            } else {
-                self.blank.push(id);
-            }
-        }
+        table.blocks.drain(..).rev().for_each(|id| self.unhold(id));
     }
 
     fn shared_tail(&self, table: &BlockTable) -> Option<BlockId> {
@@ -167,8 +163,27 @@ impl BlockPool {
         block.holders += 1;
     }
 
+    fn unhold(&mut self, id: BlockId) {
+        let block = &mut self.blocks[id];
+        block.holders -= 1;
+        if block.holders > 0 {
+            return;
+        }
+        if self.index.as_ref().is_some_and(|index| index.holds(id)) {
+            self.releases += 1;
+            block.released_at = self.releases;
+            self.remembered.insert(self.releases, id);
+        } else {
+            self.blank.push(id);
+        }
+    }
+
     fn take(&mut self) -> BlockId {
-        let id = self.blank.pop().or_else(|| Some(self.remembered.pop_first()?.1)).unwrap_or_else(|| {
+        let mut unheld = self.blank.pop();
+        if unheld.is_none() && self.blocks.len() >= self.retained {
+            unheld = self.remembered.pop_first().map(|(_, oldest)| oldest);
+        }
+        let id = unheld.unwrap_or_else(|| {
             self.blocks.push(Block::default());
             self.blocks.len() - 1
         });

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use nextok::internal::backend::{AttentionShape, Effort, Logits};
 use nextok::internal::decode::{Language, Plan, Plugins};
@@ -26,6 +27,7 @@ type Rule = Box<dyn Fn(&[u32]) -> Vec<f32> + Send + Sync>;
 struct Scripted {
     vocabulary: usize,
     rule: Rule,
+    blocks_allocated: AtomicUsize,
 }
 
 impl Network for Scripted {
@@ -51,6 +53,7 @@ impl Network for Scripted {
                     blocks.entry(span.blocks[at / BLOCK_TOKENS]).or_default()[at % BLOCK_TOKENS] = step.tokens[row];
                 }
             }
+            self.blocks_allocated.fetch_max(blocks.len(), Ordering::Relaxed);
             let logits = step.logit_rows.iter().flat_map(|&row| {
                 let span = step.spans.iter().find(|span| span.rows.contains(&row)).unwrap();
                 let cached = span.blocks.iter().flat_map(|block| blocks[block]);
@@ -62,7 +65,7 @@ impl Network for Scripted {
 }
 
 pub struct Fake {
-    network: Arc<dyn Network>,
+    network: Arc<Scripted>,
     pub language: Arc<Language>,
 }
 
@@ -81,7 +84,8 @@ pub fn chaotic(history: &[u32], size: usize) -> Vec<f32> {
 impl Fake {
     /// Token 0 is the end token.
     pub fn new(spellings: Vec<Vec<u8>>, rule: impl Fn(&[u32]) -> Vec<f32> + Send + Sync + 'static) -> Self {
-        let network = Arc::new(Scripted { vocabulary: spellings.len(), rule: Box::new(rule) });
+        let network =
+            Arc::new(Scripted { vocabulary: spellings.len(), rule: Box::new(rule), blocks_allocated: 0.into() });
         let language = Language {
             vocabulary: Vocabulary::new(spellings.into_iter().map(Some)),
             context: CONTEXT,
@@ -120,7 +124,13 @@ impl Fake {
     }
 
     pub fn engine(&self, threads: usize, options: EngineOptions) -> Engine {
-        Engine::new(&self.network, &Arc::new(Cpu::new(best_isa(), threads).unwrap()), options)
+        let network: Arc<dyn Network> = self.network.clone();
+        Engine::new(&network, &Arc::new(Cpu::new(best_isa(), threads).unwrap()), options)
+    }
+
+    /// The most cache blocks that any of its engines has had memory for.
+    pub fn blocks_allocated(&self) -> usize {
+        self.network.blocks_allocated.load(Ordering::Relaxed)
     }
 
     pub fn plan(&self, prompt: &[u32], options: Value) -> Result<Arc<Plan>> {

@@ -1,5 +1,8 @@
 //! Scheduling changes when things are computed, never what comes out, and no cache block leaks.
 
+mod fairness;
+mod prefix_cache;
+
 use std::collections::BTreeMap;
 
 use nextok::internal::decode::Plugins;
@@ -21,6 +24,8 @@ struct Job {
     is_beam: bool,
     arrives: usize,
     cancelled_after: Option<usize>,
+    suspended_after: usize,
+    group: u64,
 }
 
 fn job() -> impl Strategy<Value = Job> {
@@ -32,25 +37,32 @@ fn job() -> impl Strategy<Value = Job> {
         any::<bool>(),
         0..30usize,
         prop::option::weighted(0.2, 0..9usize),
+        0..40usize,
+        0..3u64,
     );
-    parts.prop_map(|(family, prompt, max_tokens, branches, is_beam, arrives, cancelled_after)| Job {
-        family,
-        prompt,
-        max_tokens,
-        branches,
-        is_beam,
-        arrives,
-        cancelled_after,
-    })
+    parts.prop_map(
+        |(family, prompt, max_tokens, branches, is_beam, arrives, cancelled_after, suspended_after, group)| Job {
+            family,
+            prompt,
+            max_tokens,
+            branches,
+            is_beam,
+            arrives,
+            cancelled_after,
+            suspended_after,
+            group,
+        },
+    )
 }
 
 proptest! {
-    #![proptest_config(seeded(150))]
+    #![proptest_config(seeded(300))]
 
     #[test]
     fn any_schedule_gives_the_solo_results_and_frees_every_block(
         jobs in prop::collection::vec(job(), 1..8),
         (step_tokens, step_logits) in (1..150usize, 1..12usize),
+        (groups, retained_bytes) in (1..4u64, prop_oneof![Just(0), Just(usize::MAX)]),
         (spare_blocks, prefix_cache, threads) in (prop_oneof![Just(0usize), 0..12usize], any::<bool>(), 1..3usize),
     ) {
         let model = Fake::chaotic(24);
@@ -64,14 +76,22 @@ proptest! {
             shared + (blocks_for(job.prompt + job.max_tokens - 1) - shared) * if job.is_beam { job.branches } else { 1 }
         };
         let cache_bytes = (jobs.iter().map(need).max().unwrap() + spare_blocks) * BLOCK_BYTES;
-        let options = EngineOptions { cache_bytes, step_tokens, step_logits, prefix_cache, ..EngineOptions::default() };
+        let options = EngineOptions { cache_bytes, step_tokens, step_logits, prefix_cache, retained_bytes, ..EngineOptions::default() };
 
         let (mut engine, mut running) = (model.engine(threads, options), BTreeMap::new());
         for step in 0.. {
             prop_assert!(step < 50_000, "no progress");
             for (index, job) in jobs.iter().enumerate() {
                 if job.arrives == step {
-                    running.insert(engine.submit(plans[index].strategy(Plugins::default()).unwrap()).unwrap(), index);
+                    let strategy = plans[index].strategy(Plugins::default()).unwrap();
+                    running.insert(engine.submit_in(job.group % groups, strategy).unwrap(), index);
+                }
+                if job.arrives + job.suspended_after == step
+                    && let Some((&id, _)) = running.iter().find(|&(_, &other)| other == index)
+                {
+                    let suspended = engine.suspend(id).unwrap();
+                    running.remove(&id);
+                    running.insert(engine.resume(suspended), index);
                 }
                 if job.cancelled_after.is_some_and(|delay| job.arrives + delay == step) {
                     running.retain(|&id, &mut other| other != index || engine.cancel(id).is_none());
