@@ -1,8 +1,8 @@
 //! Beam search, ranked and stopped as transformers does by default.
 
-use super::branch::Branch;
+use super::branch::{Branch, Ending};
 use super::cuts::best;
-use super::{Choice, Extension, Fate, Need, Piece, Report, Row, Strategy, Task, TokenLogprob, log_sum_exp};
+use super::{Choice, CompactLogprob, Extension, Fate, Need, Report, Row, Strategy, Task, log_sum_exp};
 use crate::error::Result;
 use crate::kernels::scan;
 use crate::kv::Footprint;
@@ -19,7 +19,7 @@ struct Offer {
     token: u32,
     sum: f64,
     ends: bool,
-    logprob: Option<TokenLogprob>,
+    logprob: Option<CompactLogprob>,
 }
 
 impl Beam {
@@ -51,11 +51,18 @@ impl Beam {
     }
 }
 
+/// A beam that has ended.
+struct Hypothesis {
+    branch: Branch,
+    ending: Ending,
+    score: f64,
+}
+
 pub struct Beams {
     width: usize,
     live: Vec<Beam>,
     /// Best first.
-    finished: Vec<Choice>,
+    finished: Vec<Hypothesis>,
 }
 
 impl Beams {
@@ -72,6 +79,10 @@ impl Strategy for Beams {
 
     fn footprint(&self) -> Footprint {
         self.live[0].branch.plan.footprint()
+    }
+
+    fn keep_logprobs_compact(&mut self) {
+        self.live.iter_mut().for_each(|beam| beam.branch.spells_logprobs = false);
     }
 
     fn read<'a>(&'a mut self, rows: &[Row<'a>]) -> Vec<Task<'a>> {
@@ -114,7 +125,7 @@ impl Strategy for Beams {
             }
             let mut branch = previous[parent].branch.clone();
             match branch.push(offer.token, offer.logprob) {
-                Some(ending) => self.finished.push(branch.into_choice(ending, Some(offer.sum / divisor))),
+                Some(ending) => self.finished.push(Hypothesis { branch, ending, score: offer.sum / divisor }),
                 None => {
                     self.live.push(Beam { branch, sum: offer.sum, offers: None });
                     parents.push(parent);
@@ -124,11 +135,10 @@ impl Strategy for Beams {
         if !extensions.is_empty() {
             report(Report::Extensions(extensions));
         }
-        let score = |choice: &Choice| choice.score.unwrap_or_default();
-        self.finished.sort_by(|a, b| score(b).total_cmp(&score(a)));
+        self.finished.sort_by(|a, b| b.score.total_cmp(&a.score));
         self.finished.truncate(self.width);
 
-        let to_beat = self.finished.get(self.width - 1).map_or(f64::NEG_INFINITY, score);
+        let to_beat = self.finished.get(self.width - 1).map_or(f64::NEG_INFINITY, |worst| worst.score);
         if self.live.first().is_some_and(|best| best.sum / divisor > to_beat) {
             return Ok(parents);
         }
@@ -136,14 +146,14 @@ impl Strategy for Beams {
             return Err(first.chain.all_banned());
         }
         self.finished.truncate(first.plan.choices());
-        for (choice, Choice { text, token_ids, logprobs, .. }) in self.finished.iter().cloned().enumerate() {
-            let logprobs = logprobs.unwrap_or_default();
-            report(Report::Piece(Piece { choice, text, token_ids, logprobs, traces: Vec::new() }));
+        for (choice, hypothesis) in self.finished.iter_mut().enumerate() {
+            report(Report::Piece(hypothesis.branch.take_piece(choice, 0, Vec::new())));
         }
         Ok(Vec::new())
     }
 
     fn into_choices(self: Box<Self>) -> Vec<Choice> {
-        self.finished
+        let choice = |Hypothesis { branch, ending, score }| branch.into_choice(ending, Some(score));
+        self.finished.into_iter().map(choice).collect()
     }
 }

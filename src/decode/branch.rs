@@ -3,7 +3,10 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
-use super::{Chain, Choice, Constraint, Context, FinishReason, Plan, TokenLogprob, Trace, describer, with_buffer};
+use super::{
+    Chain, Choice, CompactLogprob, Constraint, Context, FinishReason, Piece, Plan, TokenLogprob, Trace, describer,
+    with_buffer,
+};
 use crate::error::Result;
 use crate::text::TextStream;
 
@@ -15,9 +18,10 @@ pub struct Branch {
     pub tokens: Vec<u32>,
     pub chain: Chain,
     pub text: TextStream,
-    /// Shared, since beams are cloned at every step.
-    pub logprobs: Vec<Arc<TokenLogprob>>,
-    pub end_logprob: Option<Arc<TokenLogprob>>,
+    pub(super) logprobs: Vec<CompactLogprob>,
+    pub(super) end_logprob: Option<CompactLogprob>,
+    /// If false, log-probabilities leave with the pieces, in their compact form.
+    pub(super) spells_logprobs: bool,
 }
 
 /// Why a branch ended, and the stop text if one matched.
@@ -34,6 +38,7 @@ impl Branch {
             text,
             logprobs: Vec::new(),
             end_logprob: None,
+            spells_logprobs: true,
         }
     }
 
@@ -55,8 +60,8 @@ impl Branch {
     }
 
     /// If log-probabilities are wanted, a function that describes any token under these logits.
-    pub fn describer<'a>(&'a self, logits: &'a [f32]) -> Option<impl Fn(u32) -> TokenLogprob + 'a> {
-        Some(describer(&self.plan.language, logits, self.plan.settings.logprobs?))
+    pub fn describer<'a>(&'a self, logits: &'a [f32]) -> Option<impl Fn(u32) -> CompactLogprob + 'a> {
+        Some(describer(self.plan.language.isa, logits, self.plan.settings.logprobs?))
     }
 
     pub fn next_is_last(&self) -> bool {
@@ -70,14 +75,14 @@ impl Branch {
             || self.chain.constraint.as_ref().is_some_and(|constraint| constraint.would_complete(token))
     }
 
-    pub fn push(&mut self, token: u32, logprob: Option<TokenLogprob>) -> Option<Ending> {
+    pub fn push(&mut self, token: u32, logprob: Option<CompactLogprob>) -> Option<Ending> {
         let ending = if self.plan.end_tokens.contains(&token) {
-            self.end_logprob = logprob.map(Arc::new);
+            self.end_logprob = logprob;
             (FinishReason::Eos, None)
         } else {
             let is_last = self.next_is_last();
             self.tokens.push(token);
-            self.logprobs.extend(logprob.map(Arc::new));
+            self.logprobs.extend(logprob);
             self.chain.accept(token);
             match self.text.push(self.plan.language.vocabulary.bytes(token)) {
                 Some(stop) => (FinishReason::Stop, Some(stop)),
@@ -92,18 +97,24 @@ impl Branch {
         Some(ending)
     }
 
+    /// The output that was not yet reported, which starts at its token `from`.
+    pub(super) fn take_piece(&mut self, choice: usize, from: usize, traces: Vec<Trace>) -> Piece {
+        let (logprobs, compact_logprobs) = match self.spells_logprobs {
+            true => (self.spelled_logprobs(from), Vec::new()),
+            false => (Vec::new(), self.logprobs.drain(..).collect()),
+        };
+        let (text, token_ids) = (self.text.take_new().to_owned(), self.generated()[from..].to_vec());
+        Piece { choice, text, token_ids, logprobs, traces, compact_logprobs }
+    }
+
+    fn spelled_logprobs(&self, from: usize) -> Vec<TokenLogprob> {
+        self.logprobs.iter().skip(from).map(|logprob| logprob.spell(&self.plan.language.vocabulary)).collect()
+    }
+
     pub fn into_choice(self, (finish_reason, stop): Ending, score: Option<f64>) -> Choice {
         let (text, token_ids) = (self.text.text().to_owned(), self.generated().to_vec());
         let logprobs =
-            self.plan.settings.logprobs.map(|_| self.logprobs.into_iter().map(Arc::unwrap_or_clone).collect());
-        Choice {
-            text,
-            token_ids,
-            finish_reason,
-            stop,
-            score,
-            logprobs,
-            end_logprob: self.end_logprob.map(Arc::unwrap_or_clone),
-        }
+            (self.plan.settings.logprobs.is_some() && self.spells_logprobs).then(|| self.spelled_logprobs(0));
+        Choice { text, token_ids, finish_reason, stop, score, logprobs, end_logprob: self.end_logprob }
     }
 }

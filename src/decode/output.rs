@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Trace;
+use super::{CompactLogprob, Trace};
 
 /// One completion of a prompt.
 #[serde_with::skip_serializing_none]
@@ -22,7 +22,7 @@ pub struct Choice {
     /// One for each of `token_ids`, if `logprobs` is set.
     pub logprobs: Option<Vec<TokenLogprob>>,
     #[serde(skip)]
-    pub(crate) end_logprob: Option<TokenLogprob>,
+    pub(crate) end_logprob: Option<CompactLogprob>,
 }
 
 /// Why an output ended.
@@ -86,4 +86,6 @@ pub struct Piece {
     pub logprobs: Vec<TokenLogprob>,
     /// If the request is [traced](crate::Request::trace), one for each token chosen, an end token too.
     pub traces: Vec<Trace>,
+    /// Takes the place of `logprobs` if the strategy was told to keep them compact.
+    pub(crate) compact_logprobs: Vec<CompactLogprob>,
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::branch::{Branch, Ending};
 use super::draft::Drafter;
-use super::{Choice, Need, Piece, Report, Row, Strategy, Task, Trace};
+use super::{Choice, Need, Report, Row, Strategy, Task, Trace};
 use crate::error::Result;
 use crate::kv::Footprint;
 
@@ -86,6 +86,10 @@ impl Strategy for Samples {
         Some(kept + plan.language.vocabulary.textless().len())
     }
 
+    fn keep_logprobs_compact(&mut self) {
+        self.live.iter_mut().for_each(|sample| sample.branch.spells_logprobs = false);
+    }
+
     fn draft(&mut self, spare_rows: usize) {
         for Sample { branch, drafter, ahead, .. } in
             self.live.iter_mut().filter(|sample| !sample.branch.generated().is_empty())
@@ -115,13 +119,7 @@ impl Strategy for Samples {
                     drafter.learn(accepted);
                     report(Report::Drafted { drafted, accepted });
                 }
-                report(Report::Piece(Piece {
-                    choice: branch.sample,
-                    text: branch.text.take_new().to_owned(),
-                    token_ids: branch.generated()[before..].to_vec(),
-                    logprobs: branch.logprobs.iter().skip(before).map(|logprob| (**logprob).clone()).collect(),
-                    traces,
-                }));
+                report(Report::Piece(branch.take_piece(branch.sample, before, traces)));
                 if let Some(ending) = ending {
                     self.finished.insert(branch.sample, branch.into_choice(ending, None));
                     continue;

@@ -1,10 +1,7 @@
 //! The log-probabilities of given tokens, a step's worth at a time.
 
-use std::sync::Arc;
-
 use super::choosers::best_token;
-use super::cuts::best;
-use super::{Alternative, Choice, Language, Need, Report, Row, Strategy, Task, TokenLogprob};
+use super::{Choice, CompactLogprob, Need, Report, Row, Strategy, Task, describer};
 use crate::error::{Cause, Result, fault};
 use crate::kernels::scan;
 use crate::kernels::simd::Isa;
@@ -16,26 +13,6 @@ pub fn log_sum_exp(isa: Isa, logits: &[f32]) -> f64 {
     f64::from(best) + libm::log(scan::run_masses(isa, logits, best).sum())
 }
 
-/// A function that describes any token under these logits, with the best `alternatives`.
-pub fn describer<'a>(
-    language: &'a Language,
-    logits: &'a [f32],
-    alternatives: usize,
-) -> impl Fn(u32) -> TokenLogprob + 'a {
-    let total = log_sum_exp(language.isa, logits);
-    let describe = move |id: u32| Alternative {
-        id,
-        text: language.vocabulary.text(&[id]),
-        bytes: language.vocabulary.bytes(id).to_vec(),
-        logprob: (f64::from(logits[id as usize]) - total) as f32,
-    };
-    let top: Vec<_> = best(language.isa, logits, alternatives).into_iter().map(|(id, _)| describe(id)).collect();
-    move |token| {
-        let Alternative { id, text, bytes, logprob } = describe(token);
-        TokenLogprob { id, text, bytes, logprob, top: top.clone() }
-    }
-}
-
 /// One given token.
 #[derive(Debug, Clone, Default)]
 pub struct Scored {
@@ -45,7 +22,7 @@ pub struct Scored {
     /// That position's logits, if they were asked for.
     pub logits: Vec<f32>,
     /// If the scoring is [`describing`](Scoring::describing).
-    pub described: Option<TokenLogprob>,
+    pub described: Option<CompactLogprob>,
 }
 
 pub struct Scoring {
@@ -54,7 +31,8 @@ pub struct Scoring {
     /// The first token that has no score yet.
     next: usize,
     keep_logits: bool,
-    describe: Option<(Arc<Language>, usize)>,
+    /// If set, each token is described with this many alternatives.
+    alternatives: Option<usize>,
     fresh: Vec<Scored>,
 }
 
@@ -62,11 +40,11 @@ impl Scoring {
     /// Scores `tokens[first..]`, which is not empty and has a token before it.
     pub fn new(isa: Isa, tokens: Vec<u32>, first: usize, keep_logits: bool) -> Self {
         assert!((1..tokens.len()).contains(&first));
-        Self { isa, tokens, next: first, keep_logits, describe: None, fresh: Vec::new() }
+        Self { isa, tokens, next: first, keep_logits, alternatives: None, fresh: Vec::new() }
     }
 
-    pub fn describing(self, language: &Arc<Language>, alternatives: usize) -> Self {
-        Self { describe: Some((Arc::clone(language), alternatives)), ..self }
+    pub fn describing(self, alternatives: usize) -> Self {
+        Self { alternatives: Some(alternatives), ..self }
     }
 }
 
@@ -80,14 +58,14 @@ impl Strategy for Scoring {
     }
 
     fn read<'a>(&'a mut self, rows: &[Row<'a>]) -> Vec<Task<'a>> {
-        let (isa, keep_logits, describe) = (self.isa, self.keep_logits, self.describe.as_ref());
+        let (isa, keep_logits, alternatives) = (self.isa, self.keep_logits, self.alternatives);
         self.fresh.resize_with(rows.len(), Scored::default);
         let task = |((scored, &token), &Row { logits, .. }): ((&'a mut Scored, &u32), &Row<'a>)| -> Task<'a> {
             Box::new(move || {
                 scored.logprob = f64::from(logits[token as usize]) - log_sum_exp(isa, logits);
                 scored.greedy = best_token(isa, logits) == token;
                 scored.logits = if keep_logits { logits.to_vec() } else { Vec::new() };
-                scored.described = describe.map(|(language, count)| describer(language, logits, *count)(token));
+                scored.described = alternatives.map(|count| describer(isa, logits, count)(token));
             })
         };
         self.fresh.iter_mut().zip(&self.tokens[self.next..]).zip(rows).map(task).collect()
