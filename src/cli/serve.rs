@@ -7,12 +7,16 @@ use std::time::Duration;
 
 use clap::Args;
 use nextok::ErrorKind;
+use nextok::internal::api::memory::{machine_memory, rlimit};
 use nextok::internal::error::error;
 use nextok::internal::server::{Guard, Server};
 
 use super::exit::{Outcome, Stop};
 use super::options::{ModelOptions, from};
 use super::{interrupt, terminal};
+
+/// How long a client may take to send a body, or may leave its answer unread.
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
 pub struct Arguments {
@@ -69,6 +73,7 @@ pub fn run(arguments: Arguments) -> Outcome {
     for origin in allow_origin.iter().filter(|origin| *origin != "*" && *origin != "null" && !origin.contains("://")) {
         terminal::warn(&format!("--allow-origin {origin} matches no page; give its scheme too, as in http://{origin}"));
     }
+    rlimit::share_malloc_arenas();
     let runtime = model.load()?;
 
     let terminated = Arc::new(AtomicBool::new(false));
@@ -86,8 +91,17 @@ pub fn run(arguments: Arguments) -> Outcome {
         Guard::new(key, &allow_host, &allow_origin, address.ip()),
         Duration::from_secs(arguments.shutdown_timeout.into()),
     );
-    let server =
-        Server { runtime, model: model.placement.source.model(), listener, guard, batch_size, queue: max_queue, grace };
+    let server = Server {
+        runtime,
+        model: model.placement.source.model(),
+        listener,
+        guard,
+        batch_size,
+        queue: max_queue,
+        request_memory: machine_memory() / 8,
+        client_timeout: CLIENT_TIMEOUT,
+        grace,
+    };
     if !server.run(move || terminated.load(Ordering::SeqCst) || interrupt::pressed())? {
         terminal::warn("some requests were cut off; --shutdown-timeout gives them longer");
     }

@@ -1,145 +1,135 @@
 //! One completion request, from its body to its last chunk.
 
-use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use axum::body::{Body, to_bytes};
+use axum::body::Body;
 use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, stream};
-use serde_json::Value;
-use tokio::sync::OwnedSemaphorePermit;
-use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 
 use super::Shared;
-use super::refusal::{Refusal, json_response};
-use super::reply::Reply;
+use super::body::{self, CHUNK_BYTES};
+use super::budget::{Account, SMALL_BYTES};
+use super::job::{Job, Task};
+use super::lanes::Lane;
+use super::lazy_json::Fragments;
+use super::refusal::Refusal;
+use super::reply::{Reply, event};
 use super::request::{Endpoint, Order};
-use super::worker::{Delivery, Ticket, Update};
-use crate::decode::{Plan, Plugins, Scoring, Strategy};
-use crate::encoding::MIB;
-
-const BODY_LIMIT_MIB: usize = 2;
-const BODY_PATIENCE: Duration = Duration::from_secs(30);
-
-/// The prompts of one request that are in the engine. Dropping it cancels them.
-struct Running {
-    updates: UnboundedReceiver<Delivery>,
-    unfinished: usize,
-}
-
-impl Running {
-    /// `strategies` come with the indexes of their prompts.
-    fn start(
-        shared: &Shared,
-        strategies: Vec<(usize, Box<dyn Strategy>)>,
-        place: &Arc<OwnedSemaphorePermit>,
-        arrived: Instant,
-        wants_pieces: bool,
-    ) -> Self {
-        let ((sender, updates), unfinished) = (unbounded_channel(), strategies.len());
-        for (prompt, strategy) in strategies {
-            let ticket = Ticket {
-                prompt,
-                updates: sender.clone(),
-                wants_pieces,
-                arrived: Some(arrived),
-                _place: Arc::clone(place),
-            };
-            shared.jobs.send((ticket, strategy)).ok();
-        }
-        Self { updates, unfinished }
-    }
-
-    /// `None` once all are done.
-    async fn next(&mut self) -> Result<Option<(usize, Update)>, Refusal> {
-        if self.unfinished == 0 {
-            return Ok(None);
-        }
-        let delivered = self.updates.recv().await.ok_or_else(Refusal::stopping)??;
-        self.unfinished -= usize::from(matches!(delivered.1, Update::Finished(..)));
-        Ok(Some(delivered))
-    }
-}
-
-async fn read_body(request: Request) -> Result<axum::body::Bytes, Refusal> {
-    let too_large = || {
-        let message = format!("the body is cut short, or larger than the limit of {BODY_LIMIT_MIB} MiB");
-        Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
-    };
-    let read = tokio::time::timeout(BODY_PATIENCE, to_bytes(request.into_body(), BODY_LIMIT_MIB * MIB)).await;
-    read.map_err(|_| Refusal::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the body did not arrive in time"))?
-        .map_err(|_| too_large())
-}
+use super::socket::Activity;
+use super::updates::{self, Inbox};
+use crate::decode::Constraint;
 
 pub async fn answer(shared: Arc<Shared>, endpoint: Endpoint, request: Request) -> Result<Response, Refusal> {
-    let (body, arrived) = (read_body(request).await?, Instant::now());
+    let activity = request.extensions().get::<Arc<Activity>>().cloned();
+    let account = shared.budget.open_account();
+    let body = body::read(request.into_body(), &account, shared.client_timeout).await?;
+    let arrived = Instant::now();
     let full = |_| Refusal::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", "the queue is full; try again shortly");
     let place = Arc::new(Arc::clone(&shared.places).try_acquire_owned().map_err(full)?);
+    let busy = activity.map(Activity::busy);
+    let (order, mut reply, mut constraint) = prepare(&shared, endpoint, body, &account).await?;
 
-    // Splitting a long text and compiling a schema take too long for the thread that serves every connection.
-    let (context, held) = (Arc::clone(&shared), Arc::clone(&place));
-    let prepared = tokio::task::spawn_blocking(move || {
-        let order = Order::parse(endpoint, &body, &context.runtime, &context.names)?;
-        let strategies =
-            order.plans.iter().map(|plan| plan.strategy(Plugins::default())).collect::<Result<Vec<_>, _>>()?;
-        drop(held);
-        Ok::<_, Refusal>((order, strategies))
-    });
-    let (order, strategies) = prepared.await.map_err(|_| Refusal::stopping())??;
-    let mut reply = Reply::new(order, &shared.names[0], &shared.fingerprint);
-
-    let mut scoring = Running::start(&shared, scorings(reply.order()), &place, arrived, false);
-    while let Some((prompt, update)) = scoring.next().await? {
-        if let Update::Scored(_) = update {
+    let start = |tasks: Vec<(usize, Task)>, constraint, streams| {
+        let (outbox, inbox) = updates::channel(&account, tasks.len(), streams);
+        if !tasks.is_empty() {
+            let mut job = Job::new(tasks, outbox);
+            job.constraint = constraint;
+            job.place = Some(Arc::clone(&place));
+            job.arrived = Some(arrived);
+            shared.jobs.send(job).ok();
+        }
+        inbox
+    };
+    let plans = || order.plans.iter().cloned().enumerate();
+    let scored =
+        plans().filter(|(_, plan)| order.echoes.is_some() && plan.settings.logprobs.is_some() && plan.prompt.len() > 1);
+    let mut scores = start(scored.map(|(prompt, plan)| (prompt, Task::Score(plan))).collect(), None, false);
+    while let Some((prompt, update)) = scores.next().await? {
+        if let updates::Update::Scored(_) = update {
             reply.take(prompt, update);
         }
     }
-    let &Order { generates, streams, .. } = reply.order();
-    let strategies = strategies.into_iter().enumerate().filter(|_| generates).collect();
-    let mut running = Running::start(&shared, strategies, &place, arrived, streams);
+    let generated = plans().filter(|_| order.generates).map(|(prompt, plan)| (prompt, Task::Generate(plan)));
+    let mut inbox = start(generated.collect(), constraint.take(), order.streams);
     drop(place);
 
     // A stream starts only with its first chunk, so that an early failure still has its status.
-    let mut chunks = if generates { Vec::new() } else { reply.end_without_output() };
-    while chunks.is_empty()
-        && let Some((prompt, update)) = running.next().await?
+    let mut first_events = if order.generates { None } else { reply.end_without_output() };
+    while first_events.is_none()
+        && let Some((prompt, update)) = inbox.next().await?
     {
-        chunks = reply.take(prompt, update);
+        first_events = reply.take(prompt, update);
     }
-    if !streams {
-        return Ok(json_response(StatusCode::OK, &reply.end().unwrap_or_default()));
+    let lane = shared.lanes.writing.clone();
+    if !order.streams {
+        return whole_response(reply, lane, (account, busy)).await;
     }
-    let rest = stream::unfold(Some((running, reply)), async |state| {
-        let (mut running, mut reply) = state?;
-        loop {
-            return Some(match running.next().await {
-                Ok(Some((prompt, update))) => match events(reply.take(prompt, update)) {
-                    text if text.is_empty() => continue,
-                    text => (text, Some((running, reply))),
-                },
-                Ok(None) => (events(reply.end()) + "data: [DONE]\n\n", None),
-                Err(refusal) => (events([refusal.body()]), None),
-            });
-        }
-    });
-    let all = stream::iter([events(chunks)]).chain(rest).map(Ok::<_, Infallible>);
+    let events = stream::iter(first_events).chain(later_events(inbox, reply));
+    let chunks = events.flat_map(move |events| body::chunks(events, lane.clone()));
     let headers = [(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-cache")];
-    Ok((headers, Body::from_stream(all)).into_response())
+    Ok((headers, body::sending(chunks, (account, busy))).into_response())
 }
 
-fn events(chunks: impl IntoIterator<Item = Value>) -> String {
-    chunks.into_iter().map(|chunk| format!("data: {chunk}\n\n")).collect()
-}
-
-/// For an echo with log-probabilities.
-fn scorings(order: &Order) -> Vec<(usize, Box<dyn Strategy>)> {
-    let plans = order.plans.iter().enumerate().filter(|(_, plan)| order.echoes.is_some() && plan.prompt.len() > 1);
-    let scoring = |(prompt, plan): (usize, &Arc<Plan>)| {
-        let scoring = Scoring::new(plan.language.isa, plan.prompt.clone(), 1, false);
-        Some((prompt, Box::new(scoring.describing(&plan.language, plan.settings.logprobs?)) as Box<dyn Strategy>))
+/// Splits the prompts into tokens and compiles any grammar. On the account, the plans take the place of the body.
+async fn prepare(
+    shared: &Arc<Shared>,
+    endpoint: Endpoint,
+    body: Vec<u8>,
+    account: &Arc<Account>,
+) -> Result<(Arc<Order>, Reply, Option<Constraint>), Refusal> {
+    let lane = if body.len() <= SMALL_BYTES { &shared.lanes.small_bodies } else { &shared.lanes.large_bodies };
+    let (server, account) = (Arc::clone(shared), Arc::clone(account));
+    let parsing = lane.run(move || {
+        let order = Arc::new(Order::parse(endpoint, &body, &server.runtime, &server.names)?);
+        account.refund(body.capacity());
+        account.admit(order.memory())?;
+        Ok::<_, Refusal>((Reply::new(&order, &server.names[0], &server.fingerprint), order))
+    });
+    let (reply, order) = parsing.await??;
+    // The prompts of one request differ in their seeds, and in no other setting.
+    let plan = Arc::clone(&order.plans[0]);
+    let constraint = match plan.settings.json_schema.is_some() || plan.settings.regex.is_some() {
+        true => shared.lanes.grammars.run(move || plan.constraint()).await??,
+        false => None,
     };
-    plans.filter_map(scoring).collect()
+    Ok((order, reply, constraint))
+}
+
+/// A long response is written twice: once to learn its length, and again as its client reads it.
+async fn whole_response(reply: Reply, lane: Lane, held: impl Send + 'static) -> Result<Response, Refusal> {
+    let text = reply.response();
+    let (start, rest) = lane.run(|| text.write(CHUNK_BYTES)).await?;
+    let json = [(header::CONTENT_TYPE, "application/json")];
+    let Some(rest) = rest else { return Ok((json, Body::from(start)).into_response()) };
+    let add = |length, chunk: String| std::future::ready(Ok(length + chunk.len()));
+    let length = body::chunks(rest, lane.clone()).try_fold(start.len(), add).await?;
+    let body = body::sending(body::chunks(reply.response(), lane), held);
+    Ok((json, [(header::CONTENT_LENGTH, length)], body).into_response())
+}
+
+/// Each item has the events of the updates that are ready, up to about a chunk of them.
+fn later_events(inbox: Inbox, reply: Reply) -> impl Stream<Item = Fragments> + Send {
+    stream::unfold(Some((inbox, reply)), async |state| {
+        let (mut inbox, mut reply) = state?;
+        let mut events = Vec::new();
+        let mut taken_bytes = 0;
+        let last = loop {
+            match inbox.next().await {
+                Ok(Some((prompt, update))) => {
+                    taken_bytes += update.memory();
+                    events.extend(reply.take(prompt, update));
+                }
+                Ok(None) => break Some(reply.last_events()),
+                Err(refusal) => break Some(event(Fragments::value(refusal.body()))),
+            }
+            if taken_bytes >= CHUNK_BYTES || !inbox.has_update() {
+                break None;
+            }
+        };
+        let state = last.is_none().then_some((inbox, reply));
+        Some((Fragments::join(events.into_iter().chain(last)), state))
+    })
 }

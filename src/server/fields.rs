@@ -86,6 +86,13 @@ impl Fields {
     pub fn refuse_what_we_lack(&mut self) -> Result<(), Refusal> {
         let choices = self.0.get("n").cloned().unwrap_or(1.into());
         self.0.retain(|name, _| !IGNORED.contains(&name.as_str()));
+        // Tools that may not be called, and the default verbosity, ask for nothing.
+        for (choice, offered) in [("tool_choice", "tools"), ("function_call", "functions")] {
+            if self.0.get(choice).is_some_and(|choice| choice == "none") {
+                self.0.shift_remove(offered);
+            }
+        }
+        self.0.retain(|name, value| !(name == "verbosity" && value == "medium"));
         let nothing = [Value::Null, json!([]), json!(""), json!("none"), json!("auto"), json!(["text"])];
         let messages = self.0.get("messages").and_then(Value::as_array).into_iter().flatten();
         let in_messages = messages.flat_map(|message| LACKING_IN_MESSAGES.map(|name| (name, &message[name])));

@@ -1,49 +1,101 @@
 //! Log-probabilities in OpenAI's two shapes.
 
-use serde_json::{Map, Value, json};
+use std::borrow::Cow;
+use std::sync::Arc;
 
-use crate::decode::TokenLogprob;
+use serde::Serialize;
+use serde_json::{Map, Value};
 
-/// An offset counts the characters of the prompt and the output before a token. `spoken` is their bytes so far, and
-/// `opening` a token that has no log-probability.
-pub fn for_completion(opening: Option<&Vec<u8>>, scored: &[TokenLogprob], spoken: &mut Vec<u8>) -> Value {
-    let is_start = |byte: &&u8| **byte & 0xC0 != 0x80;
-    let (mut characters, [mut tokens, mut logprobs, mut tops, mut offsets]) =
-        (spoken.iter().filter(is_start).count(), [const { Vec::new() }; 4]);
-    let opening = opening.into_iter().map(|bytes| (bytes, None));
-    for (bytes, token) in opening.chain(scored.iter().map(|token| (&token.bytes, Some(token)))) {
-        let top = |token: &TokenLogprob| {
-            let all = token.top.iter().map(|other| (&other.bytes, other.logprob)).chain([(bytes, token.logprob)]);
-            all.map(|(bytes, logprob)| (spelling(bytes), number(logprob))).collect::<Map<_, _>>()
-        };
-        tokens.push(json!(spelling(bytes)));
-        logprobs.push(json!(token.map(|token| number(token.logprob))));
-        tops.push(json!(token.map(top)));
-        offsets.push(json!(characters));
-        characters += bytes.iter().filter(is_start).count();
-        spoken.extend(bytes);
+use super::lazy_json::Fragments;
+use crate::decode::{CompactLogprob, Language};
+use crate::text::Vocabulary;
+
+/// The tokens that one response or chunk reports for a choice.
+#[derive(Clone)]
+pub struct Tokens {
+    pub language: Arc<Language>,
+    /// For an echo: the prompt's first token, which has no log-probability, and the tokens after it.
+    pub echo: Option<(u32, Arc<Vec<CompactLogprob>>)>,
+    pub generated: Arc<Vec<CompactLogprob>>,
+}
+
+#[derive(Serialize)]
+struct ChatEntry<'a> {
+    token: Cow<'a, str>,
+    logprob: f64,
+    bytes: &'a [u8],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    top_logprobs: Option<Vec<ChatEntry<'a>>>,
+}
+
+impl Tokens {
+    /// `offset` counts the characters of the prompt and the output before the first of the tokens.
+    pub fn for_completion(&self, mut offset: usize) -> Fragments {
+        let tokens = self.array(|vocabulary, id, _| Fragments::value(spelling(vocabulary.bytes(id))));
+        let logprobs = self.array(|_, _, token| Fragments::value(token.map(|token| number(token.logprob))));
+        let tops = self.array(|vocabulary, _, token| {
+            let entry = |(id, logprob)| (spelling(vocabulary.bytes(id)).into_owned(), Value::from(number(logprob)));
+            Fragments::value(token.map(|token| {
+                token.top.iter().copied().chain([(token.id, token.logprob)]).map(entry).collect::<Map<_, _>>()
+            }))
+        });
+        let offsets = self.array(move |vocabulary, id, _| {
+            let start = offset;
+            offset += characters(vocabulary.bytes(id));
+            Fragments::value(start)
+        });
+        Fragments::object([
+            ("tokens", tokens),
+            ("token_logprobs", logprobs),
+            ("top_logprobs", tops),
+            ("text_offset", offsets),
+        ])
     }
-    json!({"tokens": tokens, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets})
+
+    pub fn for_chat(&self) -> Fragments {
+        let content = self.array(|vocabulary, _, token| {
+            let entry = |(id, logprob)| {
+                let bytes = vocabulary.bytes(id);
+                ChatEntry { token: spelling(bytes), logprob: number(logprob), bytes, top_logprobs: None }
+            };
+            Fragments::value(token.map(|token| ChatEntry {
+                top_logprobs: Some(token.top.iter().copied().map(entry).collect()),
+                ..entry((token.id, token.logprob))
+            }))
+        });
+        Fragments::object([("content", content), ("refusal", Fragments::value(Value::Null))])
+    }
+
+    /// An array with one item for each token, made from its id and its log-probability.
+    fn array(
+        &self,
+        mut item: impl FnMut(&Vocabulary, u32, Option<&CompactLogprob>) -> Fragments + Send + 'static,
+    ) -> Fragments {
+        let Self { language, echo, generated } = self.clone();
+        let echoed = echo.as_ref().map_or(0, |(_, rest)| 1 + rest.len());
+        Fragments::array((0..echoed + generated.len()).map(move |at| {
+            let token = match &echo {
+                Some((first, _)) if at == 0 => return item(&language.vocabulary, *first, None),
+                Some((_, rest)) if at < echoed => &rest[at - 1],
+                _ => &generated[at - echoed],
+            };
+            item(&language.vocabulary, token.id, Some(token))
+        }))
+    }
 }
 
-pub fn for_chat(tokens: &[TokenLogprob]) -> Value {
-    let entry =
-        |bytes: &[u8], logprob: f32| json!({"token": spelling(bytes), "logprob": number(logprob), "bytes": bytes});
-    let with_top = |token: &TokenLogprob| {
-        let mut json = entry(&token.bytes, token.logprob);
-        json["top_logprobs"] = token.top.iter().map(|other| entry(&other.bytes, other.logprob)).collect();
-        json
-    };
-    json!({"content": Value::from_iter(tokens.iter().map(with_top)), "refusal": null})
+/// Counts the characters that start in these bytes.
+pub fn characters(bytes: &[u8]) -> usize {
+    bytes.iter().filter(|&byte| byte & 0xC0 != 0x80).count()
 }
 
-/// With the digits that `generate --json` prints, and not those of the nearest f64.
-fn number(logprob: f32) -> Value {
-    logprob.to_string().parse::<f64>().map_or(Value::Null, Value::from)
+/// Keeps the digits that `generate --json` prints, and not those of the nearest f64. An infinity is written as null.
+fn number(logprob: f32) -> f64 {
+    logprob.to_string().parse().unwrap_or(f64::NAN)
 }
 
-/// As OpenAI's completions spell a token.
-fn spelling(bytes: &[u8]) -> String {
-    let escaped = || bytes.iter().fold("bytes:".into(), |text, byte| format!("{text}\\x{byte:02x}"));
-    String::from_utf8(bytes.to_vec()).unwrap_or_else(|_| escaped())
+/// Spells a token as OpenAI's completions do.
+fn spelling(bytes: &[u8]) -> Cow<'_, str> {
+    let escaped = || bytes.iter().fold(String::from("bytes:"), |text, byte| format!("{text}\\x{byte:02x}"));
+    str::from_utf8(bytes).map_or_else(|_| escaped().into(), Cow::from)
 }

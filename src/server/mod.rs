@@ -1,33 +1,46 @@
-//! An HTTP server that speaks OpenAI's protocol. One thread serves the connections, and one runs the engine.
+//! An HTTP server that speaks OpenAI's protocol.
+//!
+//! One thread serves the connections and does nothing slow. One runs the engine (`worker`), and a few more read
+//! requests and write answers (`lanes`). What a request holds on its way is counted against one `budget`.
 
+mod body;
+pub mod budget;
 mod completions;
+mod connections;
 mod fields;
 mod guard;
+pub mod job;
+mod lanes;
+mod lazy_json;
 mod logprobs;
-mod metrics;
+pub mod metrics;
 mod refusal;
 mod reply;
 pub mod request;
 mod routes;
-mod worker;
+mod socket;
+pub mod updates;
+pub mod worker;
 
 use std::net::TcpListener;
+use std::pin::pin;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use axum::serve::ListenerExt;
-use futures_util::future::{Either, select};
+use budget::Budget;
+use connections::Connections;
+use futures_util::future::select;
 pub use guard::Guard;
+use lanes::Lanes;
 use metrics::Metrics;
 use routes::routes;
 use tokio::sync::Semaphore;
+use worker::Worker;
 
 use crate::api::runtime::Runtime;
 use crate::checkpoint::catalog::presets;
-use crate::error::{Result, fault};
-
-/// Threads that split prompts and compile schemas.
-const PREPARING_THREADS: usize = 4;
+use crate::engine::EngineOptions;
+use crate::error::{Result, fail, fault};
 
 pub struct Server {
     pub runtime: Runtime,
@@ -38,32 +51,50 @@ pub struct Server {
     pub batch_size: usize,
     /// Requests that may wait beyond the batch.
     pub queue: usize,
+    /// The bytes that all requests together may hold outside the KV cache.
+    pub request_memory: usize,
+    /// How long a client may take to send a body, or may leave its answer unread.
+    pub client_timeout: Duration,
     /// How long the requests in flight may take once it is told to stop.
     pub grace: Duration,
 }
 
 struct Shared {
     runtime: Arc<Runtime>,
-    /// That `model` may have. The first is the one that is reported.
+    /// The names that a request's `model` may have. The first is the one that is reported.
     names: Vec<String>,
     fingerprint: String,
     started: u64,
-    jobs: mpsc::Sender<worker::Job>,
+    jobs: mpsc::Sender<job::Job>,
+    /// One for each request that may run or wait.
     places: Arc<Semaphore>,
     metrics: Arc<Metrics>,
-    engine_thread: std::thread::JoinHandle<()>,
+    budget: Arc<Budget>,
+    lanes: Lanes,
+    client_timeout: Duration,
 }
 
 impl Server {
     /// Serves until `must_stop` says so. False if requests were cut off at the deadline.
-    pub fn run(self, must_stop: impl Fn() -> bool + Clone + Send + 'static) -> Result<bool> {
-        let Self { runtime, model, listener, guard, batch_size, queue, grace } = self;
+    pub fn run(self, must_stop: impl Fn() -> bool) -> Result<bool> {
+        let Self { runtime, model, listener, guard, batch_size, queue, request_memory, client_timeout, grace } = self;
         let failed = |why: std::io::Error| fault!(Io, "cannot serve: {why}");
-        let (made_by, (jobs, inbox)) = (runtime.provenance()?, mpsc::channel());
-        let (metrics, runtime) = (Arc::new(Metrics::new(runtime.cache_bytes)), Arc::new(runtime));
-        let own = (Arc::clone(&runtime), Arc::clone(&metrics));
-        let engine_thread = std::thread::Builder::new().spawn(move || worker::run(&own.0, batch_size, &inbox, &own.1));
+        let made_by = runtime.provenance()?;
+        let runtime = Arc::new(runtime);
+        let metrics = Arc::new(Metrics::new(runtime.cache_bytes));
+        let budget = Budget::new(request_memory);
+
+        // One short request may run beside the batch.
+        let options = EngineOptions { retained_bytes: runtime.retained_cache_bytes(), ..EngineOptions::default() }
+            .with_room_for(batch_size + 1);
+        let for_worker = Arc::clone(&runtime);
+        let new_engine = move || for_worker.engine_with(options.clone());
+        let worker = Worker::new(new_engine, batch_size, Arc::clone(&budget), Arc::clone(&metrics));
+        let (jobs, arrivals) = mpsc::channel();
+        let engine_thread = std::thread::Builder::new().spawn(move || worker.run(&arrivals)).map_err(failed)?;
+
         let preset = presets().into_iter().find(|preset| preset.repository == made_by.model).map(|preset| preset.name);
+        let (most_connections, most_requests) = connections::limits(batch_size + queue);
         let shared = Arc::new(Shared {
             fingerprint: format!(
                 "nextok-{}-{:.12}-{}-{}",
@@ -74,33 +105,34 @@ impl Server {
             ),
             names: [made_by.model, model].into_iter().chain(preset).collect(),
             started: reply::now(),
-            places: Arc::new(Semaphore::new(batch_size + queue)),
-            engine_thread: engine_thread.map_err(failed)?,
+            places: Arc::new(Semaphore::new(most_requests)),
+            lanes: Lanes::new(),
             runtime,
             jobs,
+            budget,
+            client_timeout,
             metrics,
         });
 
-        let serve = async {
-            listener.set_nonblocking(true)?;
-            let listener =
-                tokio::net::TcpListener::from_std(listener)?.tap_io(|connection| _ = connection.set_nodelay(true));
-            let serving = axum::serve(listener, routes(shared, guard)).with_graceful_shutdown(until(must_stop.clone()));
-            let deadline = async {
-                until(must_stop).await;
-                tokio::time::sleep(grace).await;
-            };
-            match select(Box::pin(serving.into_future()), Box::pin(deadline)).await {
-                Either::Left((served, _)) => served.map(|()| true),
-                Either::Right(_) => Ok(false),
+        let threads = tokio::runtime::Builder::new_current_thread()
+            .max_blocking_threads(shared.lanes.threads())
+            .enable_all()
+            .build()
+            .map_err(failed)?;
+        let outcome = threads.block_on(async {
+            listener.set_nonblocking(true).map_err(failed)?;
+            let listener = tokio::net::TcpListener::from_std(listener).map_err(failed)?;
+            let mut connections = Connections::new(routes(shared, guard), most_connections, client_timeout);
+            select(pin!(connections.accept(listener)), pin!(until(|| must_stop() || engine_thread.is_finished())))
+                .await;
+            // The worker recovers from a panic in a step. After any other, a supervisor can only restart the process.
+            if engine_thread.is_finished() {
+                fail!(Device, "the engine stopped after an internal error; start the server again");
             }
-        };
-        let threads =
-            tokio::runtime::Builder::new_current_thread().max_blocking_threads(PREPARING_THREADS).enable_all().build();
-        let threads = threads.map_err(failed)?;
-        let outcome = threads.block_on(serve);
+            Ok(tokio::time::timeout(grace, connections.finish()).await.is_ok())
+        });
         threads.shutdown_background();
-        outcome.map_err(failed)
+        outcome
     }
 }
 

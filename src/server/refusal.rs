@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::error::{Cause, Error, ErrorKind};
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Refusal {
     status: StatusCode,
     code: Option<&'static str>,
@@ -23,8 +23,16 @@ impl Refusal {
         Self { status: StatusCode::BAD_REQUEST, code: None, message: message.into() }
     }
 
-    pub fn stopping() -> Self {
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, "server_stopping", "the server is stopping")
+    /// For a panic, whose message is on the server's standard error.
+    pub fn internal() -> Self {
+        let message = "the server met an internal error, which its log describes; try again";
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", message)
+    }
+
+    /// For a forward pass that failed.
+    pub fn device_failed(why: &Error) -> Self {
+        let code = if why.kind() == ErrorKind::Memory { "out_of_memory" } else { "device_failed" };
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, code, why.to_string().replace('`', ""))
     }
 
     pub fn body(&self) -> Value {

@@ -1,35 +1,46 @@
 //! Turns the engine's updates into OpenAI's responses and chunks.
+//!
+//! Taking an update is cheap. The work of writing it is done by whoever reads the [`Fragments`].
 
+use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use serde_json::{Value, json};
 
-use super::logprobs;
+use super::lazy_json::Fragments;
+use super::logprobs::{Tokens, characters};
 use super::request::{Endpoint, Order};
-use super::worker::Update;
-use crate::decode::{Choice, FinishReason, Piece, TokenLogprob};
+use super::updates::Update;
+use crate::decode::{CompactLogprob, FinishReason, Plan};
 
-/// What is said of one choice at one time.
-#[derive(Default)]
+/// What a whole response, or one chunk of a stream, says of one choice.
+#[derive(Clone, Default)]
 struct Part {
     index: usize,
     text: String,
-    /// For an echo with log-probabilities: the prompt's first token, which has none.
-    opening: Option<Vec<u8>>,
-    logprobs: Vec<TokenLogprob>,
+    logprobs: Arc<Vec<CompactLogprob>>,
     finish_reason: Option<FinishReason>,
+    /// The characters of the tokens in this choice's earlier chunks. `None` if there was no earlier chunk.
+    reported: Option<usize>,
+}
+
+/// What stays the same once the output has begun.
+#[derive(Clone)]
+struct Format {
+    order: Arc<Order>,
+    /// The fields that every response and chunk has.
+    envelope: Vec<(&'static str, Value)>,
+    choices_per_prompt: usize,
+    /// For an echo: the log-probabilities of each prompt's tokens.
+    scores: Vec<Arc<Vec<CompactLogprob>>>,
+    /// The `text_offset` of the first new token after each prompt.
+    prompt_characters: Vec<usize>,
 }
 
 pub struct Reply {
-    order: Order,
-    /// The fields that every response and chunk has.
-    envelope: Value,
-    choices_per_prompt: usize,
-    /// Of each prompt's tokens.
-    scores: Vec<Vec<TokenLogprob>>,
-    /// For each choice that has begun, the bytes of the tokens that were reported.
-    spoken: Vec<Option<Vec<u8>>>,
-    finished: Vec<Part>,
+    format: Arc<Format>,
+    /// One for each choice. A stream keeps only `reported` here.
+    parts: Arc<Vec<Part>>,
     completion_tokens: usize,
     cached_tokens: usize,
 }
@@ -38,140 +49,169 @@ pub fn now() -> u64 {
     UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
+/// One server-sent event.
+pub fn event(data: Fragments) -> Fragments {
+    Fragments::text("data: ").then(data).then(Fragments::text("\n\n"))
+}
+
 impl Reply {
-    pub fn new(order: Order, model: &str, fingerprint: &str) -> Self {
+    pub fn new(order: &Arc<Order>, model: &str, fingerprint: &str) -> Self {
         let (prefix, object) = match (order.endpoint, order.streams) {
             (Endpoint::Completions, _) => ("cmpl", "text_completion"),
             (Endpoint::Chat, false) => ("chatcmpl", "chat.completion"),
             (Endpoint::Chat, true) => ("chatcmpl", "chat.completion.chunk"),
         };
-        let (id, prompts, plan) =
-            (format!("{prefix}-{:032x}", rand::random::<u128>()), order.plans.len(), &order.plans[0]);
-        let mut envelope = json!({"id": id, "object": object, "created": now(), "model": model, "system_fingerprint": fingerprint, "seed": plan.seed});
-        if plan.settings.truncate.is_some() {
-            envelope["truncated_tokens"] = order.plans.iter().map(|plan| plan.truncated_tokens).sum::<usize>().into();
+        let first = &order.plans[0];
+        let mut envelope = vec![
+            ("id", json!(format!("{prefix}-{:032x}", rand::random::<u128>()))),
+            ("object", json!(object)),
+            ("created", json!(now())),
+            ("model", json!(model)),
+            ("system_fingerprint", json!(fingerprint)),
+            ("seed", json!(first.seed)),
+        ];
+        if first.settings.truncate.is_some() {
+            let truncated: usize = order.plans.iter().map(|plan| plan.truncated_tokens).sum();
+            envelope.push(("truncated_tokens", json!(truncated)));
         }
-        let choices_per_prompt = plan.settings.samples.unwrap_or(1);
-        let (scores, spoken) = (vec![Vec::new(); prompts], vec![None; prompts * choices_per_prompt]);
-        Self {
-            order,
+        let prompt_characters = |plan: &Arc<Plan>| match (&plan.language.vocabulary, &order.echoes) {
+            (vocabulary, Some(_)) => plan.prompt.iter().map(|&id| characters(vocabulary.bytes(id))).sum(),
+            (vocabulary, None) => vocabulary.text(&plan.prompt).chars().count(),
+        };
+        let format = Format {
+            order: Arc::clone(order),
             envelope,
-            choices_per_prompt,
-            scores,
-            spoken,
-            finished: Vec::new(),
-            completion_tokens: 0,
-            cached_tokens: 0,
-        }
+            choices_per_prompt: first.settings.samples.unwrap_or(1),
+            scores: order.plans.iter().map(|_| Arc::default()).collect(),
+            prompt_characters: order.plans.iter().map(prompt_characters).collect(),
+        };
+        let parts = (0..order.plans.len() * format.choices_per_prompt).map(|index| Part { index, ..Part::default() });
+        Self { parts: Arc::new(parts.collect()), format: Arc::new(format), completion_tokens: 0, cached_tokens: 0 }
     }
 
-    pub fn order(&self) -> &Order {
-        &self.order
-    }
-
-    /// Gives the chunks to send, if the reply is streamed.
-    pub fn take(&mut self, prompt: usize, update: Update) -> Vec<Value> {
-        let first = prompt * self.choices_per_prompt;
+    /// Gives the events to send, if the reply is streamed and the update calls for any.
+    pub fn take(&mut self, prompt: usize, update: Update) -> Option<Fragments> {
+        let first = prompt * self.format.choices_per_prompt;
+        let (streams, echoes) = (self.format.order.streams, self.format.order.echoes.is_some());
         let parts = match update {
             Update::Scored(token) => {
-                self.scores[prompt].push(token);
-                Vec::new()
+                Arc::make_mut(&mut Arc::make_mut(&mut self.format).scores[prompt]).push(token);
+                return None;
             }
-            Update::Piece(Piece { choice, text, logprobs, .. }) if !(text.is_empty() && logprobs.is_empty()) => {
-                vec![Part { index: first + choice, text, logprobs, ..Part::default() }]
+            Update::Piece { choice, text, logprobs } => {
+                let text = if streams { text } else { String::new() };
+                vec![Part { index: first + choice, text, logprobs: Arc::new(logprobs), ..Part::default() }]
             }
-            Update::Piece(_) => Vec::new(),
             Update::Finished(choices, timings) => {
                 self.completion_tokens += choices.iter().map(|choice| choice.token_ids.len()).sum::<usize>();
                 self.cached_tokens += timings.cached_tokens;
-                let ending = |(index, choice): (usize, Choice)| {
-                    let mut part = Part { index, finish_reason: Some(choice.finish_reason), ..Part::default() };
-                    if !self.order.streams {
-                        (part.text, part.logprobs) = (choice.text, choice.logprobs.unwrap_or_default());
-                    }
+                let endings = (first..).zip(choices).map(|(index, choice)| Part {
+                    index,
+                    text: if streams { String::new() } else { choice.text },
                     // Evaluation harnesses drop the last token of an echo, so an end token must be there.
-                    part.logprobs.extend(choice.end_logprob.filter(|_| self.order.echoes.is_some()));
-                    part
-                };
-                (first..).zip(choices).map(ending).collect()
+                    logprobs: Arc::new(Vec::from_iter(choice.end_logprob.filter(|_| echoes))),
+                    finish_reason: Some(choice.finish_reason),
+                    reported: None,
+                });
+                endings.collect()
             }
         };
-        self.emit(parts)
+        self.add(parts)
     }
 
     /// Ends every choice with no new token.
-    pub fn end_without_output(&mut self) -> Vec<Value> {
-        self.emit(
-            (0..self.spoken.len())
-                .map(|index| Part { index, finish_reason: Some(FinishReason::Length), ..Part::default() })
-                .collect(),
-        )
+    pub fn end_without_output(&mut self) -> Option<Fragments> {
+        let ending = |index| Part { index, finish_reason: Some(FinishReason::Length), ..Part::default() };
+        self.add((0..self.parts.len()).map(ending).collect())
     }
 
-    fn emit(&mut self, parts: Vec<Part>) -> Vec<Value> {
-        if !self.order.streams {
-            self.finished.extend(parts);
-            return Vec::new();
+    fn add(&mut self, mut parts: Vec<Part>) -> Option<Fragments> {
+        let (kept, format) = (Arc::make_mut(&mut self.parts), Arc::clone(&self.format));
+        if !format.order.streams {
+            for Part { index, text, logprobs, finish_reason, .. } in parts {
+                kept[index].text += &text;
+                Arc::make_mut(&mut kept[index].logprobs).extend(Arc::unwrap_or_clone(logprobs));
+                kept[index].finish_reason = finish_reason;
+            }
+            return None;
         }
-        let choices: Vec<_> = parts.into_iter().map(|part| self.choice(part)).collect();
-        let usage = self.order.streams_usage.then_some(Value::Null);
-        choices.into_iter().map(|choice| self.wrap(vec![choice], usage.clone())).collect()
+        let vocabulary = &format.order.plans[0].language.vocabulary;
+        for part in &mut parts {
+            let new: usize = part.logprobs.iter().map(|token| characters(vocabulary.bytes(token.id))).sum();
+            part.reported = kept[part.index].reported;
+            kept[part.index].reported = Some(part.reported.unwrap_or(0) + new);
+        }
+        Some(Fragments::join(parts.into_iter().map(move |part| {
+            let usage = format.order.streams_usage.then_some(Value::Null);
+            event(format.wrap(std::iter::once(format.choice(&part)), usage))
+        })))
     }
 
-    /// The whole response, or a stream's chunk of usage if it was asked for.
-    pub fn end(mut self) -> Option<Value> {
-        self.finished.sort_by_key(|part| part.index);
-        let choices = std::mem::take(&mut self.finished).into_iter().map(|part| self.choice(part)).collect();
-        let prompt_tokens: usize = self.order.plans.iter().map(|plan| plan.prompt.len()).sum();
-        let usage = json!({
+    /// The whole response, if it is not streamed.
+    pub fn response(&self) -> Fragments {
+        let (format, parts) = (Arc::clone(&self.format), Arc::clone(&self.parts));
+        self.format.wrap((0..parts.len()).map(move |index| format.choice(&parts[index])), Some(self.usage()))
+    }
+
+    /// The events that end a stream.
+    pub fn last_events(&self) -> Fragments {
+        let done = event(Fragments::text("[DONE]"));
+        match self.format.order.streams_usage {
+            true => event(self.format.wrap(std::iter::empty(), Some(self.usage()))).then(done),
+            false => done,
+        }
+    }
+
+    fn usage(&self) -> Value {
+        let prompt_tokens: usize = self.format.order.plans.iter().map(|plan| plan.prompt.len()).sum();
+        json!({
             "prompt_tokens": prompt_tokens,
             "completion_tokens": self.completion_tokens,
             "total_tokens": prompt_tokens + self.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
-        });
-        (!self.order.streams || self.order.streams_usage).then(|| self.wrap(choices, Some(usage)))
+        })
+    }
+}
+
+impl Format {
+    fn wrap(&self, choices: impl Iterator<Item = Fragments> + Send + 'static, usage: Option<Value>) -> Fragments {
+        let envelope = self.envelope.iter().map(|(name, value)| (*name, Fragments::value(value)));
+        let usage = usage.map(|usage| ("usage", Fragments::value(usage)));
+        Fragments::object(envelope.chain([("choices", Fragments::array(choices))]).chain(usage))
     }
 
-    fn wrap(&self, choices: Vec<Value>, usage: Option<Value>) -> Value {
-        let mut json = self.envelope.clone();
-        json["choices"] = choices.into();
-        usage.into_iter().for_each(|usage| json["usage"] = usage);
-        json
-    }
-
-    fn choice(&mut self, mut part: Part) -> Value {
-        let (prompt, is_first) = (part.index / self.choices_per_prompt, self.spoken[part.index].is_none());
+    fn choice(&self, part: &Part) -> Fragments {
+        let (prompt, is_first) = (part.index / self.choices_per_prompt, part.reported.is_none());
         let plan = &self.order.plans[prompt];
-        if let Some(echoes) = self.order.echoes.as_ref().filter(|_| is_first) {
-            part.text.insert_str(0, &echoes[prompt]);
-            part.opening = Some(plan.language.vocabulary.bytes(plan.prompt[0]).to_vec());
-            part.logprobs.splice(..0, self.scores[prompt].clone());
-        }
-        let before = || {
-            if part.opening.is_some() { Vec::new() } else { plan.language.vocabulary.text(&plan.prompt).into_bytes() }
+        let echo = self.order.echoes.as_ref().filter(|_| is_first).map(|echoes| echoes[prompt].as_str());
+        let text = [echo.unwrap_or_default(), &part.text].concat();
+        let (field, content) = match (self.order.endpoint, self.order.streams) {
+            (Endpoint::Completions, _) => ("text", json!(text)),
+            (Endpoint::Chat, false) => ("message", json!({"role": "assistant", "content": text, "refusal": null})),
+            (Endpoint::Chat, true) if is_first => ("delta", json!({"role": "assistant", "content": text})),
+            (Endpoint::Chat, true) if part.finish_reason.is_some() => ("delta", json!({})),
+            (Endpoint::Chat, true) => ("delta", json!({"content": text})),
         };
-        let wants_logprobs = plan.settings.logprobs.is_some();
-        let spoken = self.spoken[part.index].get_or_insert_with(|| if wants_logprobs { before() } else { Vec::new() });
-        let (field, content, logprobs) = match (self.order.endpoint, self.order.streams) {
-            (Endpoint::Completions, _) => (
-                "text",
-                json!(part.text),
-                wants_logprobs.then(|| logprobs::for_completion(part.opening.as_ref(), &part.logprobs, spoken)),
-            ),
-            (Endpoint::Chat, streams) => {
-                let (field, message) = match (streams, is_first) {
-                    (false, _) => ("message", json!({"role": "assistant", "content": part.text, "refusal": null})),
-                    (true, true) => ("delta", json!({"role": "assistant", "content": part.text})),
-                    (true, false) if part.finish_reason.is_some() => ("delta", json!({})),
-                    (true, false) => ("delta", json!({"content": part.text})),
-                };
-                (field, message, wants_logprobs.then(|| logprobs::for_chat(&part.logprobs)))
-            }
+        let tokens = Tokens {
+            language: Arc::clone(&plan.language),
+            echo: echo.map(|_| (plan.prompt[0], Arc::clone(&self.scores[prompt]))),
+            generated: Arc::clone(&part.logprobs),
+        };
+        let logprobs = match self.order.endpoint {
+            _ if plan.settings.logprobs.is_none() => Fragments::value(Value::Null),
+            Endpoint::Chat => tokens.for_chat(),
+            Endpoint::Completions if echo.is_some() => tokens.for_completion(0),
+            Endpoint::Completions => tokens.for_completion(self.prompt_characters[prompt] + part.reported.unwrap_or(0)),
         };
         let finish_reason = part.finish_reason.map(|reason| match reason {
             FinishReason::Eos | FinishReason::Stop => "stop",
             FinishReason::Length | FinishReason::Context => "length",
         });
-        json!({"index": part.index, field: content, "logprobs": logprobs, "finish_reason": finish_reason})
+        Fragments::object([
+            ("index", Fragments::value(part.index)),
+            (field, Fragments::value(content)),
+            ("logprobs", logprobs),
+            ("finish_reason", Fragments::value(finish_reason)),
+        ])
     }
 }

@@ -102,6 +102,18 @@ impl Order {
         }
         Ok(Self { echoes: echoes.then_some(texts), ..order })
     }
+
+    /// About the bytes that it holds before any output: each plan's settings, and each branch's copy of its prompt.
+    pub fn memory(&self) -> usize {
+        let of_plan = |plan: &Arc<Plan>| {
+            let Settings { json_schema, regex, stop, logit_bias, samples, beams, .. } = &plan.settings;
+            let texts = json_schema.iter().chain(regex).chain(stop.iter().flatten());
+            let settings = texts.map(String::len).sum::<usize>() + logit_bias.as_deref().map_or(0, size_of_val);
+            let tokens = plan.prompt.capacity() + beams.or(*samples).unwrap_or(1) * plan.prompt.len();
+            size_of::<Plan>() + settings + (tokens + 2 * plan.end_tokens.len()) * size_of::<u32>()
+        };
+        self.plans.iter().map(of_plan).chain(self.echoes.iter().flatten().map(String::len)).sum()
+    }
 }
 
 pub fn check_model(name: &str, names: &[String]) -> Result<(), Refusal> {

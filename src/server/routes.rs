@@ -6,7 +6,7 @@ use axum::Router;
 use axum::extract::{Path, Request, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::{from_fn_with_state, map_response_with_state};
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use axum::routing::{get, post};
 use serde_json::{Value, json};
 
@@ -42,6 +42,7 @@ pub(super) fn routes(shared: Arc<Shared>, guard: Guard) -> Router {
         .route(
             "/metrics",
             get(async |State(shared): Context| {
+                shared.metrics.request_bytes.set(shared.budget.used() as i64);
                 ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], shared.metrics.text())
             }),
         )
@@ -72,9 +73,7 @@ async fn show_model(State(shared): Context, Path(name): Path<String>) -> Result<
     check_model(&name, &shared.names).map(|()| json_response(StatusCode::OK, &model_object(&shared)))
 }
 
-async fn health(State(shared): Context) -> Response {
-    match shared.engine_thread.is_finished() {
-        true => Refusal::stopping().into_response(),
-        false => json_response(StatusCode::OK, &json!({"status": "ok"})),
-    }
+/// The process exits if the engine stops, so any answer is a good one.
+async fn health() -> Response {
+    json_response(StatusCode::OK, &json!({"status": "ok"}))
 }

@@ -1,134 +1,153 @@
-//! The one thread that runs the engine. It never waits for a client.
+//! The one thread that runs the engine. It shares the batch's slots among the requests, and never waits for a client.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::mpsc::Receiver;
-use std::time::Instant;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::Duration;
 
-use tokio::sync::OwnedSemaphorePermit;
-use tokio::sync::mpsc::UnboundedSender;
-
+use super::budget::{Budget, SMALL_BYTES};
+use super::job::Job;
 use super::metrics::Metrics;
 use super::refusal::Refusal;
-use crate::api::runtime::Runtime;
-use crate::decode::{Choice, Piece, Report, Strategy, TokenLogprob};
-use crate::engine::{Engine, Event, RequestId, Timings};
-use crate::error::{Error, ErrorKind};
+use crate::encoding::MIB;
+use crate::engine::{Engine, Event, GroupId};
 
-pub enum Update {
-    Piece(Piece),
-    /// Of a prompt's token.
-    Scored(TokenLogprob),
-    Finished(Vec<Choice>, Timings),
-}
+/// A stream pauses once this much of it is unread, and goes on when its client has read half of that.
+pub const BACKLOG_BYTES: usize = 2 * MIB;
+/// How often an idle worker looks at the streams that it has paused.
+const PAUSE_POLL: Duration = Duration::from_millis(10);
 
-/// An update, and the index of the prompt that it is for.
-pub type Delivery = Result<(usize, Update), Refusal>;
-
-/// Where one prompt's updates go. A client that has left has closed it.
-pub struct Ticket {
-    pub prompt: usize,
-    pub updates: UnboundedSender<Delivery>,
-    pub wants_pieces: bool,
-    /// Cleared at its first token.
-    pub arrived: Option<Instant>,
-    /// The request's place in the queue, which is free once its last prompt is done.
-    pub _place: Arc<OwnedSemaphorePermit>,
-}
-
-pub type Job = (Ticket, Box<dyn Strategy>);
-
-impl Ticket {
-    fn send(&self, update: Result<Update, Refusal>) {
-        self.updates.send(update.map(|update| (self.prompt, update))).ok();
-    }
-}
-
-struct Worker<'a> {
+pub struct Worker {
+    new_engine: Box<dyn Fn() -> Engine + Send>,
     engine: Engine,
-    metrics: &'a Metrics,
-    waiting: VecDeque<Job>,
-    running: BTreeMap<RequestId, Ticket>,
+    batch_size: usize,
+    budget: Arc<Budget>,
+    metrics: Arc<Metrics>,
+    /// In the order in which they get slots.
+    jobs: Vec<Job>,
+    next_group: GroupId,
 }
 
-/// Returns once every sender is gone and nothing is left to do.
-pub fn run(runtime: &Runtime, batch_size: usize, jobs: &Receiver<Job>, metrics: &Metrics) {
-    let engine = runtime.engine_for(batch_size);
-    let mut worker = Worker { engine, metrics, waiting: VecDeque::new(), running: BTreeMap::new() };
-    loop {
-        if worker.running.is_empty() && worker.waiting.is_empty() {
-            let Ok(job) = jobs.recv() else { return };
-            worker.waiting.push_back(job);
-        }
-        worker.waiting.extend(jobs.try_iter());
-        worker.admit(batch_size);
-        worker.publish();
-        let events = worker.engine.step().unwrap_or_else(|why| {
-            worker.engine = runtime.engine_for(batch_size);
-            std::mem::take(&mut worker.running).values().for_each(|ticket| ticket.send(Err(broken(&why))));
-            Vec::new()
-        });
-        worker.deliver(events);
+impl Worker {
+    pub fn new(
+        new_engine: impl Fn() -> Engine + Send + 'static,
+        batch_size: usize,
+        budget: Arc<Budget>,
+        metrics: Arc<Metrics>,
+    ) -> Self {
+        let engine = new_engine();
+        Self { new_engine: Box::new(new_engine), engine, batch_size, budget, metrics, jobs: Vec::new(), next_group: 0 }
     }
-}
 
-fn broken(why: &Error) -> Refusal {
-    let code = if why.kind() == ErrorKind::Memory { "out_of_memory" } else { "device_failed" };
-    Refusal::new(axum::http::StatusCode::INTERNAL_SERVER_ERROR, code, why.to_string().replace('`', ""))
-}
-
-impl Worker<'_> {
-    fn admit(&mut self, batch_size: usize) {
-        self.waiting.retain(|(ticket, _)| !ticket.updates.is_closed());
-        self.running.retain(|&id, ticket| !ticket.updates.is_closed() || self.engine.cancel(id).is_none());
-        while self.running.len() < batch_size
-            && let Some((ticket, strategy)) = self.waiting.pop_front()
-        {
-            match self.engine.submit(strategy) {
-                Ok(id) => drop(self.running.insert(id, ticket)),
-                Err(why) => ticket.send(Err(why.into())),
+    /// Returns once every sender is gone and nothing can run.
+    pub fn run(mut self, arrivals: &Receiver<Job>) {
+        loop {
+            arrivals.try_iter().for_each(|job| self.add(job));
+            if self.step() {
+                continue;
+            }
+            match arrivals.recv_timeout(if self.jobs.is_empty() { Duration::MAX } else { PAUSE_POLL }) {
+                Ok(job) => self.add(job),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return,
             }
         }
     }
 
+    pub fn add(&mut self, mut job: Job) {
+        job.group = self.next_group;
+        self.next_group += 1;
+        self.jobs.push(job);
+    }
+
+    /// Runs one step of the engine. False if no job could run.
+    pub fn step(&mut self) -> bool {
+        self.evict_largest_answer();
+        self.remove_ended();
+        self.pause_and_resume();
+        let slots = self.share_slots();
+        self.jobs.iter_mut().zip(slots).for_each(|(job, slots)| job.resize(slots, &mut self.engine));
+        let has_work = self.jobs.iter().any(|job| !job.is_paused);
+        self.remove_ended();
+        self.publish();
+        if self.engine.requests() == 0 {
+            return has_work;
+        }
+        self.metrics.steps.inc();
+        match catch_unwind(AssertUnwindSafe(|| self.engine.step())) {
+            Ok(Ok(events)) => self.deliver(events),
+            Ok(Err(why)) => self.restart(&Refusal::device_failed(&why)),
+            Err(_) => self.restart(&Refusal::internal()),
+        }
+        true
+    }
+
+    /// An answer that is not streamed cannot pause until memory is free, since it frees none before it is whole.
+    fn evict_largest_answer(&mut self) {
+        let unstreamed = self.jobs.iter_mut().filter(|job| !job.outbox.streams() && !job.is_over());
+        if self.budget.is_spent()
+            && let Some(job) = unstreamed.max_by_key(|job| job.outbox.account().held())
+            && job.outbox.account().held() > SMALL_BYTES
+        {
+            job.fail(job.outbox.account().evict());
+        }
+    }
+
+    fn remove_ended(&mut self) {
+        for mut job in self.jobs.extract_if(.., |job| job.is_over()) {
+            job.resize(0, &mut self.engine);
+        }
+    }
+
+    fn pause_and_resume(&mut self) {
+        let most_unread = if self.budget.is_half_spent() { SMALL_BYTES } else { BACKLOG_BYTES };
+        for job in self.jobs.iter_mut().filter(|job| job.outbox.streams()) {
+            job.is_paused = job.outbox.unread_bytes() > if job.is_paused { most_unread / 2 } else { most_unread };
+            if job.is_paused {
+                job.place = None;
+            }
+        }
+        // A stream that goes on does so from the back of the queue.
+        self.jobs.sort_by_key(|job| job.is_paused);
+    }
+
+    /// Deals the batch's slots to the jobs in turn. One short job that got none runs beside the batch.
+    fn share_slots(&self) -> Vec<usize> {
+        let wanted = |job: &Job| if job.is_paused { 0 } else { job.running() + job.waiting() };
+        let most_wanted = self.jobs.iter().map(wanted).max().unwrap_or(0);
+        let takers = |round| (0..self.jobs.len()).filter(move |&index| wanted(&self.jobs[index]) > round);
+        let mut slots = vec![0; self.jobs.len()];
+        (0..most_wanted).flat_map(takers).take(self.batch_size).for_each(|index| slots[index] += 1);
+        if let Some(index) = takers(0).find(|&index| slots[index] == 0 && self.jobs[index].is_short) {
+            slots[index] = 1;
+        }
+        slots
+    }
+
     fn publish(&self) {
-        self.metrics.waiting.set(self.waiting.len() as i64);
+        self.metrics.waiting.set(self.jobs.iter().map(Job::waiting).sum::<usize>() as i64);
         self.metrics.running.set(self.engine.requests() as i64);
+        self.metrics.paused.set(self.jobs.iter().filter(|job| job.is_paused).count() as i64);
         self.metrics.cache_bytes.set(self.engine.cache_bytes_in_use() as i64);
     }
 
     fn deliver(&mut self, events: Vec<Event>) {
-        // First, so that a client that has its answer sees its blocks free.
+        // This comes first, so that a client that has its answer sees its blocks free.
         self.publish();
+        let had_slots: Vec<_> = self.jobs.iter().filter(|job| job.running() > 0).map(|job| job.group).collect();
         for event in events {
             let (Event::Report(id, _) | Event::Finished(id, _)) = event;
-            let Some(ticket) = self.running.get_mut(&id) else { continue };
-            match event {
-                Event::Report(_, Report::Piece(piece)) => {
-                    ticket
-                        .arrived
-                        .take()
-                        .inspect(|arrived| self.metrics.first_token.observe(arrived.elapsed().as_secs_f64()));
-                    self.metrics.generated_tokens.inc_by(piece.token_ids.len() as u64);
-                    if ticket.wants_pieces {
-                        ticket.send(Ok(Update::Piece(piece)));
-                    }
-                }
-                Event::Report(_, Report::Scored(scored)) => {
-                    scored.described.into_iter().for_each(|token| ticket.send(Ok(Update::Scored(token))))
-                }
-                Event::Report(..) => {}
-                Event::Finished(_, outcome) => {
-                    if let Ok((_, timings)) = &outcome {
-                        self.metrics.prompt_tokens.inc_by(timings.prefill_tokens as u64);
-                        self.metrics.cached_tokens.inc_by(timings.cached_tokens as u64);
-                    }
-                    ticket.send(
-                        outcome.map(|(choices, timings)| Update::Finished(choices, timings)).map_err(Refusal::from),
-                    );
-                    self.running.remove(&id);
-                }
+            if let Some(job) = self.jobs.iter_mut().find(|job| job.runs(id)) {
+                job.deliver(event, &self.metrics);
             }
         }
+        // A job whose running prompts have all ended lets those that wait go before its next ones.
+        self.jobs.sort_by_cached_key(|job| job.running() == 0 && had_slots.contains(&job.group));
+    }
+
+    /// After a failed step, neither the cache nor the prompts in the batch can be trusted. The other jobs go on.
+    fn restart(&mut self, refusal: &Refusal) {
+        self.engine = (self.new_engine)();
+        self.jobs.extract_if(.., |job| job.running() > 0).for_each(|mut job| job.fail(refusal.clone()));
     }
 }

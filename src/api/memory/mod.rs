@@ -1,15 +1,30 @@
 //! How much memory there is, and whether a model fits in it.
 
+pub mod rlimit;
+
+use super::runtime::Runtime;
 use crate::error::{Result, byte_size, fail};
 use crate::kernels::formats::Width;
 
-/// The machine's memory, or its container's limit.
+/// The machine's memory, or the limit of its container or of this process.
 pub fn machine_memory() -> usize {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
-    match system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) {
+    let installed = match system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) {
         0 => usize::MAX,
         bytes => bytes as usize,
+    };
+    rlimit::memory().map_or(installed, |limit| limit.min(installed))
+}
+
+impl Runtime {
+    /// How far a long-lived engine's cache may grow just to keep prefixes. Such a cache does fill, so it leaves half of
+    /// what the weights do not take, whatever its budget.
+    pub fn retained_cache_bytes(&self) -> usize {
+        let memory =
+            self.accelerator.as_ref().and_then(|accelerator| accelerator.memory).unwrap_or_else(machine_memory);
+        let weights = weight_bytes(self.network.shape().parameters, self.width);
+        self.cache_bytes.min(memory.saturating_sub(weights as usize) / 2)
     }
 }
 

@@ -1,0 +1,144 @@
+//! The server on a loopback port, with limits small enough to reach quickly.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use nextok::LoadOptions;
+use nextok::internal::server::{Guard, Server};
+use serde_json::{Value, json};
+
+use crate::support::{assert_mentions, best_isa, fixture, load};
+
+const MIB: usize = 1 << 20;
+const LONG_TIMEOUT: Duration = Duration::from_secs(600);
+
+struct Served {
+    address: SocketAddr,
+    must_stop: Arc<AtomicBool>,
+}
+
+impl Served {
+    fn start(request_memory: usize, client_timeout: Duration) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        let server = Server {
+            runtime: load(&fixture("tiny-qwen2"), LoadOptions::default().threads(1), best_isa()),
+            model: "tiny".into(),
+            listener,
+            guard: Guard::new(None, &[], &[], address.ip()),
+            batch_size: 1,
+            queue: 0,
+            request_memory,
+            client_timeout,
+            grace: Duration::ZERO,
+        };
+        let must_stop = Arc::new(AtomicBool::new(false));
+        let flag = Arc::clone(&must_stop);
+        std::thread::spawn(move || server.run(|| flag.load(Ordering::Relaxed)));
+        Self { address, must_stop }
+    }
+
+    /// Announces a body that is `missing` bytes longer than the one that it sends.
+    fn send(&self, route: &str, body: &str, missing: usize) -> TcpStream {
+        let mut stream = TcpStream::connect(self.address).unwrap();
+        let head = format!("{route} HTTP/1.1\r\nConnection: close\r\nContent-Length: {}", body.len() + missing);
+        stream.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).unwrap();
+        stream
+    }
+
+    fn ask(&self, route: &str, body: &Value) -> (u16, String) {
+        let mut response = String::new();
+        self.send(route, &body.to_string(), 0).read_to_string(&mut response).unwrap();
+        (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.to_owned())
+    }
+
+    fn complete(&self, body: &Value) -> (u16, String) {
+        self.ask("POST /v1/completions", body)
+    }
+
+    fn wait_for(&self, metric: &str, is_reached: impl Fn(usize) -> bool) {
+        let is_there = |_| {
+            std::thread::sleep(Duration::from_millis(10));
+            let (_, text) = self.ask("GET /metrics", &Value::Null);
+            let value = text.lines().find_map(|line| line.strip_prefix(&format!("nextok_{metric} ")));
+            is_reached(value.unwrap().parse().unwrap())
+        };
+        assert!((0..30_000).any(is_there), "{metric} never got there");
+    }
+}
+
+impl Drop for Served {
+    fn drop(&mut self) {
+        self.must_stop.store(true, Ordering::Relaxed);
+    }
+}
+
+/// An echo repeats its prompt for each choice, so this takes two steps and gives more than the sockets buffer.
+fn large_answer(streams: bool) -> Value {
+    let prompt = format!("{}a", "<|im_start|>".repeat(100));
+    json!({"prompt": prompt, "echo": true, "n": 128, "logprobs": 20, "max_tokens": 1, "stream": streams})
+}
+
+#[test]
+fn a_reader_that_stalls_delays_nobody_and_is_dropped_after_the_timeout() {
+    for streams in [false, true] {
+        let server = Served::start(64 * MIB, Duration::from_millis(500));
+        let mut stalled = server.send("POST /v1/completions", &large_answer(streams).to_string(), 0);
+        stalled.read_exact(&mut [0; 9]).unwrap();
+        assert_eq!(server.complete(&json!({"prompt": "a", "max_tokens": 1})).0, 200);
+        server.wait_for("request_memory_bytes", |bytes| bytes == 0);
+
+        let mut received = Vec::new();
+        stalled.read_to_end(&mut received).ok();
+        assert!(!String::from_utf8_lossy(&received).contains("\"index\":127"), "the answer was not cut off");
+    }
+}
+
+#[test]
+fn a_long_answer_has_its_length_and_is_never_held_as_text() {
+    let server = Served::start(MIB, LONG_TIMEOUT);
+    let (status, body) = server.complete(&large_answer(false));
+    assert_eq!(status, 200);
+    assert!(body.len() > 4 * MIB);
+    assert_eq!(serde_json::from_str::<Value>(&body).unwrap()["choices"][127]["index"], 127);
+}
+
+#[test]
+fn large_bodies_share_a_budget_that_never_holds_back_a_small_one() {
+    let server = Served::start(5 * MIB, LONG_TIMEOUT);
+    let large = json!({"prompt": "a", "max_tokens": 1, "user": "x".repeat(3 * MIB / 2)});
+    let unfinished = server.send("POST /v1/completions", &large.to_string(), 1);
+    server.wait_for("request_memory_bytes", |bytes| bytes > 3 * MIB / 2);
+    assert_eq!(server.complete(&large).0, 429);
+    assert_eq!(server.complete(&json!({"prompt": "a", "max_tokens": 1})).0, 200);
+    drop(unfinished);
+    server.wait_for("request_memory_bytes", |bytes| bytes == 0);
+    assert_eq!(server.complete(&large).0, 200);
+
+    let copied_for_each_prompt = json!({"prompt": vec!["a"; 128], "stop": vec!["x".repeat(4096); 16]});
+    let (status, body) = server.complete(&copied_for_each_prompt);
+    assert_eq!(status, 400);
+    assert_mentions(body, &["memory_limit_exceeded", "2.5 MiB"]);
+}
+
+#[test]
+fn fields_that_ask_for_nothing_change_nothing() {
+    let server = Served::start(64 * MIB, LONG_TIMEOUT);
+    let chat = |more: Value| {
+        let mut body = json!({"messages": [{"role": "user", "content": "a"}], "seed": 1, "max_tokens": 9});
+        body.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+        let (status, text) = server.ask("POST /v1/chat/completions", &body);
+        (status, serde_json::from_str::<Value>(&text).unwrap()["choices"].clone())
+    };
+    let tools = json!([{"type": "function", "function": {"name": "f"}}]);
+    let plain = chat(json!({}));
+    assert_eq!(plain.0, 200);
+    assert_eq!(chat(json!({"tools": tools, "tool_choice": "none"})), plain);
+    assert_eq!(chat(json!({"functions": [{"name": "f"}], "function_call": "none"})), plain);
+    assert_eq!(chat(json!({"verbosity": "medium"})), plain);
+    assert_eq!(chat(json!({"tools": tools, "tool_choice": "auto"})).0, 400);
+    assert_eq!(chat(json!({"verbosity": "low"})).0, 400);
+}
