@@ -48,7 +48,8 @@ OPEN = [
 
 
 @pytest.mark.parametrize("model", ["gpt2", "smollm2-135m-instruct"])
-def test_outputs_validate_unless_they_were_cut_and_bounded_ones_finish(model):
+def test_outputs_validate_unless_they_were_cut_and_bounded_ones_finish(model, real_model):
+    real_model(model)
     rows = [
         {
             "prompt": "Here is an example in JSON:\n",

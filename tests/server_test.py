@@ -6,34 +6,42 @@ import json
 import os
 import random
 import re
+import resource
 import shutil
 import signal
 import socket
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
+import psutil
 import pytest
 
 NEXTOK = os.environ["NEXTOK"]
 TINY = str(Path(__file__).resolve().parent / "fixtures/tiny-qwen2")
 SMOL = "smollm2-135m-instruct"
 KEY = "sk-a-test-key"
-QUESTION = [{"role": "user", "content": "Name a colour."}]
-ENDLESS = {"prompt": "a", "max_tokens": 8000, "ignore_eos": True, "draft": "off"}
+QUESTION = [{"role": "user", "content": "Name a warm colour."}]
+CONTEXT = 1 << 17
+ENDLESS = {"prompt": "a", "max_tokens": CONTEXT, "ignore_eos": True, "draft": "off"}
+TWO_GIB = f"-v {2 << 20}"
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs the limits and the /proc of Linux")
 
 
 class Server:
-    def __init__(self, model, *flags):
+    def __init__(self, model, *flags, ulimit=None):
         self.model = model
-        self.process = subprocess.Popen([NEXTOK, "serve", "--port", "0", "-m", model, *flags], stderr=subprocess.PIPE)
+        shell = ["sh", "-c", f'ulimit {ulimit} && exec "$0" "$@"'] if ulimit else []
+        command = [*shell, NEXTOK, "serve", "--port", "0", "-m", model, *flags]
+        self.process = subprocess.Popen(command, stderr=subprocess.PIPE)
         self.port = int(next(line for line in self.process.stderr if b"serving" in line).rsplit(b":", 1)[1])
         self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key=KEY, max_retries=0)
 
     def send(self, path, body=None, headers=None, method=None):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)
         body = json.dumps(body).encode() if isinstance(body, dict) else body
         headers = {"Authorization": f"Bearer {KEY}"} | (headers or {})
         connection.request(method or ("GET" if body is None else "POST"), path, body, headers)
@@ -48,7 +56,7 @@ class Server:
         return float(re.search(rf"^nextok_{name} (\S+)$", self.ask("/metrics")[1], re.MULTILINE)[1])
 
     def wait_for(self, name, value):
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 600
         while self.metric(name) != value:
             assert time.monotonic() < deadline, f"{name} never became {value}"
             time.sleep(0.01)
@@ -59,8 +67,8 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*arguments):
-    server = Server(*arguments)
+def serving(*arguments, **more):
+    server = Server(*arguments, **more)
     try:
         yield server
     finally:
@@ -69,8 +77,29 @@ def serving(*arguments):
 
 
 @pytest.fixture(scope="module")
-def smol():
-    with serving(SMOL, "--api-key", KEY, "--allow-origin", "http://app.test", "--allow-host", "box.test") as server:
+def long_context(tmp_path_factory):
+    """The tiny model's rotary positions work for any length."""
+    config = shutil.copytree(TINY, tmp_path_factory.mktemp("long") / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": CONTEXT}))
+    return str(config.parent)
+
+
+@pytest.fixture(scope="module")
+def tiny(long_context):
+    guards = ["--api-key", KEY, "--allow-origin", "http://app.test", "--allow-host", "box.test"]
+    with serving(long_context, *guards) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def gpt2(real_model):
+    with serving(real_model("gpt2")) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def smol(real_model):
+    with serving(real_model(SMOL)) as server:
         yield server
 
 
@@ -80,14 +109,14 @@ def strictly(response):
     return response
 
 
-def test_chat_equals_generate_streamed_or_not(smol):
-    expected = smol.generate(
+def test_chat_equals_generate_streamed_or_not(tiny):
+    expected = tiny.generate(
         "--chat", QUESTION[0]["content"], "-s", "5", "--samples", "2", "-n", "20", "--logprobs", "2"
     )
-    request = {"model": SMOL, "seed": 5, "n": 2, "max_completion_tokens": 20, "logprobs": True, "top_logprobs": 2}
-    parts = [{"role": "user", "content": [{"type": "text", "text": text} for text in ("Name a ", "colour.")]}]
-    whole = strictly(smol.client.chat.completions.create(messages=parts, **request))
-    stream = smol.client.chat.completions.create(
+    request = {"model": tiny.model, "seed": 5, "n": 2, "max_completion_tokens": 20, "logprobs": True, "top_logprobs": 2}
+    parts = [{"role": "user", "content": [{"type": "text", "text": text} for text in ("Name a warm ", "colour.")]}]
+    whole = strictly(tiny.client.chat.completions.create(messages=parts, **request))
+    stream = tiny.client.chat.completions.create(
         messages=QUESTION, stream=True, stream_options={"include_usage": True}, **request
     )
     *chunks, last = map(strictly, stream)
@@ -106,52 +135,56 @@ def test_chat_equals_generate_streamed_or_not(smol):
     assert last.choices == [] and last.usage.prompt_tokens_details.cached_tokens == 32
 
 
-def test_completions_take_lists_token_ids_stops_and_our_options(smol):
-    first = smol.generate("One, two,", "--greedy", "-n", "3")["choices"][0]
-    request = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "temperature": 0, "max_tokens": 9}
-    listed = strictly(smol.client.completions.create(prompt=["A", first["text"]], n=2, **request))
-    by_ids = strictly(smol.client.completions.create(prompt=first["token_ids"], **request))
+def test_completions_take_lists_token_ids_stops_and_our_options(gpt2):
+    first = gpt2.generate("One, two,", "--greedy", "-n", "3")["choices"][0]
+    request = {"model": "openai-community/gpt2", "temperature": 0, "max_tokens": 9}
+    listed = strictly(gpt2.client.completions.create(prompt=["A", first["text"]], n=2, **request))
+    by_ids = strictly(gpt2.client.completions.create(prompt=first["token_ids"], **request))
     assert [choice.index for choice in listed.choices] == [0, 1, 2, 3]
     assert listed.choices[3].text == by_ids.choices[0].text != listed.choices[0].text
 
-    stopped = smol.client.completions.create(prompt="One, two,", stop=[","], **request).choices[0]
+    stopped = gpt2.client.completions.create(prompt="One, two,", stop=[","], **request).choices[0]
     assert (stopped.text, stopped.finish_reason) == (first["text"].split(",")[0], "stop")
-    ours = smol.client.completions.create(prompt="One, two,", extra_body={"beams": 2, "regex": " [A-Z]{3}"}, **request)
+    ours = gpt2.client.completions.create(prompt="One, two,", extra_body={"beams": 2, "regex": " [A-Z]{3}"}, **request)
     assert re.fullmatch(" [A-Z]{3}", ours.choices[0].text)
     assert (
-        smol.client.completions.create(model=SMOL, prompt="A", extra_body={"ignore_eos": True}).usage.completion_tokens
+        gpt2.client.completions.create(
+            model="gpt2", prompt="A", extra_body={"ignore_eos": True}
+        ).usage.completion_tokens
         == 128
     )
-    assert [strictly(model).id for model in smol.client.models.list()] == [request["model"]]
-    assert smol.client.models.retrieve(request["model"]).id == request["model"]
+    assert [strictly(model).id for model in gpt2.client.models.list()] == [request["model"]]
+    assert gpt2.client.models.retrieve(request["model"]).id == request["model"]
 
 
-def test_a_repeated_prompt_gets_the_next_seed_and_what_is_cut_or_too_large_is_said(smol):
+def test_a_repeated_prompt_gets_the_next_seed_and_what_is_cut_or_too_large_is_said(tiny):
     def texts(**request):
-        return [choice.text for choice in smol.client.completions.create(model=SMOL, max_tokens=6, **request).choices]
+        return [
+            choice.text for choice in tiny.client.completions.create(model=tiny.model, max_tokens=6, **request).choices
+        ]
 
     alone = [texts(prompt=prompt, seed=seed)[0] for prompt, seed in [("A", 1), ("B", 1), ("A", 2)]]
     assert texts(prompt=["A", "B", "A"], seed=1) == alone
     assert texts(prompt="A", top_p=0) == texts(prompt="A", temperature=0)
-    cut = {"prompt": [5] * 12, "max_tokens": 8190, "truncate": True, "logit_bias": {"2": 100}}
-    assert json.loads(smol.ask("/v1/completions", cut)[1])["truncated_tokens"] == 10
+    cut = {"prompt": [5] * 12, "max_tokens": CONTEXT - 2, "truncate": True, "logit_bias": {"0": 100}}
+    assert json.loads(tiny.ask("/v1/completions", cut)[1])["truncated_tokens"] == 10
     with pytest.raises(openai.BadRequestError, match="echo"):
         texts(prompt=[5] * 4000, n=16, echo=True, logprobs=20)
 
 
-def test_an_echo_gives_the_prompts_logprobs_as_score_does(smol):
+def test_an_echo_gives_the_prompts_logprobs_as_score_does(gpt2):
     pair = {"prompt": "The", "continuation": " café is open"}
-    command = [NEXTOK, "score", "--pairs", "-", "-m", SMOL]
+    command = [NEXTOK, "score", "--pairs", "-", "-m", "gpt2"]
     score = json.loads(subprocess.run(command, input=json.dumps(pair).encode(), capture_output=True, check=True).stdout)
-    request = {"model": SMOL, "prompt": "The café is open", "echo": True, "logprobs": 1}
-    choice = smol.client.completions.create(max_tokens=0, **request).choices[0]
+    request = {"model": "gpt2", "prompt": "The café is open", "echo": True, "logprobs": 1}
+    choice = gpt2.client.completions.create(max_tokens=0, **request).choices[0]
     assert (choice.text, choice.finish_reason) == (request["prompt"], "length")
     assert (choice.logprobs.token_logprobs[0], choice.logprobs.top_logprobs[0]) == (None, None)
     assert sum(choice.logprobs.token_logprobs[1:]) == pytest.approx(score["logprob"], abs=1e-4)
     assert (choice.logprobs.tokens, choice.logprobs.text_offset) == (["The", " café", " is", " open"], [0, 3, 8, 11])
 
-    for bias in {}, {"2": 100}:
-        chunks = smol.client.completions.create(max_tokens=1, logit_bias=bias, stream=True, **request)
+    for bias in {}, {"50256": 100}:
+        chunks = gpt2.client.completions.create(max_tokens=1, logit_bias=bias, stream=True, **request)
         logprobs = [value for chunk in chunks for value in chunk.choices[0].logprobs.token_logprobs]
         assert logprobs[:-1] == choice.logprobs.token_logprobs
 
@@ -169,9 +202,9 @@ def test_response_formats_parse(smol):
         assert isinstance(json.loads(reply.choices[0].message.content), dict)
 
 
-def test_a_penalty_takes_effect(smol):
-    request = {"model": SMOL, "prompt": "One, two,", "temperature": 0, "max_tokens": 5, "logprobs": 0}
-    tokens = smol.client.completions.create(presence_penalty=-50, **request).choices[0].logprobs.tokens
+def test_a_penalty_takes_effect(gpt2):
+    request = {"model": "gpt2", "prompt": "One, two,", "temperature": 0, "max_tokens": 5, "logprobs": 0}
+    tokens = gpt2.client.completions.create(presence_penalty=-50, **request).choices[0].logprobs.tokens
     assert tokens == tokens[:1] * 5
 
 
@@ -203,14 +236,14 @@ def test_a_model_that_gives_no_number_is_the_servers_fault(tmp_path):
         ({"json_schema": "Cargo.toml"}, 400, "json_schema"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}}, 400, "json_schema"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "messages"),
-        ({"messages": [{"role": "user", "content": "a " * 9000}], "stream": True}, 400, None),
+        ({"messages": [{"role": "user", "content": "a " * CONTEXT}], "stream": True}, 400, None),
         ({"messages": [{"role": "user", "content": "a" * (3 << 20)}]}, 413, None),
         ({"model": "gpt2"}, 404, "model"),
     ],
 )
-def test_a_refusal_names_the_field(smol, fields, status, param):
+def test_a_refusal_names_the_field(tiny, fields, status, param):
     with pytest.raises(openai.APIStatusError) as refusal:
-        smol.client.chat.completions.create(model=SMOL, messages=QUESTION, extra_body=fields)
+        tiny.client.chat.completions.create(model=tiny.model, messages=QUESTION, extra_body=fields)
     openai.types.ErrorObject.model_validate(refusal.value.body, strict=True)
     assert (refusal.value.status_code, refusal.value.param) == (status, param)
 
@@ -229,22 +262,22 @@ def test_a_refusal_names_the_field(smol, fields, status, param):
         ({"Host": "BOX.test", "Origin": "http://app.test"}, 200),
     ],
 )
-def test_the_key_the_host_and_the_origin_are_checked(smol, headers, status):
-    got, body, answer = smol.ask("/v1/models", headers=headers)
+def test_the_key_the_host_and_the_origin_are_checked(tiny, headers, status):
+    got, body, answer = tiny.ask("/v1/models", headers=headers)
     assert got == status and KEY not in body
     assert answer["Access-Control-Allow-Origin"] == (headers.get("Origin") if status == 200 else None)
 
 
-def test_health_and_a_browsers_preflight_need_no_key(smol):
-    assert smol.ask("/health", headers={"Authorization": ""})[0] == 200
+def test_health_and_a_browsers_preflight_need_no_key(tiny):
+    assert tiny.ask("/health", headers={"Authorization": ""})[0] == 200
     asking = {"Authorization": "", "Origin": "http://app.test", "Access-Control-Request-Headers": "authorization"}
-    status, _, answer = smol.ask("/v1/completions", headers=asking, method="OPTIONS")
+    status, _, answer = tiny.ask("/v1/completions", headers=asking, method="OPTIONS")
     assert (status, answer["Access-Control-Allow-Headers"]) == (204, "authorization")
-    assert [smol.ask(path)[0] for path in ("/v1/completions", "/v1/files")] == [405, 404]
+    assert [tiny.ask(path)[0] for path in ("/v1/completions", "/v1/files")] == [405, 404]
 
 
-def test_a_full_queue_is_refused_and_a_client_that_leaves_frees_its_blocks():
-    with serving(SMOL, "--batch-size", "1", "--max-queue", "1") as server:
+def test_a_full_queue_is_refused_and_a_client_that_leaves_frees_its_blocks(long_context):
+    with serving(long_context, "--batch-size", "1", "--max-queue", "1") as server:
         running = server.send("/v1/completions", ENDLESS)
         server.wait_for("running_prompts", 1)
         waiting = server.send("/v1/completions", ENDLESS | {"stream": True})
@@ -255,7 +288,10 @@ def test_a_full_queue_is_refused_and_a_client_that_leaves_frees_its_blocks():
         waiting.getresponse().read(9)
         waiting.close()
         server.wait_for("running_prompts", 0)
-        assert server.metric("kv_cache_used_bytes") == 0 and server.metric("generated_tokens_total") < 8000
+        assert (
+            server.metric("kv_cache_used_bytes") == 0
+            and server.metric("generated_tokens_total") < ENDLESS["max_tokens"]
+        )
 
 
 def test_a_client_that_never_reads_delays_nobody():
@@ -267,9 +303,74 @@ def test_a_client_that_never_reads_delays_nobody():
         assert server.ask("/v1/completions", {"prompt": "a"})[0] == 200
 
 
-@pytest.mark.parametrize(("tokens", "seconds", "is_finished"), [(40, 100, True), (8000, 0, False)])
-def test_sigterm_finishes_what_is_in_flight_up_to_the_deadline(tokens, seconds, is_finished):
-    with serving(SMOL, "--api-key", KEY, "--shutdown-timeout", str(seconds)) as server:
+def test_two_conversations_that_take_turns_both_stay_cached(long_context):
+    with serving(long_context) as server:
+        answers = [server.ask("/v1/completions", {"prompt": [token] * 400, "max_tokens": 1}) for token in (5, 6, 5, 6)]
+    cached = [json.loads(answer[1])["usage"]["prompt_tokens_details"]["cached_tokens"] for answer in answers]
+    assert cached == [0, 0, 384, 384]
+
+
+@on_linux
+def test_a_large_answer_takes_less_memory_than_its_text(long_context):
+    def peak_bytes():
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
+
+    request = {"messages": QUESTION, "n": 128, "logprobs": True, "top_logprobs": 20, "ignore_eos": True}
+    with serving(long_context, ulimit=TWO_GIB) as server:
+        server.ask("/v1/chat/completions", request | {"max_tokens": 1})
+        before = peak_bytes()
+        status, text, headers = server.ask("/v1/chat/completions", request | {"max_tokens": 200})
+        assert (status, int(headers["Content-Length"])) == (200, len(text.encode()))
+        assert peak_bytes() - before < len(text)
+    assert [len(choice["logprobs"]["content"]) for choice in json.loads(text)["choices"]] == [200] * 128
+
+
+@on_linux
+def test_the_largest_requests_and_stalled_readers_leave_the_server_responsive_within_two_gib(long_context):
+    wide = {"max_tokens": 4000, "ignore_eos": True, "logprobs": 20}
+    schema = {"enum": [f"{number:x}" * 9 for number in range(5000)]}
+    requests = [
+        *[wide | {"prompt": "a", "n": 128, "stream": True}] * 4,
+        wide | {"prompt": "a", "n": 128},
+        wide | {"prompt": [[token] * 2000 for token in range(128)]},
+        wide | {"prompt": "a", "beams": 16, "n": 16},
+        {"prompt": [5] * 370, "n": 128, "echo": True, "logprobs": 20, "max_tokens": 0},
+        {"prompt": ["a"] * 128, "json_schema": schema, "stop": ["x" * 4096] * 16},
+        *[{"prompt": "a", "max_tokens": 1, "metadata": [0] * 690_000}] * 8,
+    ]
+    with serving(long_context, ulimit=TWO_GIB) as server, contextlib.ExitStack() as clients:
+        assert server.metric("kv_cache_budget_bytes") == 512 << 20
+        for request in requests:
+            clients.callback(server.send("/v1/completions", request).close)
+        for name, value in ("running_prompts", 32), ("paused_streams", 4):
+            server.wait_for(name, value)
+            assert server.ask("/health")[0] == 200
+            assert server.ask("/v1/completions", {"prompt": "a", "max_tokens": 1})[0] == 200
+            assert server.metric("queue_depth") > 32, "it was served before the prompts that came first"
+        clients.close()
+        for name in "running_prompts", "queue_depth", "kv_cache_used_bytes", "request_memory_bytes":
+            server.wait_for(name, 0)
+        assert 'status="5' not in server.ask("/metrics")[1]
+
+
+@on_linux
+@pytest.mark.parametrize("is_lowered_later", [False, True])
+def test_idle_connections_make_way_when_file_descriptors_run_out(long_context, is_lowered_later):
+    with serving(long_context, ulimit=None if is_lowered_later else "-n 64") as server, contextlib.ExitStack() as idle:
+        stream = server.send("/v1/completions", ENDLESS)
+        server.wait_for("running_prompts", 1)
+        if is_lowered_later:
+            psutil.Process(server.process.pid).rlimit(resource.RLIMIT_NOFILE, (64, 64))
+        for _ in range(150):
+            idle.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+        assert server.ask("/health")[0] == server.ask("/v1/completions", {"prompt": "a", "max_tokens": 1})[0] == 200
+        assert server.metric("running_prompts") == 1
+        stream.close()
+
+
+@pytest.mark.parametrize(("tokens", "seconds", "is_finished"), [(500, 100, True), (ENDLESS["max_tokens"], 0, False)])
+def test_sigterm_finishes_what_is_in_flight_up_to_the_deadline(tokens, seconds, is_finished, long_context):
+    with serving(long_context, "--api-key", KEY, "--shutdown-timeout", str(seconds)) as server:
         response = server.send("/v1/completions", ENDLESS | {"max_tokens": tokens, "stream": True}).getresponse()
         server.process.send_signal(signal.SIGTERM)
         with contextlib.nullcontext() if is_finished else pytest.raises(http.client.IncompleteRead):
