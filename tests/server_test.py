@@ -159,9 +159,8 @@ def test_completions_take_lists_token_ids_stops_and_our_options(gpt2):
 
 def test_a_repeated_prompt_gets_the_next_seed_and_what_is_cut_or_too_large_is_said(tiny):
     def texts(**request):
-        return [
-            choice.text for choice in tiny.client.completions.create(model=tiny.model, max_tokens=6, **request).choices
-        ]
+        answer = tiny.client.completions.create(model=tiny.model, max_tokens=6, **request)
+        return [choice.text for choice in answer.choices]
 
     alone = [texts(prompt=prompt, seed=seed)[0] for prompt, seed in [("A", 1), ("B", 1), ("A", 2)]]
     assert texts(prompt=["A", "B", "A"], seed=1) == alone

@@ -30,6 +30,11 @@ impl Constraint {
         Ok(Some(Self { option, matcher, language: Arc::clone(language), end_tokens: Arc::clone(end_tokens), number }))
     }
 
+    /// A copy for another prompt. A plain clone shares the lexer and its limits, so one could make the other fail.
+    pub fn deep_clone(&self) -> Self {
+        Self { matcher: self.matcher.deep_clone(), ..self.clone() }
+    }
+
     /// Whether nothing more may follow.
     pub fn is_complete(&self) -> bool {
         self.matcher.is_stopped() && !self.matcher.is_error()

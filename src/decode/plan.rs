@@ -133,16 +133,24 @@ impl Plan {
         if self.settings.beams.is_some() && plugins.chooser.is_some() {
             fail!(Settings, "beam search ranks tokens itself, so a chooser cannot go with `beams`");
         }
-        let root = self.branch(plugins)?;
-        Ok(match self.settings.beams {
+        Ok(self.strategy_under(self.constraint()?, plugins))
+    }
+
+    /// As [`strategy`](Self::strategy), with a constraint that is already compiled.
+    pub fn strategy_under(self: &Arc<Self>, constraint: Option<Constraint>, plugins: Plugins) -> Box<dyn Strategy> {
+        let root = Branch::new(self, Chain::new(&self.settings, &self.end_tokens, constraint, plugins));
+        match self.settings.beams {
             Some(width) => Box::new(Beams::new(root, width)),
             None => Box::new(Samples::new(root)),
-        })
+        }
+    }
+
+    pub fn constraint(&self) -> Result<Option<Constraint>> {
+        Constraint::new(&self.language, &self.settings, &self.end_tokens)
     }
 
     pub fn branch(self: &Arc<Self>, plugins: Plugins) -> Result<Branch> {
-        let constraint = Constraint::new(&self.language, &self.settings, &self.end_tokens)?;
-        Ok(Branch::new(self, Chain::new(&self.settings, &self.end_tokens, constraint, plugins)))
+        Ok(Branch::new(self, Chain::new(&self.settings, &self.end_tokens, self.constraint()?, plugins)))
     }
 
     /// `tokens` starts with the prompt.

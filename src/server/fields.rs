@@ -75,8 +75,8 @@ impl Fields {
     /// Gives one of OpenAI's fields our name for it.
     fn set(&mut self, ours: &str, value: Option<impl Into<Value>>, theirs: &str) -> Result<(), Refusal> {
         let Some(value) = value.map(Into::into) else { return Ok(()) };
-        match self.0.insert(ours.into(), value.clone()) {
-            Some(other) if other != value => {
+        match self.0.insert(ours.into(), value) {
+            Some(other) if other != self.0[ours] => {
                 Err(Refusal::invalid(format!("`{theirs}` contradicts {ours}; leave one out")))
             }
             _ => Ok(()),
@@ -124,11 +124,14 @@ impl Fields {
             }
             self.set("logprobs", wanted.then(|| count.unwrap_or(0)), "top_logprobs")?;
         }
-        let format = self.take::<Value>("response_format")?;
+        // A schema is moved and never copied, since as a `Value` it can take fifty times its text.
+        let mut format = self.0.shift_remove("response_format");
+        let given = format.as_mut().and_then(|format| format.pointer_mut("/json_schema/schema"));
+        let given = given.filter(|schema| schema.is_object()).map(Value::take);
         let schema = match format.as_ref().map(|format| (format["type"].as_str(), &format["json_schema"])) {
             None | Some((Some("text"), _)) => None,
             Some((Some("json_object"), _)) => Some(json!({"type": "object"})),
-            Some((Some("json_schema"), named)) if named["schema"].is_object() => Some(named["schema"].clone()),
+            Some((Some("json_schema"), _)) if given.is_some() => given,
             Some((Some("json_schema"), Value::Object(named)))
                 if named.keys().all(|key| NAMING.contains(&key.as_str())) =>
             {

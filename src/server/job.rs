@@ -8,6 +8,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::metrics::Metrics;
 use super::refusal::Refusal;
+use super::request::grammar_memory;
 use super::updates::{Outbox, Update};
 use crate::decode::{Constraint, Plan, Plugins, Report, Scoring, Strategy};
 use crate::engine::{Engine, Event, GroupId, RequestId, Suspended};
@@ -32,6 +33,8 @@ pub struct Job {
     running: BTreeMap<RequestId, usize>,
     /// A copy can take megabytes, so a prompt gets its own only when it starts.
     pub constraint: Option<Constraint>,
+    /// What the account is charged for each such copy.
+    constraint_bytes: usize,
     /// The request's place in the queue. It is given up when the job ends, or when its reader makes it pause.
     pub place: Option<Arc<OwnedSemaphorePermit>>,
     /// Cleared at its first token.
@@ -54,6 +57,7 @@ impl Job {
             waiting: tasks.into(),
             running: BTreeMap::new(),
             constraint: None,
+            constraint_bytes: 0,
             place: None,
             arrived: None,
             is_paused: false,
@@ -97,10 +101,12 @@ impl Job {
         }
     }
 
-    fn start(&self, task: Task, engine: &mut Engine) -> Result<RequestId> {
+    fn start(&mut self, task: Task, engine: &mut Engine) -> Result<RequestId> {
         let mut strategy: Box<dyn Strategy> = match task {
             Task::Resume(suspended) => return Ok(engine.resume(*suspended)),
             Task::Generate(plan) => {
+                self.constraint_bytes = grammar_memory(&plan);
+                self.outbox.account().charge(self.constraint_bytes);
                 plan.strategy_under(self.constraint.as_ref().map(Constraint::deep_clone), Plugins::default())
             }
             Task::Score(plan) => {
@@ -143,12 +149,13 @@ impl Job {
             Event::Report(..) => {}
             Event::Finished(id, outcome) => match (self.running.remove(&id), outcome) {
                 (Some(prompt), Ok((choices, timings))) => {
-                    metrics.prompt_tokens.inc_by(timings.prefill_tokens as u64);
-                    metrics.cached_tokens.inc_by(timings.cached_tokens as u64);
+                    self.outbox.account().refund(self.constraint_bytes);
                     // A client that has its answer may ask again at once, and must find its place free.
                     if self.is_over() {
                         self.place = None;
                     }
+                    metrics.prompt_tokens.inc_by(timings.prefill_tokens as u64);
+                    metrics.cached_tokens.inc_by(timings.cached_tokens as u64);
                     self.outbox.send(prompt, Update::Finished(choices, Box::new(timings)));
                 }
                 (_, Err(why)) => self.fail(why.into()),

@@ -14,6 +14,8 @@ use crate::decode::{Plan, Settings};
 
 const MOST_CHOICES: usize = 128;
 const MOST_ECHOED_LOGPROBS: usize = 1_000_000;
+/// About what a compiled grammar takes for each byte of its source. llguidance does not say, so this was measured.
+const GRAMMAR_EXPANSION: usize = 16;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Endpoint {
@@ -103,7 +105,8 @@ impl Order {
         Ok(Self { echoes: echoes.then_some(texts), ..order })
     }
 
-    /// About the bytes that it holds before any output: each plan's settings, and each branch's copy of its prompt.
+    /// About the bytes that it holds before any output: a compiled grammar, each plan's settings, and each branch's
+    /// copy of its prompt.
     pub fn memory(&self) -> usize {
         let of_plan = |plan: &Arc<Plan>| {
             let Settings { json_schema, regex, stop, logit_bias, samples, beams, .. } = &plan.settings;
@@ -112,8 +115,15 @@ impl Order {
             let tokens = plan.prompt.capacity() + beams.or(*samples).unwrap_or(1) * plan.prompt.len();
             size_of::<Plan>() + settings + (tokens + 2 * plan.end_tokens.len()) * size_of::<u32>()
         };
-        self.plans.iter().map(of_plan).chain(self.echoes.iter().flatten().map(String::len)).sum()
+        let echoes = self.echoes.iter().flatten().map(String::len);
+        grammar_memory(&self.plans[0]) + self.plans.iter().map(of_plan).chain(echoes).sum::<usize>()
     }
+}
+
+/// About the bytes of one copy of the plan's compiled schema or regular expression, if it has either.
+pub fn grammar_memory(plan: &Plan) -> usize {
+    let source = plan.settings.json_schema.as_ref().or(plan.settings.regex.as_ref());
+    source.map_or(0, |source| source.len() * GRAMMAR_EXPANSION)
 }
 
 pub fn check_model(name: &str, names: &[String]) -> Result<(), Refusal> {

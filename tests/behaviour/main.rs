@@ -29,6 +29,7 @@ mod long_texts;
 mod reference;
 mod released;
 mod score;
+mod server;
 mod settings;
 mod shortcut;
 mod stopping;

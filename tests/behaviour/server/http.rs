@@ -88,6 +88,8 @@ fn a_reader_that_stalls_delays_nobody_and_is_dropped_after_the_timeout() {
         let server = Served::start(64 * MIB, Duration::from_millis(500));
         let mut stalled = server.send("POST /v1/completions", &large_answer(streams).to_string(), 0);
         stalled.read_exact(&mut [0; 9]).unwrap();
+        // This counts once the engine is done with the request, which found its prompt cached after scoring it.
+        server.wait_for("cached_prompt_tokens_total", |tokens| tokens > 0);
         assert_eq!(server.complete(&json!({"prompt": "a", "max_tokens": 1})).0, 200);
         server.wait_for("request_memory_bytes", |bytes| bytes == 0);
 
