@@ -31,6 +31,7 @@ mod long_texts;
 mod reference;
 mod released;
 mod score;
+mod server;
 mod settings;
 mod shortcut;
 mod stopping;
