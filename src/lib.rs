@@ -20,6 +20,8 @@ mod error;
 
 mod encoding;
 
+mod non_finite;
+
 mod rows;
 
 mod kv;

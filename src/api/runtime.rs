@@ -7,6 +7,7 @@ use super::Prompt;
 use super::record::Provenance;
 use crate::backend::candle::Accelerator;
 use crate::checkpoint::Checkpoint;
+use crate::checkpoint::config::Json;
 use crate::decode::{Language, Plan, Settings};
 use crate::encoding::MIB;
 use crate::engine::{Engine, EngineOptions};
@@ -57,8 +58,13 @@ impl Runtime {
     }
 
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        self.encode_chat_with(messages, &Json::new())
+    }
+
+    /// `arguments` are further variables for the template.
+    pub fn encode_chat_with(&self, messages: &[Message], arguments: &Json) -> Result<Vec<u32>> {
         refuse_huge_prompt(messages.iter().map(|message| message.role.len() + message.content.len()).sum())?;
-        self.tokenizer.encode_chat(self.template()?, messages, &Default::default())
+        self.tokenizer.encode_chat(self.template()?, messages, arguments)
     }
 
     /// How many blocks the cache's budget holds.

@@ -10,7 +10,7 @@ use crate::api::runtime::Runtime;
 use crate::decode::{Choice, Plan, Plugins, Report, Settings};
 use crate::engine::{Engine, EngineOptions, Event, Timings};
 use crate::error::{Result, fail};
-use crate::text::{Message, Spelling};
+use crate::text::Message;
 
 /// Old turns go until a reply without `max_tokens` has this much room, or a quarter of a small context.
 const ROOM_TO_REPLY: usize = 512;
@@ -88,8 +88,6 @@ impl<'a> Conversation<'a> {
     /// Runs while `show` says so, which is called after each step with its text. What was shown joins the messages.
     pub fn reply(&mut self, turn: &Turn, show: &mut dyn FnMut(&str) -> bool) -> Result<Reply> {
         let (id, mut text) = (self.engine.submit(turn.plan.strategy(Plugins::default())?)?, String::new());
-        // SentencePiece spells a first word with a space before it, which templates supply themselves.
-        let mut drops_space = self.runtime.tokenizer.spelling == Spelling::SentencePiece;
         let reply = loop {
             let (shown, mut outcome) = (text.len(), None);
             for event in self.engine.step().inspect_err(|_| self.engine = engine(self.runtime))? {
@@ -98,9 +96,6 @@ impl<'a> Conversation<'a> {
                     Event::Report(..) => {}
                     Event::Finished(_, finished) => outcome = Some(finished?),
                 }
-            }
-            if !text.is_empty() && std::mem::take(&mut drops_space) && text.starts_with(' ') {
-                text.remove(0);
             }
             match (show(&text[shown..]), outcome) {
                 (_, Some((choices, timings))) => break Reply { choice: choices.into_iter().next(), timings },
@@ -132,6 +127,12 @@ fn last_that_fits(mut starts: impl Iterator<Item = usize>, mut fits: impl FnMut(
 }
 
 fn engine(runtime: &Runtime) -> Engine {
-    // Short steps, so that a long prompt can be interrupted.
-    runtime.engine_with(EngineOptions { hand_over: true, step_tokens: 256, ..Default::default() })
+    runtime.engine_with(EngineOptions {
+        hand_over: true,
+        // Short steps, so that a long prompt can be interrupted.
+        step_tokens: 256,
+        // A conversation that is loaded again, or a turn that is taken back, then needs no second prefill.
+        retained_bytes: runtime.retained_cache_bytes(),
+        ..Default::default()
+    })
 }

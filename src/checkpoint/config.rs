@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::encoding::read_file;
 use crate::error::{Error, Result, fail, fault};
+use crate::non_finite::replace_non_finite;
 
 const CONFIG_LIMIT_MIB: usize = 16;
 pub const VOCABULARY_LIMIT_MIB: usize = 128;
@@ -23,7 +24,7 @@ pub fn read_checkpoint_text(path: &Path, limit_mib: usize) -> Result<String> {
 /// Reads a file of settings. `NaN` and `Infinity`, which Python writes, count as null.
 pub fn read_config(path: &Path) -> Result<Json> {
     let text = read_checkpoint_text(path, CONFIG_LIMIT_MIB)?;
-    serde_json::from_str(&non_finite_as_null(&text)).map_err(|why| invalid(path, why))
+    serde_json::from_str(&replace_non_finite(&text, ["null"; 3])).map_err(|why| invalid(path, why))
 }
 
 pub fn read_optional_config(path: Option<&Path>) -> Result<Json> {
@@ -60,17 +61,4 @@ pub fn is_truthy(value: &Value) -> bool {
 
 pub fn is_on(config: &Json, option: &str) -> bool {
     config.get(option).is_some_and(is_truthy)
-}
-
-fn non_finite_as_null(json: &str) -> String {
-    let mut plain = String::with_capacity(json.len());
-    let (mut rest, mut in_string) = (json, false);
-    while let Some(letter) = rest.chars().next() {
-        let constant = ["NaN", "Infinity", "-Infinity"].into_iter().find(|word| !in_string && rest.starts_with(word));
-        let length = constant.map_or(rest.ceil_char_boundary(if letter == '\\' { 2 } else { 1 }), str::len);
-        in_string ^= letter == '"';
-        plain += if constant.is_some() { "null" } else { &rest[..length] };
-        rest = &rest[length..];
-    }
-    plain
 }

@@ -90,8 +90,11 @@ impl Checkpoint {
     /// Refuses files that were written since they were found: what was read of them may be from two checkpoints.
     pub fn refuse_if_changed(&self) -> Result<()> {
         let now = Version::of_all(&self.files);
+        // The hub's files are named by their contents, and a second download may put an equal copy in the place of one.
+        let size = |version: &Option<Version>| version.as_ref().map(|version| version.size);
+        let differ = |now, before| if self.is_from_hub { size(now) != size(before) } else { now != before };
         let mut compared = self.files.all().zip(now.iter().zip(&self.versions));
-        if let Some((path, _)) = compared.find(|(_, (now, before))| now != before) {
+        if let Some((path, _)) = compared.find(|(_, (now, before))| differ(now, before)) {
             fail!(Model, "{} changed while the model was loading; run this again once it is saved", path.display());
         }
         Ok(())

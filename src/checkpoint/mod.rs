@@ -44,6 +44,7 @@ pub struct Checkpoint {
     pub warnings: Vec<String>,
     /// Of each file, when it was found.
     versions: Vec<Option<Version>>,
+    is_from_hub: bool,
     identity: OnceLock<Identity>,
 }
 
@@ -62,7 +63,16 @@ impl Checkpoint {
         let name = absolute.file_name().unwrap_or(absolute.as_os_str()).to_string_lossy().into_owned();
         let remedy = "copy or download it again".into();
         let versions = Version::of_all(&files);
-        Ok(Self { name, folder, files, remedy, warnings: Vec::new(), versions, identity: OnceLock::new() })
+        Ok(Self {
+            name,
+            folder,
+            files,
+            remedy,
+            warnings: Vec::new(),
+            versions,
+            is_from_hub: false,
+            identity: OnceLock::new(),
+        })
     }
 
     fn on_hub(repository: &Repository, access: HubAccess, observer: &DownloadObserver, vet: Vet) -> Result<Self> {
@@ -103,6 +113,7 @@ impl Checkpoint {
             name: repository.id.clone(),
             folder: cache.snapshot_folder(&commit),
             versions: Version::of_all(&files),
+            is_from_hub: true,
             files,
             remedy: format!("run 'nextok models pull {repository}' to replace it"),
             warnings,

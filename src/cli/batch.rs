@@ -56,7 +56,7 @@ pub struct Arguments {
 pub fn run(mut arguments: Arguments) -> Outcome {
     arguments.model.placement.source.is_for_chat = arguments.chat.is_on();
     let Arguments { rows: options, model, shard, .. } = &arguments;
-    let (defaults, input, quiet) = (arguments.decoding.row_defaults()?, options.input(&arguments.input), model.quiet());
+    let (defaults, quiet) = (arguments.decoding.row_defaults()?, model.quiet());
     let existing = match (arguments.resume, arguments.overwrite) {
         (true, _) => Existing::Resume,
         (_, true) => Existing::Overwrite,
@@ -66,6 +66,8 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     if path.is_none() && arguments.resume {
         return Err(Stop::usage("`resume` needs a file as `output`"));
     }
+    let mut input = options.input(&arguments.input);
+    input.has_results = arguments.resume && path.is_some_and(|path| path.metadata().is_ok_and(|file| file.len() > 0));
     refuse_stdout_onto(&input)?;
     let extension = path.and_then(Path::extension).map(|extension| extension.to_string_lossy().to_lowercase());
     if let Some(other @ ("csv" | "tsv" | "xlsx" | "parquet")) = extension.as_deref() {

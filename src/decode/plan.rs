@@ -17,7 +17,7 @@ pub struct Language {
     pub context: usize,
     pub start_token: Option<u32>,
     pub end_tokens: Vec<u32>,
-    /// From `generation_config.json`.
+    /// From `generation_config.json`, or from `config.json` if there is no such file.
     pub defaults: Settings,
     pub isa: Isa,
     pub grammars: Grammars,

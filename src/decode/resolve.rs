@@ -67,7 +67,7 @@ impl Settings {
     }
 
     /// The effective settings, in which `None` means off. `given` is the user's layers, highest precedence first.
-    pub(super) fn resolve(given: &[&Settings], model: &Settings) -> Result<Settings> {
+    pub(crate) fn resolve(given: &[&Settings], model: &Settings) -> Result<Settings> {
         given.iter().try_for_each(|layer| layer.check())?;
         macro_rules! first {
             ($option:ident) => {

@@ -10,6 +10,7 @@ use serde_with::{Map, serde_as};
 use super::lines::{Line, Lines, ROW_LIMIT, SKIP_LIMIT, row_text};
 use super::{Cell, Field, Fields, Reader, Reading, Rules};
 use crate::error::{Result, fail};
+use crate::non_finite::replace_non_finite;
 
 /// An object's members, in order and unparsed.
 #[serde_as]
@@ -95,26 +96,9 @@ fn next_value(lines: &mut Lines, in_array: bool) -> Result<Option<Line>> {
 /// Python's `json` writes three numbers that JSON lacks. `NaN` is a missing value, so it becomes null. The infinities
 /// become strings, which loses nothing and is how `logit_bias` spells a ban.
 fn without_non_finite(row: &str) -> Cow<'_, str> {
-    const REPLACEMENTS: [(&str, &str); 3] =
-        [("NaN", "null"), ("Infinity", r#""Infinity""#), ("-Infinity", r#""-Infinity""#)];
-    if !REPLACEMENTS.iter().any(|(word, _)| row.contains(word)) {
-        return row.into();
-    }
-    let (mut json, mut copied) = (String::new(), 0);
-    let (mut in_string, mut escaped) = (false, false);
-    for (at, letter) in row.char_indices() {
-        in_string ^= letter == '"' && !escaped;
-        escaped = in_string && letter == '\\' && !escaped;
-        if !in_string
-            && at > 0
-            && at >= copied
-            && let Some((word, replacement)) = REPLACEMENTS.iter().find(|(word, _)| row[at..].starts_with(word))
-        {
-            json.extend([&row[copied..at], replacement]);
-            copied = at + word.len();
-        }
-    }
-    (json + &row[copied..]).into()
+    // A line of plain text that starts with one of these words must not become a prompt by accident.
+    let has_members = row.trim_start().starts_with(['{', '[']);
+    if has_members { replace_non_finite(row, ["null", r#""Infinity""#, r#""-Infinity""#]) } else { row.into() }
 }
 
 fn fields(row: &str, main_field: &str) -> Fields {

@@ -83,6 +83,12 @@ impl Fields {
         }
     }
 
+    /// The variables that the request gives to the chat template.
+    pub fn template_arguments(&self) -> Map<String, Value> {
+        let is_thinking_off = self.0.get("reasoning_effort").is_some_and(|effort| effort == "none");
+        Map::from_iter(is_thinking_off.then(|| ("enable_thinking".into(), false.into())))
+    }
+
     pub fn refuse_what_we_lack(&mut self) -> Result<(), Refusal> {
         let choices = self.0.get("n").cloned().unwrap_or(1.into());
         self.0.retain(|name, _| !IGNORED.contains(&name.as_str()));

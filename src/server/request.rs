@@ -8,9 +8,9 @@ use serde_json::Map;
 
 use super::fields::Fields;
 use super::refusal::Refusal;
-use crate::api::Prompt;
 use crate::api::runtime::Runtime;
 use crate::decode::{Plan, Settings};
+use crate::text::Message;
 
 const MOST_CHOICES: usize = 128;
 const MOST_ECHOED_LOGPROBS: usize = 1_000_000;
@@ -55,6 +55,7 @@ impl Order {
     pub fn parse(endpoint: Endpoint, body: &[u8], runtime: &Runtime, names: &[String]) -> Result<Self, Refusal> {
         let mut fields = Fields::parse(body)?;
         fields.take::<String>("model")?.map_or(Ok(()), |name| check_model(&name, names))?;
+        let template_arguments = fields.template_arguments();
         fields.refuse_what_we_lack()?;
         fields.translate(endpoint)?;
         let streams = fields.take("stream")? == Some(true);
@@ -64,10 +65,12 @@ impl Order {
         let mut order = Self { endpoint, plans: Vec::new(), echoes: None, generates: true, streams, streams_usage };
 
         if endpoint == Endpoint::Chat {
-            let messages = fields.take("messages")?.ok_or_else(|| Refusal::invalid("`messages` is missing"))?;
+            let messages: Vec<Message> =
+                fields.take("messages")?.ok_or_else(|| Refusal::invalid("`messages` is missing"))?;
             let settings = fields.into_settings()?;
             check_choices(1, &settings)?;
-            order.plans.push(runtime.plan(&Prompt::Messages(messages), &[&settings])?);
+            let prompt = runtime.encode_chat_with(&messages, &template_arguments)?;
+            order.plans.push(Plan::reply(&runtime.language, prompt, &[&settings], runtime.cache_blocks())?);
             return Ok(order);
         }
         let prompts = match fields.take("prompt")?.unwrap_or(Prompts::One(Given::Text(String::new()))) {

@@ -181,6 +181,21 @@ fn a_reply_ends_where_a_small_cache_is_full_and_one_stopped_before_a_word_is_no_
 }
 
 #[test]
+fn two_conversations_that_take_turns_both_stay_cached() {
+    let folder = Folder::copy_of("tiny-qwen2");
+    folder.write("chat_template.jinja", "{{ messages[0].content }}");
+    let runtime = folder.load().unwrap();
+    let mut conversation = Conversation::new(&runtime).unwrap();
+    let cached = ["1", "2", "1", "2"].map(|digit| {
+        conversation.messages = vec![Message::user(digit.repeat(70))];
+        let turn = conversation.plan(&settings(json!({"max_tokens": 1}))).unwrap();
+        assert_eq!(turn.plan.prompt.len(), 70);
+        conversation.reply(&turn, &mut |_| true).unwrap().timings.cached_tokens
+    });
+    assert_eq!(cached, [0, 0, 64, 64]);
+}
+
+#[test]
 fn planning_a_turn_costs_the_same_however_long_the_conversation_is() {
     let folder = Folder::copy_of("tiny-qwen2");
     let runtime = folder.load().unwrap();

@@ -22,7 +22,7 @@ fn imports_point_only_upwards() {
         assert!(!text.is_empty(), "{module}");
         let code = text.lines().filter(|line| !line.trim_start().starts_with("//"));
         for path in code.flat_map(|line| line.split("crate::").skip(1)) {
-            let target = path.split(|letter: char| !letter.is_alphanumeric() && letter != '$').next().unwrap();
+            let target = path.split(|letter: char| !letter.is_alphanumeric() && !"$_".contains(letter)).next().unwrap();
             assert!(target == *module || modules[..index.min(first_use)].contains(&target), "{module} imports {path}");
         }
     }

@@ -91,7 +91,7 @@ fn every_way_to_give_messages_has_one_result() {
     assert_eq!(alone["choices"], expected["choices"]);
 
     folder.run("batch in.jsonl -m . -n 2 -o out.jsonl").ok();
-    folder.run("batch in.txt --system z -m . -n 2 -o out.jsonl --resume").fails(1, &["messages"]);
+    folder.run("batch in.txt --system z -m . -n 2 -o out.jsonl --resume").fails(1, &["system message", "--system"]);
 }
 
 #[test]

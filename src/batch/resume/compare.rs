@@ -8,7 +8,7 @@ use super::differences::differences;
 use crate::api::pipeline::{Work, json_line};
 use crate::batch::fields::Sorted;
 use crate::batch::{Batch, Job};
-use crate::decode::{Plan, Strategy};
+use crate::decode::{Plan, Settings, Strategy};
 use crate::engine::{Done, InOrder};
 use crate::error::{Result, fault};
 use crate::rows::{Cell, MESSAGES, Row, Rules};
@@ -46,18 +46,25 @@ impl Batch<'_> {
             Ok(plan) => plan,
             Err(why) => return Ok(now_fails(line, &why.to_string())),
         };
+        let earlier_settings =
+            self.first_release_settings(&given, &plan).filter(|earlier| stored.get("settings") == Some(earlier));
         let job = Job { prompt: request.prompt, plan, extra: request.extra };
         let expected = self.finish(&id.json(), Done { job, scores: Vec::new(), outcome: Ok(Default::default()) })?;
         let mut expected: Stored = serde_json::from_str(&expected).map_err(|_| {
             fault!(Input, "line {line} of the input is nested too deeply to be compared with its result")
         })?;
         if let Some(checkpoint) = stored.get("checkpoint").and_then(Value::as_str)
-            && self.is_same_checkpoint(checkpoint)?
+            && self.runtime.checkpoint.is_known_as(checkpoint)?
         {
             expected.insert("checkpoint".into(), checkpoint.into());
         }
+        let has_earlier_defaults = earlier_settings.is_some();
+        expected.extend(earlier_settings.map(|settings| ("settings".into(), settings)));
         if let Some(differences) = differences(stored, &expected, line) {
             return Ok(Verdict::Refused(differences));
+        }
+        if has_earlier_defaults {
+            return Ok(Verdict::Kept(Some(Correction::Defaults)));
         }
 
         // The row, the model and the settings are the same, so any other difference comes from a correction.
@@ -72,9 +79,14 @@ impl Batch<'_> {
         Ok(Verdict::Kept(again.filter(|choices| choices.as_ref() != stored.get("choices")).map(|_| Correction::Output)))
     }
 
-    /// Whether the `checkpoint` of a stored result names the files of this run's model.
-    fn is_same_checkpoint(&self, stored: &str) -> Result<bool> {
-        Ok(stored == self.provenance.checkpoint)
+    /// The plan's settings as the first release stored them, if it took other defaults: it read none from `config.json`.
+    fn first_release_settings(&self, given: &[&Settings], plan: &Plan) -> Option<Value> {
+        if self.runtime.checkpoint.files.generation_config.is_some() {
+            return None;
+        }
+        let defaults = Settings { max_tokens: plan.settings.max_tokens, ..Settings::default() };
+        let settings = Settings { seed: None, draft: None, ..Settings::resolve(given, &defaults).ok()? };
+        json_line(&settings).parse().ok().filter(|_| settings != plan.settings)
     }
 
     fn judge_failure(

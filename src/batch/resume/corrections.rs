@@ -13,6 +13,8 @@ const SMALLEST_SCHEMA_PAST_LIMIT: usize = 16 << 10;
 pub enum Correction {
     /// The row was read from the input otherwise.
     Reading,
+    /// The decoding defaults in `config.json` were not applied.
+    Defaults,
     /// The prompt had another number of tokens.
     Tokens,
     /// Everything that a result records is the same, but running the row gives another output.
@@ -45,6 +47,7 @@ impl Kept {
             };
             let what = match correction {
                 Correction::Reading => format!("{rows} that an earlier release read or numbered otherwise"),
+                Correction::Defaults => format!("{rows} that an earlier release ran without config.json's defaults"),
                 Correction::Tokens => format!("{rows} that an earlier release split into other tokens"),
                 Correction::Output => "the results of an earlier release, though the first would now differ".to_owned(),
                 Correction::NowWorks => format!("{rows} that failed in an earlier release and would now work"),

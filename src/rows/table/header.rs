@@ -133,7 +133,10 @@ impl Candidate {
             .is_ok_and(|text| is_blank(text.as_bytes()) || last.line + (text.lines().count() as u64) < number);
         let is_set_apart = follows_blank && !is_blank(lines.peek_line(self.length)?);
         let may_be_header = |above: &&Skipped| above.text.as_ref().is_ok_and(|text| self.may_be_row_under(text));
-        if !is_set_apart && let Some(above) = skipped.iter().find(may_be_header) {
+        if !is_set_apart
+            && !reading.has_results
+            && let Some(above) = skipped.iter().find(may_be_header)
+        {
             let above = above.line;
             fail!(
                 Input,

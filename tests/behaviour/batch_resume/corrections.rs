@@ -13,6 +13,40 @@ fn lines(bytes: &[u8]) -> Vec<&[u8]> {
     bytes.split_inclusive(|&byte| byte == b'\n').collect()
 }
 
+/// The stored results, with the tiny GPT-2 in the folder `model`.
+fn stored_with_model() -> Folder {
+    let folder = Folder::copy_of("stored-corrected");
+    for file in std::fs::read_dir(fixture("tiny-gpt2")).unwrap().map(Result::unwrap) {
+        folder.write(&format!("model/{}", file.file_name().display()), std::fs::read(file.path()).unwrap());
+    }
+    folder
+}
+
+#[test]
+fn stored_results_settle_a_header_that_is_in_doubt() {
+    let folder = Folder::copy_of("stored-misread");
+    folder.run("batch title.csv -n 2 -o new.jsonl --resume").fails(1, &["looks like its header"]);
+    folder.write("clean.csv", lines(&folder.read("title.csv"))[1..].concat());
+    let clean = folder.run("batch clean.csv -n 2").ok();
+    folder.run("batch title.csv -n 2 -o title.out.jsonl --resume").fails(0, &["taken as the header"]);
+    assert_eq!(String::from_utf8(folder.read("title.out.jsonl")).unwrap(), clean);
+}
+
+#[test]
+fn rows_from_before_the_defaults_in_config_json_applied_resume() {
+    let folder = stored_with_model();
+    folder.remove("model/generation_config.json");
+    let config = String::from_utf8(folder.read("model/config.json")).unwrap();
+    folder.write("model/config.json", config.replacen('{', r#"{"do_sample": true, "temperature": 0.5,"#, 1));
+    folder.write("in.jsonl", "\"a\"\n\"b\"");
+    folder.write("out.jsonl", folder.read("defaults.out.jsonl"));
+
+    folder.run(&format!("{RESUME} -m model -n 2 --temperature 0.6")).fails(1, &["cannot resume", "--temperature"]);
+    folder.run(&format!("{RESUME} -m model -n 2")).fails(0, &["kept 1 row", "config.json"]);
+    let results = json_lines(str::from_utf8(&folder.read("out.jsonl")).unwrap());
+    assert_eq!(Vec::from_iter(results.iter().map(|result| &result["settings"]["temperature"])), [0.8, 0.5]);
+}
+
 #[test]
 fn a_table_that_the_first_release_misread_resumes_after_its_last_stored_row() {
     // For one, two and three stored lines: how many rows of a fresh run are then passed over.
@@ -58,10 +92,7 @@ fn a_table_that_the_first_release_misread_resumes_after_its_last_stored_row() {
 
 #[test]
 fn rows_from_before_corrections_to_tokenizers_templates_and_schemas_resume() {
-    let folder = Folder::copy_of("stored-corrected");
-    for file in std::fs::read_dir(fixture("tiny-gpt2")).unwrap().map(Result::unwrap) {
-        folder.write(&format!("model/{}", file.file_name().display()), std::fs::read(file.path()).unwrap());
-    }
+    let folder = stored_with_model();
     for name in ["tokenizer_config.json", "chat_template.jinja"] {
         folder.write(&format!("model/{name}"), folder.read(name));
     }

@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -10,6 +11,7 @@ use nextok::LoadOptions;
 use nextok::internal::server::{Guard, Server};
 use serde_json::{Value, json};
 
+use crate::support::folder::Folder;
 use crate::support::{assert_mentions, best_isa, fixture, load};
 
 const MIB: usize = 1 << 20;
@@ -22,10 +24,14 @@ struct Served {
 
 impl Served {
     fn start(request_memory: usize, client_timeout: Duration) -> Self {
+        Self::with_model(&fixture("tiny-qwen2"), request_memory, client_timeout)
+    }
+
+    fn with_model(model: &Path, request_memory: usize, client_timeout: Duration) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap();
         let server = Server {
-            runtime: load(&fixture("tiny-qwen2"), LoadOptions::default().threads(1), best_isa()),
+            runtime: load(model, LoadOptions::default().threads(1), best_isa()),
             model: "tiny".into(),
             listener,
             guard: Guard::new(None, &[], &[], address.ip()),
@@ -143,4 +149,21 @@ fn fields_that_ask_for_nothing_change_nothing() {
     assert_eq!(chat(json!({"verbosity": "medium"})), plain);
     assert_eq!(chat(json!({"tools": tools, "tool_choice": "auto"})).0, 400);
     assert_eq!(chat(json!({"verbosity": "low"})).0, 400);
+}
+
+#[test]
+fn a_reasoning_effort_of_none_turns_the_templates_thinking_off() {
+    let folder = Folder::copy_of("tiny-qwen2");
+    // As in Qwen3's template, thinking is off only if the variable is given and false.
+    let template = "{{ messages[0].content }}{% if enable_thinking is false %} with no thinking{% endif %}";
+    folder.write("chat_template.jinja", template);
+    let server = Served::with_model(folder.path(), 64 * MIB, LONG_TIMEOUT);
+    let chat = |content: &str, effort: Value| {
+        let messages = json!([{"role": "user", "content": content}]);
+        let body = json!({"messages": messages, "seed": 1, "max_tokens": 9, "reasoning_effort": effort});
+        let answer: Value = serde_json::from_str(&server.ask("POST /v1/chat/completions", &body).1).unwrap();
+        (answer["usage"]["prompt_tokens"].as_u64().unwrap(), answer["choices"].clone())
+    };
+    assert_eq!(chat("a", json!("none")), chat("a with no thinking", Value::Null));
+    assert_ne!(chat("a", json!("none")), chat("a", Value::Null));
 }
