@@ -83,6 +83,17 @@ TOKENIZERS: list[Variant] = [
     ("spaces by the normalizer", "tiny-llama", {"tokenizer.json": OLD_LLAMA}),
     ("Llama's class", "tiny-llama", {"tokenizer.json": OLD_LLAMA, CONFIG: {"tokenizer_class": "LlamaTokenizer"}}),
     ("Llama's class, from config.json", "tiny-llama", {"config.json": {"tokenizer_class": "LlamaTokenizer"}}),
+    *(
+        (f"{name}'s class{how}", fixture, {CONFIG: {"tokenizer_class": f"{name}Tokenizer", "add_prefix_space": True}})
+        for name in ["GPTNeoX", "CodeGen"]
+        for how, fixture in [("", "odd-llama"), (" in parts", "odd-gpt2")]
+    ),
+    (
+        "Code Llama's class",
+        "tiny-llama",
+        {"tokenizer.json": OLD_LLAMA, CONFIG: '{"tokenizer_class": "CodeLlamaTokenizer"}'},
+    ),
+    ("names under the newer key", "tiny-gpt2", {CONFIG: {"model_specific_special_tokens": {"boi_token": "<boi>"}}}),
     ("Llama's class on bytes", "odd-llama", {CONFIG: {"tokenizer_class": "LlamaTokenizerFast"}}),
 ]
 
@@ -142,6 +153,7 @@ c.splitlines() ~ c.splitlines(true)
 c|trim|replace(',', '-', 1)|indent(2) ~ 'a\n\nb\n'|indent('>', first=true, blank=true)
 'a b'|center(7) ~ 'a b c'|wordcount
 [7 // 2, 7 / 2, '3'|int + 1, 2.5|round, 'a' * 2, 'b' in c, m.x is defined, m.x|default('d'), c[::-1][:3], c|length]
+"\U0001F600 \\U0001F600 \u00e9 a\/b \"\n"
 m.items()|map('first')|join(',') ~ m.keys()|list ~ m|dictsort|first
 messages|selectattr('role', 'equalto', 'user')|map(attribute='role')|list
 [m is mapping, c is string, c is sequence, m is sequence, m.x is sequence, 1 is sequence, m.n is iterable, none is iterable, 1 is number, m.x is iterable]

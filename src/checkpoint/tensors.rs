@@ -69,7 +69,9 @@ impl Tensors {
 
     fn insert(&mut self, name: &str, entry: Entry) {
         let parts: Vec<_> = name.split('.').filter(|part| !WRAPPERS.contains(part)).collect();
-        self.entries.insert(parts.join("."), entry);
+        // A trainer that keeps the whole model in a field adds that field's name in the same way.
+        let is_nested = matches!(parts[..], ["model" | "transformer", "model" | "transformer" | "lm_head", ..]);
+        self.entries.insert(parts[usize::from(is_nested)..].join("."), entry);
     }
 
     fn add_safetensors(&mut self, path: &Path, map: Arc<Mmap>) -> Result<()> {

@@ -53,7 +53,14 @@ pub fn refuse_other_classes(config: &Json, generators: &[&str]) -> Result<()> {
         task.starts_with(char::is_uppercase) && !task.starts_with("CausalLM")
     };
     match classes.first() {
-        Some(class) if has_other_task(class) => fail!(Model, "{class} does not generate text; use a {}", generators[0]),
+        Some(class) if has_other_task(class) => {
+            let family = |generator: &&&str| generator.split_once("For").is_some_and(|(name, _)| class.contains(name));
+            fail!(
+                Model,
+                "{class} does not generate text; use a {}",
+                generators.iter().find(family).unwrap_or(&generators[0])
+            )
+        }
         Some(class) if is_on(config, "auto_map") => {
             fail!(Model, "{class} needs the code that auto_map names, which we cannot run; use a {}", generators[0])
         }

@@ -28,7 +28,7 @@ impl Tokenizer {
         let Some(mark) = marks.into_iter().find(|mark| !taken.contains(mark)) else {
             fail!(Input, "the messages have every noncharacter from U+FDD0 to U+FDEF; remove one");
         };
-        break_controls(&mut messages, &self.controls().collect::<Vec<_>>(), mark);
+        break_controls(&mut messages, &Vec::from_iter(self.controls().map(|(_, text)| text)), mark);
 
         let text = template.render(messages, arguments)?;
         if text.is_empty() {

@@ -50,7 +50,9 @@ fn the_prefix_and_the_mask_buffers_make_no_difference() {
 
 #[test]
 fn the_names_of_wrappers_make_no_difference() {
-    let wrapped: [fn(&str) -> String; 3] = [
+    let wrapped: [fn(&str) -> String; 5] = [
+        |name| format!("transformer.{name}"),
+        |name| format!("model.{name}"),
         |name| format!("_orig_mod.{name}"),
         |name| format!("module._orig_mod.{name}"),
         |name| name.replace(".attn.", "._checkpoint_wrapped_module.attn."),

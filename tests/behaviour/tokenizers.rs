@@ -71,12 +71,29 @@ fn without_a_decoder_the_other_steps_say_how_tokens_are_spelled() {
 }
 
 #[test]
-fn merges_that_are_empty_or_cut_short_are_refused() {
+fn merges_that_are_empty_or_cut_short_are_refused_or_warned_of() {
     let folder = Folder::copy_of("odd-gpt2");
     let whole = String::from_utf8(folder.read("merges.txt")).unwrap();
-    for lines in [0, 1, 40, whole.lines().count() - 1] {
-        folder.write("merges.txt", whole.split_inclusive('\n').take(lines).collect::<String>());
+    let keep = |lines| folder.write("merges.txt", whole.split_inclusive('\n').take(lines).collect::<String>());
+    assert_eq!(folder.load().unwrap().checkpoint.warnings, [""; 0]);
+    for lines in [0, 1, 40] {
+        keep(lines);
         assert_mentions(folder.load_error(), &["merges.txt", "cut short"]);
+    }
+    // These are the files of a vocabulary to which one word was added by hand, too.
+    keep(whole.lines().count() - 1);
+    assert_mentions(folder.load().unwrap().checkpoint.warnings.concat(), &["merges.txt", "cut short"]);
+}
+
+#[test]
+fn an_ordinary_token_that_is_named_as_padding_stays_text() {
+    let folder = Folder::copy_of("tiny-gpt2");
+    for (padding, is_control) in [("!", false), ("he", false), ("<|endoftext|>", true)] {
+        folder.write("tokenizer_config.json", json!({"pad_token": padding}).to_string());
+        let runtime = folder.load().unwrap();
+        let [token] = runtime.encode(padding).unwrap()[..] else { panic!("{padding} is not one token") };
+        assert_eq!(runtime.language.vocabulary.is_control(token), is_control, "{padding}");
+        assert_eq!(folder.run("generate a -m . --regex Hi!").ok(), "Hi!\n");
     }
 }
 
@@ -97,6 +114,9 @@ fn a_class_that_would_lose_text_and_a_token_that_moves_are_warned_of() {
     let runtime = folder.load().unwrap();
     assert_eq!(runtime.encode(text).unwrap(), Folder::copy_of("tiny-llama").load().unwrap().encode(text).unwrap());
     assert_mentions(runtime.checkpoint.warnings.concat(), &["does not suit"]);
+
+    folder.write("tokenizer_config.json", json!({"tokenizer_class": "GemmaTokenizer"}).to_string());
+    assert_mentions(folder.load().unwrap().checkpoint.warnings.concat(), &["GemmaTokenizer", "other tokens"]);
 
     folder.write("added_tokens.json", json!({"<sep>": 400}).to_string());
     assert_mentions(folder.load().unwrap().checkpoint.warnings.concat(), &["<sep>", "400", "331"]);

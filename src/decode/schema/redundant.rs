@@ -16,6 +16,13 @@ const OPEN_FORMATS: [&str; 12] = [
     "markdown", "html",
 ];
 
+/// zod's own formats. It writes each beside a `pattern` that says the same.
+#[rustfmt::skip]
+const PATTERN_FORMATS: [&str; 15] = [
+    "starts_with", "ends_with", "includes", "lowercase", "uppercase", "cuid", "cuid2", "nanoid", "ulid", "xid",
+    "ksuid", "e164", "base64", "base64url", "hex",
+];
+
 /// Keywords that describe a value and never test it.
 #[rustfmt::skip]
 const ANNOTATIONS: [&str; 11] = [
@@ -36,6 +43,11 @@ fn visit(value: &mut Value, role: Role, root: &Value) {
         Value::Array(items) => items.iter_mut().for_each(|item| visit(item, role, root)),
         Value::Object(members) => {
             if role == Role::Schema {
+                // zod writes `undefined` so. It is the same as the schema `false`, which llguidance does know.
+                if members.get("not").is_some_and(|not| allows_all(not, None, root, 0)) {
+                    members.shift_remove("not");
+                    members.insert("allOf".into(), vec![false].into());
+                }
                 let redundant =
                     Vec::from_iter(members.keys().filter(|name| is_redundant(name, members, root)).cloned());
                 members.retain(|name, _| !redundant.contains(name));
@@ -56,8 +68,10 @@ fn is_redundant(keyword: &str, schema: &Schema, root: &Value) -> bool {
         return true;
     }
     match keyword {
-        "format" => value.as_str().is_some_and(is_open_format),
-        "propertyNames" => allows_all(value, Some("string"), root, 0),
+        "format" => value
+            .as_str()
+            .is_some_and(|format| is_open_format(format) || (has("pattern") && PATTERN_FORMATS.contains(&format))),
+        "propertyNames" => allows_all(value, Some("string"), root, 0) || lists_every_property(value, schema),
         "not" => value == false,
         "if" | "then" | "else" => !has("if") || (is_open("then") && is_open("else")),
         "uniqueItems" => value == false || count("maxItems").is_some_and(|most| most <= 1),
@@ -75,14 +89,26 @@ fn is_redundant(keyword: &str, schema: &Schema, root: &Value) -> bool {
             })
         }),
         "maxProperties" => {
-            let is_closed =
-                schema.get("additionalProperties") == Some(&Value::Bool(false)) && !has("patternProperties");
             let listed = schema.get("properties").and_then(Value::as_object).map_or(0, Map::len);
-            is_closed && count(keyword).is_some_and(|most| most >= listed as u64)
+            is_closed(schema) && count(keyword).is_some_and(|most| most >= listed as u64)
         }
         "$dynamicAnchor" | "$recursiveAnchor" => true,
         _ => false,
     }
+}
+
+/// Whether an object can have no properties but those that `properties` lists.
+fn is_closed(schema: &Schema) -> bool {
+    schema.get("additionalProperties") == Some(&Value::Bool(false)) && !schema.contains_key("patternProperties")
+}
+
+/// Whether `names` is just an `enum` that has every name that the object may have.
+fn lists_every_property(names: &Value, schema: &Schema) -> bool {
+    let (Some(keywords), Some(allowed)) = (names.as_object(), names["enum"].as_array()) else { return false };
+    let mut listed = schema.get("properties").and_then(Value::as_object).into_iter().flat_map(Map::keys);
+    is_closed(schema)
+        && keywords.iter().all(|(keyword, value)| keyword == "enum" || (keyword == "type" && value == "string"))
+        && listed.all(|name| allowed.iter().any(|allowed| allowed == name))
 }
 
 /// The only type of value that a keyword says anything about.
@@ -122,6 +148,6 @@ fn allows_all(schema: &Value, only: Option<&str>, root: &Value, references: usiz
             let target = value.as_str().and_then(|reference| target(root, reference));
             references < MOST_REFERENCES && target.is_some_and(|target| allows_all(target, only, root, references + 1))
         }
-        _ => ANNOTATIONS.contains(&keyword.as_str()),
+        _ => ANNOTATIONS.contains(&keyword.as_str()) || keyword.starts_with("x-"),
     })
 }

@@ -40,6 +40,7 @@ pub fn rewrite(source: &str, syntax: &SyntaxConfig) -> Result<String, Error> {
                 product.is_in_filter = true;
                 format!("|{PERCENT_FILTER}(")
             }
+            (_, Token::Str(_) | Token::String(_)) => with_python_escapes(&source[start..end]),
             _ => source[start..end].to_owned(),
         };
         rewritten += &source[copied..start];
@@ -56,6 +57,28 @@ pub fn rewrite(source: &str, syntax: &SyntaxConfig) -> Result<String, Error> {
         previous = token;
     }
     Ok(rewritten + &source[copied..])
+}
+
+/// Rewrites the two escapes in a string that minijinja reads otherwise: `\U0001F600` is one character, and `\/` is two.
+fn with_python_escapes(literal: &str) -> String {
+    let (mut rewritten, mut rest) = (String::new(), literal);
+    while let Some((before, escape)) = rest.split_once('\\') {
+        rewritten += before;
+        let code = escape.strip_prefix('U').and_then(|digits| u32::from_str_radix(digits.get(..8)?, 16).ok());
+        let length = match code.and_then(char::from_u32) {
+            Some(letter) => {
+                rewritten.extend(letter.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+                "U0001F600".len()
+            }
+            None => {
+                let length = escape.ceil_char_boundary(1);
+                rewritten.extend([if escape.starts_with('/') { r"\\" } else { r"\" }, &escape[..length]]);
+                length
+            }
+        };
+        rest = &escape[length..];
+    }
+    rewritten + rest
 }
 
 /// Whether `token` binds less tightly than `*`, `/` and `%` do.

@@ -16,47 +16,67 @@ const QWEN_WORDS: &str =
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Class {
     Gpt2,
+    GptNeoX,
     Qwen2,
     Llama,
+    CodeLlama,
     /// Any other. It is taken to work as `tokenizer.json` says.
     AsSaved,
 }
 
 impl Class {
     /// The class that `AutoTokenizer` chooses.
-    pub fn declared(model_config: &Json, tokenizer_config: &Json) -> Self {
+    pub fn declared(model_config: &Json, tokenizer_config: &Json, warnings: &mut Vec<String>) -> Self {
         let declared = [tokenizer_config, model_config].map(|config| config.get("tokenizer_class")?.as_str());
         let declared = declared.into_iter().flatten().find(|name| !name.is_empty());
         let family = model_config.get("model_type").and_then(Value::as_str).unwrap_or_default();
         match (declared.map(|name| name.trim_end_matches("Fast")), family) {
             // So many Qwen2 checkpoints declare a wrong class that transformers does not ask.
             (_, "qwen2") if !tokenizer_config.contains_key("auto_map") => Self::Qwen2,
-            (Some("GPT2Tokenizer"), _) | (None, "gpt2") => Self::Gpt2,
+            (Some("GPT2Tokenizer" | "CodeGenTokenizer"), _) | (None, "gpt2") => Self::Gpt2,
+            (Some("GPTNeoXTokenizer"), _) => Self::GptNeoX,
             (Some("Qwen2Tokenizer"), _) | (None, "qwen2" | "qwen3") => Self::Qwen2,
             (Some("LlamaTokenizer"), _) => Self::Llama,
-            _ => Self::AsSaved,
+            (Some("CodeLlamaTokenizer"), _) => Self::CodeLlama,
+            (None | Some("PreTrainedTokenizer" | "TokenizersBackend"), _) => Self::AsSaved,
+            (Some(other), _) => {
+                warnings.push(format!(
+                    "the tokenizer_class {other:.60} is not supported, so tokenizer.json is used as it is; \
+                     transformers may give other tokens"
+                ));
+                Self::AsSaved
+            }
+        }
+    }
+
+    /// How the class spells bytes. `None` if `tokenizer.json` decides.
+    pub fn spelling(self) -> Option<Spelling> {
+        match self {
+            Self::Gpt2 | Self::GptNeoX | Self::Qwen2 => Some(Spelling::ByteLevel),
+            Self::Llama | Self::CodeLlama => Some(Spelling::SentencePiece),
+            Self::AsSaved => None,
         }
     }
 
     pub fn default_token(self, name: &str) -> Option<&'static str> {
         match (self, name) {
-            (Self::Gpt2, "bos_token" | "eos_token" | "unk_token") => Some(END_OF_TEXT),
+            (Self::Gpt2 | Self::GptNeoX, "bos_token" | "eos_token" | "unk_token") => Some(END_OF_TEXT),
+            (Self::GptNeoX, "pad_token") => Some("<|padding|>"),
             (Self::Qwen2, "eos_token" | "unk_token" | "pad_token") => Some(END_OF_TEXT),
-            (Self::Llama, "bos_token") => Some("<s>"),
-            (Self::Llama, "eos_token") => Some("</s>"),
-            (Self::Llama, "unk_token") => Some("<unk>"),
+            (Self::Llama | Self::CodeLlama, "bos_token") => Some("<s>"),
+            (Self::Llama | Self::CodeLlama, "eos_token") => Some("</s>"),
+            (Self::Llama | Self::CodeLlama, "unk_token") => Some("<unk>"),
             _ => None,
         }
     }
 
     /// A class's own way of splitting text would lose some of it, with a vocabulary of another kind.
     pub fn or_as_saved(self, pipeline: &Pipeline, warnings: &mut Vec<String>) -> Self {
-        let own = if self == Self::Llama { Spelling::SentencePiece } else { Spelling::ByteLevel };
         let is_bpe = matches!(pipeline.model, ModelWrapper::BPE(_));
         match (self, pipeline.spelling()) {
             // transformers makes this exception too.
             (Self::AsSaved, _) | (Self::Llama, Some(Spelling::ByteLevel)) => {}
-            (_, saved) if is_bpe && saved.is_none_or(|saved| saved == own) => return self,
+            (_, saved) if is_bpe && (saved.is_none() || saved == self.spelling()) => return self,
             _ => warnings.push(format!(
                 "transformers would use its {self:?} tokenizer, which does not suit this vocabulary; \
                  tokenizer.json is used as it is"
@@ -68,11 +88,16 @@ impl Class {
     /// Replaces the steps of `pipeline` with the class's own.
     pub fn impose(self, pipeline: &mut Pipeline, options: &Json) {
         let option = |name: &str| options.get(name).filter(|value| !value.is_null()).map(is_truthy);
-        let adds_space = option("add_prefix_space").unwrap_or(self == Self::Llama);
+        let is_sentencepiece = self.spelling() == Some(Spelling::SentencePiece);
+        let adds_space = option("add_prefix_space").unwrap_or(is_sentencepiece);
         let bytes = |splits_words: bool| json!({"type": "ByteLevel", "add_prefix_space": adds_space, "trim_offsets": false, "use_regex": splits_words});
         (pipeline.normalizer, pipeline.pre_tokenizer, pipeline.decoder) = match self {
             Self::AsSaved => return,
             Self::Gpt2 => (Value::Null, bytes(true), bytes(true)),
+            Self::GptNeoX => {
+                pipeline.post_processor = None;
+                (json!({"type": "NFC"}), bytes(true), bytes(true))
+            }
             Self::Qwen2 => {
                 let words =
                     json!({"type": "Split", "pattern": {"Regex": QWEN_WORDS}, "behavior": "Isolated", "invert": false});
@@ -82,10 +107,10 @@ impl Class {
                     bytes(false),
                 )
             }
-            Self::Llama => {
+            Self::Llama | Self::CodeLlama => {
                 let scheme = match (adds_space, option("legacy")) {
                     (false, _) => "never",
-                    (true, Some(true)) => "always",
+                    (true, Some(true)) if self == Self::Llama => "always",
                     (true, _) => "first",
                 };
                 let spaces = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
@@ -97,7 +122,7 @@ impl Class {
             bpe.unk_token = None;
             bpe.continuing_subword_prefix = None;
             bpe.end_of_word_suffix = None;
-            bpe.byte_fallback = self == Self::Llama;
+            bpe.byte_fallback = is_sentencepiece;
             bpe.ignore_merges = false;
         }
     }

@@ -61,7 +61,7 @@ impl TokenizerConfig {
             take_own_names(&mut options, |value| value.is_string() || value["__type"] == "AddedToken");
         other_names.append(&mut own_names);
 
-        let class = Class::declared(model_config, &options).or_as_saved(pipeline, warnings);
+        let class = Class::declared(model_config, &options, warnings).or_as_saved(pipeline, warnings);
         let usual = USUAL_NAMES.into_iter().filter_map(|name| {
             let given = options.get(name).cloned().or_else(|| class.default_token(name).map(Value::from));
             Some((name.to_owned(), given.filter(|token| !token.is_null())?))
@@ -120,9 +120,11 @@ fn take_own_names(options: &mut Json, is_token: fn(&Value) -> bool) -> Json {
     let (mut own, rest): (Json, Json) =
         std::mem::take(options).into_iter().partition(|(name, value)| is_own(name) && is_token(value));
     *options = rest;
-    if let Some(Value::Object(named)) = options.get_mut(EXTRA) {
-        own.append(named);
-        options.shift_remove(EXTRA);
+    for list in [EXTRA, "model_specific_special_tokens"] {
+        if let Some(Value::Object(named)) = options.get_mut(list) {
+            own.append(named);
+            options.shift_remove(list);
+        }
     }
     own
 }

@@ -6,7 +6,7 @@ use tokenizers::{AddedToken, Encoding, PostProcessor, Token};
 
 use super::class::{Class, END_OF_TEXT};
 use super::pipeline::Pipeline;
-use super::{Tokenizer, TokenizerConfig};
+use super::{Spelling, Tokenizer, TokenizerConfig};
 use crate::checkpoint::config::{Json, invalid, is_on};
 use crate::checkpoint::{Files, TokenizerFiles};
 use crate::error::{Result, fail};
@@ -15,12 +15,12 @@ impl Tokenizer {
     /// `model_config` is `config.json`.
     pub fn load(files: &Files, model_config: &Json, warnings: &mut Vec<String>) -> Result<Self> {
         let (TokenizerFiles::Whole(path) | TokenizerFiles::Parts { vocabulary: path, .. }) = &files.tokenizer;
-        let mut pipeline = Pipeline::read(&files.tokenizer)?;
+        let mut pipeline = Pipeline::read(&files.tokenizer, warnings)?;
         let config = TokenizerConfig::read(files, model_config, &pipeline, warnings)?;
         let is_in_parts = matches!(files.tokenizer, TokenizerFiles::Parts { .. });
-        if is_in_parts && !matches!(config.class, Class::Gpt2 | Class::Qwen2) {
+        if is_in_parts && config.class.spelling() != Some(Spelling::ByteLevel) {
             let path = path.display();
-            fail!(Model, "{path} needs tokenizer.json beside it, or a tokenizer_class that says how words are split");
+            fail!(Model, "{path} needs tokenizer.json beside it, or a tokenizer_class of GPT-2, GPT-NeoX or Qwen2");
         }
         let listed = config.tokens_with_ids(&pipeline.added_tokens);
         config.class.impose(&mut pipeline, &config.options);

@@ -8,7 +8,7 @@ mod sections;
 
 pub use config::TokenizerConfig;
 pub use sections::{Section, encode_in_sections};
-use tokenizers::{Encoding, Model, OffsetType, PreTokenizer};
+use tokenizers::{Encoding, Model, ModelWrapper, OffsetType, PreTokenizer};
 
 use super::Vocabulary;
 use crate::error::{Result, fault};
@@ -60,10 +60,21 @@ impl Tokenizer {
         encode_in_sections(text, usize::MAX, |section, is_start| self.section(section, is_start, Some(mark)))
     }
 
-    /// The texts of the special tokens.
-    pub(super) fn controls(&self) -> impl Iterator<Item = &str> {
-        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().values();
-        added.filter(|token| token.special).map(|token| token.content.as_str())
+    /// The ids and texts of the special tokens that mark structure, and so are not text.
+    pub(super) fn controls(&self) -> impl Iterator<Item = (u32, &str)> {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        let controls = added.iter().filter(|&(&id, token)| token.special && !self.is_ordinary(id));
+        controls.map(|(&id, token)| (id, token.content.as_str()))
+    }
+
+    /// Whether plain text gives this token even if it is not added. A fine-tune may name such a token, often `!`, as
+    /// its padding.
+    fn is_ordinary(&self, id: u32) -> bool {
+        let ModelWrapper::BPE(bpe) = self.inner.get_model() else { return false };
+        let merges_into_it = |text: &str| {
+            !bpe.ignore_merges && bpe.tokenize(text).is_ok_and(|tokens| matches!(&tokens[..], [only] if only.id == id))
+        };
+        bpe.id_to_token(id).is_some_and(|text| text.chars().count() == 1 || merges_into_it(&text))
     }
 
     /// The tokens of a part of a text, encoded at one go.
@@ -114,7 +125,7 @@ impl Tokenizer {
             let bytes = bytes.filter(|bytes| is_own || str::from_utf8(bytes).is_ok());
             Some(bytes.unwrap_or_else(|| spelling.into_bytes()))
         }))
-        .with_controls(added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect());
+        .with_controls(self.controls().map(|(id, _)| id).collect());
         vocabulary.drops_first_space = self.drops_first_space;
         vocabulary.sequence_start = self.prefix.clone();
         vocabulary

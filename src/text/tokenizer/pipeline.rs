@@ -39,14 +39,14 @@ fn by_id<'de, D: serde::Deserializer<'de>>(json: D) -> Result<BTreeMap<u32, Adde
 }
 
 impl Pipeline {
-    pub fn read(files: &TokenizerFiles) -> Result<Self> {
+    pub fn read(files: &TokenizerFiles, warnings: &mut Vec<String>) -> Result<Self> {
         let mut pipeline = match files {
             TokenizerFiles::Whole(path) => read_vocabulary(path)?,
             TokenizerFiles::Parts { vocabulary, merges } => Self {
                 added_tokens: BTreeMap::new(),
                 normalizer: Value::Null,
                 pre_tokenizer: Value::Null,
-                model: read_parts(vocabulary, merges)?.into(),
+                model: read_parts(vocabulary, merges, warnings)?.into(),
                 post_processor: None,
                 decoder: Value::Null,
             },
@@ -104,7 +104,7 @@ fn steps(step: &Value) -> Vec<&Value> {
     }
 }
 
-fn read_parts(vocabulary: &Path, merges: &Path) -> Result<BPE> {
+fn read_parts(vocabulary: &Path, merges: &Path, warnings: &mut Vec<String>) -> Result<BPE> {
     let mismatch = |why: &dyn std::fmt::Display| {
         fault!(Model, "{} does not fit {}: {why}; get both again", merges.display(), vocabulary.display())
     };
@@ -114,10 +114,17 @@ fn read_parts(vocabulary: &Path, merges: &Path) -> Result<BPE> {
         .map(|line| line.split_once(' ').map(|(a, b)| (a.to_owned(), b.to_owned())).ok_or_else(|| mismatch(&line)))
         .collect::<Result<_>>()?;
     let ids: Vocab = read_vocabulary(vocabulary)?;
-    // Unlike JSON, this file can be cut short and still parse. A few words may have been put in by hand, though.
+    // Unlike JSON, this file can be cut short and still parse. A few lacking merges may also mean that words were put
+    // in the vocabulary by hand, so those only get a warning.
     let lacking = lacking_merges(&ids, &pairs);
-    if lacking * 100 > pairs.len() {
+    if lacking * 10 > pairs.len() {
         return Err(mismatch(&format!("it is empty or cut short, and lacks the merges of {lacking} tokens")));
+    } else if lacking > 0 {
+        warnings.push(format!(
+            "{} lacks the merges of {lacking} of the tokens, which no text can then have; if it was cut short, get it \
+             again",
+            merges.display()
+        ));
     }
     BPE::builder().vocab_and_merges(ids, pairs).build().map_err(|why| mismatch(&why))
 }

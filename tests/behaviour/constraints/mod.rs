@@ -156,7 +156,7 @@ fn what_cannot_be_enforced_is_refused_by_its_keyword_before_generating() {
     run("generate a --regex a --json-schema {}").fails(2, &["together"]);
     run("generate a --json-schema {oops").fails(2, &["not valid JSON"]);
     run("generate a --json-schema nothing.json").fails(2, &["nothing.json"]);
-    run(r#"batch - --json-schema {"not":{}}"#).fails(2, &["not supported"]);
+    run(r#"batch - --json-schema {"not":{"const":1}}"#).fails(2, &["not supported"]);
 }
 
 #[test]

@@ -80,6 +80,10 @@ fn a_keyword_that_rules_nothing_out_changes_nothing() {
         (&record, json!({"propertyNames": {"$ref": "#/$defs/key"}, "$defs": {"key": {"type": "string"}}})),
         (&record, json!({"dependentRequired": {"a": []}, "dependentSchemas": {"if": {}}, "dependencies": {}})),
         (&optional, json!({"maxProperties": 2})),
+        (&optional, json!({"propertyNames": {"type": "string", "enum": ["a", "b", "c"]}})),
+        (&record, json!({"propertyNames": {"type": "string", "x-note": 1}})),
+        (&json!({"type": "string", "pattern": "^ab.*"}), json!({"format": "starts_with"})),
+        (&json!({"anyOf": [text]}), json!({"anyOf": [{"not": {}}, text]})),
         (&list, json!({"uniqueItems": false, "unevaluatedItems": false, "minContains": 3})),
         (&list, json!({"contains": {"const": true}, "minContains": 0})),
         (&json!({"type": "array", "maxItems": 1}), json!({"uniqueItems": true})),
@@ -119,6 +123,11 @@ fn the_same_keywords_are_still_refused_where_they_rule_something_out() {
         (json!({"dependentSchemas": {"then": false}}), "dependentSchemas"),
         (json!({"unevaluatedProperties": false}), "unevaluatedProperties"),
         (json!({"type": "string", "format": "regex"}), "format"),
+        (json!({"type": "string", "format": "ulid"}), "format"),
+        (
+            json!({"properties": {"a": {}}, "additionalProperties": false, "propertyNames": {"enum": ["b"]}}),
+            "propertyNames",
+        ),
     ];
     for (schema, keyword) in cases {
         assert_mentions(refusal(&schema), &[keyword]);
