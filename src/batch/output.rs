@@ -86,6 +86,10 @@ impl OutputFile {
         })
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.length == 0
+    }
+
     /// Drops everything after the first `bytes`, and writes from there on.
     pub fn keep(&mut self, bytes: u64) -> Result<()> {
         if self.is_regular {
@@ -106,15 +110,19 @@ impl OutputFile {
 
     /// Fails unless the name still leads to our file, and that has the length that we gave it.
     fn confirm_length(&self) -> io::Result<()> {
-        if !self.path.is_file() {
-            return Err(changed("moved or deleted"));
-        }
-        if Handle::from_path(&self.path)? != Handle::from_file(self.file.try_clone()?)? {
+        let named = match self.path.is_file().then(|| Handle::from_path(&self.path)) {
+            Some(Err(why)) if why.kind() != io::ErrorKind::NotFound => return Err(why),
+            Some(Ok(named)) => named,
+            _ => return Err(changed("moved or deleted")),
+        };
+        if named != Handle::from_file(self.file.try_clone()?)? {
             return Err(changed("replaced"));
         }
         match self.file.metadata()?.len().cmp(&self.length) {
             Ordering::Less => Err(changed("cut short")),
-            Ordering::Greater => Err(changed("written by another program")),
+            Ordering::Greater => Err(io::Error::other(
+                "it was written by another program during the run; remove what that added, and `resume` goes on",
+            )),
             Ordering::Equal => Ok(()),
         }
     }

@@ -66,8 +66,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     if path.is_none() && arguments.resume {
         return Err(Stop::usage("`resume` needs a file as `output`"));
     }
-    let mut input = options.input(&arguments.input);
-    input.has_results = arguments.resume && path.is_some_and(|path| path.metadata().is_ok_and(|file| file.len() > 0));
+    let input = options.input(&arguments.input);
     refuse_stdout_onto(&input)?;
     let extension = path.and_then(Path::extension).map(|extension| extension.to_string_lossy().to_lowercase());
     if let Some(other @ ("csv" | "tsv" | "xlsx" | "parquet")) = extension.as_deref() {
@@ -78,7 +77,10 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     let total = preview(&input, |row| {
         names.add(row, &options.prompt_field);
         shard.holds(row.number)
-    })?;
+    });
+    // An earlier release may have read a file that this one refuses, and `resume` then goes on as that release did.
+    let has_results = arguments.resume && path.is_some_and(|path| path.metadata().is_ok_and(|file| file.len() > 0));
+    let total = total.or_else(|why| if has_results { Ok(None) } else { Err(why) })?;
     let runtime = model.load()?;
     let mut batch = Batch::new(&runtime, defaults, &options.prompt_field, *shard)?;
     if arguments.chat.is_on() {

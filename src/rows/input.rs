@@ -21,8 +21,6 @@ pub struct Input {
     format: Option<Format>,
     main_field: String,
     hooks: Hooks,
-    /// Whether stored results will be checked against the rows. They then settle a header that is in doubt.
-    pub has_results: bool,
     source: Source,
     snapshot: Snapshot,
 }
@@ -55,15 +53,7 @@ impl Input {
     /// `main_field` marks a table's header, and a row of bare text stands for it.
     pub fn new(path: &Path, format: Option<Format>, main_field: &str, hooks: Hooks) -> Self {
         let (source, snapshot) = (Source::of(path), Snapshot::default());
-        Self {
-            path: path.to_owned(),
-            format,
-            main_field: main_field.to_owned(),
-            hooks,
-            has_results: false,
-            source,
-            snapshot,
-        }
+        Self { path: path.to_owned(), format, main_field: main_field.to_owned(), hooks, source, snapshot }
     }
 
     pub fn is_stdin(&self) -> bool {
@@ -127,13 +117,7 @@ impl Input {
         if self.format.is_none() && format == Format::Text && !self.is_pipe() {
             self.refuse_table_as_text()?;
         }
-        let reading = Reading {
-            format,
-            main_field: self.main_field.clone(),
-            rules: Rules::Current,
-            hooks: self.hooks,
-            has_results: self.has_results,
-        };
+        let reading = Reading { format, main_field: self.main_field.clone(), rules: Rules::Current, hooks: self.hooks };
         // The preview of a file has given its warnings.
         Ok((bytes, if self.is_pipe() { reading } else { reading.silent() }))
     }

@@ -61,8 +61,6 @@ struct Reading {
     main_field: String,
     rules: Rules,
     hooks: Hooks,
-    /// See [`Input::has_results`].
-    has_results: bool,
 }
 
 /// What a reader needs from the command that it reads for.
@@ -102,14 +100,8 @@ impl Reading {
 
 /// The rows of `bytes`, without warnings.
 pub fn read(bytes: impl Read + Send + 'static, name: &Path, format: Format, main_field: &str) -> Rows {
-    Reading {
-        format,
-        main_field: main_field.to_owned(),
-        rules: Rules::Current,
-        hooks: Hooks::default(),
-        has_results: false,
-    }
-    .rows(bytes, name)
+    Reading { format, main_field: main_field.to_owned(), rules: Rules::Current, hooks: Hooks::default() }
+        .rows(bytes, name)
 }
 
 fn text_reader(mut lines: Lines, name: String) -> Reader {

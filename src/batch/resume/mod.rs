@@ -107,7 +107,17 @@ impl Batch<'_> {
     /// Only if every finished line is accepted is the file changed, by dropping a torn last line.
     pub fn resume(&mut self, output: &mut OutputFile, input: &Input) -> Result<Resumed> {
         let (now, earlier) = input.rows_now_and_earlier()?;
-        let [now, earlier] = [now, earlier].map(|rows| Unmatched::new(rows, self.shard));
+        let [mut now, mut earlier] = [now, earlier].map(|rows| Unmatched::new(rows, self.shard));
+        let mut warnings = Vec::new();
+        if !output.is_empty()
+            && let Err(why) = now.peek()
+            && earlier.peek().is_ok()
+        {
+            warnings.push(format!(
+                "the input is read as the earlier release read it, but a new run would refuse it: {why}"
+            ));
+            now = std::mem::replace(&mut earlier, Unmatched::new(Box::new(std::iter::empty()), self.shard));
+        }
         let (tally, kept) = Default::default();
         let mut check = Check { batch: self, now, earlier, rules: Rules::Current, tally, kept };
         let (whole_bytes, lacks_line_end) = check_lines(output, &mut check)?;
@@ -118,7 +128,8 @@ impl Batch<'_> {
         if lacks_line_end {
             output.write_all(b"\n").map_err(cannot("write", &output.path))?;
         }
-        Ok(Resumed { tally, feed: input.feed_from(Box::new(now.0))?, warnings: kept.warnings(self.shard) })
+        warnings.extend(kept.warnings(self.shard));
+        Ok(Resumed { tally, feed: input.feed_from(Box::new(now.0))?, warnings })
     }
 }
 

@@ -1,6 +1,7 @@
 //! Finds a table's header: the first record that names the main field. It settles the separator.
 
-use super::record::{Dialect, Quotes};
+use super::ambiguity::Ambiguity;
+use super::record::{BROKEN_QUOTE, Dialect, Quotes};
 use crate::encoding::MIB;
 use crate::error::{Result, fail};
 use crate::rows::lines::{Lines, ROW_LIMIT, without_mark};
@@ -16,12 +17,15 @@ const KEPT_OF_A_TITLE: usize = 64 << 10;
 pub struct Header {
     pub dialect: Dialect,
     pub names: Vec<String>,
+    /// Every name is in quotes, so the writer quotes, and a stray quote in a row is a fault even in TSV.
+    pub is_quoted: bool,
 }
 
 /// A record as one of the separators splits it.
 struct Candidate {
     separator: u8,
     length: usize,
+    quotes: Quotes,
     /// Still with their padding.
     cells: Vec<String>,
     /// The cells without padding or quotes.
@@ -66,12 +70,16 @@ fn candidates(lines: &mut Lines, offset: usize, rules: Rules) -> Result<Vec<Cand
         candidates.push(Candidate {
             separator,
             length: extent.length,
+            quotes: extent.quotes,
             cells: Dialect { is_padded: false, ..dialect }.cells(&text),
             is_clean: extent.quotes == Quotes::WellFormed
                 && (text.contains(r#""""#) || !names.iter().any(|name| name.contains('"'))),
             names: names.iter().map(|name| bare(name).to_owned()).collect(),
         });
     }
+    // A quoted line break that one separator explains is not an open quote on a line of its own for the others.
+    let whole_length = candidates.iter().map(|one| one.length).max().unwrap_or(0);
+    candidates.retain(|one| one.quotes == Quotes::WellFormed || one.length == whole_length);
     Ok(candidates)
 }
 
@@ -80,7 +88,14 @@ impl Candidate {
     fn best(candidates: Vec<Self>, reading: &Reading) -> Option<Self> {
         let wanted = [key(&reading.main_field), MESSAGES.to_owned()];
         let named = candidates.into_iter().filter(|one| one.names.iter().any(|name| wanted.contains(&key(name))));
-        named.max_by_key(|one| (one.is_clean, one.names.len()))
+        // A name such as "Notes (id, prompt, stop)" has a space after each of its commas.
+        let is_tight = |one: &Self| reading.rules == Rules::Current && one.names.len() > 1 && !one.is_padded();
+        named.max_by_key(|one| (one.is_clean, is_tight(one), one.names.len()))
+    }
+
+    /// Whether a space follows each separator.
+    fn is_padded(&self) -> bool {
+        self.names.len() > 1 && self.cells.iter().take(self.names.len()).skip(1).all(|cell| cell.starts_with(' '))
     }
 
     /// Whether this reads just "Prompt" and stands above a fuller header.
@@ -116,7 +131,15 @@ impl Candidate {
         let has_name = |column: usize| above.get(column).is_some_and(|name| !name.trim().is_empty());
         // A title such as "Prompts, March" has a space after its comma.
         let is_prose = is_padded(&above) && !is_padded(&self.cells);
-        filled(&above) > 1 && !is_prose && (1..self.names.len()).all(|at| self.names[at].is_empty() || has_name(at))
+        // Titles have dates, labels such as "Author:", and one name above several columns.
+        let is_title = above.iter().enumerate().any(|(column, cell)| {
+            let has_number = cell.split(' ').any(|word| word.starts_with(|letter: char| letter.is_ascii_digit()));
+            has_number || cell.ends_with(':') || (has_name(column) && above[..column].last() == Some(cell))
+        });
+        filled(&above) > 1
+            && !is_prose
+            && !is_title
+            && (1..self.names.len()).all(|at| self.names[at].is_empty() || has_name(at))
     }
 
     /// A cell of data may happen to read "prompt". Taking its row as the header would lose the rows above it.
@@ -133,10 +156,7 @@ impl Candidate {
             .is_ok_and(|text| is_blank(text.as_bytes()) || last.line + (text.lines().count() as u64) < number);
         let is_set_apart = follows_blank && !is_blank(lines.peek_line(self.length)?);
         let may_be_header = |above: &&Skipped| above.text.as_ref().is_ok_and(|text| self.may_be_row_under(text));
-        if !is_set_apart
-            && !reading.has_results
-            && let Some(above) = skipped.iter().find(may_be_header)
-        {
+        if !is_set_apart && let Some(above) = skipped.iter().find(may_be_header) {
             let above = above.line;
             fail!(
                 Input,
@@ -151,10 +171,21 @@ impl Candidate {
         Ok(())
     }
 
-    fn into_header(self, lines: &mut Lines, reading: &Reading) -> Result<Header> {
+    fn into_header(self, lines: &mut Lines, reading: &Reading) -> Result<(Header, Ambiguity)> {
+        let (columns, is_padded) = (self.names.len(), self.is_padded());
+        let dialect = Dialect { separator: (columns > 1).then_some(self.separator), is_padded };
+        let mut ambiguity = Ambiguity::new(dialect, columns, reading);
+        ambiguity.see_header(lines, self.length);
+        // Like a row, a header may have several lines and broken quotes. Its later lines must not become rows.
+        let is_broken = reading.rules == Rules::Current
+            && self.quotes != Quotes::WellFormed
+            && dialect.broken_length(lines, self.length, columns)? > self.length;
         let line = lines.take(self.length)?;
         let name = lines.name.display();
-        if let Err(why) = line.text {
+        let is_quoted = line.text.as_ref().is_ok_and(|text| {
+            dialect.plain_cells(text).iter().all(|name| name.starts_with('"') && name.ends_with('"'))
+        });
+        if let Some(why) = line.text.err().or(is_broken.then(|| BROKEN_QUOTE.into())) {
             fail!(Input, "cannot read the header of {name}, on line {}: {why}", line.number);
         }
         let mut keys: Vec<_> = self.names.iter().map(|name| key(name)).filter(|key| !key.is_empty()).collect();
@@ -162,25 +193,19 @@ impl Candidate {
         if let Some([twice, _]) = keys.array_windows().find(|[a, b]| a == b) {
             fail!(Input, "{name} has two columns named {twice}; rename one");
         }
-        let has_columns = self.names.len() > 1;
-        let is_padded =
-            has_columns && self.cells.iter().take(self.names.len()).skip(1).all(|cell| cell.starts_with(' '));
         if is_padded {
             (reading.hooks.warn)(&format!(
                 "the header of {name} has a space after each separator, so the spaces around every cell are dropped; \
                  to keep them, as a continuation needs, quote the cell or remove the spaces from the header"
             ));
         }
-        Ok(Header {
-            dialect: Dialect { separator: has_columns.then_some(self.separator), is_padded },
-            names: self.names,
-        })
+        Ok((Header { dialect, names: self.names, is_quoted }, ambiguity))
     }
 }
 
 impl Header {
     /// `None` for an empty file.
-    pub fn find(lines: &mut Lines, reading: &Reading) -> Result<Option<Self>> {
+    pub fn find(lines: &mut Lines, reading: &Reading) -> Result<Option<(Self, Ambiguity)>> {
         let mut skipped = Vec::new();
         while skipped.len() < WITHIN_RECORDS
             && let Some(line_length) = lines.skip_blank()?

@@ -8,6 +8,9 @@ use crate::error::Result;
 use crate::rows::Rules;
 use crate::rows::lines::{Lines, without_mark};
 
+pub const BROKEN_QUOTE: &str =
+    "a quote is not closed at the end of its cell; quote the whole cell and double the quotes in it";
+
 #[derive(Clone, Copy)]
 pub struct Dialect {
     /// `None` in a table of one column, where a comma is part of the text.
@@ -91,6 +94,29 @@ impl Dialect {
             Some(_) => (length, Quotes::WellFormed),
         };
         Ok(Extent { length, quotes, lines_searched })
+    }
+
+    /// The length of the next record, whose quotes are broken. A cell of several lines whose own quotes were not doubled
+    /// still ends where the quotes pair up. If a line before that looks like a row, the record is only its first line.
+    pub fn broken_length(self, lines: &mut Lines, line_length: usize, columns: usize) -> Result<usize> {
+        let Some(separator) = self.separator else { return Ok(line_length) };
+        let count = |line: &[u8], wanted: u8| line.iter().filter(|&&byte| byte == wanted).count();
+        let looks_like_row = |line: &[u8]| count(line, separator) + 1 >= columns;
+        let lacks_cells = !looks_like_row(lines.peeked(line_length));
+        let (mut length, mut quotes) = (line_length, count(lines.peeked(line_length), b'"'));
+        while quotes % 2 == 1 {
+            let line = lines.peek_line(length)?;
+            let opens_a_cell = line.starts_with(b"\"") || line.windows(2).any(|pair| pair == [separator, b'"']);
+            // The last line of a long cell goes on with the cells that the first line lacks.
+            let has_the_rest =
+                lacks_cells && count(line, b'"') % 2 == 1 && line.windows(2).any(|pair| pair == [b'"', separator]);
+            if line.is_empty() || (!has_the_rest && (opens_a_cell || looks_like_row(line))) {
+                return Ok(line_length);
+            }
+            length += line.len();
+            quotes += count(line, b'"');
+        }
+        Ok(length)
     }
 
     /// The cells of a record, without their quotes and padding.

@@ -27,6 +27,12 @@ fn a_header_or_a_title_may_have_quoted_line_breaks() {
         assert_eq!(json!([row["id"], row["prompt"], row["extra"]]), json!([1, "tea", {"Notes\n(optional)": "x"}]));
     }
     batch("in.csv", b"prompt,Caf\xe9\ntea,x\n").fails(1, &["header", "line 1", "UTF-8"]);
+    batch("in.csv", "prompt,\"Notes (\"a\")\n(optional)\"\ntea,x\n").fails(1, &["header", "line 1", "quote"]);
+    batch("in.csv", "\"Prompt\n(required)\",Notes\ntea,x\n").fails(1, &["no column named prompt"]);
+    for table in ["\"Prompt\nlibrary\",,\r\nn,prompt,note\r\n1,tea,x\r\n", "prompt\tNotes (id, prompt, stop)\ntea\tx\n"]
+    {
+        assert_eq!(batch("in.csv", table).json()["prompt"], "tea");
+    }
 }
 
 #[test]
@@ -44,6 +50,9 @@ fn a_cell_that_reads_prompt_is_not_the_header() {
         "Details,Values\nprompt,temperature\ntea,1\n",
         "Author,Ann\nDate,May\n\nprompt,note\ntea,x\n",
         "Prompts, May\nprompt,note\ntea,x\n",
+        "My prompts,March 2024\nprompt,note\ntea,x\n",
+        "Exported by:,Ann\nDate:,May\nprompt,note\ntea,x\n",
+        ",Inputs,Inputs\n,prompt,note\n0,tea,x\n",
     ] {
         assert_eq!(batch("in.csv", titled).json()["prompt"], "tea");
     }
@@ -98,6 +107,9 @@ fn quotes_in_different_rows_of_plain_tsv_do_not_join_them() {
         ("in.csv", &plain.replace('\t', ",")),
         ("in.tsv", "prompt\n\"a\nb\"\n"),
         ("in.tsv", "n\tprompt\n1\t\"if a:\n\tb\"\n"),
+        ("in.tsv", "prompt\tnote\n\"To be\nb\ty\nscreen 12\"\tz\n"),
+        ("in.tsv", "n\tprompt\n1\t\"To be\n2\tsay \"\"\n3\t12\"\n"),
+        ("in.tsv", "\nprompt\t\"Notes\na\tx\nb\t12\"\nc\tz\n"),
     ] {
         assert_mentions(batch(name, ambiguous).stderr, &["warning", "line 2", "read as one row"]);
     }
@@ -108,6 +120,19 @@ fn quotes_in_different_rows_of_plain_tsv_do_not_join_them() {
         assert!(!ran.stderr.contains("warning"));
         assert_eq!(ran.json()["prompt"], prompt);
     }
+}
+
+#[test]
+fn a_tsv_file_that_quotes_any_cell_keeps_its_quoted_lines_together() {
+    let (like_rows, needs_quotes) = ("1\t\"Translate:\ncat\tchat\"\n", "2\t\"def f():\n\treturn\"\n");
+    for rows in [[like_rows, needs_quotes], [needs_quotes, like_rows], [like_rows, "2\t\"a \"\"b\"\"\"\n"]] {
+        let results = batch("in.tsv", format!("n\tprompt\n{}", rows.concat())).ok();
+        let found = column(&results, "/prompt");
+        assert_eq!(found.as_array().unwrap().len(), 2, "{found}");
+        assert!(found.as_array().unwrap().contains(&json!("Translate:\ncat\tchat")));
+    }
+    let trailing_tab = batch("in.tsv", "n\tprompt\n1\t\"a\t\n2\tb\"\n").ok();
+    assert_eq!(column(&trailing_tab, "/prompt"), json!(["\"a", "b\""]));
 }
 
 #[test]
@@ -124,10 +149,14 @@ fn numbers_that_only_python_writes_do_not_fail_a_row() {
 #[test]
 fn a_bad_row_of_several_lines_is_one_row() {
     let huge = format!("{}\n", "x".repeat(1 << 20)).repeat(ROW_LIMIT_MIB + 2);
-    let cases: [(Format, Vec<u8>, &str); 5] = [
+    let cases: [(Format, Vec<u8>, &str); 8] = [
         (Format::Csv, b"n,prompt\n1,\"a\n2,caf\xe9\nz\"\n2,b\n".into(), "UTF-8"),
         (Format::Csv, b"prompt\n\xff\"a\nb\n".into(), "UTF-8"),
         (Format::Csv, b"n,prompt\n1,\"a\nshe said \"no\" twice\nz\"\n2,b\n".into(), "quote"),
+        (Format::Csv, b"prompt,n\n\"He said \"hi\"\nand left\",1\nb,2\n".into(), "quote"),
+        // R's write.table puts a backslash before a quote.
+        (Format::Tsv, b"\"prompt\"\t\"n\"\n\"say \\\"hi\\\"\"\t1\n\"b\"\t2\n".into(), "quote"),
+        (Format::Tsv, b"\"prompt\"\t\"n\"\n\"two\n\\\"lines\\\"\"\t1\n\"b\"\t2\n".into(), "quote"),
         (Format::Csv, format!("n,prompt\n1,\"{huge}\"\n2,b\n").into(), "limit"),
         (Format::Json, format!("[\"{}\", \"b\"]", "x".repeat((ROW_LIMIT_MIB << 20) + 9)).into(), "limit"),
     ];

@@ -23,13 +23,17 @@ fn stored_with_model() -> Folder {
 }
 
 #[test]
-fn stored_results_settle_a_header_that_is_in_doubt() {
+fn a_file_that_is_now_refused_resumes_as_the_first_release_read_it() {
     let folder = Folder::copy_of("stored-misread");
     folder.run("batch title.csv -n 2 -o new.jsonl --resume").fails(1, &["looks like its header"]);
     folder.write("clean.csv", lines(&folder.read("title.csv"))[1..].concat());
     let clean = folder.run("batch clean.csv -n 2").ok();
-    folder.run("batch title.csv -n 2 -o title.out.jsonl --resume").fails(0, &["taken as the header"]);
-    assert_eq!(String::from_utf8(folder.read("title.out.jsonl")).unwrap(), clean);
+    for (input, piped) in [("title.csv", Vec::new()), ("- --input-format csv", folder.read("title.csv"))] {
+        folder.write("out.jsonl", folder.read("title.out.jsonl"));
+        let resume = command(&folder, &format!("batch {input} -n 2 -o out.jsonl --resume"));
+        finish(resume, piped).fails(0, &["as the earlier release read it", "looks like its header"]);
+        assert_eq!(String::from_utf8(folder.read("out.jsonl")).unwrap(), clean);
+    }
 }
 
 #[test]
