@@ -34,7 +34,7 @@ fn is_served(name: &str) -> bool {
     let is_refusal = ["(401)", "(403)", "(404)"].iter().any(|status| why.to_string().contains(status));
     assert!(why.kind() == ErrorKind::Hub && is_refusal, "{why}");
     // The harness hides what `eprintln` prints in a test that passes.
-    writeln!(std::io::stderr(), "\n*** NOT RUN for {name}, which the hub refuses: {why}").unwrap();
+    writeln!(std::io::stderr(), "\n*** NOT RUN for {name}, which the hub refuses: {why}").ok();
     false
 }
 
