@@ -95,8 +95,11 @@ impl Connections {
         });
         let mut stopping = self.stopping.subscribe();
         let task = tokio::spawn(async move {
-            let connection =
-                http1::Builder::new().max_buf_size(BUFFER_BYTES).serve_connection(TokioIo::new(socket), service);
+            // One read can overshoot the buffer's size, so the headers need a limit of their own.
+            let connection = http1::Builder::new()
+                .max_buf_size(BUFFER_BYTES)
+                .max_header_size(BUFFER_BYTES)
+                .serve_connection(TokioIo::new(socket), service);
             let mut connection = pin!(connection);
             if let Either::Right(_) = select(connection.as_mut(), pin!(stopping.changed())).await {
                 connection.as_mut().graceful_shutdown();

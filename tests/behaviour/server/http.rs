@@ -167,3 +167,19 @@ fn a_reasoning_effort_of_none_turns_the_templates_thinking_off() {
     assert_eq!(chat("a", json!("none")), chat("a with no thinking", Value::Null));
     assert_ne!(chat("a", json!("none")), chat("a", Value::Null));
 }
+
+#[test]
+fn headers_are_refused_from_one_byte_past_their_limit() {
+    let server = Served::start(MIB, LONG_TIMEOUT);
+    let status_for = |bytes: usize| {
+        let (start, end) = ("GET /health HTTP/1.1\r\nPadding: ", "\r\n\r\n");
+        let padding = "a".repeat(bytes - start.len() - end.len());
+        let mut stream = TcpStream::connect(server.address).unwrap();
+        stream.write_all(format!("{start}{padding}{end}").as_bytes()).unwrap();
+        let mut status_line = String::new();
+        stream.take(12).read_to_string(&mut status_line).unwrap();
+        status_line
+    };
+    assert_eq!(status_for(64 << 10), "HTTP/1.1 200");
+    assert_eq!(status_for((64 << 10) + 1), "HTTP/1.1 431");
+}
