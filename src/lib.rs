@@ -52,7 +52,7 @@ mod explain;
 mod score;
 mod server;
 
-pub use api::{Completion, Device, LoadOptions, Model, Request, Stream, Weights};
+pub use api::{Completion, Device, Kv, LoadOptions, Model, Request, Stream, Weights};
 pub use decode::{
     Alternative, Candidate, Choice, Chooser, Context, Draft, Filter, FinishReason, Piece, Settings, Survivors,
     TokenLogprob, Trace,

@@ -13,10 +13,21 @@ pub struct Step {
     pub spans: Vec<Span>,
     /// The rows whose logits are wanted, ascending.
     pub logit_rows: Vec<usize>,
-    /// If set, only this many of each row's highest logits need be right. The others may be anything lower.
-    pub only_best: Option<usize>,
+    /// One for each of the `logit_rows`, if none of them needs all its logits.
+    pub shortlists: Option<Vec<Shortlist>>,
     /// To be made, in order, before the pass.
     pub copies: Vec<BlockCopy>,
+}
+
+/// Says which of a row's logits can affect the choice.
+///
+/// Take the `count` highest logits of the tokens that are not demoted. Every logit that reaches the lowest of those must
+/// be right, and any other may be anything below it.
+#[derive(Debug, Clone)]
+pub struct Shortlist {
+    pub count: usize,
+    /// The tokens whose logits may be lowered before the choice, in any order. No logit is ever raised.
+    pub demoted: Vec<u32>,
 }
 
 /// Consecutive tokens of one sequence.

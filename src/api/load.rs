@@ -7,7 +7,8 @@ use std::time::Instant;
 use super::generation_config::GenerationConfig;
 use super::memory::{machine_memory, refuse_if_too_large, refuse_unless_it_fits};
 use super::runtime::Runtime;
-use super::{Device, LoadOptions, Weights};
+use super::{Device, Kv, LoadOptions, Weights};
+use crate::backend::KvFormat;
 use crate::backend::candle::{Accelerator, CandleBackend};
 use crate::backend::cpu::CpuBackend;
 use crate::checkpoint::config::read_config;
@@ -16,7 +17,7 @@ use crate::checkpoint::{Checkpoint, HubAccess};
 use crate::decode::Language;
 use crate::error::{ErrorKind, Result, contain, fault};
 use crate::kernels::Cpu;
-use crate::kernels::formats::Width;
+use crate::kernels::formats::Format;
 use crate::kernels::pool::available_threads;
 use crate::kernels::simd::Isa;
 use crate::model::{Architecture, Shape};
@@ -32,13 +33,13 @@ pub fn vet(config: &Path) -> Result<()> {
     Architecture::read(config).map(drop)
 }
 
-pub fn width_for(weights: Weights, tensors: &Tensors) -> Width {
+pub fn format_for(weights: Weights, tensors: &Tensors) -> Format {
     match (weights, tensors.matrix_format()) {
-        (Weights::F32, _) | (Weights::Auto, Stored::F32) => Width::F32,
-        (Weights::F16, _) | (Weights::Auto, Stored::F16) => Width::F16,
-        (Weights::Bf16, _) | (Weights::Auto, Stored::Bf16) => Width::Bf16,
-        (Weights::Q8, _) => Width::Q8,
-        (Weights::Q4, _) => Width::Q4,
+        (Weights::F32, _) | (Weights::Auto, Stored::F32) => Format::F32,
+        (Weights::F16, _) | (Weights::Auto, Stored::F16) => Format::F16,
+        (Weights::Bf16, _) | (Weights::Auto, Stored::Bf16) => Format::Bf16,
+        (Weights::Q8, _) => Format::Q8,
+        (Weights::Q4, _) => Format::Q4,
     }
 }
 
@@ -64,23 +65,28 @@ impl Runtime {
         let started = Instant::now();
         let architecture = Architecture::read(&checkpoint.files.config)?;
         let tensors = Tensors::open(&checkpoint)?;
-        let width = width_for(options.weights, &tensors);
+        let format = format_for(options.weights, &tensors);
+        let kv = match options.kv {
+            Kv::Auto if format.is_integer() && accelerator.is_none() => KvFormat::F16,
+            Kv::Auto | Kv::F32 => KvFormat::F32,
+            Kv::F16 => KvFormat::F16,
+        };
         let memory = accelerator.as_ref().and_then(|accelerator| accelerator.memory).unwrap_or_else(machine_memory);
         let shape = architecture.shape();
         match &accelerator {
             Some(accelerator) => {
                 let in_tables = shape.vocabulary * shape.width * if tensors.contains("lm_head.weight") { 2 } else { 1 };
-                let need = |width| accelerator.weight_bytes(shape.parameters, in_tables, width);
-                refuse_unless_it_fits(&checkpoint.name, need, width, memory)?;
+                let need = |format| accelerator.weight_bytes(shape.parameters, in_tables, format);
+                refuse_unless_it_fits(&checkpoint.name, need, format, memory)?;
             }
-            None => refuse_if_too_large(&checkpoint.name, shape.parameters, width, memory)?,
+            None => refuse_if_too_large(&checkpoint.name, shape.parameters, format, memory)?,
         }
 
         let (network, text) = std::thread::scope(|scope| {
             let text = scope.spawn(|| contain(|| load_text(&checkpoint, architecture.shape(), isa)));
             let network = match accelerator.clone() {
-                Some(accelerator) => architecture.load(CandleBackend::new(accelerator, width), &tensors),
-                None => architecture.load(CpuBackend::new(Arc::clone(&cpu), width), &tensors),
+                Some(accelerator) => architecture.load(CandleBackend::new(accelerator, format), &tensors, kv),
+                None => architecture.load(CpuBackend::new(Arc::clone(&cpu), format), &tensors, kv),
             };
             (network, text.join().ok().flatten())
         });
@@ -99,7 +105,7 @@ impl Runtime {
             cache_bytes: options.cache_bytes.unwrap_or(memory / 4),
             accelerator,
             why_no_gpu: None,
-            width,
+            format,
             load_time: started.elapsed(),
         })
     }

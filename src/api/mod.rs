@@ -12,7 +12,7 @@ mod stream;
 
 use std::sync::Arc;
 
-pub use options::{Device, LoadOptions, Weights};
+pub use options::{Device, Kv, LoadOptions, Weights};
 pub use request::{Completion, Prompt, Request};
 use runtime::Runtime;
 pub use stream::Stream;

@@ -26,6 +26,19 @@ pub enum Weights {
     Q4,
 }
 
+/// How the KV cache holds keys and values.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
+pub enum Kv {
+    /// f16 for q8 and q4 on the CPU, and otherwise f32
+    #[default]
+    Auto,
+    /// 32-bit floats, which lose nothing
+    F32,
+    /// 16-bit floats: half the memory, and faster after a long prompt
+    F16,
+}
+
 /// Where the model runs.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -64,6 +77,7 @@ impl FromStr for Device {
 #[non_exhaustive]
 pub struct LoadOptions {
     pub(super) weights: Weights,
+    pub(super) kv: Kv,
     pub(super) device: Device,
     pub(super) threads: Option<usize>,
     pub(super) offline: bool,
@@ -74,7 +88,8 @@ pub struct LoadOptions {
 impl fmt::Debug for LoadOptions {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let mut fields = f.debug_struct("LoadOptions");
-        fields.field("weights", &self.weights).field("device", &self.device).field("threads", &self.threads);
+        fields.field("weights", &self.weights).field("kv", &self.kv);
+        fields.field("device", &self.device).field("threads", &self.threads);
         fields.field("offline", &self.offline).field("cache_size", &self.cache_bytes).finish_non_exhaustive()
     }
 }
@@ -83,6 +98,11 @@ impl LoadOptions {
     /// How weights are held in memory. The default is as stored.
     pub fn weights(self, weights: Weights) -> Self {
         Self { weights, ..self }
+    }
+
+    /// How the KV cache holds keys and values.
+    pub fn kv(self, kv: Kv) -> Self {
+        Self { kv, ..self }
     }
 
     /// Where the model runs.

@@ -1,9 +1,10 @@
 //! A result as JSON. `docs/batch.md` specifies it, and stored results must stay readable.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::{Completion, Prompt};
+use crate::backend::KvFormat;
 
 /// The fields of a result that say which model made it.
 #[derive(Debug, Clone, Serialize)]
@@ -12,6 +13,50 @@ pub struct Provenance {
     pub checkpoint: String,
     pub weights: &'static str,
     pub device: &'static str,
+    #[serde(flatten)]
+    pub numerics: Numerics,
+}
+
+/// What decides a result's bits besides the weights and the device. A field is left out where it has its default.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Numerics {
+    #[serde(skip_serializing_if = "is_default_kv")]
+    pub kv: KvFormat,
+    /// It goes up when a release changes how `q8` and `q4` compute.
+    #[serde(skip_serializing_if = "is_first_arithmetic")]
+    pub arithmetic: u32,
+}
+
+impl Default for Numerics {
+    fn default() -> Self {
+        Self { kv: KvFormat::F32, arithmetic: 1 }
+    }
+}
+
+impl Numerics {
+    /// The arithmetic of the rotated formats.
+    pub const ROTATED: u32 = 2;
+
+    /// Whether a run with these goes on from, or is compared with, a stored run with the `earlier` ones. A release with
+    /// an earlier arithmetic had no choice of `kv`, so then that may differ too.
+    pub fn succeeds(self, earlier: Self) -> bool {
+        self == earlier || earlier.arithmetic < self.arithmetic
+    }
+
+    /// For the end of a fingerprint. It is empty for the defaults.
+    pub fn suffix(self) -> String {
+        let kv = if is_default_kv(&self.kv) { "" } else { "-kv16" };
+        if is_first_arithmetic(&self.arithmetic) { kv.into() } else { format!("{kv}-a{}", self.arithmetic) }
+    }
+}
+
+fn is_default_kv(kv: &KvFormat) -> bool {
+    *kv == Numerics::default().kv
+}
+
+fn is_first_arithmetic(arithmetic: &u32) -> bool {
+    *arithmetic == Numerics::default().arithmetic
 }
 
 #[derive(Serialize)]

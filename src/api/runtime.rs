@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Prompt;
-use super::record::Provenance;
+use super::record::{Numerics, Provenance};
 use crate::backend::candle::Accelerator;
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::config::Json;
@@ -13,7 +13,7 @@ use crate::encoding::MIB;
 use crate::engine::{Engine, EngineOptions};
 use crate::error::{Error, Result, fail};
 use crate::kernels::Cpu;
-use crate::kernels::formats::Width;
+use crate::kernels::formats::Format;
 use crate::kv::BLOCK_TOKENS;
 use crate::model::Network;
 use crate::text::{Message, Template, Tokenizer};
@@ -32,7 +32,7 @@ pub struct Runtime {
     pub accelerator: Option<Accelerator>,
     /// Why `auto` found no GPU, in a build that supports one.
     pub why_no_gpu: Option<Error>,
-    pub width: Width,
+    pub format: Format,
     pub cache_bytes: usize,
     /// Without any download.
     pub load_time: Duration,
@@ -45,7 +45,21 @@ impl Runtime {
 
     pub fn provenance(&self) -> Result<Provenance> {
         let (model, checkpoint) = (self.checkpoint.name.clone(), self.checkpoint.identity()?.to_owned());
-        Ok(Provenance { model, checkpoint, weights: self.width.name(), device: self.device_name() })
+        Ok(Provenance {
+            model,
+            checkpoint,
+            weights: self.format.name(),
+            device: self.device_name(),
+            numerics: self.numerics(),
+        })
+    }
+
+    pub fn numerics(&self) -> Numerics {
+        let mut numerics = Numerics { kv: self.network.shape().attention.kv, ..Numerics::default() };
+        if self.format.is_rotated() && self.accelerator.is_none() {
+            numerics.arithmetic = Numerics::ROTATED;
+        }
+        numerics
     }
 
     pub fn encode(&self, prompt: &str) -> Result<Vec<u32>> {

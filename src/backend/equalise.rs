@@ -5,13 +5,13 @@
 
 use super::Layout;
 use crate::checkpoint::tensors::Tensor;
-use crate::kernels::formats::Width;
+use crate::kernels::formats::Format;
 use crate::kernels::simd::LANES;
 
 /// Each input's typical weight, with every output counted alike. It takes one pass where an output's weights are stored
 /// together, and is left out elsewhere.
-pub fn input_scales(weights: &Tensor, layout: Layout, width: Width) -> Option<Vec<f32>> {
-    let (&[outputs, inputs], Layout::OutputsFirst, Width::Q4) = (&weights.shape[..], layout, width) else {
+pub fn input_scales(weights: &Tensor, layout: Layout, format: Format) -> Option<Vec<f32>> {
+    let (&[outputs, inputs], Layout::OutputsFirst, Format::Q4) = (&weights.shape[..], layout, format) else {
         return None;
     };
     let (mut row, mut shares) = (vec![0.0; inputs.next_multiple_of(LANES)], vec![0.0f32; inputs]);

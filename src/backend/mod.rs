@@ -3,12 +3,15 @@
 pub mod candle;
 pub mod cpu;
 mod equalise;
+mod meter;
+
+pub use meter::{Cost, Meter, Part, Usage, Usages};
 
 use crate::checkpoint::tensors::Tensor;
 use crate::error::Result;
 pub use crate::kernels::math::Activation;
 use crate::kv::BLOCK_TOKENS;
-use crate::step::Step;
+use crate::step::{Shortlist, Step};
 
 /// `[rows, vocabulary]`, in the host's memory.
 pub type Logits = Box<dyn AsRef<[f32]> + Send + Sync>;
@@ -20,17 +23,36 @@ pub enum Layout {
     OutputsFirst,
 }
 
+/// The type in which keys and values are cached.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum KvFormat {
+    #[default]
+    F32,
+    F16,
+}
+
+impl KvFormat {
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::F16 => 2,
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy)]
 pub struct AttentionShape {
     pub layers: usize,
     pub heads: usize,
     pub kv_heads: usize,
     pub head_size: usize,
+    pub kv: KvFormat,
 }
 
 impl AttentionShape {
     pub fn cache_bytes_per_token(&self) -> usize {
-        self.layers * self.kv_heads * self.head_size * 2 * size_of::<f32>()
+        self.layers * self.kv_heads * self.head_size * 2 * self.kv.bytes()
     }
 
     pub fn cache_bytes_per_block(&self) -> usize {
@@ -49,10 +71,10 @@ pub struct Attention<'a> {
 }
 
 impl Attention<'_> {
-    fn effort(&self, shape: AttentionShape) -> Effort {
+    fn cost(&self, shape: AttentionShape) -> Cost {
         let cached: usize = self.step.spans.iter().map(|span| span.start + span.rows.len()).sum();
         let pairs: u64 = self.rows.iter().map(|&row| u64::from(self.step.positions[row]) + 1).sum();
-        Effort {
+        Cost {
             bytes: (cached * shape.cache_bytes_per_token() / shape.layers) as u64,
             float_operations: 4 * pairs * (shape.heads * shape.head_size) as u64,
             integer_operations: 0,
@@ -60,41 +82,16 @@ impl Attention<'_> {
     }
 }
 
-/// What matrix products and attention have cost. A multiplication and an addition are an operation each.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub struct Effort {
-    /// Weights, keys and values, once for each step that reads them.
-    pub bytes: u64,
-    pub float_operations: u64,
-    pub integer_operations: u64,
-}
-
-impl Effort {
-    pub fn since(self, earlier: Self) -> Self {
-        Self {
-            bytes: self.bytes - earlier.bytes,
-            float_operations: self.float_operations - earlier.float_operations,
-            integer_operations: self.integer_operations - earlier.integer_operations,
-        }
-    }
-}
-
-impl std::ops::AddAssign for Effort {
-    fn add_assign(&mut self, more: Self) {
-        self.bytes += more.bytes;
-        self.float_operations += more.float_operations;
-        self.integer_operations += more.integer_operations;
-    }
-}
-
 /// One layer's rotary positions within a step.
 pub struct Rotation<'a, B: Backend> {
-    pub shape: AttentionShape,
     /// The cosines and the sines, `[tokens, head_size / 2]`.
     pub angles: &'a [B::Rows; 2],
     /// For each head of the queries and of the keys, applied first.
     pub norms: Option<&'a [B::Norm; 2]>,
 }
+
+/// Rows, and the norm that a product applies to them first.
+pub struct Normed<'a, B: Backend>(pub &'a B::Norm, pub &'a B::Rows);
 
 pub trait Backend: Sized + Send + Sync + 'static {
     /// Activations.
@@ -112,10 +109,17 @@ pub trait Backend: Sized + Send + Sync + 'static {
     /// The output head, whose input comes from `norm`. If it `embeds`, it is also the table of token vectors.
     fn load_head(&self, vectors: Tensor, norm: &Self::Norm, embeds: bool) -> Result<Self::Table>;
     fn load_linear(&self, weights: Tensor, layout: Layout, bias: Option<Tensor>) -> Result<Self::Linear>;
+    /// The outputs-first weights of a gate, and then those of the values that it multiplies.
+    fn load_gated(&self, weights: Tensor, bias: Option<Tensor>) -> Result<Self::Linear>;
     /// Layer norm with a bias, and RMS norm without.
     fn load_norm(&self, gain: Tensor, bias: Option<Tensor>, epsilon: f32) -> Result<Self::Norm>;
-    /// Since it was loaded.
-    fn effort(&self) -> Effort;
+
+    fn meter(&self) -> &Meter;
+    /// Marks where a part of the pass begins, for the profile.
+    fn begin(&self, part: Part) -> Result<()> {
+        self.meter().switch_to(Some(part));
+        Ok(())
+    }
     /// Runs `work`, which loads the model or computes one step, and returns once the device has finished it. So every
     /// clock in the engine times finished work, and the next step may run on another thread.
     fn run_to_completion<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -129,18 +133,24 @@ pub trait Backend: Sized + Send + Sync + 'static {
     fn rows_from(&self, values: Vec<f32>, width: usize) -> Result<Self::Rows>;
     /// Each row is the sum of one vector from each table.
     fn embed(&self, lookups: &[(&Self::Table, &[u32])]) -> Result<Self::Rows>;
-    fn norm(&self, norm: &Self::Norm, x: &Self::Rows) -> Result<Self::Rows>;
-    fn project(&self, linear: &Self::Linear, x: &Self::Rows, activation: Activation) -> Result<Self::Rows>;
+    /// `activation(linear(norm(x)))`.
+    fn project(&self, linear: &Self::Linear, x: Normed<Self>, activation: Activation) -> Result<Self::Rows>;
+    /// The activation of the gate's outputs, times the values. `linear` comes from [`load_gated`](Self::load_gated).
+    fn project_gated(&self, linear: &Self::Linear, x: Normed<Self>, activation: Activation) -> Result<Self::Rows>;
+    /// Gives each row's queries, keys and values, side by side, and stores the last two in a layer of the cache.
+    fn project_qkv(
+        &self,
+        linear: &Self::Linear,
+        x: Normed<Self>,
+        rotation: Option<Rotation<Self>>,
+        cache_layer: (&mut Self::Cache, usize),
+    ) -> Result<Self::Rows>;
     /// `residual += linear(x)`.
     fn project_onto(&self, linear: &Self::Linear, x: Self::Rows, residual: &mut Self::Rows) -> Result<()>;
-    /// The activation of each row's first half, times its second half.
-    fn gate(&self, x: Self::Rows, activation: Activation) -> Result<Self::Rows>;
-    /// Gives the queries and keys of `qkv` their positions.
-    fn rotate(&self, qkv: Self::Rows, rotation: Rotation<Self>) -> Result<Self::Rows>;
-    /// Stores every row's keys and values, and then attends. A row of `qkv` is its queries, keys and values.
+    /// There is at least one row to attend for.
     fn attend(&self, cache: &mut Self::Cache, attention: Attention, qkv: Self::Rows) -> Result<Self::Rows>;
     /// `rows` are ascending, and there is at least one.
     fn select(&self, x: Self::Rows, rows: &[usize]) -> Result<Self::Rows>;
-    /// `best` is [`Step::only_best`].
-    fn logits(&self, head: &Self::Table, x: &Self::Rows, best: Option<usize>) -> Result<Logits>;
+    /// `shortlists` are [`Step::shortlists`].
+    fn logits(&self, head: &Self::Table, x: Normed<Self>, shortlists: Option<&[Shortlist]>) -> Result<Logits>;
 }

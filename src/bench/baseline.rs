@@ -5,6 +5,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::{Case, Outcome};
+use crate::api::record::Numerics;
 use crate::decode::Settings;
 use crate::encoding::read_file;
 use crate::error::{Result, fail, fault};
@@ -16,6 +17,8 @@ struct Earlier {
     model: String,
     weights: String,
     device: String,
+    #[serde(flatten)]
+    numerics: Numerics,
     threads: usize,
     #[serde(flatten)]
     case: Case,
@@ -62,6 +65,7 @@ impl Baseline {
     pub fn compare(&self, now: &Outcome) -> Option<Change> {
         let is_same = |earlier: &&Earlier| {
             (&*earlier.model, &*earlier.weights, &*earlier.device) == (&now.model, now.weights, now.device)
+                && now.numerics.succeeds(earlier.numerics)
                 && (earlier.threads, earlier.case, &earlier.settings) == (now.threads, now.case, &now.settings)
         };
         let earlier = self.0.iter().rfind(is_same)?.rates;

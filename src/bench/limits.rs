@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 use candle_core::{DType, Tensor};
 use serde::Serialize;
 
-use crate::backend::Effort;
+use crate::backend::Cost;
 use crate::backend::candle::Accelerator;
 use crate::encoding::MIB;
 use crate::error::Result;
 use crate::kernels::Cpu;
-use crate::kernels::formats::Width;
+use crate::kernels::formats::Format;
 use crate::kernels::memory::{Arena, CACHE_LINE};
 use crate::kernels::simd::{Dot, LANES, Lanes, Simd, dispatch, dispatch_dot};
 
@@ -26,7 +26,7 @@ const TASKS_PER_THREAD: usize = 8;
 pub struct Limits {
     pub gb_per_s: f64,
     pub gflop_per_s: f64,
-    /// Of 8-bit integers.
+    /// Of 8-bit integers, on the matrix unit if one is in use.
     pub gop_per_s: f64,
 }
 
@@ -39,6 +39,15 @@ pub struct Achieved {
     /// The limit that would take longer, `memory` or `arithmetic`.
     pub bound_by: Option<&'static str>,
     pub share_of_limit: f64,
+    /// The same limit in words, which also tell the kinds of arithmetic apart.
+    #[serde(skip)]
+    limit: &'static str,
+}
+
+impl Achieved {
+    pub fn share_in_words(&self) -> String {
+        format!("{:.0}% of {}", self.share_of_limit * 100.0, self.limit)
+    }
 }
 
 impl Limits {
@@ -59,14 +68,17 @@ impl Limits {
                 reading(&|part| dispatch!(cpu.isa, |s| read::<_, 4>(s, part))),
             ),
             gflop_per_s: arithmetic(&|| dispatch!(cpu.isa, |s| multiply_floats(s))),
-            gop_per_s: arithmetic(&|| dispatch_dot!(cpu.isa, |d| multiply_integers(d))),
+            gop_per_s: match cpu.isa.matrix_unit {
+                Some(unit) => arithmetic(&|| unit.spin(ROUNDS / 10)),
+                None => arithmetic(&|| dispatch_dot!(cpu.isa, |d| multiply_integers(d))),
+            },
         })
     }
 
-    /// As candle reaches them: a scaled copy, and a square product in the type that `width` is multiplied in.
-    pub fn of_accelerator(accelerator: &Accelerator, width: Width) -> Result<Self> {
+    /// As candle reaches them: a scaled copy, and a square product in the type that `format` is multiplied in.
+    pub fn of_accelerator(accelerator: &Accelerator, format: Format) -> Result<Self> {
         const LONG_ENOUGH: Duration = Duration::from_millis(5);
-        let kind = accelerator.arithmetic(width);
+        let kind = accelerator.arithmetic(format);
         accelerator.run(|device| {
             let square = |side: usize, kind| Tensor::rand(-1f32, 1.0, (side, side), device)?.to_dtype(kind);
             // Doubles the side until a run outlasts the launch of its kernels.
@@ -90,18 +102,27 @@ impl Limits {
         })
     }
 
-    pub fn compare(&self, effort: Effort, seconds: f64) -> Achieved {
+    pub fn compare(&self, cost: Cost, seconds: f64) -> Achieved {
         if seconds <= 0.0 {
             return Achieved::default();
         }
-        let [bytes, floats, integers] = [effort.bytes, effort.float_operations, effort.integer_operations]
-            .map(|count| count as f64 / 1e9 / seconds);
-        let (memory, arithmetic) = (bytes / self.gb_per_s, floats / self.gflop_per_s + integers / self.gop_per_s);
+        let [bytes, floats, integers] =
+            [cost.bytes, cost.float_operations, cost.integer_operations].map(|count| count as f64 / 1e9 / seconds);
+        let memory = bytes / self.gb_per_s;
+        let of_floats = floats / self.gflop_per_s;
+        let arithmetic = of_floats + integers / self.gop_per_s;
+        let limit = match of_floats / arithmetic {
+            _ if memory > arithmetic => "memory bandwidth",
+            ..0.1 => "8-bit arithmetic",
+            ..0.9 => "mixed arithmetic",
+            _ => "float arithmetic",
+        };
         Achieved {
             gb_per_s: bytes,
             gflop_per_s: floats + integers,
             bound_by: Some(if memory > arithmetic { "memory" } else { "arithmetic" }),
             share_of_limit: memory.max(arithmetic),
+            limit,
         }
     }
 }

@@ -4,8 +4,10 @@ mod baseline;
 mod limits;
 mod machine;
 mod plot;
+mod profile;
 mod statistics;
 mod summary;
+mod sweep;
 mod timing;
 
 use std::sync::Arc;
@@ -14,13 +16,16 @@ pub use baseline::{Baseline, Change};
 pub use limits::{Achieved, Limits};
 pub use machine::{Machine, peak_memory_mb, reset_peak_memory};
 pub use plot::plot;
+pub use profile::{Breakdown, PartFigures, Profile};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::{Deserialize, Serialize};
 pub use statistics::Percentiles;
 pub use summary::{Figures, Phase, Summary};
-pub use timing::{Measurement, Repeats};
+pub use sweep::{Curve, Point, Sweep};
+pub use timing::{Measurement, Profiled, Repeats};
 
+use crate::api::record::Numerics;
 use crate::api::runtime::Runtime;
 use crate::backend::cpu::STEPS_BEFORE_BUILDING;
 use crate::decode::{Draft, Language, Plan, Settings};
@@ -31,6 +36,9 @@ use crate::kv::{BLOCK_TOKENS, Footprint};
 /// One workload.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Case {
+    /// Tokens that are in the cache before the prompt, and are not timed.
+    #[serde(default)]
+    pub depth: usize,
     pub prompt_tokens: usize,
     pub decode_steps: usize,
     pub batch: usize,
@@ -44,6 +52,8 @@ pub struct Outcome {
     pub model: String,
     pub weights: &'static str,
     pub device: &'static str,
+    #[serde(flatten)]
+    pub numerics: Numerics,
     pub threads: usize,
     #[serde(flatten)]
     pub case: Case,
@@ -65,17 +75,22 @@ impl Case {
         let plans = self.plans(&runtime.language, settings)?;
         let engine = |options| runtime.engine_with(options);
         // The head's shortcut is built once, after some steps, and that must not fall into a timed run.
-        let step = Self { prompt_tokens: 1, decode_steps: 0, batch: 1, ..*self };
+        let step = Self { depth: 0, prompt_tokens: 1, decode_steps: 0, batch: 1, ..*self };
         let warm_up = Repeats { count: STEPS_BEFORE_BUILDING, ..repeats };
         step.measure(engine, EngineOptions::default(), &step.plans(&runtime.language, settings)?, warm_up)?;
 
-        let measurement = self.measure(engine, EngineOptions::default(), &plans, repeats)?;
-        let [prefill_achieved, decode_achieved] =
-            measurement.efforts.map(|(effort, time)| limits.compare(effort, time));
+        let mut measurement = self.measure(engine, EngineOptions::default(), &plans, repeats)?;
+        if let Some(profiled) = measurement.profiled.as_mut().filter(|_| runtime.accelerator.is_some()) {
+            // Our threads only choose the tokens there, so their counts say nothing of the model.
+            profiled.parallel_calls = None;
+            profiled.decode_balance = None;
+        }
+        let [prefill_achieved, decode_achieved] = measurement.costs.map(|(cost, time)| limits.compare(cost, time));
         Ok(Outcome {
             model: runtime.checkpoint.name.clone(),
-            weights: runtime.width.name(),
+            weights: runtime.format.name(),
             device: runtime.device_name(),
+            numerics: runtime.numerics(),
             threads: runtime.cpu.pool.threads(),
             case: *self,
             settings: plans[0].settings.clone(),
@@ -94,9 +109,9 @@ impl Case {
     pub fn check(&self, runtime: &Runtime, settings: &Settings) -> Result<()> {
         self.plans(&runtime.language, settings)?;
         // A beam that forks takes one more block for a moment, for its copy.
-        let tokens = self.prompt_tokens + self.decode_steps + BLOCK_TOKENS;
-        let each =
-            Footprint { sequences: self.beams, tokens, shared_tokens: self.prompt_tokens }.sharing(self.kv_cache);
+        let shared_tokens = self.depth + self.prompt_tokens;
+        let tokens = shared_tokens + self.decode_steps + BLOCK_TOKENS;
+        let each = Footprint { sequences: self.beams, tokens, shared_tokens }.sharing(self.kv_cache);
         let need = self.batch * each.blocks() * runtime.network.shape().attention.cache_bytes_per_block();
         if need > runtime.cache_bytes {
             let [need, budget] = [need, runtime.cache_bytes].map(byte_size);
@@ -107,12 +122,14 @@ impl Case {
 
     /// Seeded random prompts. Decoding is greedy unless `settings` has a sampling or penalty option.
     pub fn plans(&self, language: &Arc<Language>, settings: &Settings) -> Result<Vec<Arc<Plan>>> {
-        let &Self { prompt_tokens, decode_steps, .. } = self;
-        if prompt_tokens + decode_steps > language.context {
+        let &Self { depth, prompt_tokens, decode_steps, .. } = self;
+        if depth + prompt_tokens + decode_steps > language.context {
+            let (cached, flag) =
+                if depth > 0 { (format!("a depth of {depth}, "), "`depth`, ") } else { Default::default() };
             fail!(
                 Settings,
-                "{prompt_tokens} prompt tokens and {decode_steps} steps do not fit the context of {}; \
-                 lower `prompt_tokens` or `decode_steps`",
+                "{cached}{prompt_tokens} prompt tokens and {decode_steps} steps do not fit the context of {}; \
+                 lower {flag}`prompt_tokens` or `decode_steps`",
                 language.context
             );
         }
@@ -127,7 +144,7 @@ impl Case {
         (settings.beams, settings.draft) = (Some(self.beams), Some(Draft::Off));
         let mut random = ChaCha8Rng::seed_from_u64(0);
         let mut prompt =
-            || (0..prompt_tokens).map(|_| random.random_range(0..language.vocabulary.size() as u32)).collect();
+            || (0..depth + prompt_tokens).map(|_| random.random_range(0..language.vocabulary.size() as u32)).collect();
         (0..self.batch).map(|_| Plan::new(language, prompt(), &[&settings])).collect()
     }
 }

@@ -1,6 +1,10 @@
 //! What tables and plots share: a run's cases by phase, named by what tells them apart.
 
-use super::{Achieved, Machine, Outcome};
+use super::{Achieved, Breakdown, Machine, Outcome};
+use crate::backend::KvFormat;
+
+/// Repeats that spread further than this say more about the machine's other work than about the case.
+const WIDEST_SPREAD: f64 = 0.1;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Phase {
@@ -18,6 +22,8 @@ pub struct Figures {
 }
 
 impl Phase {
+    pub const BOTH: [Self; 2] = [Self::Prefill, Self::Decode];
+
     /// `None` if the case had no such phase.
     pub fn of(self, outcome: &Outcome) -> Option<Figures> {
         let (measured, baseline) = (&outcome.measurement, outcome.baseline.as_ref());
@@ -37,6 +43,23 @@ impl Phase {
         }
     }
 
+    /// `None` if the case had no such phase, or no profile.
+    pub fn breakdown(self, outcome: &Outcome) -> Option<&Breakdown> {
+        let profile = &outcome.measurement.profiled.as_ref()?.profile;
+        match self {
+            Self::Prefill => Some(&profile.prefill),
+            Self::Decode => (outcome.case.decode_steps > 0).then_some(&profile.decode),
+        }
+    }
+
+    /// What a profile's times are for.
+    pub fn pass(self) -> &'static str {
+        match self {
+            Self::Prefill => "One prefill",
+            Self::Decode => "One decoding step",
+        }
+    }
+
     pub fn title(self, outcome: &Outcome) -> &'static str {
         match self {
             Self::Prefill => "Prefill",
@@ -49,10 +72,12 @@ impl Phase {
 /// Something that can be swept: its name, and its value in a case.
 pub type Dimension = (&'static str, fn(&Outcome) -> String);
 
-const DIMENSIONS: [Dimension; 5] = [
+const DIMENSIONS: [Dimension; 7] = [
+    ("model", |outcome| outcome.model.replace(char::is_control, " ")),
     ("weights", |outcome| outcome.weights.into()),
     ("threads", |outcome| outcome.threads.to_string()),
     ("batch", |outcome| outcome.case.batch.to_string()),
+    ("depth", |outcome| outcome.case.depth.to_string()),
     ("prompt", |outcome| outcome.case.prompt_tokens.to_string()),
     ("steps", |outcome| outcome.case.decode_steps.to_string()),
 ];
@@ -70,14 +95,53 @@ impl<'a> Summary<'a> {
         let first = &outcomes[0];
         let (swept, fixed): (Vec<_>, Vec<_>) =
             DIMENSIONS.iter().partition(|(_, value)| outcomes.iter().any(|other| value(other) != value(first)));
-        let mut shared: Vec<_> = fixed.iter().map(|(name, value)| format!("{name} {}", value(first))).collect();
+        // The model is named in the first line, and a depth of 0 goes without saying.
+        let is_listed = |name: &str| name != "model" && (name != "depth" || first.case.depth > 0);
+        let mut shared: Vec<_> = fixed
+            .iter()
+            .filter(|(name, _)| is_listed(name))
+            .map(|(name, value)| format!("{name} {}", value(first)))
+            .collect();
+        shared.extend(outcomes.iter().all(|outcome| outcome.numerics.kv == KvFormat::F16).then(|| "kv f16".into()));
         shared.extend((first.case.beams > 1).then(|| format!("beams {}", first.case.beams)));
         shared.extend(first.settings.temperature.filter(|&t| t > 0.0).map(|t| format!("temperature {t}")));
         shared.extend((!first.case.kv_cache).then(|| "no KV cache".into()));
         shared.push(format!("median of {}", first.measurement.repeats));
         let Machine { cpu, isa, accelerator, .. } = &first.machine;
-        let place = format!("{} on {}", first.model, accelerator.clone().unwrap_or_else(|| format!("{cpu} ({isa})")));
+        let models = if swept.iter().any(|(name, _)| *name == "model") { "Models" } else { &first.model };
+        let place = format!("{models} on {}", accelerator.clone().unwrap_or_else(|| format!("{cpu} ({isa})")));
         Self { outcomes, swept, heading: [place.replace(char::is_control, " "), shared.join(", ")] }
+    }
+
+    /// The swept values of a case, such as `weights q8, batch 4`.
+    pub fn label(&self, outcome: &Outcome) -> String {
+        self.label_without(outcome, "")
+    }
+
+    pub fn label_without(&self, outcome: &Outcome, dimension: &str) -> String {
+        let others = self.swept.iter().filter(|(name, _)| *name != dimension);
+        others.map(|(name, value)| format!("{name} {}", value(outcome))).collect::<Vec<_>>().join(", ")
+    }
+
+    /// Says so if some rates vary too much to be trusted, and names the worst.
+    pub fn spread_warning(&self) -> Option<String> {
+        let all =
+            Phase::BOTH.into_iter().flat_map(|phase| self.cases(phase).into_iter().map(move |case| (phase, case)));
+        let wide: Vec<_> = all.filter(|(_, (_, figures))| figures.spread > WIDEST_SPREAD).collect();
+        let (phase, (outcome, figures)) =
+            wide.iter().max_by(|(_, (_, a)), (_, (_, b))| a.spread.total_cmp(&b.spread))?;
+        let phase = if *phase == Phase::Prefill { "prefill" } else { "decode" };
+        let label = self.label(outcome);
+        let case = if label.is_empty() { label } else { format!(" ({label})") };
+        let others = match wide.len() - 1 {
+            0 => String::new(),
+            count => format!(", and {count} more by over ±{:.0}%", WIDEST_SPREAD * 100.0),
+        };
+        Some(format!(
+            "the {phase} rate{case} varies by ±{:.0}% between repeats{others}, which is too much to trust; close other \
+             programs, or time a longer case",
+            figures.spread * 100.0
+        ))
     }
 
     pub fn cases(&self, phase: Phase) -> Vec<(&'a Outcome, Figures)> {

@@ -1,15 +1,17 @@
 //! Runs a case through the engine, against its clock.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Serialize;
 
-use super::Case;
 use super::statistics::{Percentiles, median, spread};
-use crate::backend::Effort;
+use super::{Breakdown, Case, Profile};
+use crate::backend::Cost;
 use crate::decode::{Plan, Plugins};
 use crate::engine::{Engine, EngineOptions, Event};
 use crate::error::{Result, fail};
+use crate::kernels::pool::Tally;
 
 /// The figures of one case over its repeats. Those of decoding are 0 if there was no step.
 #[derive(Debug, Clone, Serialize)]
@@ -28,13 +30,25 @@ pub struct Measurement {
     pub sampling_share: f64,
     /// Of prefill and of decoding in one run, and their median times in seconds.
     #[serde(skip)]
-    pub efforts: [(Effort, f64); 2],
+    pub costs: [(Cost, f64); 2],
+    #[serde(flatten)]
+    pub profiled: Option<Profiled>,
+}
+
+/// What a profile adds. The counts are of the middle decoding step, and `None` if there was no step.
+#[derive(Debug, Clone, Serialize)]
+pub struct Profiled {
+    pub profile: Profile,
+    pub parallel_calls: Option<usize>,
+    /// The bytes that the step reads, over what all threads could read while they wait for the busiest in each call.
+    pub decode_balance: Option<f64>,
 }
 
 /// How many runs of a case are timed.
 #[derive(Clone, Copy)]
 pub struct Repeats {
     pub count: usize,
+    pub is_profiled: bool,
     /// Asked before each step. If it says so, the case ends with an error.
     pub give_up: fn() -> bool,
 }
@@ -46,7 +60,9 @@ struct Run {
     first_tokens: Vec<f64>,
     steps: Vec<f64>,
     sampling: f64,
-    efforts: [Effort; 2],
+    costs: [Cost; 2],
+    breakdowns: [Breakdown; 2],
+    tally: Option<Tally>,
 }
 
 impl Case {
@@ -56,7 +72,7 @@ impl Case {
         engine: impl FnOnce(EngineOptions) -> Engine,
         options: EngineOptions,
         plans: &[Arc<Plan>],
-        Repeats { count: repeats, give_up }: Repeats,
+        Repeats { count: repeats, is_profiled, give_up }: Repeats,
     ) -> Result<Measurement> {
         let (clock, options) = (Arc::clone(&options.clock), options.with_room_for(self.batch * self.beams));
         let mut engine = engine(EngineOptions {
@@ -67,7 +83,13 @@ impl Case {
             ..options
         });
         let now = || clock().as_nanos() as f64 / 1e6;
-        let runs = (0..=repeats).map(|_| self.time(&mut engine, plans, &now, give_up)).collect::<Result<Vec<_>>>()?;
+        engine.meter().set_profiling(is_profiled);
+        // Counting a step slows it down, so it is done in the run that warms up.
+        let run = |index| self.time(&mut engine, plans, &now, give_up, is_profiled && index == 0);
+        let runs = (0..=repeats).map(run).collect::<Result<Vec<_>>>();
+        engine.meter().set_profiling(false);
+        let runs = runs?;
+        let tally = runs[0].tally;
         let runs = &runs[1..];
 
         let each = |figure: &dyn Fn(&Run) -> f64| runs.iter().map(figure).collect::<Vec<_>>();
@@ -84,10 +106,21 @@ impl Case {
             inter_token_ms: Percentiles::of(runs.iter().flat_map(|run| &run.steps)),
             sampling_ms: median(&each(&|run| ratio(run.sampling, self.decode_steps as f64))),
             sampling_share: median(&each(&|run| ratio(run.sampling, run.steps.iter().sum()))),
-            efforts: [
-                (runs[0].efforts[0], median(&each(&|run| run.prefill)) / 1e3),
-                (runs[0].efforts[1], median(&each(&|run| run.steps.iter().sum())) / 1e3),
+            costs: [
+                (runs[0].costs[0], median(&each(&|run| run.prefill)) / 1e3),
+                (runs[0].costs[1], median(&each(&|run| run.steps.iter().sum())) / 1e3),
             ],
+            profiled: is_profiled.then(|| {
+                let [prefill, decode] =
+                    [0, 1].map(|phase| Breakdown::median(runs.iter().map(|run| &run.breakdowns[phase])));
+                let threads = engine.cpu().pool.threads();
+                Profiled {
+                    profile: Profile { prefill, decode },
+                    parallel_calls: tally.map(|tally| tally.parallel_calls),
+                    decode_balance: tally
+                        .map(|tally| ratio(tally.bytes as f64, (threads * tally.busiest_bytes) as f64)),
+                }
+            }),
         })
     }
 
@@ -97,11 +130,9 @@ impl Case {
         plans: &[Arc<Plan>],
         now: &dyn Fn() -> f64,
         give_up: fn() -> bool,
+        is_counted: bool,
     ) -> Result<Run> {
-        let (mut run, effort_at_start, started) = (Run::default(), engine.effort(), now());
-        for plan in plans {
-            engine.submit(plan.strategy(Plugins::default())?)?;
-        }
+        let mut run = Run::default();
         let mut step = |engine: &mut Engine| -> Result<()> {
             if give_up() {
                 fail!(Io, "the benchmark was interrupted");
@@ -113,18 +144,67 @@ impl Case {
             }
             Ok(())
         };
+        let submitted = now();
+        for plan in plans {
+            engine.submit(plan.strategy(Plugins::default())?)?;
+        }
+        let filling = now();
+        engine.pause_at(self.depth);
+        while !engine.is_paused() {
+            step(engine)?;
+        }
+        engine.pause_at(usize::MAX);
+        let untimed = now() - filling;
+
+        let phase = PhaseStart::of(engine);
         while engine.is_prefilling() {
             step(engine)?;
         }
-        let (mut last, sampling_before, effort_before) = (now(), engine.sampling_time(), engine.effort());
-        run.prefill = last - started;
+        let mut last = now();
+        run.prefill = last - submitted - untimed;
+        run.costs[0] = phase.cost(engine);
+        run.breakdowns[0] = phase.breakdown(engine, run.prefill, 1);
+
+        let phase = PhaseStart::of(engine);
         while engine.requests() > 0 {
-            step(engine)?;
+            if is_counted && run.steps.len() == self.decode_steps / 2 {
+                let (outcome, tally) = Arc::clone(engine.cpu()).pool.count(|| step(engine));
+                run.tally = Some(outcome.map(|()| tally)?);
+            } else {
+                step(engine)?;
+            }
             let previous = std::mem::replace(&mut last, now());
             run.steps.push(last - previous);
         }
-        run.sampling = (engine.sampling_time() - sampling_before).as_secs_f64() * 1e3;
-        run.efforts = [effort_before.since(effort_at_start), engine.effort().since(effort_before)];
+        run.sampling = phase.sampling_ms(engine);
+        run.costs[1] = phase.cost(engine);
+        run.breakdowns[1] = phase.breakdown(engine, run.steps.iter().sum(), run.steps.len());
+        run.first_tokens.iter_mut().for_each(|time| *time -= untimed);
         Ok(run)
+    }
+}
+
+/// The engine's counters when a phase began.
+struct PhaseStart {
+    cost: Cost,
+    sampling: Duration,
+}
+
+impl PhaseStart {
+    fn of(engine: &Engine) -> Self {
+        engine.meter().take_usages();
+        Self { cost: engine.meter().total(), sampling: engine.sampling_time() }
+    }
+
+    fn cost(&self, engine: &Engine) -> Cost {
+        engine.meter().total() - self.cost
+    }
+
+    fn sampling_ms(&self, engine: &Engine) -> f64 {
+        (engine.sampling_time() - self.sampling).as_secs_f64() * 1e3
+    }
+
+    fn breakdown(&self, engine: &Engine, total_ms: f64, passes: usize) -> Breakdown {
+        Breakdown::new(engine.meter().take_usages(), self.sampling_ms(engine), total_ms, passes)
     }
 }

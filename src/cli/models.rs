@@ -2,7 +2,7 @@
 
 use clap::{Args, Subcommand};
 use nextok::Weights;
-use nextok::internal::api::load::{open_checkpoint, vet, width_for};
+use nextok::internal::api::load::{format_for, open_checkpoint, vet};
 use nextok::internal::checkpoint::cache::cached_models;
 use nextok::internal::checkpoint::catalog::presets;
 use nextok::internal::checkpoint::tensors::Tensors;
@@ -109,7 +109,7 @@ fn info(checkpoint: &Checkpoint, as_json: bool) -> Outcome {
         "heads": shape.attention.heads,
         "context": shape.context,
         "vocabulary": shape.vocabulary,
-        "stored_weights": width_for(Weights::Auto, &Tensors::open(checkpoint)?).name(),
+        "stored_weights": format_for(Weights::Auto, &Tensors::open(checkpoint)?).name(),
         "file_bytes": size_on_disk(&checkpoint.files),
         "cache_bytes_per_token": shape.attention.cache_bytes_per_token(),
     });

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use clap::builder::RangedU64ValueParser;
-use clap::{Arg, Args, ValueHint};
+use clap::{Arg, ArgAction, Args, ValueHint};
 use nextok::internal::api::runtime::Runtime;
 use nextok::internal::checkpoint::Checkpoint;
 use nextok::internal::decode::idle_keywords;
-use nextok::{Device, LoadOptions, Settings, Weights};
+use nextok::{Device, Kv, LoadOptions, Settings, Weights};
 use parking_lot::Mutex;
 
 use super::exit::{Outcome, with_flags};
@@ -44,8 +44,8 @@ pub fn output_path(extensions: &'static [&str]) -> impl Fn(&str) -> Result<PathB
 pub struct Source {
     /// A folder, a preset from 'nextok models list', or a hub id: owner/name[@revision] (default: NEXTOK_MODEL, or
     /// gpt2; for chat, smollm2-360m-instruct)
-    #[arg(short, long)]
-    model: Option<String>,
+    #[arg(short, long, action = ArgAction::Set)]
+    model: Vec<String>,
 
     /// Use only cached files (also HF_HUB_OFFLINE)
     #[arg(long)]
@@ -62,10 +62,16 @@ pub struct Source {
 impl Source {
     pub fn model(&self) -> String {
         let from_environment = || std::env::var("NEXTOK_MODEL").ok().filter(|name| !name.is_empty());
-        self.model
-            .clone()
+        (self.model.first().cloned())
             .or_else(from_environment)
             .unwrap_or_else(|| if self.is_for_chat { "smollm2-360m-instruct" } else { "gpt2" }.into())
+    }
+
+    /// For a command that takes a list. A folder whose name has a comma is still one model.
+    pub fn models(&self) -> Vec<String> {
+        let given = if self.model.is_empty() { &[self.model()] } else { &self.model[..] };
+        let is_list = |name: &str| !Path::new(name).exists();
+        given.iter().flat_map(|name| name.split(move |c| c == ',' && is_list(name))).map(String::from).collect()
     }
 
     pub fn load_options(&self) -> LoadOptions {
@@ -95,6 +101,10 @@ pub struct Placement {
     #[arg(long, default_value = "auto", value_hint = ValueHint::Other)]
     pub device: Device,
 
+    /// How the KV cache holds keys and values
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    kv: Kv,
+
     /// The KV cache's budget, such as 512MiB or 2GB (default: a quarter of the device's memory)
     #[arg(long, value_name = "SIZE", value_parser = byte_count)]
     cache_size: Option<usize>,
@@ -106,19 +116,28 @@ fn byte_count(size: &str) -> Result<usize, &'static str> {
 }
 
 impl Placement {
-    pub fn load(&self, weights: Weights, threads: Option<usize>) -> Outcome<Runtime> {
-        self.load_on(self.device, weights, threads)
+    pub fn load(&self, model: &str, weights: Weights, threads: Option<usize>) -> Outcome<Runtime> {
+        self.load_on(model, self.device, self.options(weights, threads).kv(self.kv))
     }
 
-    pub fn load_on(&self, device: Device, weights: Weights, threads: Option<usize>) -> Outcome<Runtime> {
-        let mut options = self.source.load_options().device(device).weights(weights);
+    /// The model to compare with. `--kv` does not apply to it, so that a comparison shows what that flag costs.
+    pub fn load_reference(&self, device: Device, weights: Weights, threads: Option<usize>) -> Outcome<Runtime> {
+        self.load_on(&self.source.model(), device, self.options(weights, threads))
+    }
+
+    fn options(&self, weights: Weights, threads: Option<usize>) -> LoadOptions {
+        let mut options = self.source.load_options().weights(weights);
         if let Some(threads) = threads {
             options = options.threads(threads);
         }
         if let Some(bytes) = self.cache_size {
             options = options.cache_size(bytes);
         }
-        let runtime = Runtime::load(&self.source.model(), &options)?;
+        options
+    }
+
+    fn load_on(&self, model: &str, device: Device, options: LoadOptions) -> Outcome<Runtime> {
+        let runtime = Runtime::load(model, &options.device(device))?;
         print_warnings(&runtime.checkpoint);
         match (&runtime.accelerator, &runtime.why_no_gpu) {
             _ if device != Device::Auto || self.source.quiet => {}
@@ -147,7 +166,7 @@ pub struct ModelOptions {
 
 impl ModelOptions {
     pub fn load(&self) -> Outcome<Runtime> {
-        self.placement.load(self.weights, self.threads)
+        self.placement.load(&self.placement.source.model(), self.weights, self.threads)
     }
 
     pub fn quiet(&self) -> bool {

@@ -8,6 +8,7 @@ use super::penalties::{CountPenalty, LogitBias, MinTokens, NoRepeatNgram, Repeti
 use super::{Chooser, Constraint, Context, Filter, Settings};
 use crate::error::{Cause, Error, Result, fail, fault};
 use crate::kernels::scan;
+use crate::step::Shortlist;
 
 /// The steps that a library user adds.
 #[derive(Clone, Default)]
@@ -27,8 +28,10 @@ pub struct Chain {
     /// These always keep the best one.
     cuts: Vec<Box<dyn Filter>>,
     chooser: Box<dyn Chooser>,
-    /// Set if the choice depends on only this many of the highest logits.
-    pub only_best: Option<usize>,
+    /// Set if the choice depends on only a few of the highest logits. It lacks the tokens that a history adds.
+    shortlist: Option<Shortlist>,
+    /// Whether a filter lowers tokens for being in the history.
+    demotes_history: bool,
     pub traced_candidates: Option<usize>,
     pub(super) is_greedy: bool,
 }
@@ -57,12 +60,23 @@ impl Chain {
             settings.min_p.map(|p| boxed(MinP(p))),
         ];
         let built_in: Box<dyn Chooser> = if temperature.is_some() { Box::new(Draw) } else { Box::new(Greedy) };
+        let is_built_in = plugins.filters.is_empty() && plugins.chooser.is_none() && plugins.trace.is_none();
         let edits: Vec<_> = edits.into_iter().flatten().chain(plugins.filters).collect();
         let kept = if temperature.is_some() { settings.top_k.map(|k| k as usize) } else { Some(1) };
+        let biases = settings.logit_bias.as_deref().unwrap_or_default();
+        let only_lowers = biases.iter().all(|&(_, bias)| bias <= 0.0)
+            && settings.repetition_penalty.is_none_or(|penalty| penalty >= 1.0)
+            && presence >= 0.0
+            && frequency >= 0.0;
+        let held_back = settings.min_tokens.map_or(&[][..], |_| end_tokens);
+        let demoted = biases.iter().map(|(token, _)| token).chain(held_back).copied().collect();
         Self {
-            only_best: kept.filter(|_| {
-                edits.is_empty() && constraint.is_none() && plugins.chooser.is_none() && plugins.trace.is_none()
-            }),
+            shortlist: kept
+                .filter(|_| is_built_in && constraint.is_none() && only_lowers)
+                .map(|count| Shortlist { count, demoted }),
+            demotes_history: settings.repetition_penalty.is_some()
+                || settings.no_repeat_ngram.is_some()
+                || presence + frequency > 0.0,
             traced_candidates: plugins.trace,
             is_greedy: temperature.is_none() && plugins.chooser.is_none(),
             constraint,
@@ -70,6 +84,15 @@ impl Chain {
             cuts: cuts.into_iter().flatten().collect(),
             chooser: plugins.chooser.unwrap_or(built_in),
         }
+    }
+
+    /// It holds for a choice after `history`, or after any start of it.
+    pub fn shortlist(&self, history: &[u32]) -> Option<Shortlist> {
+        let mut shortlist = self.shortlist.clone()?;
+        if self.demotes_history {
+            shortlist.demoted.extend(history);
+        }
+        Some(shortlist)
     }
 
     /// Runs every filter. False if they leave no token.

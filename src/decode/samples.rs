@@ -7,6 +7,7 @@ use super::draft::Drafter;
 use super::{Choice, Need, Report, Row, Strategy, Task, Trace};
 use crate::error::Result;
 use crate::kv::Footprint;
+use crate::step::Shortlist;
 
 struct Sample {
     branch: Branch,
@@ -80,10 +81,14 @@ impl Strategy for Samples {
         self.live[0].branch.plan.footprint()
     }
 
-    fn only_best(&self) -> Option<usize> {
-        let Branch { plan, chain, .. } = &self.live[0].branch;
-        let kept = chain.only_best.filter(|_| plan.settings.logprobs.is_none())?;
-        Some(kept + plan.language.vocabulary.textless().len())
+    fn shortlist(&self, sequence: usize) -> Option<Shortlist> {
+        let Branch { plan, chain, .. } = &self.live[sequence].branch;
+        if plan.settings.logprobs.is_some() {
+            return None;
+        }
+        let mut shortlist = chain.shortlist(self.need(sequence).tokens)?;
+        shortlist.demoted.extend(plan.language.vocabulary.textless());
+        Some(shortlist)
     }
 
     fn keep_logprobs_compact(&mut self) {

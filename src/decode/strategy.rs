@@ -3,6 +3,7 @@
 use super::{Choice, Extension, Piece, Scored};
 use crate::error::Result;
 use crate::kv::Footprint;
+use crate::step::Shortlist;
 
 /// One sequence of a strategy.
 #[derive(Clone, Copy)]
@@ -47,8 +48,8 @@ pub trait Strategy: Send {
 
     fn footprint(&self) -> Footprint;
 
-    /// Set if nothing but this many of a row's highest logits can affect the result.
-    fn only_best(&self) -> Option<usize> {
+    /// Set if only a few of the highest logits in this sequence's rows can affect the result.
+    fn shortlist(&self, _sequence: usize) -> Option<Shortlist> {
         None
     }
 

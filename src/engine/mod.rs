@@ -18,7 +18,7 @@ use request::{Kept, Request};
 use scheduler::Scheduler;
 pub use timings::Timings;
 
-use crate::backend::Effort;
+use crate::backend::Meter;
 use crate::decode::{Choice, Report, Row, Strategy};
 use crate::error::{Result, byte_size, fail};
 use crate::kernels::Cpu;
@@ -46,6 +46,8 @@ pub struct EngineOptions {
     pub keep_cache: bool,
     /// No request decodes while another has yet to read its prompt, so that the two phases can be timed apart.
     pub prefill_first: bool,
+    /// No sequence is computed past this many tokens, so that a benchmark can fill the cache before it starts timing.
+    pub pause_at: usize,
     /// For a conversation, whose requests come one at a time: each starts from the last one's cache, to the token.
     pub hand_over: bool,
     pub clock: Clock,
@@ -62,6 +64,7 @@ impl Default for EngineOptions {
             retained_bytes: 0,
             keep_cache: true,
             prefill_first: false,
+            pause_at: usize::MAX,
             hand_over: false,
             clock: Arc::new(move || origin.elapsed()),
         }
@@ -198,9 +201,23 @@ impl Engine {
         self.sampling
     }
 
-    /// The model's so far, in this engine and any other.
-    pub fn effort(&self) -> Effort {
-        self.network.effort()
+    /// It counts the model's passes in this engine and in any other.
+    pub fn meter(&self) -> &Meter {
+        self.network.meter()
+    }
+
+    pub fn cpu(&self) -> &Arc<Cpu> {
+        &self.cpu
+    }
+
+    /// Changes [`EngineOptions::pause_at`].
+    pub fn pause_at(&mut self, tokens: usize) {
+        self.options.pause_at = tokens;
+    }
+
+    /// Whether every sequence has reached [`EngineOptions::pause_at`].
+    pub fn is_paused(&self) -> bool {
+        self.requests.iter().flat_map(|request| &request.tables).all(|table| table.cached() >= self.options.pause_at)
     }
 
     /// After an error the cache holds blocks that were never written, so the engine must be dropped.

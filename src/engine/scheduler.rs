@@ -78,8 +78,8 @@ impl<'a> Scheduler<'a> {
         if let Some(oldest) = this.requests.first_mut() {
             oldest.steps_without_room += usize::from(oldest.tables.iter().all(|table| table.blocks().is_empty()));
         }
-        let mut needs = this.owners.iter().map(|owner| this.requests[owner.request].strategy.only_best());
-        this.step.only_best = needs.try_fold(1, |most, best| Some(best?.max(most)));
+        let shortlist = |owner: &Owner| this.requests[owner.request].strategy.shortlist(owner.sequence);
+        this.step.shortlists = this.owners.iter().map(shortlist).collect();
         (this.step, this.owners)
     }
 
@@ -100,6 +100,9 @@ impl<'a> Scheduler<'a> {
         let table = &mut request.tables[owner.sequence];
         self.blocks.reuse_prefix(table, &need.tokens[..logits_from]);
         let start = table.cached();
+        if start >= self.options.pause_at {
+            return;
+        }
 
         // Starting without room for the whole prompt, and for those under way to grow, would be work thrown away.
         let reserved: usize = if is_guaranteed { 0 } else { self.reservations.iter().sum() };
@@ -112,6 +115,7 @@ impl<'a> Scheduler<'a> {
         }
 
         let end = length
+            .min(self.options.pause_at)
             .min(start.saturating_add(self.options.step_tokens - self.step.tokens.len()))
             .min(logits_from.saturating_add(self.options.step_logits - self.owners.len()));
         if !self.make_room(rank, end, reserved) {

@@ -1,10 +1,11 @@
-//! A weight matrix in the packed layout of [`formats`](super::formats).
+//! A weight matrix in one of the packed [`formats`](super::formats).
 
 use std::ops::Range;
 
 use super::Cpu;
-use super::formats::{SLAB_INPUTS, SLAB_OUTPUTS, Slab, Staging, Width, with_format};
-use super::memory::{Arena, Region};
+use super::formats::rotated::{self, BLOCK_INPUTS, GROUP_BLOCKS, InputMultipliers, PanelLayout, Rotated};
+use super::formats::{Format, SLAB_INPUTS, SLAB_OUTPUTS, Slab, Staging, with_format};
+use super::memory::{Arena, Region, with_thread_buffer};
 use super::simd::{Isa, LANES, Lanes, dispatch};
 use super::tile::TILE_VECTORS;
 use crate::error::Result;
@@ -18,7 +19,7 @@ pub trait Source: Sync {
     fn outputs(&self) -> usize;
     /// Fills the top left corner of `staging`, and leaves the rows below it alone.
     fn read(&self, inputs: Range<usize>, outputs: Range<usize>, staging: &mut Staging);
-    /// If set, each input's weights are packed divided by its scale, and products multiply the activations by it.
+    /// If set, a rotated format packs each input's weights divided by its scale, and multiplies the activations by it.
     fn input_scales(&self) -> Option<&[f32]> {
         None
     }
@@ -31,57 +32,90 @@ pub fn slab_ranges(inputs: usize) -> impl Iterator<Item = Range<usize>> {
     (0..inputs).step_by(SLAB_INPUTS).map(move |start| start..inputs.min(start + SLAB_INPUTS))
 }
 
-/// Padded with zeros to whole slabs.
+/// The weights are padded to whole *columns* of 64 outputs, which lie one after another.
 pub struct Matrix {
     pub inputs: usize,
     pub outputs: usize,
-    pub width: Width,
-    /// By slab.
-    pub(super) input_scales: Option<Vec<[f32; SLAB_INPUTS]>>,
+    pub format: Format,
+    /// Empty unless the format is rotated, and so is the next.
+    pub(super) panel_layout: PanelLayout,
+    pub(super) input_multipliers: Vec<InputMultipliers>,
     isa: Isa,
-    slabs: Region,
+    columns: Region,
 }
 
 impl Matrix {
-    pub fn pack(cpu: &Cpu, arena: &mut Arena, source: &dyn Source, width: Width) -> Result<Self> {
-        let (inputs, outputs) = (source.inputs(), source.outputs());
-        let count = inputs.div_ceil(SLAB_INPUTS) * outputs.div_ceil(SLAB_OUTPUTS);
-        let padded = |scales: &[f32]| std::array::from_fn(|input| scales.get(input).copied().unwrap_or(1.0));
-        let input_scales = source.input_scales().map(|scales| scales.chunks(SLAB_INPUTS).map(padded).collect());
-        with_format!(width, |F| {
-            let mut slabs = arena.take(count * size_of::<F>())?;
-            pack::<F>(cpu, source, &mut slabs.get_mut()[..count]);
-            Ok(Self { inputs, outputs, width, input_scales, isa: cpu.isa, slabs })
-        })
+    pub fn pack(cpu: &Cpu, arena: &mut Arena, source: &dyn Source, format: Format) -> Result<Self> {
+        let inputs = source.inputs();
+        let outputs = source.outputs();
+        let panel_layout =
+            with_format!(format, |F| slabs: PanelLayout::default(), rotated: PanelLayout::new::<F>(inputs));
+        let input_multipliers = rotated::input_multipliers(panel_layout.blocks, source.input_scales());
+        let column_bytes = with_format!(format, |F|
+            slabs: inputs.div_ceil(SLAB_INPUTS) * size_of::<F>(),
+            rotated: TILE_VECTORS * panel_layout.words * size_of::<u32>(),
+        );
+        let mut columns = arena.take(outputs.div_ceil(SLAB_OUTPUTS) * column_bytes)?;
+
+        let mut unpacked = columns.get_mut::<u8>().chunks_mut(column_bytes);
+        for start in (0..outputs).step_by(OUTPUTS_PER_SLICE) {
+            let slice = start..outputs.min(start + OUTPUTS_PER_SLICE);
+            cpu.pool.for_each(slice.clone().step_by(SLAB_OUTPUTS).zip(&mut unpacked), |(first, bytes)| {
+                let column = Column { isa: cpu.isa, source, outputs: first..outputs.min(first + SLAB_OUTPUTS) };
+                with_format!(format, |F|
+                    slabs: column.pack_slabs::<F>(bytemuck::cast_slice_mut(bytes)),
+                    rotated: column.pack_panels::<F>(&panel_layout, &input_multipliers, bytemuck::cast_slice_mut(bytes)),
+                );
+            });
+            source.release(slice);
+        }
+        Ok(Self { inputs, outputs, format, panel_layout, input_multipliers, isa: cpu.isa, columns })
     }
 
-    /// Slabs for each 64 outputs.
+    /// How many slabs a column has.
     pub fn depth(&self) -> usize {
         self.inputs.div_ceil(SLAB_INPUTS)
     }
 
     pub fn bytes(&self) -> usize {
-        self.slabs.get::<u8>().len()
+        self.columns.get::<u8>().len()
     }
 
     /// The slabs of the 64 outputs that include `output`.
     pub(super) fn column<F: Slab>(&self, output: usize) -> &[F] {
-        &self.slabs.get()[output / SLAB_OUTPUTS * self.depth()..][..self.depth()]
+        &self.columns.get()[output / SLAB_OUTPUTS * self.depth()..][..self.depth()]
+    }
+
+    /// `count` panels of a rotated matrix, from the one that includes `output`.
+    pub(super) fn panels(&self, output: usize, count: usize) -> &[u32] {
+        &self.columns.get()[output / LANES * self.panel_layout.words..][..count * self.panel_layout.words]
     }
 
     /// The weights of one output, which lets a tied head serve as the embedding table.
     pub fn unpack_output(&self, output: usize, into: &mut [f32]) {
-        with_format!(self.width, |F| {
-            for (slab, into) in self.column::<F>(output).iter().zip(into.chunks_mut(SLAB_INPUTS)) {
+        with_format!(self.format, |F|
+            slabs: for (slab, into) in self.column::<F>(output).iter().zip(into.chunks_mut(SLAB_INPUTS)) {
                 for (input, value) in into.iter_mut().enumerate() {
                     *value = slab.decode(output / LANES % TILE_VECTORS, input, output % LANES);
                 }
-            }
-        });
+            },
+            rotated: self.unrotate_output::<F>(output, into),
+        );
+    }
+
+    fn unrotate_output<F: Rotated>(&self, output: usize, into: &mut [f32]) {
+        let mut weights = vec![0.0; self.panel_layout.blocks * BLOCK_INPUTS];
+        for group in &self.panel_layout.groups {
+            F::decode(&self.panels(output, 1)[group.words.clone()], output % LANES, &mut weights[group.inputs()]);
+        }
+        for (block, multipliers) in weights.as_chunks_mut().0.iter_mut().zip(&self.input_multipliers) {
+            rotated::unrotate(block, multipliers);
+        }
+        into.copy_from_slice(&weights[..into.len()]);
     }
 }
 
-/// `outputs` must start at a multiple of 64.
+/// The matrix must be made of slabs, and `outputs` must start at a multiple of 64.
 impl Source for Matrix {
     fn inputs(&self) -> usize {
         self.inputs
@@ -92,36 +126,68 @@ impl Source for Matrix {
     }
 
     fn read(&self, inputs: Range<usize>, outputs: Range<usize>, staging: &mut Staging) {
-        with_format!(self.width, |F| {
-            let column = self.column::<F>(outputs.start);
-            dispatch!(self.isa, |s| for (input, row) in inputs.zip(staging) {
-                for (panel, lanes) in row.as_chunks_mut().0.iter_mut().enumerate() {
-                    column[input / SLAB_INPUTS].decode_lanes(s, panel, input % SLAB_INPUTS, lanes);
-                }
-            });
-        });
+        with_format!(self.format, |F|
+            slabs: {
+                let column = self.column::<F>(outputs.start);
+                dispatch!(self.isa, |s| for (input, row) in inputs.zip(staging) {
+                    for (panel, lanes) in row.as_chunks_mut().0.iter_mut().enumerate() {
+                        column[input / SLAB_INPUTS].decode_lanes(s, panel, input % SLAB_INPUTS, lanes);
+                    }
+                });
+            },
+            rotated: unreachable!("a rotated matrix is read one output at a time"),
+        );
     }
 }
 
-fn pack<F: Slab>(cpu: &Cpu, source: &dyn Source, slabs: &mut [F]) {
-    let (inputs, outputs) = (source.inputs(), source.outputs());
-    let mut columns = slabs.chunks_mut(inputs.div_ceil(SLAB_INPUTS));
-    for start in (0..outputs).step_by(OUTPUTS_PER_SLICE) {
-        let slice = start..outputs.min(start + OUTPUTS_PER_SLICE);
-        cpu.pool.for_each(slice.clone().step_by(SLAB_OUTPUTS).zip(&mut columns), |(output, column)| {
-            let mut staging = [[0.0; SLAB_OUTPUTS]; SLAB_INPUTS];
-            for (inputs, slab) in slab_ranges(inputs).zip(column) {
-                staging[inputs.len()..].fill([0.0; SLAB_OUTPUTS]);
-                source.read(inputs.clone(), output..outputs.min(output + SLAB_OUTPUTS), &mut staging);
-                for (row, scale) in staging.iter_mut().zip(source.input_scales().map_or(&[][..], |all| &all[inputs])) {
-                    let inverse = 1.0 / scale;
-                    row.iter_mut().for_each(|weight| *weight *= inverse);
+/// Up to 64 outputs of a source, on their way to being packed.
+struct Column<'a> {
+    isa: Isa,
+    source: &'a dyn Source,
+    outputs: Range<usize>,
+}
+
+impl Column<'_> {
+    /// Reads 32 inputs from `first` on, with zeros for those past the end.
+    fn stage(&self, first: usize, staging: &mut Staging) {
+        let inputs = first..self.source.inputs().min(first + SLAB_INPUTS);
+        staging[inputs.len()..].fill([0.0; SLAB_OUTPUTS]);
+        if !inputs.is_empty() {
+            self.source.read(inputs, self.outputs.clone(), staging);
+        }
+    }
+
+    fn pack_slabs<F: Slab>(&self, slabs: &mut [F]) {
+        let mut staging = [[0.0; SLAB_OUTPUTS]; SLAB_INPUTS];
+        for (index, slab) in slabs.iter_mut().enumerate() {
+            self.stage(index * SLAB_INPUTS, &mut staging);
+            dispatch!(self.isa, |s| for panel in 0..TILE_VECTORS {
+                slab.encode(s, panel, |input: usize| -> &Lanes { &staging[input].as_chunks().0[panel] });
+            });
+        }
+    }
+
+    fn pack_panels<F: Rotated>(&self, layout: &PanelLayout, multipliers: &[InputMultipliers], panels: &mut [u32]) {
+        let mut staging = [[0.0; SLAB_OUTPUTS]; SLAB_INPUTS];
+        with_thread_buffer(TILE_VECTORS, |by_panel: &mut [[Lanes; GROUP_BLOCKS * BLOCK_INPUTS]]| {
+            dispatch!(self.isa, |s| for group in &layout.groups {
+                for first in (0..group.inputs().len()).step_by(SLAB_INPUTS) {
+                    self.stage(group.inputs().start + first, &mut staging);
+                    for (input, row) in (first..).zip(&staging) {
+                        for (panel, &lanes) in by_panel.iter_mut().zip(row.as_chunks().0) {
+                            panel[input] = lanes;
+                        }
+                    }
                 }
-                dispatch!(cpu.isa, |s| for panel in 0..TILE_VECTORS {
-                    slab.encode(s, panel, |input: usize| -> &Lanes { &staging[input].as_chunks().0[panel] });
-                });
-            }
+                for (weights, panel) in by_panel.iter_mut().zip(panels.chunks_mut(layout.words)) {
+                    for (block, multipliers) in
+                        weights.as_chunks_mut().0.iter_mut().zip(&multipliers[group.blocks.clone()])
+                    {
+                        rotated::rotate_weights(s, block, multipliers);
+                    }
+                    F::encode(s, &weights[..group.inputs().len()], &mut panel[group.words.clone()]);
+                }
+            });
         });
-        source.release(slice);
     }
 }

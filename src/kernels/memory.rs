@@ -2,7 +2,7 @@
 //! and costing nothing until they are touched.
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
@@ -13,11 +13,11 @@ use crate::error::{Result, byte_size, fault};
 
 pub const CACHE_LINE: usize = 64;
 const LARGE_PAGE: usize = 2 << 20;
-const SLAB: usize = 64 << 20;
+const ARENA_MAPPING: usize = 64 << 20;
 
 /// Bytes that start on a cache line and are zero at first.
 pub struct Region {
-    slab: Arc<MmapRaw>,
+    mapping: Arc<MmapRaw>,
     offset: usize,
     len: usize,
 }
@@ -27,17 +27,17 @@ impl Region {
         let refused = |why| fault!(Memory, "cannot get {} more memory: {why}", byte_size(len));
         // The spare page lets the region start on a large page's boundary.
         let spare = if len >= LARGE_PAGE { LARGE_PAGE } else { 0 };
-        let slab = MmapRaw::from(MmapMut::map_anon(len + spare).map_err(refused)?);
+        let mapping = MmapRaw::from(MmapMut::map_anon(len + spare).map_err(refused)?);
         #[cfg(target_os = "linux")]
         if spare > 0 {
-            slab.advise(memmap2::Advice::HugePage).ok();
+            mapping.advise(memmap2::Advice::HugePage).ok();
         }
-        let offset = slab.as_ptr().align_offset(spare.max(CACHE_LINE));
-        Ok(Self { slab: Arc::new(slab), offset, len })
+        let offset = mapping.as_ptr().align_offset(spare.max(CACHE_LINE));
+        Ok(Self { mapping: Arc::new(mapping), offset, len })
     }
 
     fn split_off_front(&mut self, len: usize) -> Option<Self> {
-        let front = Self { slab: Arc::clone(&self.slab), offset: self.offset, len };
+        let front = Self { mapping: Arc::clone(&self.mapping), offset: self.offset, len };
         self.len = self.len.checked_sub(len)?;
         self.offset += len;
         Some(front)
@@ -46,20 +46,20 @@ impl Region {
     /// As many values as fit.
     #[inline]
     pub fn get<T: Pod>(&self) -> &[T] {
-        // SAFETY: the range lies in the slab, which `self` keeps mapped, and no other region overlaps it.
-        let bytes = unsafe { std::slice::from_raw_parts(self.slab.as_ptr().add(self.offset), self.len) };
+        // SAFETY: the range lies in the mapping, which `self` keeps mapped, and no other region overlaps it.
+        let bytes = unsafe { std::slice::from_raw_parts(self.mapping.as_ptr().add(self.offset), self.len) };
         bytemuck::cast_slice(&bytes[..self.len - self.len % size_of::<T>()])
     }
 
     #[inline]
     pub fn get_mut<T: Pod>(&mut self) -> &mut [T] {
         // SAFETY: as in `get`, and `&mut self` makes this the only borrow.
-        let bytes = unsafe { std::slice::from_raw_parts_mut(self.slab.as_mut_ptr().add(self.offset), self.len) };
+        let bytes = unsafe { std::slice::from_raw_parts_mut(self.mapping.as_mut_ptr().add(self.offset), self.len) };
         bytemuck::cast_slice_mut(&mut bytes[..self.len - self.len % size_of::<T>()])
     }
 }
 
-/// Cuts long-lived regions from big slabs, so that small ones share large pages.
+/// Cuts long-lived regions from big mappings, so that small ones share large pages.
 #[derive(Default)]
 pub struct Arena {
     rest: Option<Region>,
@@ -68,13 +68,13 @@ pub struct Arena {
 impl Arena {
     pub fn take(&mut self, len: usize) -> Result<Region> {
         let len = len.next_multiple_of(CACHE_LINE);
-        if len >= SLAB / 2 {
+        if len >= ARENA_MAPPING / 2 {
             return Region::map(len);
         }
         loop {
             match self.rest.as_mut().and_then(|rest| rest.split_off_front(len)) {
                 Some(region) => return Ok(region),
-                None => self.rest = Some(Region::map(SLAB)?),
+                None => self.rest = Some(Region::map(ARENA_MAPPING)?),
             }
         }
     }
@@ -130,15 +130,17 @@ impl Drop for Scratch {
     }
 }
 
-/// Lends `count` arbitrary values that start on a cache line, and tend to be in this core's cache already.
+/// Lends `count` arbitrary values that start on a cache line, and tend to be in this core's cache already. `task` may
+/// borrow further buffers.
 pub fn with_thread_buffer<T: Pod>(count: usize, task: impl FnOnce(&mut [T])) {
     #[derive(Clone, Copy, Pod, Zeroable)]
     #[repr(C, align(64))]
     struct Line([u8; CACHE_LINE]);
-    thread_local!(static LINES: Cell<Vec<Line>> = const { Cell::new(Vec::new()) });
+    thread_local!(static IDLE: RefCell<Vec<Vec<Line>>> = const { RefCell::new(Vec::new()) });
 
-    let (mut lines, bytes) = (LINES.take(), count * size_of::<T>());
+    let mut lines = IDLE.with_borrow_mut(Vec::pop).unwrap_or_default();
+    let bytes = count * size_of::<T>();
     lines.resize(lines.len().max(bytes.div_ceil(CACHE_LINE)), Line::zeroed());
     task(bytemuck::cast_slice_mut(&mut bytemuck::cast_slice_mut::<_, u8>(&mut lines)[..bytes]));
-    LINES.set(lines);
+    IDLE.with_borrow_mut(|idle| idle.push(lines));
 }

@@ -10,11 +10,11 @@
 #![allow(clippy::needless_range_loop, reason = "a register tile is indexed by row and by vector, in step")]
 
 pub mod attention;
-mod finish;
 pub mod formats;
 pub mod math;
 pub mod matmul;
 pub mod matrix;
+pub mod matrix_unit;
 pub mod memory;
 pub mod norm;
 pub mod pool;
@@ -22,7 +22,7 @@ pub mod rowwise;
 pub mod scan;
 pub mod simd;
 mod tile;
-mod window;
+pub mod window;
 
 use memory::ScratchPool;
 use pool::Pool;

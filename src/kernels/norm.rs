@@ -1,9 +1,6 @@
 //! Layer and RMS normalisation.
 
-use super::Cpu;
-use super::simd::{LANES, Simd, dispatch};
-
-pub(super) const ROWS_PER_TASK: usize = 16;
+use super::simd::{LANES, Simd};
 
 pub struct LayerNorm {
     pub gain: Vec<f32>,
@@ -13,19 +10,9 @@ pub struct LayerNorm {
 }
 
 impl LayerNorm {
-    /// Normalises each row of `input` into `output`.
-    pub fn apply(&self, cpu: &Cpu, input: &[f32], output: &mut [f32]) {
-        let width = self.gain.len();
-        let tasks = input.chunks(ROWS_PER_TASK * width).zip(output.chunks_mut(ROWS_PER_TASK * width));
-        cpu.pool.for_each(tasks, |(input, output)| {
-            for (x, y) in input.chunks(width).zip(output.chunks_mut(width)) {
-                dispatch!(cpu.isa, |s| self.row(s, x, y));
-            }
-        });
-    }
-
+    /// Normalises the row `x` into `y`.
     #[inline(always)]
-    pub(super) fn row<S: Simd>(&self, s: S, x: &[f32], y: &mut [f32]) {
+    pub fn apply<S: Simd>(&self, s: S, x: &[f32], y: &mut [f32]) {
         let mut sum = s.zero();
         for chunk in x.chunks(LANES) {
             sum = s.add(sum, s.load_padded(chunk, 0.0));

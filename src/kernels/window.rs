@@ -39,7 +39,24 @@ pub struct Window<'a> {
     matrix: PhantomData<&'a mut [f32]>,
 }
 
-impl Window<'_> {
+impl<'a> Window<'a> {
+    /// A window at `rows` and `columns` of a matrix of which only this part exists, in `values`.
+    pub fn over(values: &'a mut [f32], rows: Range<usize>, columns: Range<usize>) -> Self {
+        assert_eq!(values.len(), rows.len() * columns.len());
+        let origin = values.as_mut_ptr().wrapping_sub(rows.start * columns.len() + columns.start);
+        Self { origin, width: columns.len(), band: 0, rows, columns, matrix: PhantomData }
+    }
+
+    /// Some of this window's columns.
+    pub fn part(&mut self, columns: Range<usize>) -> Window<'_> {
+        assert!(self.columns.start <= columns.start && columns.end <= self.columns.end);
+        Window { columns, rows: self.rows(), ..*self }
+    }
+
+    pub fn rows(&self) -> Range<usize> {
+        self.rows.clone()
+    }
+
     pub fn band(&self) -> usize {
         self.band
     }
@@ -52,10 +69,9 @@ impl Window<'_> {
     #[inline]
     pub fn row(&mut self, row: usize) -> &mut [f32] {
         assert!(self.rows.contains(&row));
-        // SAFETY: `for_each_window` borrows the matrix mutably, checks that the bands lie inside it, and makes each
-        // window once. Windows do not overlap, and `&mut self` lends one row at a time.
-        unsafe {
-            std::slice::from_raw_parts_mut(self.origin.add(row * self.width + self.columns.start), self.columns.len())
-        }
+        let start = self.origin.wrapping_add(row * self.width + self.columns.start);
+        // SAFETY: every way to make a window borrows its values mutably and checks that it lies inside them, and
+        // `for_each_window` makes each of its windows once, without overlap. `&mut self` lends one row at a time.
+        unsafe { std::slice::from_raw_parts_mut(start, self.columns.len()) }
     }
 }

@@ -1,6 +1,6 @@
 //! The two ends of a model: the table of token vectors, and the last norm with the output head.
 
-use crate::backend::{Backend, Logits};
+use crate::backend::{Backend, Logits, Normed, Part};
 use crate::checkpoint::tensors::Tensors;
 use crate::error::Result;
 use crate::step::Step;
@@ -41,6 +41,7 @@ impl<B: Backend> Ends<B> {
     }
 
     pub fn logits(&self, backend: &B, x: &B::Rows, step: &Step) -> Result<Logits> {
-        backend.logits(&self.head, &backend.norm(&self.norm, x)?, step.only_best)
+        backend.begin(Part::Head)?;
+        backend.logits(&self.head, Normed(&self.norm, x), step.shortlists.as_deref())
     }
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use config::{Window, refuse_options, unused_options};
 
-use crate::backend::{AttentionShape, Backend, Effort, Logits};
+use crate::backend::{AttentionShape, Backend, KvFormat, Logits, Meter};
 use crate::checkpoint::config::{Json, read_config};
 use crate::checkpoint::tensors::Tensors;
 use crate::error::{Result, fail, fault};
@@ -28,7 +28,7 @@ pub struct Shape {
 /// A loaded model.
 pub trait Network: Send + Sync {
     fn shape(&self) -> Shape;
-    fn effort(&self) -> Effort;
+    fn meter(&self) -> &Meter;
     /// A forward pass with an empty cache of its own, which may grow to `most_blocks`.
     fn start(self: Arc<Self>, most_blocks: usize) -> Forward;
 }
@@ -53,8 +53,8 @@ impl<B: Backend> Network for Loaded<B> {
         self.shape
     }
 
-    fn effort(&self) -> Effort {
-        self.backend.effort()
+    fn meter(&self) -> &Meter {
+        self.backend.meter()
     }
 
     fn start(self: Arc<Self>, most_blocks: usize) -> Forward {
@@ -63,8 +63,9 @@ impl<B: Backend> Network for Loaded<B> {
             let logits = self.backend.run_to_completion(|| {
                 self.backend.prepare_cache(&mut cache, step)?;
                 self.family.forward(&self.backend, &mut cache, step)
-            })?;
-            Ok(logits.unwrap_or_else(|| Box::new([])))
+            });
+            self.backend.meter().switch_to(None);
+            Ok(logits?.unwrap_or_else(|| Box::new([])))
         })
     }
 }
@@ -137,13 +138,15 @@ impl Architecture {
         Shape { context: self.window.map_or(shape.context, |window| window.tokens), ..shape }
     }
 
-    pub fn load<B: Backend>(&self, backend: B, tensors: &Tensors) -> Result<Arc<dyn Network>> {
+    pub fn load<B: Backend>(&self, backend: B, tensors: &Tensors, kv: KvFormat) -> Result<Arc<dyn Network>> {
         let family = backend.run_to_completion(|| -> Result<Box<dyn Family<B>>> {
             Ok(match &self.config {
                 FamilyConfig::Gpt2(config) => Box::new(gpt2::Gpt2::load(config, &backend, tensors)?),
                 FamilyConfig::Llama(config) => Box::new(llama::Llama::load(config, &backend, tensors)?),
             })
         })?;
-        Ok(Arc::new(Loaded { backend, shape: self.shape(), family }))
+        let mut shape = self.shape();
+        shape.attention.kv = kv;
+        Ok(Arc::new(Loaded { backend, shape, family }))
     }
 }

@@ -97,11 +97,12 @@ impl Server {
         let (most_connections, most_requests) = connections::limits(batch_size + queue);
         let shared = Arc::new(Shared {
             fingerprint: format!(
-                "nextok-{}-{:.12}-{}-{}",
+                "nextok-{}-{:.12}-{}-{}{}",
                 env!("CARGO_PKG_VERSION"),
                 made_by.checkpoint,
                 made_by.weights,
-                made_by.device
+                made_by.device,
+                made_by.numerics.suffix()
             ),
             names: [made_by.model, model].into_iter().chain(preset).collect(),
             started: reply::now(),

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use nextok::internal::backend::Effort;
-use nextok::internal::bench::{Case, Limits, Repeats};
+use nextok::internal::backend::Cost;
+use nextok::internal::bench::{Case, Curve, Limits, Point, Repeats, Summary};
 use nextok::internal::engine::EngineOptions;
 use nextok::{LoadOptions, Settings, Weights};
 use serde_json::json;
@@ -18,7 +18,7 @@ use crate::support::folder::Folder;
 use crate::support::program::{command, json_lines, run};
 use crate::support::{assert_close, assert_mentions, best_isa, fixture, load, settings};
 
-const THREE_RUNS: Repeats = Repeats { count: 3, give_up: || false };
+const THREE_RUNS: Repeats = Repeats { count: 3, is_profiled: false, give_up: || false };
 
 /// Reading a 64-token prompt takes 100 ms, and each later token 10 ms.
 fn clocked() -> (Fake, EngineOptions) {
@@ -53,12 +53,147 @@ fn cached_and_computed_tokens_are_counted_apart() {
 fn bench_sums_over_a_batch_and_counts_steps_for_beams() {
     for (batch, beams, first_token, decode) in [(1, 1, 100.0, 100.0), (3, 1, 300.0, 100.0), (1, 2, 100.0, 50.0)] {
         let (model, options) = clocked();
-        let case = Case { prompt_tokens: 64, decode_steps: 10, batch, beams, kv_cache: true };
+        let case = Case { depth: 0, prompt_tokens: 64, decode_steps: 10, batch, beams, kv_cache: true };
         let plans = case.plans(&model.language, &Settings::default()).unwrap();
         let got = case.measure(|options| model.engine(1, options), options, &plans, THREE_RUNS).unwrap();
         let figures = [got.ttft_ms.p50, got.prefill_tokens_per_s, got.decode_tokens_per_s, got.inter_token_ms.p99];
         assert_close(&figures, &[first_token, 640.0, decode, 10.0 * (batch * beams) as f64], 1e-6);
     }
+}
+
+#[test]
+fn the_depth_is_in_the_cache_and_is_not_timed() {
+    let (model, options) = clocked();
+    let case = Case { depth: 43, prompt_tokens: 21, decode_steps: 10, batch: 2, beams: 1, kv_cache: true };
+    let plans = case.plans(&model.language, &Settings::default()).unwrap();
+    let got = case.measure(|options| model.engine(1, options), options, &plans, THREE_RUNS).unwrap();
+    assert_close(&[got.ttft_ms.p50, got.prefill_tokens_per_s, got.decode_tokens_per_s], &[200.0, 210.0, 100.0], 1e-6);
+
+    let runtime = load(&fixture("tiny-gpt2"), LoadOptions::default(), best_isa());
+    // This clock counts the model's float operations, one a millisecond.
+    let network = Arc::clone(&runtime.network);
+    let clock = Arc::new(move || Duration::from_millis(network.meter().total().float_operations));
+    let case = Case { depth: 37, prompt_tokens: 1, decode_steps: 0, batch: 1, beams: 1, kv_cache: true };
+    let plans = case.plans(&runtime.language, &settings(json!({"top_p": 0.9}))).unwrap();
+    let options = EngineOptions { clock, ..EngineOptions::default() };
+    let got = case.measure(|options| runtime.engine_with(options), options, &plans, THREE_RUNS).unwrap();
+    let one_token = f64::from(2 * (2 * 12 * 48 * 48) + 2 * 48 * 331 + 2 * 38 * 4 * 48);
+    assert_close(&[got.ttft_ms.p50, 1e3 / got.prefill_tokens_per_s], &[one_token; 2], 1e-3);
+}
+
+#[test]
+fn a_profile_gives_each_part_its_own_work() {
+    let runtime = load(&fixture("tiny-gpt2"), LoadOptions::default(), best_isa());
+    let case = Case { depth: 0, prompt_tokens: 3, decode_steps: 1, batch: 1, beams: 1, kv_cache: true };
+    let limits = Limits { gb_per_s: 1.0, gflop_per_s: 1.0, gop_per_s: 1.0 };
+    let repeats = Repeats { is_profiled: true, ..THREE_RUNS };
+    let outcome = case.run(&runtime, &settings(json!({"top_p": 0.9})), repeats, limits).unwrap();
+    let parts = outcome.measurement.profiled.unwrap().profile.decode.figures(&limits);
+    let operations =
+        parts.iter().map(|part| part.achieved.map_or(0.0, |rate| rate.gflop_per_s * part.ms_per_pass * 1e6));
+    let square = 2.0 * 2.0 * 48.0 * 48.0;
+    let expected = [0.0, 3.0 * square, 2.0 * 4.0 * 4.0 * 48.0, square, 8.0 * square, 2.0 * 48.0 * 331.0, 0.0, 0.0];
+    assert_close(&operations.collect::<Vec<_>>(), &expected, 1e-3);
+    assert!(!runtime.network.meter().is_profiling());
+}
+
+#[test]
+fn a_profile_has_the_promised_fields_and_adds_up_to_the_rates() {
+    let plain = json_lines(&run("bench -p 4 -n 2 -r 1 --json").ok()).remove(0);
+    assert!(
+        ["profile", "parallel_calls", "decode_balance", "kv", "arithmetic"]
+            .iter()
+            .all(|name| plain.get(name).is_none())
+    );
+
+    let case = json_lines(&run("bench -p 9 -d 5 -n 3 -b 2 -t 1 -r 3 --weights q8 --profile --json").ok()).remove(0);
+    assert_eq!(
+        [&case["depth"], &case["kv"], &case["arithmetic"], &case["decode_balance"]],
+        [&json!(5), &json!("f16"), &json!(2), &json!(1.0)]
+    );
+    for (phase, tokens) in [("prefill", 18.0), ("decode", 2.0)] {
+        let parts = case["profile"][phase].as_object().unwrap();
+        assert_eq!(
+            Vec::from_iter(parts.keys()),
+            ["embedding", "qkv", "attention", "attention_output", "mlp", "head", "sampling", "other"]
+        );
+        let total: f64 = parts.values().map(|ms| ms.as_f64().unwrap()).sum();
+        assert_close(&[total * case[format!("{phase}_tokens_per_s")].as_f64().unwrap() / 1e3], &[tokens], 1e-6);
+    }
+    let on_candle = json_lines(&run("bench -p 4 -n 2 -r 1 --device candle-cpu --profile --json").ok()).remove(0);
+    assert!(on_candle["profile"]["decode"]["mlp"].as_f64().unwrap() > 0.0 && on_candle["decode_balance"].is_null());
+}
+
+#[test]
+fn sweeps_and_profiles_reach_the_table_and_the_plot() {
+    let folder = Folder::empty();
+    let table = folder.run("bench -p 4 -n 2 -d 0,33 -b 1,2 -r 1 --profile --plot out.svg").ok();
+    assert_mentions(
+        table,
+        &[
+            "The knee",
+            "depth 33",
+            "One decoding step (batch 2, depth 33)",
+            "attention_output",
+            "parallel calls",
+            "% of ",
+        ],
+    );
+    let plot = String::from_utf8(folder.read("out.svg")).unwrap();
+    assert_mentions(
+        plot,
+        &["Latency against context", "Latency against throughput", "knee at batch", "attention_output"],
+    );
+    assert_mentions(run("bench -p 4 -n 2 -r 1 --profile --format csv").ok(), &["profile.decode.mlp"]);
+    run("bench -p 4 -n 2 -d 123").fails(2, &["128", "--depth"]);
+    run("bench -p 4 -n 2 -d 1 --no-kv-cache").fails(2, &["--depth", "--no-kv-cache"]);
+}
+
+/// A step that takes 8 ms and 1 ms more for each sequence has its knee where the two are equal.
+#[test]
+fn the_knee_is_where_a_larger_batch_stops_paying() {
+    let knee = |batches: &[usize]| {
+        let point = |&swept: &usize| Point {
+            swept,
+            x: swept as f64 * 1e3 / (8 + swept) as f64,
+            latency_ms: (8 + swept) as f64,
+        };
+        Curve { label: String::new(), points: batches.iter().map(point).collect() }.knee_in_words()
+    };
+    assert_eq!(
+        [knee(&[1, 4, 8, 16, 64]), knee(&[1, 2, 4]), knee(&[16, 32])],
+        ["batch 8", "batch 4 or above", "batch 16 or below"]
+    );
+}
+
+#[test]
+fn a_wide_spread_is_warned_of() {
+    let runtime = load(&fixture("tiny-gpt2"), LoadOptions::default(), best_isa());
+    let case = Case { depth: 0, prompt_tokens: 3, decode_steps: 1, batch: 1, beams: 1, kv_cache: true };
+    let limits = Limits { gb_per_s: 1.0, gflop_per_s: 1.0, gop_per_s: 1.0 };
+    let mut outcome = case.run(&runtime, &Settings::default(), THREE_RUNS, limits).unwrap();
+    let mut warning = |prefill, decode| {
+        outcome.measurement.prefill_spread = prefill;
+        outcome.measurement.decode_spread = decode;
+        Summary::new(std::slice::from_ref(&outcome)).spread_warning()
+    };
+    assert_eq!(warning(0.02, 0.09), None);
+    assert_mentions(warning(0.12, 0.3).unwrap(), &["decode rate varies by ±30%", "1 more"]);
+}
+
+#[test]
+fn several_models_run_and_a_folder_with_a_comma_is_one() {
+    let folder = Folder::empty();
+    for (name, file) in ["a", "b", "c,d"]
+        .into_iter()
+        .flat_map(|name| ["config.json", "tokenizer.json", "model.safetensors"].map(|file| (name, file)))
+    {
+        folder.write(&format!("{name}/{file}"), std::fs::read(fixture("tiny-gpt2").join(file)).unwrap());
+    }
+    let cases = json_lines(&folder.run("bench -m ./a,./b -m ./c,d -p 4 -n 1 -r 1 --json").ok());
+    assert_eq!(Vec::from_iter(cases.iter().map(|case| case["model"].as_str().unwrap())), ["a", "b", "c,d"]);
+    assert_eq!(folder.run("bench -m ./a,./missing -p 4 -n 1 --json").fails(1, &["missing"]).stdout, "");
+    folder.run("bench -m ./a, -p 4").fails(2, &["--model", "empty"]);
 }
 
 #[test]
@@ -85,35 +220,35 @@ fn the_table_names_the_model_and_a_case_beyond_the_context_is_refused() {
 }
 
 #[test]
-fn effort_counts_what_each_phase_reads_and_computes() {
-    let effort = |weights, kv_cache| {
+fn cost_counts_what_each_phase_reads_and_computes() {
+    let cost = |weights, kv_cache| {
         let runtime = load(&fixture("tiny-gpt2"), LoadOptions::default().weights(weights), best_isa());
-        let case = Case { prompt_tokens: 3, decode_steps: 1, batch: 1, beams: 1, kv_cache };
+        let case = Case { depth: 0, prompt_tokens: 3, decode_steps: 1, batch: 1, beams: 1, kv_cache };
         let limits = Limits { gb_per_s: 1.0, gflop_per_s: 1.0, gop_per_s: 1.0 };
         case.run(&runtime, &settings(json!({"top_p": 0.9})), THREE_RUNS, limits)
             .unwrap()
             .measurement
-            .efforts
-            .map(|(effort, _)| effort)
+            .costs
+            .map(|(cost, _)| cost)
     };
     // Two layers of width 48, and 331 tokens. Before a prompt's last token, the last layer gives only keys and values.
     let (layer, qkv, head, pair) = (2 * 12 * 48 * 48, 2 * 3 * 48 * 48, 2 * 48 * 331, 4 * 48);
-    let [prefill, decode] = effort(Weights::F32, true);
+    let [prefill, decode] = cost(Weights::F32, true);
     assert_eq!(prefill.float_operations, 4 * layer + 2 * qkv + head + (1 + 2 + 3 + 3) * pair);
     assert_eq!((decode.float_operations, decode.integer_operations), (2 * layer + head + 2 * 4 * pair, 0));
     // Matrices are padded to 32 inputs and 64 outputs.
     assert_eq!(decode.bytes, 4 * (2 * (64 * (192 + 64 + 192) + 192 * 64) + 64 * 384 + 2 * 4 * 2 * 48));
-    assert_eq!(effort(Weights::Q8, true)[1].integer_operations, 2 * layer + head);
-    assert_eq!(effort(Weights::F32, false)[1].float_operations, 5 * layer + 3 * qkv + head + (10 + 4) * pair);
+    assert_eq!(cost(Weights::Q8, true)[1].integer_operations, 2 * layer + head);
+    assert_eq!(cost(Weights::F32, false)[1].float_operations, 5 * layer + 3 * qkv + head + (10 + 4) * pair);
 }
 
 #[test]
 fn the_heads_shortcut_is_built_before_the_first_timed_run() {
     let runtime = load(&fixture("tiny-gpt2"), LoadOptions::default(), best_isa());
-    let case = Case { prompt_tokens: 3, decode_steps: 1, batch: 1, beams: 1, kv_cache: true };
+    let case = Case { depth: 0, prompt_tokens: 3, decode_steps: 1, batch: 1, beams: 1, kv_cache: true };
     let limits = Limits { gb_per_s: 1.0, gflop_per_s: 1.0, gop_per_s: 1.0 };
     let outcome = case.run(&runtime, &Settings::default(), THREE_RUNS, limits).unwrap();
-    assert_eq!(outcome.measurement.efforts[0].0.integer_operations, 2 * 48 * 331);
+    assert_eq!(outcome.measurement.costs[0].0.integer_operations, 2 * 48 * 331);
 }
 
 #[test]
@@ -142,7 +277,7 @@ fn ctrl_c_keeps_the_finished_cases() {
 fn the_slower_limit_binds() {
     let limits = Limits { gb_per_s: 10.0, gflop_per_s: 100.0, gop_per_s: 400.0 };
     let achieved = |[bytes, float_operations, integer_operations]: [u64; 3]| {
-        let got = limits.compare(Effort { bytes, float_operations, integer_operations }, 1e-9);
+        let got = limits.compare(Cost { bytes, float_operations, integer_operations }, 1e-9);
         (got.bound_by.unwrap(), [got.gb_per_s, got.gflop_per_s, got.share_of_limit * 100.0].map(f64::round))
     };
     assert_eq!(achieved([8, 20, 40]), ("memory", [8.0, 60.0, 80.0]));

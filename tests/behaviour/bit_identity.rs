@@ -63,7 +63,7 @@ fn every_instruction_set_and_thread_count_gives_the_stored_bits() {
             let got = widths().map(|weights| {
                 let runtimes = FAMILIES.map(|name| at_width(name, weights, threads, isa));
                 let logits = |runtime| all_logits(&runtime, EngineOptions::default(), &[tokens(70, 0)]).remove(0);
-                (runtimes[0].width.name(), runtimes.map(|runtime| digest(bytemuck::cast_slice(&logits(runtime)))))
+                (runtimes[0].format.name(), runtimes.map(|runtime| digest(bytemuck::cast_slice(&logits(runtime)))))
             });
             let stored = stored.map(|(width, digests)| (width, digests.map(String::from)));
             assert_eq!(got.collect::<Vec<_>>(), stored, "{} on {threads} threads", isa.name());

@@ -141,7 +141,7 @@ fn sixteen_bit_checkpoints_keep_their_width() {
         let folder = Folder::copy_of("tiny-gpt2");
         folder.save_tensors(WEIGHTS, &folder.tensors(), dtype);
         let runtime = folder.load().unwrap();
-        assert_eq!(runtime.width.name(), name);
+        assert_eq!(runtime.format.name(), name);
         assert_close(&logits(&runtime), &logits(&tiny()), tolerance);
         let widened = nextok::LoadOptions::default().weights(nextok::Weights::F32);
         assert_eq!(logits(&runtime), logits(&Runtime::load(folder.path().to_str().unwrap(), &widened).unwrap()));

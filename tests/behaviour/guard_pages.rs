@@ -3,12 +3,11 @@
 #![allow(unsafe_code)]
 
 use nextok::internal::backend::{Activation, Layout};
-use nextok::internal::kernels::attention::{self, PAGE_TOKENS, Query, page_len};
-use nextok::internal::kernels::formats::Width;
-use nextok::internal::kernels::matmul::{Finish, matmul};
+use nextok::internal::kernels::attention::{self, Context, PAGE_TOKENS, Query, page_len};
+use nextok::internal::kernels::formats::Format;
+use nextok::internal::kernels::matmul::{Finish, Input, gated_matmul, matmul};
 use nextok::internal::kernels::norm::LayerNorm;
-use nextok::internal::kernels::rowwise::{self, Heads};
-use nextok::internal::kernels::simd::{LANES, Lanes};
+use nextok::internal::kernels::simd::LANES;
 use nextok::internal::kernels::{Cpu, scan};
 
 use crate::kernels::{everywhere, pack};
@@ -49,12 +48,13 @@ impl Guard {
 
 fn every_kernel(cpu: &Cpu, guard: Guard, rows: usize, size: usize) -> Vec<f32> {
     let (x, mut results) = (&*guard.noise(rows * 2 * size), Vec::new());
-    for width in [Width::F32, Width::F16, Width::Bf16, Width::Q8, Width::Q4] {
+    let norm = LayerNorm { gain: noise(1, 2 * size), bias: Some(noise(2, 2 * size)), epsilon: 0.1 };
+    for format in [Format::F32, Format::F16, Format::Bf16, Format::Q8, Format::Q4, Format::BlockQ8, Format::BlockQ4] {
         let (weights, y) =
-            (pack(cpu, &noise(1, 2 * size * size), 2 * size, Layout::OutputsFirst, width), guard.noise(rows * size));
+            (pack(cpu, &noise(1, 2 * size * size), 2 * size, Layout::OutputsFirst, format), guard.noise(rows * size));
         matmul(
             cpu,
-            x,
+            Input { values: x, norm: (rows % 2 == 0).then_some(&norm) },
             &weights,
             Finish { bias: Some(guard.noise(size)), accumulate: true, activation: Activation::GeluTanh },
             y,
@@ -63,16 +63,10 @@ fn every_kernel(cpu: &Cpu, guard: Guard, rows: usize, size: usize) -> Vec<f32> {
         results.extend(&*y);
     }
 
-    let (normed, gated) = (guard.noise(x.len()), guard.noise(rows * size));
-    LayerNorm { gain: noise(1, size), bias: Some(noise(2, size)), epsilon: 0.1 }.apply(cpu, x, normed);
-    rowwise::rotate(
-        cpu,
-        normed,
-        2 * size,
-        Heads { size: 2 * size, counts: [1, 0], norms: None },
-        [guard.noise(rows * size), guard.noise(rows * size)],
-    );
-    rowwise::gate(cpu, normed, Activation::Silu, gated, size);
+    let gated = guard.noise(rows * size);
+    let both =
+        pack(cpu, &noise(1, 2 * size * 2 * size.next_multiple_of(32)), 2 * size, Layout::OutputsFirst, Format::F32);
+    gated_matmul(cpu, Input::plain(x), &both, None, Activation::Silu, gated).unwrap();
     let weights = guard.noise(gated.len());
     scan::shift_and_divide(cpu.isa, gated, scan::max(cpu.isa, gated), 0.5);
     scan::exponentiate(cpu.isa, gated, 0.0, weights);
@@ -82,10 +76,12 @@ fn every_kernel(cpu: &Cpu, guard: Guard, rows: usize, size: usize) -> Vec<f32> {
             .map(|mass| mass as f32),
     );
 
-    let page = |_| bytemuck::cast_slice::<_, Lanes>(guard.noise(page_len(size) * LANES));
+    let page = |_| bytemuck::cast_slice::<_, attention::Strip<f32>>(guard.noise(page_len(size) * PAGE_TOKENS * LANES));
     let pages: Vec<_> = (0..(2 * rows).div_ceil(PAGE_TOKENS)).map(page).collect();
     let queries: Vec<_> = (1..).zip(x.chunks(size)).map(|(visible, vector)| Query { vector, visible }).collect();
-    attention::attend(cpu.isa, &queries, &pages, 0.5, &mut |_, result| results.extend(result));
+    attention::attend(cpu.isa, &queries, Context { pages: &pages, upcoming: &[], scale: 0.5 }, &mut |_, result| {
+        results.extend(result)
+    });
     results
 }
 

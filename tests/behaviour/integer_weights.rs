@@ -1,9 +1,9 @@
-//! The q8 and q4 formats, and the split of the output head that keeps their damage small.
+//! The integer formats with a scale for each 32, and the split of the output head that keeps rounding's damage small.
 
 use nextok::internal::backend::Layout;
 use nextok::internal::kernels::Cpu;
-use nextok::internal::kernels::formats::Width;
-use nextok::internal::kernels::matmul::{Finish, matmul};
+use nextok::internal::kernels::formats::Format;
+use nextok::internal::kernels::matmul::{Finish, Input, matmul};
 use nextok::{LoadOptions, Model, Weights};
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -14,24 +14,25 @@ use crate::support::folder::Folder;
 use crate::support::{assert_close, assert_mentions, best_isa, last_logits, load, noise, seeded};
 
 const GROUP: usize = 32;
-const WIDTHS: [Width; 2] = [Width::Q8, Width::Q4];
+const FORMATS: [Format; 2] = [Format::BlockQ8, Format::BlockQ4];
 
 /// The weights as the format holds them.
-fn stored(weights: &[f32], inputs: usize, layout: Layout, width: Width) -> Vec<f32> {
+pub fn stored(weights: &[f32], inputs: usize, layout: Layout, format: Format) -> Vec<f32> {
     everywhere(|cpu| {
-        let (matrix, mut stored) = (pack(cpu, weights, inputs, layout, width), weights.to_vec());
+        let (matrix, mut stored) = (pack(cpu, weights, inputs, layout, format), weights.to_vec());
         stored.chunks_mut(inputs).enumerate().for_each(|(output, into)| matrix.unpack_output(output, into));
         stored
     })
 }
 
-fn product(cpu: &Cpu, x: &[f32], weights: &[f32], inputs: usize, width: Width) -> Vec<f32> {
+pub fn product(cpu: &Cpu, x: &[f32], weights: &[f32], inputs: usize, format: Format) -> Vec<f32> {
     let mut y = vec![0.0; x.len() / inputs * (weights.len() / inputs)];
-    matmul(cpu, x, &pack(cpu, weights, inputs, Layout::InputsFirst, width), Finish::PLAIN, &mut y).unwrap();
+    matmul(cpu, Input::plain(x), &pack(cpu, weights, inputs, Layout::InputsFirst, format), Finish::PLAIN, &mut y)
+        .unwrap();
     y
 }
 
-fn largest(values: &[f32]) -> f32 {
+pub fn largest(values: &[f32]) -> f32 {
     values.iter().fold(0.0, |largest, value| value.abs().max(largest))
 }
 
@@ -42,7 +43,7 @@ fn rounded(row: &[f32]) -> Vec<f32> {
     row.chunks(GROUP).flat_map(|group| group.iter().map(|&value| round(value, largest(group)))).collect()
 }
 
-fn squared_error(a: &[f32], b: &[f32]) -> f32 {
+pub fn squared_error(a: &[f32], b: &[f32]) -> f32 {
     a.iter().zip(b).map(|(a, b)| (a - b) * (a - b)).sum()
 }
 
@@ -52,19 +53,19 @@ proptest! {
     #[test]
     fn products_are_those_of_the_rounded_weights_and_activations(
         (rows, inputs, outputs) in prop_oneof![(1..15usize, 1..140usize, 1..140usize), (1..8usize, 760..1700usize, 1..20usize)],
-        width in select(&WIDTHS),
+        format in select(&FORMATS),
     ) {
         let (x, weights) = (noise(1, rows * inputs), noise(2, outputs * inputs));
-        let stored = stored(&weights, inputs, Layout::OutputsFirst, width);
+        let stored = stored(&weights, inputs, Layout::OutputsFirst, format);
         let expected: Vec<_> =
             x.chunks(inputs).map(rounded).flat_map(|x| stored.chunks(inputs).map(move |weights| dot(&x, weights))).collect();
-        assert_close(&everywhere(|cpu| product(cpu, &x, &weights, inputs, width)), &expected, 1e-4);
+        assert_close(&everywhere(|cpu| product(cpu, &x, &weights, inputs, format)), &expected, 1e-4);
     }
 
     #[test]
     fn q8_is_within_half_a_step(inputs in 1..100usize, power in -60..60i32) {
         let weights: Vec<_> = noise(1, 5 * inputs).iter().map(|weight| weight * 1.7f32.powi(power)).collect();
-        let stored = stored(&weights, inputs, Layout::InputsFirst, Width::Q8);
+        let stored = stored(&weights, inputs, Layout::InputsFirst, Format::BlockQ8);
         let groups = |values: &[f32]| -> Vec<Vec<f32>> { values.chunks(inputs).flat_map(|row| row.chunks(GROUP)).map(Vec::from).collect() };
         for (given, stored) in groups(&weights).iter().zip(groups(&stored)) {
             // The step is rounded up to 8 significant bits.
@@ -79,24 +80,24 @@ proptest! {
             let [low, high] = [f32::min, f32::max].map(|pick| group.iter().copied().reduce(pick).unwrap());
             group.iter().map(move |weight| low + ((weight - low) / (high - low) * 15.0).round() * (high - low) / 15.0)
         });
-        let ours = squared_error(&weights, &stored(&weights, GROUP, Layout::InputsFirst, Width::Q4));
+        let ours = squared_error(&weights, &stored(&weights, GROUP, Layout::InputsFirst, Format::BlockQ4));
         prop_assert!(ours < squared_error(&weights, &between_extremes.collect::<Vec<_>>()));
     }
 }
 
 #[test]
 fn the_largest_codes_do_not_overflow() {
-    for (width, sign) in WIDTHS.into_iter().flat_map(|width| [(width, 1.0), (width, -1.0)]) {
+    for (format, sign) in FORMATS.into_iter().flat_map(|format| [(format, 1.0), (format, -1.0)]) {
         let weights: Vec<f32> = (0..GROUP).map(|input| if input == 0 { -1.0 } else { 1.0 }).collect();
-        assert_close(&everywhere(|cpu| product(cpu, &[sign; GROUP], &weights, GROUP, width)), &[30.0 * sign], 0.3);
+        assert_close(&everywhere(|cpu| product(cpu, &[sign; GROUP], &weights, GROUP, format)), &[30.0 * sign], 0.3);
     }
 }
 
 #[test]
 fn zeros_and_constants_survive_and_a_non_number_is_never_rounded_away() {
     let cpu = Cpu::new(best_isa(), 1).unwrap();
-    for width in WIDTHS {
-        let run = |x: [f32; 2], weights: [f32; 2]| product(&cpu, &x.repeat(16), &weights.repeat(16), GROUP, width)[0];
+    for format in FORMATS.into_iter().chain([Format::Q8, Format::Q4]) {
+        let run = |x: [f32; 2], weights: [f32; 2]| product(&cpu, &x.repeat(16), &weights.repeat(16), GROUP, format)[0];
         assert_eq!([run([0.0; 2], [1.0, 2.0]), run([1.0, 2.0], [0.0; 2])], [0.0; 2]);
         assert_close(&[run([1.0; 2], [0.5; 2]), run([1e-40; 2], [1e-40; 2])], &[16.0, 0.0], 0.07);
         for bad in [f32::NAN, f32::INFINITY] {
@@ -105,7 +106,7 @@ fn zeros_and_constants_survive_and_a_non_number_is_never_rounded_away() {
     }
 }
 
-/// As in GPT-2, every token's vector shares a large offset, and a few channels of the final norm are loud. The layers
+/// As in GPT-2, every token's vector shares a large offset, and a few channels of the final norm are outliers. The layers
 /// are silenced, so all damage is the head's and the embeddings'.
 fn with_an_awkward_head(tied: bool) -> Folder {
     let folder = Folder::copy_of("tiny-gpt2");

@@ -5,24 +5,27 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use nextok::internal::backend::cpu::TensorSource;
 use nextok::internal::backend::{Activation, Layout};
 use nextok::internal::checkpoint::tensors::Tensor;
-use nextok::internal::kernels::attention::{self, PAGE_TOKENS, Query, page_len};
-use nextok::internal::kernels::formats::Width;
-use nextok::internal::kernels::matmul::{Finish, matmul};
+use nextok::internal::kernels::formats::Format;
+use nextok::internal::kernels::matmul::{Finish, Input, gated_matmul, matmul};
 use nextok::internal::kernels::matrix::Matrix;
 use nextok::internal::kernels::memory::Arena;
 use nextok::internal::kernels::norm::LayerNorm;
-use nextok::internal::kernels::pool::Pool;
-use nextok::internal::kernels::rowwise::{self, Heads};
+use nextok::internal::kernels::pool::{Pool, Tally};
 use nextok::internal::kernels::simd::Isa;
 use nextok::internal::kernels::{Cpu, scan};
 use proptest::prelude::*;
 use proptest::sample::select;
 
+use crate::support::tile_model::modelled_amx;
 use crate::support::{assert_close, bits, noise, seeded};
 
 /// Runs `kernel` on every instruction set, each with another thread count, and gives the one result.
 pub fn everywhere(kernel: impl Fn(&Cpu) -> Vec<f32>) -> Vec<f32> {
-    let cpus = Isa::available().into_iter().zip(1..).map(|(isa, threads)| Cpu::new(isa, threads).unwrap());
+    let cpus = Isa::available()
+        .into_iter()
+        .chain([modelled_amx()])
+        .zip(1..)
+        .map(|(isa, threads)| Cpu::new(isa, threads).unwrap());
     let mut results: Vec<_> = cpus.map(|cpu| kernel(&cpu)).collect();
     assert!(results.iter().all(|result| bits(result) == bits(&results[0])), "the instruction sets differ");
     results.remove(0)
@@ -33,14 +36,18 @@ pub fn dot(a: &[f32], b: &[f32]) -> f64 {
 }
 
 /// `by_output` has each output's weights in a row.
-pub fn pack(cpu: &Cpu, by_output: &[f32], inputs: usize, layout: Layout, width: Width) -> Matrix {
+pub fn pack(cpu: &Cpu, by_output: &[f32], inputs: usize, layout: Layout, format: Format) -> Matrix {
     let outputs = by_output.len() / inputs;
     let by_input = (0..by_output.len()).map(|at| by_output[at % outputs * inputs + at / outputs]);
     let tensor = match layout {
         Layout::OutputsFirst => Tensor::from_values(by_output.to_vec(), &[outputs, inputs]),
         Layout::InputsFirst => Tensor::from_values(by_input.collect(), &[inputs, outputs]),
     };
-    Matrix::pack(cpu, &mut Arena::default(), &TensorSource::new(&tensor, layout), width).unwrap()
+    Matrix::pack(cpu, &mut Arena::default(), &TensorSource::new(&tensor, layout), format).unwrap()
+}
+
+pub fn identity(size: usize) -> Vec<f32> {
+    (0..size * size).map(|at| f32::from(at % (size + 1) == 0)).collect()
 }
 
 fn activate(activation: Activation, x: f64) -> f64 {
@@ -64,7 +71,7 @@ proptest! {
     #[test]
     fn float_products(
         (rows, inputs, outputs) in prop_oneof![(1..15usize, 1..140usize, 1..140usize), (1..8usize, 760..1700usize, 1..20usize), (280..300usize, 1..9usize, 60..70usize), (120..124usize, 770..780usize, 1..5usize)],
-        width in select(&[Width::F32, Width::F16, Width::Bf16]),
+        format in select(&[Format::F32, Format::F16, Format::Bf16]),
         layout in select(&[Layout::InputsFirst, Layout::OutputsFirst]),
         activation in select(&ACTIVATIONS),
         (has_bias, accumulate) in any::<(bool, bool)>(),
@@ -73,12 +80,12 @@ proptest! {
         let (bias, before) = (noise(3, outputs), noise(4, rows * outputs));
         let got = everywhere(|cpu| {
             let (mut y, finish) = (before.clone(), Finish { bias: has_bias.then_some(&bias), accumulate, activation });
-            matmul(cpu, &x, &pack(cpu, &weights, inputs, layout, width), finish, &mut y).unwrap();
+            matmul(cpu, Input::plain(&x), &pack(cpu, &weights, inputs, layout, format), finish, &mut y).unwrap();
             y
         });
-        let rounded: Vec<f32> = weights.iter().map(|&weight| match width {
-            Width::F16 => half::f16::from_f32(weight).into(),
-            Width::Bf16 => half::bf16::from_f32(weight).into(),
+        let rounded: Vec<f32> = weights.iter().map(|&weight| match format {
+            Format::F16 => half::f16::from_f32(weight).into(),
+            Format::Bf16 => half::bf16::from_f32(weight).into(),
             _ => weight,
         }).collect();
         let expected: Vec<_> = (0..rows * outputs).map(|at| {
@@ -90,31 +97,21 @@ proptest! {
     }
 
     #[test]
-    fn rotation_and_gate(rows in 1..40usize, half in 1..40usize) {
-        let (width, angles) = (8 * half, noise(2, rows * half));
-        let (x, [cos, sin]) = (noise(1, rows * width), [f32::cos, f32::sin].map(|of| Vec::from_iter(angles.iter().copied().map(of))));
-        let turned = everywhere(|cpu| {
-            let mut y = x.clone();
-            rowwise::rotate(cpu, &mut y, width, Heads { size: 2 * half, counts: [2, 1], norms: None }, [&cos, &sin]);
+    fn gated_products(rows in 1..40usize, inputs in 1..20usize, outputs in 1..100usize) {
+        let x = noise(1, rows * inputs);
+        let weights = noise(2, 2 * outputs * inputs);
+        let bias = noise(3, 2 * outputs);
+        let tensor = Tensor::from_values(weights.clone(), &[2 * outputs, inputs]);
+        let source = TensorSource::gated(&tensor);
+        let got = everywhere(|cpu| {
+            let mut y = vec![f32::NAN; rows * outputs];
+            let matrix = Matrix::pack(cpu, &mut Arena::default(), &source, Format::F32).unwrap();
+            gated_matmul(cpu, Input::plain(&x), &matrix, Some(&source.in_packed_order(&bias)), Activation::Silu, &mut y).unwrap();
             y
         });
-        let expected = (0..x.len()).map(|at| {
-            let angle = angles[at / width * half + at % half];
-            match (at % width / half, at / half % 2) {
-                (6.., _) => x[at],
-                (_, 0) => x[at].hypot(x[at + half]) * (x[at + half].atan2(x[at]) + angle).cos(),
-                _ => x[at].hypot(x[at - half]) * (x[at].atan2(x[at - half]) + angle).sin(),
-            }
-        });
-        assert_close(&turned, &Vec::from_iter(expected), 1e-5);
-
-        let gated = everywhere(|cpu| {
-            let mut y = vec![f32::NAN; x.len() / 2];
-            rowwise::gate(cpu, &x, Activation::Silu, &mut y, width / 2);
-            y
-        });
-        let pairs = x.chunks(width).flat_map(|row| row.iter().zip(&row[width / 2..]));
-        assert_close(&gated, &Vec::from_iter(pairs.map(|(gate, value)| gate / (1.0 + (-gate).exp()) * value)), 1e-5);
+        let linear = |row: usize, output: usize| dot(&x[row * inputs..][..inputs], &weights[output * inputs..][..inputs]) + f64::from(bias[output]);
+        let expected = (0..rows * outputs).map(|at| activate(Activation::Silu, linear(at / outputs, at % outputs)) * linear(at / outputs, outputs + at % outputs));
+        assert_close(&got, &expected.collect::<Vec<_>>(), 1e-4);
     }
 
     #[test]
@@ -123,7 +120,8 @@ proptest! {
         let norm = LayerNorm { gain: noise(2, width), bias: (!is_rms).then(|| noise(3, width)), epsilon: 0.5 };
         let got = everywhere(|cpu| {
             let mut y = vec![f32::NAN; x.len()];
-            norm.apply(cpu, &x, &mut y);
+            let unchanged = pack(cpu, &identity(width), width, Layout::InputsFirst, Format::F32);
+            matmul(cpu, Input { values: &x, norm: Some(&norm) }, &unchanged, Finish::PLAIN, &mut y).unwrap();
             y
         });
         for (x, got) in x.chunks(width).zip(got.chunks(width)) {
@@ -131,31 +129,6 @@ proptest! {
             let variance = x.iter().map(|&x| (f64::from(x) - mean).powi(2)).sum::<f64>() / width as f64;
             let expected = |at: usize| (f64::from(x[at]) - mean) / (variance + 0.5).sqrt() * f64::from(norm.gain[at]) + norm.bias.as_ref().map_or(0.0, |bias| f64::from(bias[at]));
             assert_close(got, &(0..width).map(expected).collect::<Vec<_>>(), 1e-4);
-        }
-    }
-
-    #[test]
-    fn causal_attention(cached in 0..70usize, count in 1..15usize, size in 1..90usize, scale in 0.1f32..3.0) {
-        let positions = cached + count;
-        let (queries, keys, values) = (noise(1, count * size), noise(2, positions * size), noise(3, positions * size));
-        // Slots that were never written may hold anything.
-        let mut pages = vec![vec![[f32::NAN; 16]; page_len(size)]; positions.div_ceil(PAGE_TOKENS)];
-        for (at, (key, value)) in keys.chunks(size).zip(values.chunks(size)).enumerate() {
-            attention::store(&mut pages[at / PAGE_TOKENS], at % PAGE_TOKENS, key, value);
-        }
-        let queries: Vec<_> = queries.chunks(size).zip(cached + 1..).map(|(vector, visible)| Query { vector, visible }).collect();
-        let got = everywhere(|cpu| {
-            let (mut results, pages) = (Vec::new(), pages.iter().map(Vec::as_slice).collect::<Vec<_>>());
-            attention::attend(cpu.isa, &queries, &pages, scale, &mut |_, result| results.extend(result));
-            results
-        });
-        prop_assert_eq!(got.len(), count * size);
-        for (query, got) in queries.iter().zip(got.chunks(size)) {
-            let weight = |key| (dot(query.vector, key) * f64::from(scale)).exp();
-            let weights: Vec<_> = keys.chunks(size).take(query.visible).map(weight).collect();
-            let mix = |at: usize| weights.iter().zip(values.chunks(size)).map(|(w, v)| w * f64::from(v[at])).sum::<f64>();
-            let expected: Vec<_> = (0..size).map(|at| mix(at) / weights.iter().sum::<f64>()).collect();
-            assert_close(got, &expected, 2e-5);
         }
     }
 
@@ -194,7 +167,8 @@ fn activations_hold_at_extremes() {
     for activation in ACTIVATIONS {
         let got = everywhere(|cpu| {
             let (mut y, finish) = (vec![0.0; x.len()], Finish { bias: None, accumulate: false, activation });
-            matmul(cpu, &x, &pack(cpu, &[1.0], 1, Layout::InputsFirst, Width::F32), finish, &mut y).unwrap();
+            matmul(cpu, Input::plain(&x), &pack(cpu, &[1.0], 1, Layout::InputsFirst, Format::F32), finish, &mut y)
+                .unwrap();
             y
         });
         for (&x, got) in x.iter().zip(got) {
@@ -205,12 +179,29 @@ fn activations_hold_at_extremes() {
 
 #[test]
 fn the_pool_runs_each_task_once_and_survives_a_panic() {
-    let pool = Pool::new(4).unwrap();
+    [4, 70].into_iter().for_each(check_pool);
+}
+
+fn check_pool(threads: usize) {
+    let pool = Pool::new(threads).unwrap();
     let failed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| pool.run(64, &|task| assert_ne!(task, 63))));
     assert!(failed.is_err());
-    for tasks in (0..2000).map(|round| round % 37) {
+    for tasks in (0..8000 / threads).map(|round| round % (9 * threads + 1)) {
         let counts: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
         pool.run(tasks, &|task| pool.run(2, &|_| _ = counts[task].fetch_add(1, Ordering::Relaxed)));
         assert!(counts.iter().all(|count| count.load(Ordering::Relaxed) == 2));
     }
+}
+
+#[test]
+fn the_pool_counts_what_its_busiest_thread_reads() {
+    let pool = Pool::new(4).unwrap();
+    let work = || {
+        // The shares are the tasks 0 and 1, then 2, then 3 and 4, then 5.
+        pool.run(6, &|task| pool.report_read([1, 2, 10, 7, 8, 3][task]));
+        pool.run(1, &|_| pool.report_read(100));
+        pool.run(2, &|_| ());
+    };
+    work();
+    assert_eq!(pool.count(work).1, Tally { parallel_calls: 2, bytes: 131, busiest_bytes: 115 });
 }

@@ -2,10 +2,10 @@
 
 use nextok::internal::backend::candle::{Accelerator, CandleBackend};
 use nextok::internal::backend::cpu::CpuBackend;
-use nextok::internal::backend::{Activation, Backend, Layout};
+use nextok::internal::backend::{Backend, Layout};
 use nextok::internal::checkpoint::tensors::Tensor;
 use nextok::internal::kernels::Cpu;
-use nextok::internal::kernels::formats::Width;
+use nextok::internal::kernels::formats::Format;
 use nextok::internal::model::Architecture;
 use nextok::{LoadOptions, Weights};
 use serde_json::json;
@@ -30,7 +30,7 @@ fn shards_of_bf16_stay_16_bits_and_every_parameter_is_counted() {
     for name in ["tiny-llama", "odd-llama", "tiny-qwen2", "tiny-qwen3"] {
         let [stored, widened] = [Weights::Auto, Weights::F32]
             .map(|weights| load(&fixture(name), LoadOptions::default().weights(weights), best_isa()));
-        assert_eq!((stored.width.name(), last_logits(&stored, &TOKENS)), ("bf16", last_logits(&widened, &TOKENS)));
+        assert_eq!((stored.format.name(), last_logits(&stored, &TOKENS)), ("bf16", last_logits(&widened, &TOKENS)));
         let files = &stored.checkpoint.files;
         let tensors = files
             .weights
@@ -119,15 +119,16 @@ fn an_input_with_large_weights_does_not_coarsen_its_neighbours_at_four_bits() {
         x.iter_mut().step_by(32).for_each(|value| *value /= 10.0);
         let linear =
             backend.load_linear(Tensor::from_values(weights.clone(), &[50, 64]), Layout::OutputsFirst, None).unwrap();
-        let got =
-            read(backend.project(&linear, &backend.rows_from(x.clone(), 64).unwrap(), Activation::Identity).unwrap());
+        let mut y = backend.rows_from(vec![0.0; 50], 50).unwrap();
+        backend.project_onto(&linear, backend.rows_from(x.clone(), 64).unwrap(), &mut y).unwrap();
+        let got = read(y);
         let exact = weights.chunks(64).map(|row| row.iter().zip(&x).map(|(weight, value)| weight * value).sum::<f32>());
         (got.iter().zip(exact).map(|(got, exact)| (got - exact).powi(2)).sum::<f32>() / 50.0).sqrt()
     }
     // Sixteen levels over -1 to 1 give 0.18 here. Stretched by the large input they would give 0.55.
-    let cpu = CpuBackend::new(Cpu::new(best_isa(), 1).unwrap().into(), Width::Q4);
+    let cpu = CpuBackend::new(Cpu::new(best_isa(), 1).unwrap().into(), Format::Q4);
     assert!(error(cpu, |rows| rows.as_ref().to_vec()) < 0.25);
-    assert!(error(CandleBackend::new(Accelerator::cpu(), Width::Q4), |rows| rows.to_vec2().unwrap().concat()) < 0.25);
+    assert!(error(CandleBackend::new(Accelerator::cpu(), Format::Q4), |rows| rows.to_vec2().unwrap().concat()) < 0.25);
 }
 
 #[test]

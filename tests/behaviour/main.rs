@@ -2,6 +2,7 @@
 
 mod support;
 
+mod attention;
 mod batch;
 mod batch_files;
 mod batch_resume;
@@ -30,6 +31,7 @@ mod llama;
 mod long_texts;
 mod reference;
 mod released;
+mod rotated;
 mod score;
 mod server;
 mod settings;

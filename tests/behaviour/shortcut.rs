@@ -1,12 +1,13 @@
 //! The head's shortcut for greedy decoding and top-k changes what is read, and never a result.
 
 use nextok::internal::api::Prompt;
-use nextok::internal::backend::Backend;
 use nextok::internal::backend::cpu::CpuBackend;
+use nextok::internal::backend::{Backend, Normed};
 use nextok::internal::checkpoint::tensors::Tensor;
 use nextok::internal::decode::cuts::best;
 use nextok::internal::kernels::Cpu;
-use nextok::internal::kernels::formats::Width;
+use nextok::internal::kernels::formats::Format;
+use nextok::internal::step::Shortlist;
 use proptest::prelude::*;
 use proptest::sample::select;
 use serde_json::json;
@@ -17,8 +18,8 @@ use crate::support::{best_isa, noise, seeded, settings, tiny};
 const SIZE: usize = 3000;
 
 /// The logits in full and by the shortcut, and the share of the bytes that it read.
-fn both_ways(vectors: Vec<f32>, rows: &[f32], width: Width, count: usize) -> (Vec<f32>, Vec<f32>, f64) {
-    let backend = CpuBackend::new(Cpu::new(best_isa(), 2).unwrap().into(), width);
+fn both_ways(vectors: Vec<f32>, rows: &[f32], format: Format, shortlist: &Shortlist) -> (Vec<f32>, Vec<f32>, f64) {
+    let backend = CpuBackend::new(Cpu::new(best_isa(), 2).unwrap().into(), format);
     let channels = vectors.len() / SIZE;
     let [gain, bias] = [1, 2].map(|seed| Tensor::from_values(noise(seed, channels), &[channels]));
     let norm = backend.load_norm(gain, Some(bias), 1e-5).unwrap();
@@ -26,14 +27,20 @@ fn both_ways(vectors: Vec<f32>, rows: &[f32], width: Width, count: usize) -> (Ve
     let table =
         backend.load_exact_table(Tensor::from_values(rows.to_vec(), &[rows.len() / channels, channels])).unwrap();
     let x = backend.embed(&[(&table, &(0..(rows.len() / channels) as u32).collect::<Vec<_>>())]).unwrap();
-    let run = |best| {
-        let before = backend.effort();
-        ((*backend.logits(&head, &x, best).unwrap()).as_ref().to_vec(), backend.effort().since(before).bytes as f64)
+    let shortlists = vec![shortlist.clone(); rows.len() / channels];
+    let run = |shortlists| {
+        let before = backend.meter().total();
+        let logits = backend.logits(&head, Normed(&norm, &x), shortlists).unwrap();
+        ((*logits).as_ref().to_vec(), (backend.meter().total() - before).bytes as f64)
     };
     // The first steps do without.
-    (0..16).for_each(|_| drop(run(Some(count))));
-    let ((full, all_bytes), (short, bytes)) = (run(None), run(Some(count)));
+    (0..16).for_each(|_| drop(run(Some(&shortlists))));
+    let ((full, all_bytes), (short, bytes)) = (run(None), run(Some(&shortlists)));
     (full, short, bytes / all_bytes)
+}
+
+fn highest(count: usize) -> Shortlist {
+    Shortlist { count, demoted: Vec::new() }
 }
 
 proptest! {
@@ -44,23 +51,47 @@ proptest! {
     fn the_best_logits_are_exact(
         (seed, rows, channels, count) in (0..1000u64, 1..9usize, 1..70usize, 1..6usize),
         spread in select(&[1.0, 0.01, 0.003, 0.0]),
-        width in select(&[Width::F32, Width::F16]),
+        format in select(&[Format::F32, Format::F16]),
     ) {
         let kinds = noise(seed, 7 * channels);
         let vectors = noise(seed + 1, SIZE * channels).into_iter().zip(kinds.iter().cycle()).map(|(own, kind)| spread * own + kind + 3.0);
-        let (full, short, _) = both_ways(vectors.collect(), &noise(seed + 2, rows * channels), width, count);
+        let (full, short, _) = both_ways(vectors.collect(), &noise(seed + 2, rows * channels), format, &highest(count));
         for (full, short) in full.chunks(SIZE).zip(short.chunks(SIZE)) {
             prop_assert_eq!(best(best_isa(), short, count), best(best_isa(), full, count));
         }
     }
+
+    /// The best tokens are demoted, each by its own amount, so that some still win and others give way.
+    #[test]
+    fn the_best_logits_are_exact_after_any_demotion(seed in 0..1000u64, count in 1..4usize, demoted in 1..300usize, most in 0f32..20.0) {
+        let vectors = noise(seed, SIZE * 40);
+        let x = noise(seed + 1, 40);
+        let (exact, ..) = both_ways(vectors.clone(), &x, Format::F32, &highest(1));
+        let mut tokens: Vec<u32> = (0..SIZE as u32).collect();
+        tokens.sort_by(|&a, &b| exact[b as usize].total_cmp(&exact[a as usize]));
+        let shortlist = Shortlist { count, demoted: tokens[..demoted].to_vec() };
+        let (mut full, mut short, _) = both_ways(vectors, &x, Format::F32, &shortlist);
+        for (&token, amount) in shortlist.demoted.iter().zip(noise(seed + 2, demoted)) {
+            full[token as usize] -= most * amount.abs();
+            short[token as usize] -= most * amount.abs();
+        }
+        prop_assert_eq!(best(best_isa(), &short, count), best(best_isa(), &full, count));
+    }
+}
+
+/// Qwen has 270 ids without text at the end of its table, which are banned in every step.
+#[test]
+fn many_banned_ids_do_not_stop_it() {
+    let shortlist = Shortlist { count: 1, demoted: (SIZE as u32 - 270..SIZE as u32).collect() };
+    assert!(both_ways(noise(1, SIZE * 256), &noise(2, 256), Format::F32, &shortlist).2 < 0.5);
 }
 
 #[test]
 fn it_reads_less_than_half_and_never_hides_a_non_number() {
     let (mut vectors, x) = (noise(1, SIZE * 256), noise(2, 256));
-    assert!(both_ways(vectors.clone(), &x, Width::F32, 1).2 < 0.5);
+    assert!(both_ways(vectors.clone(), &x, Format::F32, &highest(1)).2 < 0.5);
     vectors[2000 * 256 + 7] = f32::NAN;
-    assert!(both_ways(vectors, &x, Width::F32, 1).1[2000].is_nan());
+    assert!(both_ways(vectors, &x, Format::F32, &highest(1)).1[2000].is_nan());
 }
 
 #[test]
@@ -69,18 +100,22 @@ fn only_requests_that_need_no_other_logit_take_it() {
     let run = |options: serde_json::Value, logprobs| {
         let mut options = settings(options);
         (options.seed, options.max_tokens, options.logprobs) = (Some(1), Some(60), logprobs);
-        let before = runtime.network.effort();
+        let before = runtime.network.meter().total();
         let plan = runtime
             .plan(&Prompt::Text("The lamp".into()), &[&options, &settings(json!({"ignore_eos": true}))])
             .unwrap();
         let tokens = run_together(&mut runtime.engine(), &[plan]).remove(0).0.remove(0).token_ids;
-        (tokens, runtime.network.effort().since(before).integer_operations > 0)
+        (tokens, (runtime.network.meter().total() - before).integer_operations > 0)
     };
     let cases = [
         (json!({"temperature": 0}), true),
         (json!({"top_k": 3, "temperature": 2}), true),
         (json!({}), false),
-        (json!({"temperature": 0, "repetition_penalty": 1.5}), false),
+        (json!({"temperature": 0, "repetition_penalty": 1.5}), true),
+        (json!({"top_k": 2, "presence_penalty": 1, "frequency_penalty": 0.5, "min_tokens": 9}), true),
+        (json!({"temperature": 0, "no_repeat_ngram": 2, "logit_bias": {"300": -4}}), true),
+        (json!({"temperature": 0, "repetition_penalty": 0.8}), false),
+        (json!({"temperature": 0, "presence_penalty": 1, "frequency_penalty": -0.5}), false),
         (json!({"top_k": 3, "logit_bias": {"300": 4}}), false),
         (json!({"beams": 2}), false),
     ];

@@ -4,7 +4,7 @@ pub mod rlimit;
 
 use super::runtime::Runtime;
 use crate::error::{Result, byte_size, fail};
-use crate::kernels::formats::Width;
+use crate::kernels::formats::Format;
 
 /// The machine's memory, or the limit of its container or of this process.
 pub fn machine_memory() -> usize {
@@ -23,36 +23,37 @@ impl Runtime {
     pub fn retained_cache_bytes(&self) -> usize {
         let memory =
             self.accelerator.as_ref().and_then(|accelerator| accelerator.memory).unwrap_or_else(machine_memory);
-        let weights = weight_bytes(self.network.shape().parameters, self.width);
+        let weights = weight_bytes(self.network.shape().parameters, self.format);
         self.cache_bytes.min(memory.saturating_sub(weights as usize) / 2)
     }
 }
 
 /// About what the weights take. The rough copy of a float head is left out, since it can be done without.
-fn weight_bytes(parameters: usize, width: Width) -> u64 {
-    let bits = match width {
-        Width::F32 => 32,
-        Width::F16 | Width::Bf16 => 16,
-        Width::Q8 => 9,
-        Width::Q4 => 6,
+fn weight_bytes(parameters: usize, format: Format) -> u64 {
+    let bits = match format {
+        Format::F32 => 32,
+        Format::F16 | Format::Bf16 => 16,
+        Format::Q8 | Format::BlockQ8 => 9,
+        Format::Q4 | Format::BlockQ4 => 6,
     };
     (parameters as u64 / 8).saturating_mul(bits)
 }
 
-pub fn refuse_if_too_large(model: &str, parameters: usize, width: Width, memory: usize) -> Result<()> {
-    refuse_unless_it_fits(model, |width| weight_bytes(parameters, width), width, memory)
+pub fn refuse_if_too_large(model: &str, parameters: usize, format: Format, memory: usize) -> Result<()> {
+    refuse_unless_it_fits(model, |format| weight_bytes(parameters, format), format, memory)
 }
 
-/// `need` gives the bytes that the weights would take at each width.
-pub fn refuse_unless_it_fits(model: &str, need: impl Fn(Width) -> u64, width: Width, memory: usize) -> Result<()> {
-    if need(width) <= memory as u64 {
+/// `need` gives the bytes that the weights would take at each format.
+pub fn refuse_unless_it_fits(model: &str, need: impl Fn(Format) -> u64, format: Format, memory: usize) -> Result<()> {
+    if need(format) <= memory as u64 {
         return Ok(());
     }
-    // A width that is suggested also leaves the KV cache its quarter.
-    let fix = match [Width::F16, Width::Q8, Width::Q4].into_iter().find(|&width| need(width) <= memory as u64 / 4 * 3) {
-        Some(narrower) => format!("`weights` {} would fit, in {}", narrower.name(), byte_size(need(narrower))),
-        None => format!("even q4 needs {}, so use a smaller model", byte_size(need(Width::Q4))),
-    };
-    let [need, memory] = [need(width), memory as u64].map(byte_size);
-    fail!(Memory, "{model} needs {need} at {}, but the device has {memory}; {fix}", width.name())
+    // A format that is suggested also leaves the KV cache its quarter.
+    let fix =
+        match [Format::F16, Format::Q8, Format::Q4].into_iter().find(|&format| need(format) <= memory as u64 / 4 * 3) {
+            Some(narrower) => format!("`weights` {} would fit, in {}", narrower.name(), byte_size(need(narrower))),
+            None => format!("even q4 needs {}, so use a smaller model", byte_size(need(Format::Q4))),
+        };
+    let [need, memory] = [need(format), memory as u64].map(byte_size);
+    fail!(Memory, "{model} needs {need} at {}, but the device has {memory}; {fix}", format.name())
 }

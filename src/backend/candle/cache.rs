@@ -10,7 +10,7 @@
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 use candle_nn::ops::softmax_last_dim;
 
-use crate::backend::{Attention, AttentionShape};
+use crate::backend::{Attention, AttentionShape, KvFormat};
 use crate::kv::{BLOCK_TOKENS, BlockCopy, BlockId, blocks_for};
 use crate::step::{Span, Step};
 
@@ -80,7 +80,8 @@ impl Cache {
         }
         self.blocks = (2 * self.blocks).min(self.most_blocks).min(addressable).max(needed);
         for index in 0..layers {
-            let larger = exact_zeros((2 * kv_heads, self.blocks * BLOCK_TOKENS, head_size).into(), &self.device)?;
+            let larger =
+                exact_zeros((2 * kv_heads, self.blocks * BLOCK_TOKENS, head_size).into(), self.shape.kv, &self.device)?;
             match self.layers.get_mut(index) {
                 Some(layer) => larger.slice_set(&std::mem::replace(layer, larger.clone()), 1, 0)?,
                 None => self.layers.push(larger),
@@ -110,7 +111,13 @@ impl Cache {
         // Zero where a value is finite, and NaN elsewhere.
         let flaws = values.sub(&values)?;
         let finite_values = flaws.eq(&zeros)?.where_cond(&values, &zeros)?;
-        self.layers[layer].scatter_set(slots, &Tensor::cat(&[keys.add(&flaws)?, finite_values], 0)?, 1)
+        let mut entries = Tensor::cat(&[keys.add(&flaws)?, finite_values], 0)?;
+        if self.shape.kv == KvFormat::F16 {
+            // An entry beyond the range of f16 becomes its largest. A clamp may drop a NaN, so that is added back.
+            let largest = half::f16::MAX.to_f32();
+            entries = entries.clamp(-largest, largest)?.add(&entries.sub(&entries)?)?.to_dtype(DType::F16)?;
+        }
+        self.layers[layer].scatter_set(slots, &entries, 1)
     }
 
     /// `qkv` has only the wanted rows, and there is at least one.
@@ -125,7 +132,8 @@ impl Cache {
         let (mut results, mut first) = (Vec::new(), 0);
         for &Group { sequences, queries, ref blocks, ref mask } in &self.planned.1 {
             let (batch, length) = (kv_heads * sequences, mask.dim(3)?);
-            let gathered = by_block.index_select(blocks, 1)?.reshape((2, batch, length, head_size))?;
+            let gathered =
+                by_block.index_select(blocks, 1)?.to_dtype(DType::F32)?.reshape((2, batch, length, head_size))?;
             // The heads that share keys and values count as more queries of one head.
             let q = all_queries.narrow(0, first, queries)?.reshape((queries, kv_heads, ()))?.transpose(0, 1)?;
             let scores = q.reshape((batch, (), head_size))?.matmul(&gathered.get(0)?.t()?)?;
@@ -142,10 +150,11 @@ impl Cache {
 
 /// Zeros that take no more memory than their size, so that the cache keeps to its budget. On Metal, candle rounds a
 /// buffer that it fills itself up to a power of two, but not one that is uploaded.
-fn exact_zeros(shape: Shape, device: &Device) -> Result<Tensor> {
+fn exact_zeros(shape: Shape, kv: KvFormat, device: &Device) -> Result<Tensor> {
+    let kind = if kv == KvFormat::F16 { DType::F16 } else { DType::F32 };
     match device.is_metal() {
-        true => Tensor::from_vec(vec![0f32; shape.elem_count()], shape, device),
-        false => Tensor::zeros(shape, DType::F32, device),
+        true => Tensor::zeros(shape, kind, &Device::Cpu)?.to_device(device),
+        false => Tensor::zeros(shape, kind, device),
     }
 }
 

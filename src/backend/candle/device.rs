@@ -7,7 +7,7 @@ use candle_core::{DType, Device};
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result, fail, fault};
-use crate::kernels::formats::Width;
+use crate::kernels::formats::Format;
 
 /// A GPU, or the CPU standing in for one.
 #[derive(Clone)]
@@ -19,7 +19,7 @@ pub struct Accelerator {
     /// `None` for the host's.
     pub memory: Option<usize>,
     /// Whether 16-bit weights are multiplied as they are, and not widened.
-    narrow: &'static [Width],
+    narrow: &'static [Format],
     /// Held for a whole step. On CUDA each thread has a stream of its own, but they share one cuBLAS handle and the
     /// scratch buffer of candle's quantized products, so two threads' kernels must never be in flight together.
     step_lock: Arc<Mutex<()>>,
@@ -39,7 +39,7 @@ impl Accelerator {
 
     /// The CPU with a GPU's f16 arithmetic, for tests. candle's CPU device has no bf16 product.
     pub fn cpu_with_f16_arithmetic() -> Self {
-        Self { narrow: &[Width::F16], ..Self::cpu() }
+        Self { narrow: &[Format::F16], ..Self::cpu() }
     }
 
     #[cfg(feature = "cuda")]
@@ -50,7 +50,7 @@ impl Accelerator {
             let stream = device.as_cuda_device()?.cuda_stream();
             let (name, memory) = (stream.context().name().w()?, stream.context().total_mem().w()?);
             let has_bf16 = stream.context().compute_capability().w()?.0 >= 8;
-            let narrow: &[_] = if has_bf16 { &[Width::F16, Width::Bf16] } else { &[Width::F16] };
+            let narrow: &[_] = if has_bf16 { &[Format::F16, Format::Bf16] } else { &[Format::F16] };
             Ok(Self {
                 device,
                 kind: "cuda",
@@ -80,7 +80,7 @@ impl Accelerator {
             kind: "metal",
             description,
             memory: Some(memory),
-            narrow: &[Width::F16, Width::Bf16],
+            narrow: &[Format::F16, Format::Bf16],
             step_lock: Arc::default(),
         })
     }
@@ -103,21 +103,21 @@ impl Accelerator {
         cfg!(feature = "cuda").then(|| Self::cuda(0)).or_else(|| cfg!(feature = "metal").then(Self::metal))
     }
 
-    /// The type in which matrices of floats are held and multiplied at this width.
-    pub fn arithmetic(&self, width: Width) -> DType {
-        match if width.is_integer() { Width::F16 } else { width } {
-            width if self.narrow.contains(&width) => float_type(width),
+    /// The type in which matrices of floats are held and multiplied at this format.
+    pub fn arithmetic(&self, format: Format) -> DType {
+        match if format.is_integer() { Format::F16 } else { format } {
+            format if self.narrow.contains(&format) => float_type(format),
             _ => DType::F32,
         }
     }
 
     /// The memory that a model's weights take here. Of its `parameters`, `in_tables` are in the embeddings and the
     /// output head, which are never quantized.
-    pub fn weight_bytes(&self, parameters: usize, in_tables: usize, width: Width) -> u64 {
-        let as_floats = |count: usize| (count as u64).saturating_mul(self.arithmetic(width).size_in_bytes() as u64);
+    pub fn weight_bytes(&self, parameters: usize, in_tables: usize, format: Format) -> u64 {
+        let as_floats = |count: usize| (count as u64).saturating_mul(self.arithmetic(format).size_in_bytes() as u64);
         let in_matrices = parameters.saturating_sub(in_tables);
-        let matrices = match quantized_type(width) {
-            Some(format) => ((in_matrices / format.block_size()) as u64).saturating_mul(format.type_size() as u64),
+        let matrices = match quantized_type(format) {
+            Some(kind) => ((in_matrices / kind.block_size()) as u64).saturating_mul(kind.type_size() as u64),
             None => as_floats(in_matrices),
         };
         matrices.saturating_add(as_floats(in_tables))
@@ -150,21 +150,21 @@ fn with_autorelease_pool<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// candle's format for the matrices at an integer width.
-pub(super) fn quantized_type(width: Width) -> Option<GgmlDType> {
-    match width {
-        Width::Q8 => Some(GgmlDType::Q8_0),
-        Width::Q4 => Some(GgmlDType::Q4_1),
-        Width::F32 | Width::F16 | Width::Bf16 => None,
+/// candle's format for the matrices at an integer format.
+pub(super) fn quantized_type(format: Format) -> Option<GgmlDType> {
+    match format {
+        Format::Q8 | Format::BlockQ8 => Some(GgmlDType::Q8_0),
+        Format::Q4 | Format::BlockQ4 => Some(GgmlDType::Q4_1),
+        Format::F32 | Format::F16 | Format::Bf16 => None,
     }
 }
 
 /// What is not quantized at the integer widths is f16.
-pub(super) fn float_type(width: Width) -> DType {
-    match width {
-        Width::F32 => DType::F32,
-        Width::Bf16 => DType::BF16,
-        Width::F16 | Width::Q8 | Width::Q4 => DType::F16,
+pub(super) fn float_type(format: Format) -> DType {
+    match format {
+        Format::F32 => DType::F32,
+        Format::Bf16 => DType::BF16,
+        Format::F16 | Format::Q8 | Format::Q4 | Format::BlockQ8 | Format::BlockQ4 => DType::F16,
     }
 }
 

@@ -12,19 +12,18 @@ use candle_core::Tensor;
 use candle_nn::ops::{layer_norm, rms_norm};
 use candle_nn::rotary_emb::rope_thd;
 pub use device::{Accelerator, explain};
-use parking_lot::Mutex;
 use weights::{Linear, Table, upload};
 
-use super::{Activation, Attention, AttentionShape, Backend, Effort, Layout, Logits, Rotation};
+use super::{Activation, Attention, AttentionShape, Backend, Layout, Logits, Meter, Normed, Part, Rotation};
 use crate::checkpoint::tensors::Tensor as Stored;
 use crate::error::Result;
-use crate::kernels::formats::Width;
-use crate::step::Step;
+use crate::kernels::formats::Format;
+use crate::step::{Shortlist, Step};
 
 pub struct CandleBackend {
     accelerator: Accelerator,
-    width: Width,
-    effort: Mutex<Effort>,
+    format: Format,
+    meter: Meter,
 }
 
 pub struct Norm {
@@ -53,13 +52,23 @@ fn activate(x: Tensor, activation: Activation) -> candle_core::Result<Tensor> {
 }
 
 impl CandleBackend {
-    pub fn new(accelerator: Accelerator, width: Width) -> Self {
-        Self { accelerator, width, effort: Mutex::default() }
+    pub fn new(accelerator: Accelerator, format: Format) -> Self {
+        Self { accelerator, format, meter: Meter::default() }
     }
+}
 
-    fn count(&self, effort: Effort) {
-        *self.effort.lock() += effort;
-    }
+/// Gives the queries and keys of `qkv` their positions.
+fn rotate(qkv: &Tensor, shape: AttentionShape, rotation: Rotation<CandleBackend>) -> candle_core::Result<Tensor> {
+    let Rotation { angles: [cos, sin], norms } = rotation;
+    let AttentionShape { heads, kv_heads, head_size, .. } = shape;
+    let by_head = qkv.reshape((1, qkv.dim(0)?, (), head_size))?;
+    let part = |first: usize, count: usize| by_head.narrow(2, first, count);
+    let turned = match norms {
+        Some([q, k]) => Tensor::cat(&[q.apply(&part(0, heads)?)?, k.apply(&part(heads, kv_heads)?)?], 2)?,
+        None => part(0, heads + kv_heads)?,
+    };
+    let values = part(heads + kv_heads, kv_heads)?.contiguous()?;
+    Tensor::cat(&[rope_thd(&turned.contiguous()?, cos, sin)?, values], 2)?.reshape(qkv.shape())
 }
 
 impl Backend for CandleBackend {
@@ -70,11 +79,11 @@ impl Backend for CandleBackend {
     type Cache = Cache;
 
     fn load_table(&self, vectors: Stored) -> Result<Table> {
-        Table::load(self, &vectors, self.width).map_err(explain)
+        Table::load(self, &vectors, self.format).map_err(explain)
     }
 
     fn load_exact_table(&self, vectors: Stored) -> Result<Table> {
-        Table::load(self, &vectors, Width::F32).map_err(explain)
+        Table::load(self, &vectors, Format::F32).map_err(explain)
     }
 
     fn load_head(&self, vectors: Stored, _: &Norm, _: bool) -> Result<Table> {
@@ -83,6 +92,10 @@ impl Backend for CandleBackend {
 
     fn load_linear(&self, weights: Stored, layout: Layout, bias: Option<Stored>) -> Result<Linear> {
         Linear::load(self, &weights, layout, bias.as_ref()).map_err(explain)
+    }
+
+    fn load_gated(&self, weights: Stored, bias: Option<Stored>) -> Result<Linear> {
+        self.load_linear(weights, Layout::OutputsFirst, bias)
     }
 
     fn load_norm(&self, gain: Stored, bias: Option<Stored>, epsilon: f32) -> Result<Norm> {
@@ -95,8 +108,17 @@ impl Backend for CandleBackend {
         })
     }
 
-    fn effort(&self) -> Effort {
-        *self.effort.lock()
+    fn meter(&self) -> &Meter {
+        &self.meter
+    }
+
+    /// A device works behind the host, so a profile must wait for it at each mark.
+    fn begin(&self, part: Part) -> Result<()> {
+        if self.meter.is_profiling() {
+            self.accelerator.run(|device| device.synchronize())?;
+            self.meter.switch_to(Some(part));
+        }
+        Ok(())
     }
 
     fn run_to_completion<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -120,12 +142,28 @@ impl Backend for CandleBackend {
         vectors.reduce(|sum, more| sum? + more?).expect("a model has a table").map_err(explain)
     }
 
-    fn norm(&self, norm: &Norm, x: &Tensor) -> Result<Tensor> {
-        norm.apply(x).map_err(explain)
+    fn project(&self, linear: &Linear, Normed(norm, x): Normed<Self>, activation: Activation) -> Result<Tensor> {
+        self.accelerator.run(|_| activate(linear.apply(self, &norm.apply(x)?)?, activation))
     }
 
-    fn project(&self, linear: &Linear, x: &Tensor, activation: Activation) -> Result<Tensor> {
-        linear.apply(self, x).and_then(|y| activate(y, activation)).map_err(explain)
+    fn project_gated(&self, linear: &Linear, x: Normed<Self>, activation: Activation) -> Result<Tensor> {
+        let both = self.project(linear, x, Activation::Identity)?;
+        both.chunk(2, 1).and_then(|halves| activate(halves[0].clone(), activation)? * &halves[1]).map_err(explain)
+    }
+
+    fn project_qkv(
+        &self,
+        linear: &Linear,
+        x: Normed<Self>,
+        rotation: Option<Rotation<Self>>,
+        (cache, layer): (&mut Cache, usize),
+    ) -> Result<Tensor> {
+        let mut qkv = self.project(linear, x, Activation::Identity)?;
+        if let Some(rotation) = rotation {
+            qkv = rotate(&qkv, cache.shape, rotation).map_err(explain)?;
+        }
+        cache.store(layer, &qkv).map_err(explain)?;
+        Ok(qkv)
     }
 
     fn project_onto(&self, linear: &Linear, x: Tensor, residual: &mut Tensor) -> Result<()> {
@@ -133,30 +171,8 @@ impl Backend for CandleBackend {
         Ok(())
     }
 
-    fn gate(&self, x: Tensor, activation: Activation) -> Result<Tensor> {
-        x.chunk(2, 1).and_then(|halves| activate(halves[0].clone(), activation)? * &halves[1]).map_err(explain)
-    }
-
-    fn rotate(&self, qkv: Tensor, Rotation { shape, angles: [cos, sin], norms }: Rotation<Self>) -> Result<Tensor> {
-        let AttentionShape { heads, kv_heads, head_size, .. } = shape;
-        self.accelerator.run(|_| {
-            let by_head = qkv.reshape((1, qkv.dim(0)?, (), head_size))?;
-            let part = |first: usize, count: usize| by_head.narrow(2, first, count);
-            let turned = match norms {
-                Some([q, k]) => Tensor::cat(&[q.apply(&part(0, heads)?)?, k.apply(&part(heads, kv_heads)?)?], 2)?,
-                None => part(0, heads + kv_heads)?,
-            };
-            let values = part(heads + kv_heads, kv_heads)?.contiguous()?;
-            Tensor::cat(&[rope_thd(&turned.contiguous()?, cos, sin)?, values], 2)?.reshape(qkv.shape())
-        })
-    }
-
     fn attend(&self, cache: &mut Cache, attention: Attention, qkv: Tensor) -> Result<Tensor> {
-        self.count(attention.effort(cache.shape));
-        cache.store(attention.layer, &qkv).map_err(explain)?;
-        if attention.rows.is_empty() {
-            return qkv.narrow(0, 0, 0).map_err(explain);
-        }
+        self.meter.count(attention.cost(cache.shape));
         cache.attend(attention, &self.select(qkv, attention.rows)?).map_err(explain)
     }
 
@@ -167,9 +183,15 @@ impl Backend for CandleBackend {
         })
     }
 
-    fn logits(&self, head: &Table, x: &Tensor, best: Option<usize>) -> Result<Logits> {
-        let download =
-            |logits: Tensor| if best == Some(1) { head.winners(&logits) } else { logits.flatten_all()?.to_vec1() };
-        Ok(Box::new(head.logits(self, x).and_then(download).map_err(explain)?))
+    fn logits(&self, head: &Table, Normed(norm, x): Normed<Self>, shortlists: Option<&[Shortlist]>) -> Result<Logits> {
+        let wants_winner = |list: &Shortlist| list.count == 1 && list.demoted.is_empty();
+        let logits = self.accelerator.run(|_| {
+            let logits = head.logits(self, &norm.apply(x)?)?;
+            match shortlists.is_some_and(|lists| lists.iter().all(wants_winner)) {
+                true => head.winners(&logits),
+                false => logits.flatten_all()?.to_vec1(),
+            }
+        })?;
+        Ok(Box::new(logits))
     }
 }

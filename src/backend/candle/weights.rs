@@ -6,9 +6,9 @@ use candle_core::{DType, Device, Module, Result, Tensor};
 use super::CandleBackend;
 use super::device::{float_type, quantized_type};
 use crate::backend::equalise::input_scales;
-use crate::backend::{Effort, Layout};
+use crate::backend::{Cost, Layout};
 use crate::checkpoint::tensors::{self, Stored};
-use crate::kernels::formats::Width;
+use crate::kernels::formats::Format;
 
 pub fn upload(tensor: &tensors::Tensor, device: &Device) -> Result<Tensor> {
     Tensor::from_vec(tensor.to_vec(), tensor.shape.as_slice(), device)
@@ -30,26 +30,26 @@ impl Linear {
         layout: Layout,
         bias: Option<&tensors::Tensor>,
     ) -> Result<Self> {
-        let (device, width) = (&backend.accelerator.device, backend.width);
+        let (device, format) = (&backend.accelerator.device, backend.format);
         let outputs_first = |device| match layout {
             Layout::OutputsFirst => upload(weights, device),
             Layout::InputsFirst => upload(weights, device)?.t()?.contiguous(),
         };
         let bias = bias.map(|bias| upload(bias, device)?.unsqueeze(0)).transpose()?;
         let inputs = weights.shape[usize::from(layout == Layout::OutputsFirst)];
-        if let Some(format) = quantized_type(width).filter(|format| inputs.is_multiple_of(format.block_size())) {
+        if let Some(kind) = quantized_type(format).filter(|kind| inputs.is_multiple_of(kind.block_size())) {
             let scales =
-                input_scales(weights, layout, width).map(|scales| Tensor::from_vec(scales, (1, inputs), &Device::Cpu));
+                input_scales(weights, layout, format).map(|scales| Tensor::from_vec(scales, (1, inputs), &Device::Cpu));
             let (scales, exact) = (scales.transpose()?, outputs_first(&Device::Cpu)?);
             let even = scales.as_ref().map_or_else(|| Ok(exact.clone()), |scales| exact.broadcast_div(scales))?;
             // Not `quantize_onto`, which on CUDA leaves unset the padding that the kernels read.
-            let rounded = QTensor::quantize(&even, format)?;
-            let weights = QTensor::new(QStorage::from_data(rounded.data()?, device, format)?, even.shape())?;
+            let rounded = QTensor::quantize(&even, kind)?;
+            let weights = QTensor::new(QStorage::from_data(rounded.data()?, device, kind)?, even.shape())?;
             let (bytes, input_scales) =
                 (weights.storage_size_in_bytes(), scales.map(|scales| scales.to_device(device)).transpose()?);
             return Ok(Self { weights: QMatMul::QTensor(weights.into()), bias, input_scales, bytes });
         }
-        let weights = backend.round(&outputs_first(backend.workbench())?, width)?;
+        let weights = backend.round(&outputs_first(backend.workbench())?, format)?;
         Ok(Self { bytes: bytes(&weights), weights: QMatMul::Tensor(weights), bias, input_scales: None })
     }
 
@@ -60,7 +60,7 @@ impl Linear {
                 &self.input_scales.as_ref().map_or_else(|| x.contiguous(), |scales| x.broadcast_mul(scales))?,
             )?,
         };
-        backend.count(product_effort(self.bytes, x, &y)?);
+        backend.meter.count(product_cost(self.bytes, x, &y)?);
         self.bias.as_ref().map_or_else(|| Ok(y.clone()), |bias| y.broadcast_add(bias))
     }
 }
@@ -80,23 +80,23 @@ impl Table {
         Ok(Self { vectors, centre, ranks: ranks.unsqueeze(0)? })
     }
 
-    pub fn load(backend: &CandleBackend, vectors: &tensors::Tensor, width: Width) -> Result<Self> {
-        Self::new(backend.round(&upload(vectors, backend.workbench())?, width)?, None)
+    pub fn load(backend: &CandleBackend, vectors: &tensors::Tensor, format: Format) -> Result<Self> {
+        Self::new(backend.round(&upload(vectors, backend.workbench())?, format)?, None)
     }
 
     /// GPT-2's logits lie near -100, where f16 moves in steps of 0.06 and bf16 of 0.5. So a head that is rounded at all
     /// is f16, and the mean vector's logit is added in f32.
     pub fn load_head(backend: &CandleBackend, vectors: &tensors::Tensor) -> Result<Self> {
         let is_exact = matches!(
-            (backend.width, vectors.stored()),
-            (Width::F32, _) | (Width::F16, Stored::F16) | (Width::Bf16, Stored::Bf16)
+            (backend.format, vectors.stored()),
+            (Format::F32, _) | (Format::F16, Stored::F16) | (Format::Bf16, Stored::Bf16)
         );
-        if is_exact && backend.accelerator.arithmetic(backend.width) == DType::F32 {
-            return Self::load(backend, vectors, backend.width);
+        if is_exact && backend.accelerator.arithmetic(backend.format) == DType::F32 {
+            return Self::load(backend, vectors, backend.format);
         }
         let vectors = upload(vectors, backend.workbench())?;
         let centre = vectors.mean_keepdim(0)?;
-        let vectors = backend.round(&vectors.broadcast_sub(&centre)?, Width::F16)?;
+        let vectors = backend.round(&vectors.broadcast_sub(&centre)?, Format::F16)?;
         Self::new(vectors, Some(centre.to_device(&backend.accelerator.device)?))
     }
 
@@ -107,7 +107,7 @@ impl Table {
 
     pub fn logits(&self, backend: &CandleBackend, x: &Tensor) -> Result<Tensor> {
         let logits = multiply(x, &self.vectors)?;
-        backend.count(product_effort(bytes(&self.vectors), x, &logits)?);
+        backend.meter.count(product_cost(bytes(&self.vectors), x, &logits)?);
         self.centre.as_ref().map_or_else(|| Ok(logits.clone()), |centre| logits.broadcast_add(&multiply(x, centre)?))
     }
 
@@ -132,8 +132,8 @@ impl CandleBackend {
         if self.accelerator.device.is_metal() { &Device::Cpu } else { &self.accelerator.device }
     }
 
-    fn round(&self, values: &Tensor, width: Width) -> Result<Tensor> {
-        let rounded = values.to_dtype(float_type(width))?.to_dtype(self.accelerator.arithmetic(width))?;
+    fn round(&self, values: &Tensor, format: Format) -> Result<Tensor> {
+        let rounded = values.to_dtype(float_type(format))?.to_dtype(self.accelerator.arithmetic(format))?;
         rounded.to_device(&self.accelerator.device)
     }
 }
@@ -147,7 +147,7 @@ fn bytes(tensor: &Tensor) -> usize {
     tensor.elem_count() * tensor.dtype().size_in_bytes()
 }
 
-fn product_effort(bytes: usize, x: &Tensor, y: &Tensor) -> Result<Effort> {
+fn product_cost(bytes: usize, x: &Tensor, y: &Tensor) -> Result<Cost> {
     let float_operations = 2 * x.elem_count() as u64 * y.dim(1)? as u64;
-    Ok(Effort { bytes: bytes as u64, float_operations, integer_operations: 0 })
+    Ok(Cost { bytes: bytes as u64, float_operations, integer_operations: 0 })
 }

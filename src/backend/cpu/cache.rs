@@ -1,127 +1,153 @@
-//! The keys and values of every block, and attention over them.
+//! The keys and values of every block.
 //!
 //! A block is one region, laid out by layer, then key-value head, then page.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::Rows;
-use crate::backend::{Attention, AttentionShape};
+use parking_lot::Mutex;
+
+use crate::backend::{AttentionShape, KvFormat};
 use crate::error::Result;
 use crate::kernels::Cpu;
-use crate::kernels::attention::{self, PAGE_TOKENS, Query, page_len};
+use crate::kernels::attention::{self, Entry, PAGE_TOKENS, Page, Strip, page_len};
 use crate::kernels::memory::{Arena, Region};
-use crate::kernels::simd::Lanes;
+use crate::kernels::simd::{LANES, Simd};
+use crate::kernels::window::Window;
 use crate::kv::{BLOCK_TOKENS, BlockId};
 use crate::step::{Span, Step};
 
 const PAGES_PER_BLOCK: usize = BLOCK_TOKENS / PAGE_TOKENS;
-/// Enough to pay for loading a head's pages into the cache, few enough to share a prompt among threads.
-const QUERIES_PER_TASK: usize = 96;
 
 pub struct Cache {
     pub shape: AttentionShape,
     arena: Arena,
     blocks: Vec<Region>,
+    /// Where this step's keys and values go, in the order of the blocks.
+    writes: Vec<Write>,
+}
+
+/// Consecutive rows of a step that go to consecutive slots of one block.
+struct Write {
+    block: BlockId,
+    first_slot: usize,
+    rows: Range<usize>,
 }
 
 impl Cache {
     pub fn new(shape: AttentionShape) -> Self {
-        Self { shape, arena: Arena::default(), blocks: Vec::new() }
+        Self { shape, arena: Arena::default(), blocks: Vec::new(), writes: Vec::new() }
     }
 
-    /// Vectors that one head has in one layer of a block.
-    fn head_len(&self) -> usize {
-        PAGES_PER_BLOCK * page_len(self.shape.head_size)
+    fn page_bytes(&self) -> usize {
+        page_len(self.shape.head_size) * PAGE_TOKENS * LANES * self.shape.kv.bytes()
     }
 
-    fn layer_len(&self) -> usize {
-        self.shape.kv_heads * self.head_len()
+    /// What one head has in one layer of a block.
+    fn head_bytes(&self) -> usize {
+        PAGES_PER_BLOCK * self.page_bytes()
+    }
+
+    fn layer_bytes(&self) -> usize {
+        self.shape.kv_heads * self.head_bytes()
     }
 
     pub fn prepare(&mut self, cpu: &Cpu, step: &Step) -> Result<()> {
+        let head_bytes = self.head_bytes();
+        let layer_bytes = self.layer_bytes();
         let highest = step.spans.iter().flat_map(|span| &span.blocks).max();
         while highest.is_some_and(|&id| id >= self.blocks.len()) {
-            self.blocks.push(self.arena.take(self.shape.layers * self.layer_len() * size_of::<Lanes>())?);
+            self.blocks.push(self.arena.take(self.shape.layers * layer_bytes)?);
         }
-        let (head_len, layer_len) = (self.head_len(), self.layer_len());
         for copy in &step.copies {
-            let filled = copy.tokens.div_ceil(PAGE_TOKENS) * page_len(self.shape.head_size);
+            let filled = copy.tokens.div_ceil(PAGE_TOKENS) * self.page_bytes();
             let [from, to] = self.blocks.get_disjoint_mut([copy.from, copy.to]).expect("a copy joins two blocks");
-            let layers = from.get::<Lanes>().chunks(layer_len).zip(to.get_mut::<Lanes>().chunks_mut(layer_len));
+            let layers = from.get::<u8>().chunks(layer_bytes).zip(to.get_mut::<u8>().chunks_mut(layer_bytes));
             cpu.pool.for_each(layers, |(from, to)| {
-                for (from, to) in from.chunks(head_len).zip(to.chunks_mut(head_len)) {
+                for (from, to) in from.chunks(head_bytes).zip(to.chunks_mut(head_bytes)) {
                     to[..filled].copy_from_slice(&from[..filled]);
                 }
             });
         }
+
+        self.writes.clear();
+        for span in &step.spans {
+            let mut row = span.rows.start;
+            while row < span.rows.end {
+                let position = span.start + row - span.rows.start;
+                let first_slot = position % BLOCK_TOKENS;
+                let rows = row..span.rows.end.min(row + BLOCK_TOKENS - first_slot);
+                row = rows.end;
+                self.writes.push(Write { block: span.blocks[position / BLOCK_TOKENS], first_slot, rows });
+            }
+        }
+        self.writes.sort_by_key(|write| write.block);
         Ok(())
     }
 
-    pub fn store(&mut self, cpu: &Cpu, attention: Attention, qkv: &Rows) {
-        // For each block that is written: its first new slot, and the rows that go there.
-        let mut writes = BTreeMap::<BlockId, (usize, Range<usize>)>::new();
-        for span in &attention.step.spans {
-            for (position, row) in (span.start..).zip(span.rows.clone()) {
-                let block = span.blocks[position / BLOCK_TOKENS];
-                writes.entry(block).or_insert((position % BLOCK_TOKENS, row..row)).1.end += 1;
-            }
+    /// Lets the tasks of a product store this step's keys and values for one layer.
+    pub fn writer(&mut self, layer: usize) -> Writer<'_> {
+        let head_bytes = self.head_bytes();
+        let layer_bytes = self.layer_bytes();
+        let mut heads = Vec::with_capacity(self.writes.len() * self.shape.kv_heads);
+        let mut blocks = self.blocks.iter_mut();
+        let mut next_id = 0;
+        for write in &self.writes {
+            let block = blocks.nth(write.block - next_id).expect("a step writes each block once");
+            heads.extend(block.get_mut()[layer * layer_bytes..][..layer_bytes].chunks_mut(head_bytes).map(Mutex::new));
+            next_id = write.block + 1;
         }
-        let (AttentionShape { heads, kv_heads, head_size, .. }, head_len) = (self.shape, self.head_len());
-        let layer = attention.layer * self.layer_len()..(attention.layer + 1) * self.layer_len();
-        let written = self.blocks.iter_mut().enumerate().filter_map(|(id, block)| Some((writes.get(&id)?, block)));
-        let tasks = written.flat_map(|(write, block)| {
-            block.get_mut::<Lanes>()[layer.clone()].chunks_mut(head_len).enumerate().map(move |head| (write, head))
-        });
-        cpu.pool.for_each(tasks, |((first_slot, rows), (head, pages))| {
-            for (slot, row) in (*first_slot..).zip(rows.clone()) {
-                let part = |index: usize| &qkv.row(row)[index * head_size..][..head_size];
-                let page = &mut pages[slot / PAGE_TOKENS * page_len(head_size)..][..page_len(head_size)];
-                attention::store(page, slot % PAGE_TOKENS, part(heads + head), part(heads + kv_heads + head));
-            }
-        });
+        Writer { shape: self.shape, writes: &self.writes, heads }
     }
 
-    pub fn attend(&self, cpu: &Cpu, attention: Attention, qkv: &Rows, output: &mut Rows) {
-        let AttentionShape { heads, kv_heads, head_size, .. } = self.shape;
-        let group = heads / kv_heads;
-        let (mut bands, mut cuts) = (Vec::<&Span>::new(), vec![0]);
-        for span in &attention.step.spans {
-            let end = attention.rows.partition_point(|&row| row < span.rows.end);
-            while let Some(&cut) = cuts.last().filter(|&&cut| cut < end) {
-                bands.push(span);
-                cuts.push(end.min(cut + QUERIES_PER_TASK.div_ceil(group)));
+    /// The pages of one head that hold a span's first `positions`.
+    pub fn pages<'a, T: Entry>(
+        &'a self,
+        span: &'a Span,
+        layer: usize,
+        head: usize,
+        positions: usize,
+    ) -> impl Iterator<Item = Page<'a, T>> {
+        let strips = page_len(self.shape.head_size);
+        let first_page = (layer * self.shape.kv_heads + head) * PAGES_PER_BLOCK;
+        (0..positions.div_ceil(PAGE_TOKENS)).map(move |page| {
+            let block = self.blocks[span.blocks[page / PAGES_PER_BLOCK]].get();
+            &block[(first_page + page % PAGES_PER_BLOCK) * strips..][..strips]
+        })
+    }
+}
+
+pub struct Writer<'a> {
+    shape: AttentionShape,
+    writes: &'a [Write],
+    /// By write, then head. One task has a head's keys and another its values, so each has a lock.
+    heads: Vec<Mutex<&'a mut [u8]>>,
+}
+
+impl Writer<'_> {
+    /// Stores the rows of `window`, which is one head of the keys or of the values.
+    #[inline(always)]
+    pub fn store<S: Simd>(&self, s: S, window: &mut Window, head: usize, is_key: bool) {
+        match self.shape.kv {
+            KvFormat::F32 => self.store_as::<S, f32>(s, window, head, is_key),
+            KvFormat::F16 => self.store_as::<S, half::f16>(s, window, head, is_key),
+        }
+    }
+
+    #[inline(always)]
+    fn store_as<S: Simd, T: Entry>(&self, s: S, window: &mut Window, head: usize, is_key: bool) {
+        let strips = page_len(self.shape.head_size);
+        for (write, heads) in self.writes.iter().zip(self.heads.chunks(self.shape.kv_heads)) {
+            let rows = write.rows.start.max(window.rows().start)..write.rows.end.min(window.rows().end);
+            if rows.is_empty() {
+                continue;
+            }
+            let mut bytes = heads[head].lock();
+            let pages: &mut [Strip<T>] = bytemuck::cast_slice_mut(&mut bytes);
+            for row in rows {
+                let slot = write.first_slot + row - write.rows.start;
+                let page = &mut pages[slot / PAGE_TOKENS * strips..][..strips];
+                attention::store(s, page, slot % PAGE_TOKENS, window.row(row), is_key);
             }
         }
-        cpu.pool.for_each_window(output.values.get_mut(), output.width, (&cuts, group * head_size), |mut window| {
-            let (span, wanted) = (bands[window.band()], cuts[window.band()]..cuts[window.band() + 1]);
-            let columns = window.columns();
-            let queries = attention.rows[wanted.clone()].iter().flat_map(|&row| {
-                let visible = span.start + row - span.rows.start + 1;
-                qkv.row(row)[columns.clone()].chunks(head_size).map(move |vector| Query { vector, visible })
-            });
-            let head = attention.layer * self.layer_len() + columns.start / columns.len() * self.head_len();
-            let pages = span.blocks.iter().flat_map(|&block| {
-                self.blocks[block].get::<Lanes>()[head..][..self.head_len()].chunks(page_len(head_size))
-            });
-            let (queries, pages): (Vec<_>, Vec<_>) = (queries.collect(), pages.collect());
-            let mut write = |query: usize, result: &[f32]| {
-                window.row(wanted.start + query / group)[query % group * head_size..][..head_size]
-                    .copy_from_slice(result);
-            };
-            let mut suspects = Vec::new();
-            attention::attend(cpu.isa, &queries, &pages, attention.scale, &mut |query, result| {
-                write(query, result);
-                if result.iter().fold(false, |found, value| found | value.is_nan()) {
-                    suspects.push(query);
-                }
-            });
-            // The kernel gives the later tokens of a query's tile a weight of zero, but zero times NaN is NaN. A good
-            // token must not pick that up, since other requests may share its block, so it is computed again alone.
-            for query in suspects {
-                let alone = &queries[query..=query];
-                attention::attend(cpu.isa, alone, &pages, attention.scale, &mut |_, result| write(query, result));
-            }
-        });
     }
 }

@@ -1,6 +1,8 @@
 //! The backend over our own kernels.
 
+mod attend;
 mod cache;
+mod qkv;
 mod shortcut;
 mod source;
 mod split;
@@ -14,24 +16,23 @@ pub use shortcut::STEPS_BEFORE_BUILDING;
 pub use source::TensorSource;
 use table::Table;
 
-use super::equalise::input_scales;
-use super::{Activation, Attention, AttentionShape, Backend, Effort, Layout, Logits, Rotation};
+use super::{Activation, Attention, AttentionShape, Backend, Cost, Layout, Logits, Meter, Normed, Rotation};
 use crate::checkpoint::tensors::Tensor;
 use crate::error::Result;
 use crate::kernels::Cpu;
-use crate::kernels::formats::Width;
-use crate::kernels::matmul::{Finish, matmul};
+use crate::kernels::formats::Format;
+use crate::kernels::matmul::{Finish, Input, gated_matmul, matmul};
 use crate::kernels::matrix::{Matrix, Source};
 use crate::kernels::memory::{Arena, Scratch};
 use crate::kernels::norm::LayerNorm;
-use crate::kernels::rowwise::{self, Heads};
-use crate::step::Step;
+use crate::kernels::simd::dispatch;
+use crate::step::{Shortlist, Step};
 
 pub struct CpuBackend {
     cpu: Arc<Cpu>,
-    width: Width,
+    format: Format,
     arena: Mutex<Arena>,
-    effort: Mutex<Effort>,
+    meter: Meter,
 }
 
 pub struct Rows {
@@ -58,31 +59,42 @@ impl AsRef<[f32]> for Rows {
 pub struct Linear {
     weights: Matrix,
     bias: Option<Vec<f32>>,
+    /// How many outputs it has once any gate has been applied.
+    outputs: usize,
+}
+
+impl<'a> From<Normed<'a, CpuBackend>> for Input<'a> {
+    fn from(Normed(norm, rows): Normed<'a, CpuBackend>) -> Self {
+        Self { values: rows.as_ref(), norm: Some(norm) }
+    }
 }
 
 impl CpuBackend {
-    pub fn new(cpu: Arc<Cpu>, width: Width) -> Self {
-        Self { cpu, width, arena: Mutex::default(), effort: Mutex::default() }
+    pub fn new(cpu: Arc<Cpu>, format: Format) -> Self {
+        Self { cpu, format, arena: Mutex::default(), meter: Meter::default() }
     }
 
     fn rows(&self, count: usize, width: usize) -> Result<Rows> {
         Ok(Rows { values: self.cpu.scratch.take::<f32>(count * width)?, width })
     }
 
-    fn pack(&self, source: &dyn Source, width: Width) -> Result<Matrix> {
-        Matrix::pack(&self.cpu, &mut self.arena.lock(), source, width)
+    fn pack(&self, source: &dyn Source, format: Format) -> Result<Matrix> {
+        Matrix::pack(&self.cpu, &mut self.arena.lock(), source, format)
     }
 
-    fn multiply(&self, x: &[f32], weights: &Matrix, finish: Finish, y: &mut Rows) -> Result<()> {
-        let operations = 2 * x.len() as u64 * weights.outputs as u64;
-        self.count(weights.bytes(), operations, weights.width);
-        matmul(&self.cpu, x, weights, finish, y.values.get_mut())
+    fn multiply(&self, input: Input, weights: &Matrix, finish: Finish, y: &mut Rows) -> Result<()> {
+        self.count_product(y.count(), weights);
+        matmul(&self.cpu, input, weights, finish, y.values.get_mut())
     }
 
-    fn count(&self, bytes: usize, operations: u64, width: Width) {
-        let mut effort = self.effort.lock();
-        effort.bytes += bytes as u64;
-        *if width.is_integer() { &mut effort.integer_operations } else { &mut effort.float_operations } += operations;
+    fn count_product(&self, rows: usize, weights: &Matrix) {
+        self.count(weights.bytes(), 2 * (rows * weights.inputs) as u64 * weights.outputs as u64, weights.format);
+    }
+
+    fn count(&self, bytes: usize, operations: u64, format: Format) {
+        let mut cost = Cost { bytes: bytes as u64, ..Cost::default() };
+        *if format.is_integer() { &mut cost.integer_operations } else { &mut cost.float_operations } = operations;
+        self.meter.count(cost);
     }
 }
 
@@ -94,12 +106,12 @@ impl Backend for CpuBackend {
     type Cache = Cache;
 
     fn load_table(&self, vectors: Tensor) -> Result<Table> {
-        // Only one vector is read for a token, so four bits would cost quality and buy no speed.
-        Table::whole(self, &vectors, if self.width == Width::Q4 { Width::Q8 } else { self.width })
+        // Only one vector is read for a token, so four bits would cost quality and buy no speed, and so would a rotation.
+        Table::whole(self, &vectors, if self.format.is_integer() { Format::BlockQ8 } else { self.format })
     }
 
     fn load_exact_table(&self, vectors: Tensor) -> Result<Table> {
-        Table::whole(self, &vectors, Width::F32)
+        Table::whole(self, &vectors, Format::F32)
     }
 
     fn load_head(&self, vectors: Tensor, norm: &LayerNorm, embeds: bool) -> Result<Table> {
@@ -107,17 +119,26 @@ impl Backend for CpuBackend {
     }
 
     fn load_linear(&self, weights: Tensor, layout: Layout, bias: Option<Tensor>) -> Result<Linear> {
-        let input_scales = input_scales(&weights, layout, self.width);
-        let weights = self.pack(&TensorSource { tensor: &weights, layout, input_scales }, self.width)?;
-        Ok(Linear { weights, bias: bias.map(|bias| bias.to_vec()) })
+        let source = TensorSource::new(&weights, layout).equalised(self.format);
+        Ok(Linear {
+            weights: self.pack(&source, self.format)?,
+            bias: bias.map(|bias| bias.to_vec()),
+            outputs: source.outputs(),
+        })
+    }
+
+    fn load_gated(&self, weights: Tensor, bias: Option<Tensor>) -> Result<Linear> {
+        let source = TensorSource::gated(&weights).equalised(self.format);
+        let bias = bias.map(|bias| source.in_packed_order(&bias.to_vec()));
+        Ok(Linear { weights: self.pack(&source, self.format)?, bias, outputs: weights.shape[0] / 2 })
     }
 
     fn load_norm(&self, gain: Tensor, bias: Option<Tensor>, epsilon: f32) -> Result<LayerNorm> {
         Ok(LayerNorm { gain: gain.to_vec(), bias: bias.map(|bias| bias.to_vec()), epsilon })
     }
 
-    fn effort(&self) -> Effort {
-        *self.effort.lock()
+    fn meter(&self) -> &Meter {
+        &self.meter
     }
 
     fn new_cache(&self, shape: AttentionShape, _: usize) -> Cache {
@@ -148,41 +169,42 @@ impl Backend for CpuBackend {
         Ok(sums)
     }
 
-    fn norm(&self, norm: &LayerNorm, x: &Rows) -> Result<Rows> {
-        let mut y = self.rows(x.count(), x.width)?;
-        norm.apply(&self.cpu, x.as_ref(), y.values.get_mut());
+    fn project(&self, linear: &Linear, x: Normed<Self>, activation: Activation) -> Result<Rows> {
+        let mut y = self.rows(x.1.count(), linear.outputs)?;
+        let finish = Finish { bias: linear.bias.as_deref(), accumulate: false, activation };
+        self.multiply(x.into(), &linear.weights, finish, &mut y)?;
         Ok(y)
     }
 
-    fn project(&self, linear: &Linear, x: &Rows, activation: Activation) -> Result<Rows> {
-        let mut y = self.rows(x.count(), linear.weights.outputs)?;
-        let finish = Finish { bias: linear.bias.as_deref(), accumulate: false, activation };
-        self.multiply(x.as_ref(), &linear.weights, finish, &mut y)?;
+    fn project_gated(&self, linear: &Linear, x: Normed<Self>, activation: Activation) -> Result<Rows> {
+        let mut y = self.rows(x.1.count(), linear.outputs)?;
+        self.count_product(y.count(), &linear.weights);
+        gated_matmul(&self.cpu, x.into(), &linear.weights, linear.bias.as_deref(), activation, y.values.get_mut())?;
         Ok(y)
+    }
+
+    fn project_qkv(
+        &self,
+        linear: &Linear,
+        x: Normed<Self>,
+        rotation: Option<Rotation<Self>>,
+        cache_layer: (&mut Cache, usize),
+    ) -> Result<Rows> {
+        let mut qkv = self.rows(x.1.count(), linear.outputs)?;
+        self.count_product(qkv.count(), &linear.weights);
+        qkv::project(self, linear, x.into(), rotation, cache_layer, &mut qkv)?;
+        Ok(qkv)
     }
 
     fn project_onto(&self, linear: &Linear, x: Rows, residual: &mut Rows) -> Result<()> {
         let finish = Finish { bias: linear.bias.as_deref(), accumulate: true, activation: Activation::Identity };
-        self.multiply(x.as_ref(), &linear.weights, finish, residual)
-    }
-
-    fn gate(&self, x: Rows, activation: Activation) -> Result<Rows> {
-        let mut y = self.rows(x.count(), x.width / 2)?;
-        rowwise::gate(&self.cpu, x.as_ref(), activation, y.values.get_mut(), y.width);
-        Ok(y)
-    }
-
-    fn rotate(&self, mut qkv: Rows, Rotation { shape, angles, norms }: Rotation<Self>) -> Result<Rows> {
-        let heads = Heads { size: shape.head_size, counts: [shape.heads, shape.kv_heads], norms };
-        rowwise::rotate(&self.cpu, qkv.values.get_mut(), qkv.width, heads, angles.each_ref().map(Rows::as_ref));
-        Ok(qkv)
+        self.multiply(Input::plain(x.as_ref()), &linear.weights, finish, residual)
     }
 
     fn attend(&self, cache: &mut Cache, attention: Attention, qkv: Rows) -> Result<Rows> {
         let mut mixed = self.rows(attention.rows.len(), cache.shape.heads * cache.shape.head_size)?;
-        cache.store(&self.cpu, attention, &qkv);
-        cache.attend(&self.cpu, attention, &qkv, &mut mixed);
-        *self.effort.lock() += attention.effort(cache.shape);
+        self.meter.count(attention.cost(cache.shape));
+        attend::attend(&self.cpu, cache, attention, &qkv, &mut mixed)?;
         Ok(mixed)
     }
 
@@ -197,7 +219,12 @@ impl Backend for CpuBackend {
         Ok(selected)
     }
 
-    fn logits(&self, head: &Table, x: &Rows, best: Option<usize>) -> Result<Logits> {
-        Ok(Box::new(head.logits(self, x, best)?))
+    fn logits(&self, head: &Table, Normed(norm, x): Normed<Self>, shortlists: Option<&[Shortlist]>) -> Result<Logits> {
+        // The head takes its rows apart before it multiplies them, so it needs them normalised already.
+        let mut normed = self.rows(x.count(), x.width)?;
+        dispatch!(self.cpu.isa, |s| for (row, normed) in normed.values.get_mut().chunks_mut(x.width).enumerate() {
+            norm.apply(s, x.row(row), normed);
+        });
+        Ok(Box::new(head.logits(self, &normed, shortlists)?))
     }
 }

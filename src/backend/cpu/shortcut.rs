@@ -10,11 +10,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::split::Split;
 use super::{CpuBackend, Rows};
 use crate::error::Result;
-use crate::kernels::formats::{SLAB_INPUTS, SLAB_OUTPUTS, Width, rounding_error};
-use crate::kernels::matmul::{Finish, matmul_where};
+use crate::kernels::formats::{Format, SLAB_INPUTS, SLAB_OUTPUTS, rounding_error};
+use crate::kernels::matmul::{Finish, Input, Product};
 use crate::kernels::matrix::{Matrix, Source, slab_ranges};
 use crate::kernels::scan;
 use crate::kernels::simd::Isa;
+use crate::step::Shortlist;
 
 /// Making the rough head takes about what this many steps would save, so a short output does without.
 pub const STEPS_BEFORE_BUILDING: usize = 16;
@@ -22,7 +23,7 @@ pub const STEPS_BEFORE_BUILDING: usize = 16;
 const MOST_BEST: usize = 64;
 
 pub struct Shortcut {
-    loud_channels: Vec<usize>,
+    outlier_channels: Vec<usize>,
     steps: AtomicUsize,
     /// `None` if there was no memory for it.
     rough: OnceLock<Option<Rough>>,
@@ -30,7 +31,7 @@ pub struct Shortcut {
 
 struct Rough {
     split: Split,
-    /// For each column, of the split's rest and of its loud part.
+    /// For each column, of the split's rest and of its outlier part.
     lengths: Vec<[Lengths; 2]>,
     centre_length: f32,
 }
@@ -43,72 +44,105 @@ struct Lengths {
 }
 
 impl Shortcut {
-    pub fn new(loud_channels: Vec<usize>) -> Self {
-        Self { loud_channels, steps: AtomicUsize::new(0), rough: OnceLock::new() }
+    pub fn new(outlier_channels: Vec<usize>) -> Self {
+        Self { outlier_channels, steps: AtomicUsize::new(0), rough: OnceLock::new() }
     }
 
-    /// In each row the `best` highest logits are exact, and the others are below them.
-    pub fn logits(&self, backend: &CpuBackend, head: &Matrix, x: &Rows, best: usize, logits: &mut Rows) -> Result<()> {
-        let pays = best <= MOST_BEST && self.steps.fetch_add(1, Relaxed) >= STEPS_BEFORE_BUILDING;
-        let build = || Rough::new(backend, head, self.loud_channels.clone()).ok();
+    /// Each row's logits are as exact as its shortlist asks.
+    pub fn logits(
+        &self,
+        backend: &CpuBackend,
+        head: &Matrix,
+        x: &Rows,
+        shortlists: &[Shortlist],
+        logits: &mut Rows,
+    ) -> Result<()> {
+        let pays = shortlists.iter().all(|list| list.count <= MOST_BEST)
+            && self.steps.fetch_add(1, Relaxed) >= STEPS_BEFORE_BUILDING;
+        let build = || Rough::new(backend, head, self.outlier_channels.clone()).ok();
         let Some(rough) = pays.then(|| self.rough.get_or_init(build).as_ref()).flatten() else {
-            return backend.multiply(x.as_ref(), head, Finish::PLAIN, logits);
+            return backend.multiply(Input::plain(x.as_ref()), head, Finish::PLAIN, logits);
         };
         rough.split.logits(backend, x, logits)?;
 
         let (cpu, columns) = (&backend.cpu, rough.lengths.len());
         let mut wanted = vec![true; x.count() * columns];
         cpu.pool.for_each(wanted.chunks_mut(columns).enumerate(), |(row, wanted)| {
-            rough.rule_out(cpu.isa, x.row(row), logits.row(row), best, wanted);
+            rough.rule_out(cpu.isa, x.row(row), logits.row(row), &shortlists[row], wanted);
         });
         let read = (0..columns).filter(|&column| wanted[column..].iter().step_by(columns).any(|&is| is)).count();
         let products = wanted.iter().filter(|&&is| is).count() * SLAB_OUTPUTS * x.width;
-        backend.count(head.bytes() / columns * read, 2 * products as u64, head.width);
-        matmul_where(cpu, x.as_ref(), head, Finish::PLAIN, Some(&wanted), logits.values.get_mut())
+        backend.count(head.bytes() / columns * read, 2 * products as u64, head.format);
+        let mut exact = Product::new(cpu, Input::plain(x.as_ref()), head)?;
+        exact.wanted = Some(&wanted);
+        exact.for_each_window(logits.values.get_mut(), logits.width, SLAB_OUTPUTS, |mut window| {
+            exact.compute(Finish::PLAIN, &mut window);
+        });
+        Ok(())
     }
 }
 
 impl Rough {
-    fn new(backend: &CpuBackend, head: &Matrix, loud_channels: Vec<usize>) -> Result<Self> {
-        let split = Split::new(backend, head, loud_channels, Width::Q8)?;
+    fn new(backend: &CpuBackend, head: &Matrix, outlier_channels: Vec<usize>) -> Result<Self> {
+        let split = Split::new(backend, head, outlier_channels, Format::BlockQ8)?;
         let mut lengths = vec![[Lengths::default(); 2]; head.outputs.div_ceil(SLAB_OUTPUTS)];
         backend.cpu.pool.for_each(lengths.iter_mut().enumerate(), |(column, lengths)| {
-            let Split { centring, rest, loud } = &split;
-            // The loud part's last input, with its weights of 1, carries the centre and has no error.
+            let Split { centring, rest, outliers } = &split;
+            // The outlier part's last input, with its weights of 1, carries the centre and has no error.
             *lengths = [
                 Lengths::of(&centring.rest_of(head), rest, rest.inputs, column),
-                Lengths::of(&centring.loud_of(head), loud, loud.inputs - 1, column),
+                Lengths::of(&centring.outliers_of(head), outliers, outliers.inputs - 1, column),
             ];
         });
         Ok(Self { centre_length: length(&split.centring.centre), split, lengths })
     }
 
-    /// Clears `wanted` for the columns that cannot hold one of the `best` logits.
-    fn rule_out(&self, isa: Isa, x: &[f32], rough_logits: &[f32], best: usize, wanted: &mut [bool]) {
-        let (rest, loud) = self.split.centring.divide(x);
-        let (x_rest, x_loud, x_error) = (length(&rest), length(&loud[..loud.len() - 1]), rounding_error(isa, &rest));
-        // Each of the two ways sums in f32, and may lose half a unit in the last place for each term.
-        let summing = (x.len() + 2 * SLAB_INPUTS) as f32 * f32::EPSILON * length(x);
-        let range = |(logits, [rest, loud]): (&[f32], &[Lengths; 2])| {
-            let rounding = rest.error * x_rest + rest.rounded * x_error + loud.error * x_loud;
-            let margin = rounding + summing * (rest.rounded + loud.rounded + self.centre_length);
-            let highest = scan::max(isa, logits);
-            (highest - margin, highest + margin)
-        };
-        let (mut lows, highs): (Vec<_>, Vec<_>) =
-            rough_logits.chunks(SLAB_OUTPUTS).zip(&self.lengths).map(range).unzip();
-        if best <= lows.len() && highs.iter().all(|high| high.is_finite()) {
-            let bar = *lows.select_nth_unstable_by(best - 1, |a, b| b.total_cmp(a)).1;
+    /// Clears `wanted` for the columns that cannot hold a logit of the shortlist.
+    fn rule_out(&self, isa: Isa, x: &[f32], rough_logits: &[f32], shortlist: &Shortlist, wanted: &mut [bool]) {
+        let margins = self.margins(isa, x);
+        let columns = || rough_logits.chunks(SLAB_OUTPUTS);
+        let mut highest: Vec<_> = columns().map(|logits| scan::max(isa, logits)).collect();
+        let highs: Vec<_> = highest.iter().zip(&margins).map(|(highest, margin)| highest + margin).collect();
+
+        // A demoted token may yet be chosen, but it cannot be relied on to beat the others, so it does not set the bar.
+        let mut demoted = shortlist.demoted.clone();
+        demoted.sort_unstable();
+        for tokens in demoted.chunk_by(|&a, &b| a as usize / SLAB_OUTPUTS == b as usize / SLAB_OUTPUTS) {
+            let column = tokens[0] as usize / SLAB_OUTPUTS;
+            let mut others = columns().nth(column).unwrap_or_default().to_vec();
+            tokens.iter().for_each(|&token| others[token as usize % SLAB_OUTPUTS] = f32::NEG_INFINITY);
+            highest[column] = scan::max(isa, &others);
+        }
+        let mut lows: Vec<_> = highest.iter().zip(&margins).map(|(highest, margin)| highest - margin).collect();
+        if shortlist.count <= lows.len() && highs.iter().all(|high| high.is_finite()) {
+            let bar = *lows.select_nth_unstable_by(shortlist.count - 1, |a, b| b.total_cmp(a)).1;
             wanted.iter_mut().zip(highs).for_each(|(wanted, high)| *wanted = high >= bar);
         }
+    }
+
+    /// For each column, the most by which a rough logit of the row `x` can differ from the exact one.
+    fn margins(&self, isa: Isa, x: &[f32]) -> Vec<f32> {
+        let (rest, outliers) = self.split.centring.divide(x);
+        let x_rest = length(&rest);
+        let x_outliers = length(&outliers[..outliers.len() - 1]);
+        let x_error = rounding_error(isa, &rest);
+        // Each of the two ways sums in f32, and may lose half a unit in the last place for each term.
+        let summing = (x.len() + 2 * SLAB_INPUTS) as f32 * f32::EPSILON * length(x);
+        let margin = |[rest, outliers]: &[Lengths; 2]| {
+            let rounding = rest.error * x_rest + rest.rounded * x_error + outliers.error * x_outliers;
+            rounding + summing * (rest.rounded + outliers.rounded + self.centre_length)
+        };
+        self.lengths.iter().map(margin).collect()
     }
 }
 
 impl Lengths {
     fn of(exact: &dyn Source, rounded: &Matrix, inputs: usize, column: usize) -> Self {
         let outputs = column * SLAB_OUTPUTS..rounded.outputs.min((column + 1) * SLAB_OUTPUTS);
-        let ([mut before, mut after], [mut squares, mut errors]) =
-            ([[[0.0; SLAB_OUTPUTS]; SLAB_INPUTS]; 2], [[0.0; SLAB_OUTPUTS]; 2]);
+        let mut before = [[0.0; SLAB_OUTPUTS]; SLAB_INPUTS];
+        let mut after = before;
+        let mut squares = [0.0; SLAB_OUTPUTS];
+        let mut errors = squares;
         for inputs in slab_ranges(inputs) {
             exact.read(inputs.clone(), outputs.clone(), &mut before);
             rounded.read(inputs.clone(), outputs.clone(), &mut after);

@@ -1,26 +1,26 @@
 //! An output head that survives rounding.
 //!
 //! A head's vectors share a large mean, and the final norm multiplies a few channels by ten times the usual gain. So
-//! it is *split* into that centre, a thin f16 matrix of those loud channels, and the rest, which rounds well.
+//! it is *split* into that centre, a thin f16 matrix of those outlier channels, and the rest, which rounds well.
 
 use std::ops::Range;
 
 use super::{CpuBackend, Rows};
 use crate::error::Result;
-use crate::kernels::formats::{SLAB_INPUTS, SLAB_OUTPUTS, Staging, Width};
-use crate::kernels::matmul::Finish;
+use crate::kernels::formats::{Format, SLAB_INPUTS, SLAB_OUTPUTS, Staging};
+use crate::kernels::matmul::{Finish, Input, Product};
 use crate::kernels::matrix::{Matrix, Source, slab_ranges};
 use crate::kernels::norm::LayerNorm;
 
 /// With the centre's logit, these fill one slab.
-const LOUD_CHANNELS: usize = SLAB_INPUTS - 1;
+const OUTLIER_CHANNELS: usize = SLAB_INPUTS - 1;
 
 pub struct Split {
     pub centring: Centring,
-    /// Zero in the loud channels.
+    /// Zero in the outlier channels.
     pub rest: Matrix,
-    /// Its inputs are the loud channels, and then one whose weights are all 1.
-    pub loud: Matrix,
+    /// Its inputs are the outlier channels, and then one whose weights are all 1.
+    pub outliers: Matrix,
 }
 
 pub struct Centring {
@@ -28,35 +28,43 @@ pub struct Centring {
     channels: Vec<usize>,
 }
 
-pub fn loudest_channels(norm: &LayerNorm) -> Vec<usize> {
+pub fn outlier_channels(norm: &LayerNorm) -> Vec<usize> {
     let bias = |channel: usize| norm.bias.as_ref().map_or(0.0, |bias| bias[channel]);
     let power = |channel: usize| norm.gain[channel] * norm.gain[channel] + bias(channel) * bias(channel);
     let mut channels: Vec<_> = (0..norm.gain.len()).collect();
     channels.sort_by(|&a, &b| power(b).total_cmp(&power(a)));
-    channels.truncate(LOUD_CHANNELS.min(norm.gain.len() / 4));
+    channels.truncate(OUTLIER_CHANNELS.min(norm.gain.len() / 4));
     channels
 }
 
 impl Split {
-    pub fn new(backend: &CpuBackend, source: &dyn Source, channels: Vec<usize>, width: Width) -> Result<Self> {
+    pub fn new(backend: &CpuBackend, source: &dyn Source, channels: Vec<usize>, format: Format) -> Result<Self> {
         let centring = Centring { centre: centre_of(source), channels };
-        let rest = backend.pack(&centring.rest_of(source), width)?;
-        let loud = backend.pack(&centring.loud_of(source), Width::F16)?;
-        Ok(Self { centring, rest, loud })
+        let rest = backend.pack(&centring.rest_of(source), format)?;
+        let outliers = backend.pack(&centring.outliers_of(source), Format::F16)?;
+        Ok(Self { centring, rest, outliers })
     }
 
     /// Turns the rest of vector `id` into the whole.
     pub fn restore(&self, id: usize, vector: &mut [f32]) {
-        let mut loud = [0.0; LOUD_CHANNELS];
-        self.loud.unpack_output(id, &mut loud);
-        self.centring.channels.iter().zip(loud).for_each(|(&channel, value)| vector[channel] = value);
+        let mut outliers = [0.0; OUTLIER_CHANNELS];
+        self.outliers.unpack_output(id, &mut outliers);
+        self.centring.channels.iter().zip(outliers).for_each(|(&channel, value)| vector[channel] = value);
         vector.iter_mut().zip(&self.centring.centre).for_each(|(value, centre)| *value += centre);
     }
 
     pub fn logits(&self, backend: &CpuBackend, x: &Rows, logits: &mut Rows) -> Result<()> {
-        let (rest, loud) = self.centring.divide(x.as_ref());
-        backend.multiply(&rest, &self.rest, Finish::PLAIN, logits)?;
-        backend.multiply(&loud, &self.loud, Finish { accumulate: true, ..Finish::PLAIN }, logits)
+        let (rest, outliers) = self.centring.divide(x.as_ref());
+        backend.count_product(x.count(), &self.rest);
+        backend.count_product(x.count(), &self.outliers);
+        let rest = Product::new(&backend.cpu, Input::plain(&rest), &self.rest)?;
+        let outliers = Product::new(&backend.cpu, Input::plain(&outliers), &self.outliers)?;
+        // The outliers' matrix is made of slabs, so the bands that it cuts suit any format of the rest.
+        outliers.for_each_window(logits.values.get_mut(), logits.width, SLAB_OUTPUTS, |mut window| {
+            rest.compute(Finish::PLAIN, &mut window);
+            outliers.compute(Finish { accumulate: true, ..Finish::PLAIN }, &mut window);
+        });
+        Ok(())
     }
 }
 
@@ -77,35 +85,36 @@ fn centre_of(source: &dyn Source) -> Vec<f32> {
 }
 
 impl Centring {
-    /// Rows of activations as the inputs of the two matrices. The loud channels leave the first, whose rounding they
+    /// Rows of activations as the inputs of the two matrices. The outlier channels leave the first, whose rounding they
     /// would coarsen.
     pub fn divide(&self, x: &[f32]) -> (Vec<f32>, Vec<f32>) {
-        let (mut rest, mut loud) = (x.to_vec(), Vec::new());
+        let (mut rest, mut outliers) = (x.to_vec(), Vec::new());
         for row in rest.chunks_mut(self.centre.len()) {
             let shared: f64 = row.iter().zip(&self.centre).map(|(&x, &centre)| f64::from(x) * f64::from(centre)).sum();
-            loud.extend(self.channels.iter().map(|&channel| std::mem::take(&mut row[channel])).chain([shared as f32]));
+            outliers
+                .extend(self.channels.iter().map(|&channel| std::mem::take(&mut row[channel])).chain([shared as f32]));
         }
-        (rest, loud)
+        (rest, outliers)
     }
 
     pub fn rest_of<'a>(&'a self, source: &'a dyn Source) -> impl Source {
-        Part { source, centring: self, is_loud: false }
+        Part { source, centring: self, is_outliers: false }
     }
 
-    pub fn loud_of<'a>(&'a self, source: &'a dyn Source) -> impl Source {
-        Part { source, centring: self, is_loud: true }
+    pub fn outliers_of<'a>(&'a self, source: &'a dyn Source) -> impl Source {
+        Part { source, centring: self, is_outliers: true }
     }
 }
 
 struct Part<'a> {
     source: &'a dyn Source,
     centring: &'a Centring,
-    is_loud: bool,
+    is_outliers: bool,
 }
 
 impl Source for Part<'_> {
     fn inputs(&self) -> usize {
-        if self.is_loud { self.centring.channels.len() + 1 } else { self.source.inputs() }
+        if self.is_outliers { self.centring.channels.len() + 1 } else { self.source.inputs() }
     }
 
     fn outputs(&self) -> usize {
@@ -114,7 +123,7 @@ impl Source for Part<'_> {
 
     fn read(&self, inputs: Range<usize>, outputs: Range<usize>, staging: &mut Staging) {
         let Centring { centre, channels } = self.centring;
-        if self.is_loud {
+        if self.is_outliers {
             // Each is read into the first row, so that row's own comes last.
             for (row, &channel) in channels.iter().enumerate().rev() {
                 self.source.read(channel..channel + 1, outputs.clone(), staging);

@@ -1,15 +1,16 @@
 //! A table of vectors, for embeddings and the output head.
 
 use super::shortcut::Shortcut;
-use super::split::{Split, loudest_channels};
+use super::split::{Split, outlier_channels};
 use super::{CpuBackend, Rows, TensorSource};
 use crate::backend::Layout;
 use crate::checkpoint::tensors::{Stored, Tensor};
 use crate::error::Result;
-use crate::kernels::formats::Width;
-use crate::kernels::matmul::Finish;
+use crate::kernels::formats::Format;
+use crate::kernels::matmul::{Finish, Input};
 use crate::kernels::matrix::Matrix;
 use crate::kernels::norm::LayerNorm;
+use crate::step::Shortlist;
 
 pub enum Table {
     Whole(Matrix, Option<Shortcut>),
@@ -18,18 +19,18 @@ pub enum Table {
 }
 
 impl Table {
-    pub(super) fn whole(backend: &CpuBackend, tensor: &Tensor, width: Width) -> Result<Self> {
-        Ok(Self::Whole(backend.pack(&TensorSource::new(tensor, Layout::OutputsFirst), width)?, None))
+    pub(super) fn whole(backend: &CpuBackend, tensor: &Tensor, format: Format) -> Result<Self> {
+        Ok(Self::Whole(backend.pack(&TensorSource::new(tensor, Layout::OutputsFirst), format)?, None))
     }
 
     pub(super) fn head(backend: &CpuBackend, tensor: &Tensor, norm: &LayerNorm, embeds: bool) -> Result<Self> {
-        let (source, channels) = (TensorSource::new(tensor, Layout::OutputsFirst), loudest_channels(norm));
-        if let (Width::F32 | Width::F16, _) | (Width::Bf16, Stored::Bf16) = (backend.width, tensor.stored()) {
-            return Ok(Self::Whole(backend.pack(&source, backend.width)?, Some(Shortcut::new(channels))));
+        let (source, channels) = (TensorSource::new(tensor, Layout::OutputsFirst), outlier_channels(norm));
+        if let (Format::F32 | Format::F16, _) | (Format::Bf16, Stored::Bf16) = (backend.format, tensor.stored()) {
+            return Ok(Self::Whole(backend.pack(&source, backend.format)?, Some(Shortcut::new(channels))));
         }
-        let split = Split::new(backend, &source, channels, backend.width)?;
-        let finer =
-            (embeds && backend.width == Width::Q4).then(|| backend.pack(&split.centring.rest_of(&source), Width::Q8));
+        let split = Split::new(backend, &source, channels, backend.format)?;
+        let finer = (embeds && backend.format == Format::Q4)
+            .then(|| backend.pack(&split.centring.rest_of(&source), Format::BlockQ8));
         Ok(Self::Split(split, finer.transpose()?))
     }
 
@@ -49,11 +50,15 @@ impl Table {
         }
     }
 
-    pub(super) fn logits(&self, backend: &CpuBackend, x: &Rows, best: Option<usize>) -> Result<Rows> {
+    pub(super) fn logits(&self, backend: &CpuBackend, x: &Rows, shortlists: Option<&[Shortlist]>) -> Result<Rows> {
         let mut logits = backend.rows(x.count(), self.shape().1)?;
-        match (self, best) {
-            (Self::Whole(matrix, Some(shortcut)), Some(best)) => shortcut.logits(backend, matrix, x, best, &mut logits),
-            (Self::Whole(matrix, _), _) => backend.multiply(x.as_ref(), matrix, Finish::PLAIN, &mut logits),
+        match (self, shortlists) {
+            (Self::Whole(matrix, Some(shortcut)), Some(lists)) => {
+                shortcut.logits(backend, matrix, x, lists, &mut logits)
+            }
+            (Self::Whole(matrix, _), _) => {
+                backend.multiply(Input::plain(x.as_ref()), matrix, Finish::PLAIN, &mut logits)
+            }
             (Self::Split(split, _), _) => split.logits(backend, x, &mut logits),
         }?;
         Ok(logits)

@@ -1,11 +1,13 @@
 //! Whether a stored line is the result of a given row.
 
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::Stored;
 use super::corrections::{Correction, explains_failure};
 use super::differences::differences;
 use crate::api::pipeline::{Work, json_line};
+use crate::api::record::Numerics;
 use crate::batch::fields::Sorted;
 use crate::batch::{Batch, Job};
 use crate::decode::{Plan, Settings, Strategy};
@@ -60,6 +62,13 @@ impl Batch<'_> {
         }
         let has_earlier_defaults = earlier_settings.is_some();
         expected.extend(earlier_settings.map(|settings| ("settings".into(), settings)));
+        let has_earlier_arithmetic = self.has_earlier_arithmetic(stored);
+        if has_earlier_arithmetic {
+            for field in ["kv", "arithmetic"] {
+                expected.remove(field);
+                expected.extend(stored.get(field).map(|value| (field.to_owned(), value.clone())));
+            }
+        }
         if let Some(differences) = differences(stored, &expected, line) {
             return Ok(Verdict::Refused(differences));
         }
@@ -74,9 +83,16 @@ impl Batch<'_> {
             return Ok(Verdict::Kept(Some(Correction::Tokens)));
         }
         // Only the CPU gives the same bits every time. A row that does not fit today's cache cannot be checked.
-        let can_repeat = run_again && self.runtime.accelerator.is_none();
+        let can_repeat = run_again && self.runtime.accelerator.is_none() && !has_earlier_arithmetic;
         let again = can_repeat.then(|| self.run_alone(strategy).ok()).flatten();
         Ok(Verdict::Kept(again.filter(|choices| choices.as_ref() != stored.get("choices")).map(|_| Correction::Output)))
+    }
+
+    /// Whether this is a result that an earlier release computed with another form of `q8` or `q4`.
+    pub(super) fn has_earlier_arithmetic(&self, stored: &Stored) -> bool {
+        let now = self.provenance.numerics;
+        stored.contains_key("choices")
+            && Numerics::deserialize(stored).is_ok_and(|then| then != now && now.succeeds(then))
     }
 
     /// The plan's settings as the first release stored them, if it took other defaults: it read none from `config.json`.

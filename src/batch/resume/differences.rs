@@ -8,8 +8,14 @@ use crate::rows::MESSAGES;
 /// A longer value is not quoted, since its start may not show the difference.
 const LONGEST_QUOTED: usize = 60;
 /// The fields of a result that each come from one flag.
-const FROM_FLAGS: [(&str, &str); 5] =
-    [("model", "model"), ("checkpoint", "model"), ("weights", "weights"), ("device", "device"), ("seed", "seed")];
+const FROM_FLAGS: [(&str, &str); 6] = [
+    ("model", "model"),
+    ("checkpoint", "model"),
+    ("weights", "weights"),
+    ("device", "device"),
+    ("kv", "kv"),
+    ("seed", "seed"),
+];
 /// Greedy decoding and beam search turn these on or off, without the user having changed them.
 const FOLLOW_THE_STRATEGY: [&str; 5] = ["temperature", "top_k", "top_p", "min_p", "length_penalty"];
 
@@ -23,18 +29,25 @@ struct Difference {
 ///
 /// Only what a result was made from is compared. Later releases may add fields, which older files lack.
 pub fn differences(stored: &Stored, expected: &Stored, line: u64) -> Option<String> {
-    let field = |name: &str| describe(name, stored.get(name), expected.get(name));
+    let field = |name: &str| {
+        let implied = (name == "kv").then(|| Value::from("f32"));
+        describe(name, stored.get(name).or(implied.as_ref()), expected.get(name).or(implied.as_ref()))
+    };
     if let Some(id) = field("id") {
         return Some(format!("{id} (the rows of the input differ, or `shard` does)"));
     }
     if stored.contains_key("error") {
         return field("line");
     }
-    let of_fields = FROM_FLAGS.iter().filter_map(|&(name, flag)| Some(Difference::new(field(name)?, Some(flag))));
+    // Other weights or another device bring their own cache and arithmetic, without the user having chosen them.
+    let is_same_setup = field("weights").or_else(|| field("device")).is_none();
+    let chosen = FROM_FLAGS.iter().filter(|(name, _)| is_same_setup || *name != "kv");
+    let of_fields = chosen.filter_map(|&(name, flag)| Some(Difference::new(field(name)?, Some(flag))));
+    let newer = field("arithmetic").filter(|_| is_same_setup).map(|what| format!("{what} (a later release wrote it)"));
     let all: Vec<_> = (prompts(stored, expected, line).into_iter())
         .chain(settings(stored.get("settings").unwrap_or_default(), &expected["settings"]))
         .chain(of_fields)
-        .chain(field("extra").map(|description| Difference::new(description, None)))
+        .chain(newer.into_iter().chain(field("extra")).map(|description| Difference::new(description, None)))
         .collect();
     let mut flags: Vec<_> = all.iter().filter_map(|one| Some(format!("`{}`", one.flag.as_ref()?))).collect();
     flags.dedup();

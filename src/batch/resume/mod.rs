@@ -64,6 +64,8 @@ struct Check<'a, 'b> {
     rules: Rules,
     tally: Tally,
     kept: Kept,
+    /// Whether the last stored result has an earlier arithmetic than this run.
+    is_arithmetic_new: bool,
 }
 
 impl Check<'_, '_> {
@@ -95,6 +97,9 @@ impl Check<'_, '_> {
             Verdict::Kept(correction) => correction,
             Verdict::Refused(why) => return Ok(Some(why)),
         };
+        if !stored.contains_key("error") {
+            self.is_arithmetic_new = self.batch.has_earlier_arithmetic(stored);
+        }
         self.kept.add(correction, line);
         self.kept.rows_without_result += passed_over;
         self.kept.is_renumbered |=
@@ -119,16 +124,27 @@ impl Batch<'_> {
             now = std::mem::replace(&mut earlier, Unmatched::new(Box::new(std::iter::empty()), self.shard));
         }
         let (tally, kept) = Default::default();
-        let mut check = Check { batch: self, now, earlier, rules: Rules::Current, tally, kept };
+        let mut check =
+            Check { batch: self, now, earlier, rules: Rules::Current, tally, kept, is_arithmetic_new: false };
         let (whole_bytes, lacks_line_end) = check_lines(output, &mut check)?;
 
-        let Check { now, earlier, tally, kept, .. } = check;
+        let Check { mut now, earlier, tally, kept, is_arithmetic_new, .. } = check;
         drop(earlier);
         output.keep(whole_bytes)?;
         if lacks_line_end {
             output.write_all(b"\n").map_err(cannot("write", &output.path))?;
         }
         warnings.extend(kept.warnings(self.shard));
+        if is_arithmetic_new && let Ok(Some(row)) = now.peek() {
+            warnings.push(format!(
+                "the kept results have an earlier release's {} arithmetic; arithmetic {} applies from row {} of the output \
+                 (line {} of the input) on; for one arithmetic throughout, run with `overwrite`",
+                self.provenance.weights,
+                self.provenance.numerics.arithmetic,
+                tally.rows + 1,
+                row.line
+            ));
+        }
         Ok(Resumed { tally, feed: input.feed_from(Box::new(now.0))?, warnings })
     }
 }

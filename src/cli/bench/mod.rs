@@ -4,8 +4,10 @@ mod report;
 
 use std::path::PathBuf;
 
-use clap::{Args, ValueEnum};
+use clap::{Arg, ArgAction, Args, ValueEnum};
+use nextok::internal::api::load::open_checkpoint;
 use nextok::internal::bench::{Baseline, Case, Limits, Outcome as Measured, Repeats, Summary, plot, reset_peak_memory};
+use nextok::internal::checkpoint::HubAccess;
 use nextok::internal::error::cannot;
 use nextok::internal::kernels::Cpu;
 use nextok::internal::kernels::pool::available_threads;
@@ -30,10 +32,18 @@ const FIXED: [&str; 10] = [
     "regex",
 ];
 
+fn with_a_list_of_models(arg: Arg) -> Arg {
+    if arg.get_id() != "model" {
+        return arg;
+    }
+    let help = "Folders, presets from 'nextok models list', or hub ids (default: NEXTOK_MODEL, or gpt2)";
+    arg.action(ArgAction::Append).value_name("MODEL,...").help(help)
+}
+
 #[derive(Args)]
 #[command(
     allow_negative_numbers = true,
-    mut_args = hiding(&FIXED),
+    mut_args = |arg| with_a_list_of_models(hiding(&FIXED)(arg)),
     after_help = "Every combination of the comma lists runs. Decoding is greedy unless a sampling or penalty option is given."
 )]
 pub struct Arguments {
@@ -44,6 +54,10 @@ pub struct Arguments {
     /// Decoding steps after that
     #[arg(short = 'n', long, value_name = "N,...", value_delimiter = ',', default_value = "128", value_parser = from(0, 1 << 24))]
     decode_steps: Vec<usize>,
+
+    /// Tokens already in the cache when a case starts, which are not timed
+    #[arg(short, long, value_name = "N,...", value_delimiter = ',', default_value = "0", value_parser = from(0, 1 << 24))]
+    depth: Vec<usize>,
 
     /// Sequences at once
     #[arg(short, long, value_name = "N,...", value_delimiter = ',', default_value = "1", value_parser = from(1, 4096))]
@@ -60,6 +74,10 @@ pub struct Arguments {
     /// Timed runs of each case, after one to warm up
     #[arg(short, long, value_name = "N", default_value = "5", value_parser = from(1, 10_000))]
     repeats: usize,
+
+    /// Show where the time goes: each part's share, and its rate against the machine's limit
+    #[arg(long)]
+    profile: bool,
 
     /// Compute each sequence from its start at every step, to show what the cache buys
     #[arg(long)]
@@ -99,6 +117,9 @@ enum Format {
 
 impl Arguments {
     fn settings(&self) -> Outcome<Settings> {
+        if self.no_kv_cache && self.depth.iter().any(|&depth| depth > 0) {
+            return Err(Stop::usage("`depth` counts tokens in the cache, so it cannot be used with `no_kv_cache`"));
+        }
         let settings = self.decoding.settings()?;
         let given = serde_json::to_value(&settings).unwrap_or_default();
         match FIXED.iter().find(|&option| given.get(option).is_some()) {
@@ -112,9 +133,18 @@ impl Arguments {
     fn cases(&self, beams: usize) -> Vec<Case> {
         let mut cases = Vec::new();
         for &batch in &self.batch {
-            for &prompt_tokens in &self.prompt_tokens {
-                for &decode_steps in &self.decode_steps {
-                    cases.push(Case { prompt_tokens, decode_steps, batch, beams, kv_cache: !self.no_kv_cache });
+            for &depth in &self.depth {
+                for &prompt_tokens in &self.prompt_tokens {
+                    for &decode_steps in &self.decode_steps {
+                        cases.push(Case {
+                            depth,
+                            prompt_tokens,
+                            decode_steps,
+                            batch,
+                            beams,
+                            kv_cache: !self.no_kv_cache,
+                        });
+                    }
                 }
             }
         }
@@ -142,9 +172,12 @@ fn show(arguments: &Arguments, outcomes: &[Measured]) -> Outcome {
     let unmatched = outcomes.iter().filter(|outcome| outcome.baseline.is_none()).count();
     if arguments.baseline.is_some() && unmatched > 0 {
         terminal::note(&format!(
-            "{unmatched} of {} cases are not in the baseline; one must have the same model, weights, threads, sizes and settings",
+            "{unmatched} of {} cases are not in the baseline; one must have the same model, weights, kv, threads, sizes and settings",
             outcomes.len()
         ));
+    }
+    if let Some(warning) = summary.spread_warning().filter(|_| !arguments.placement.source.quiet) {
+        terminal::warn(&warning);
     }
     if let Some(path) = &arguments.plot {
         std::fs::write(path, plot(&summary)?).map_err(cannot("write", path))?;
@@ -157,19 +190,30 @@ fn measure(arguments: &Arguments, baseline: Option<&Baseline>, outcomes: &mut Ve
     let settings = arguments.settings()?;
     let cases = arguments.cases(settings.beams.unwrap_or(1));
     let threads = if arguments.threads.is_empty() { &[available_threads()] } else { &arguments.threads[..] };
+    let source = &arguments.placement.source;
+    let models = source.models();
+    if models.iter().any(String::is_empty) {
+        return Err(Stop::usage("`model` has an empty name; give a list such as gpt2,distilgpt2"));
+    }
+    // A mistake in a later name should not wait until the earlier models have been timed.
+    for model in &models[1..] {
+        open_checkpoint(model, &source.load_options(), HubAccess::IfNotCached)?;
+    }
     // Before any model is loaded, so that the memory that this takes is not counted as the model's.
     let limits = |&threads: &usize| Limits::measure(&Cpu::new(Isa::from_environment()?, threads)?);
     let limits = threads.iter().map(limits).collect::<nextok::Result<Vec<_>>>()?;
 
-    let bar = terminal::progress_bar("measuring case {pos} of {len}", arguments.placement.source.quiet);
-    bar.set_length((cases.len() * threads.len() * arguments.weights.len()) as u64);
-    let repeats = Repeats { count: arguments.repeats, give_up: interrupt::pressed };
-    for &weights in &arguments.weights {
+    let bar = terminal::progress_bar("measuring case {pos} of {len}", source.quiet);
+    bar.set_length((cases.len() * threads.len() * arguments.weights.len() * models.len()) as u64);
+    let repeats = Repeats { count: arguments.repeats, is_profiled: arguments.profile, give_up: interrupt::pressed };
+    for (model, &weights) in
+        models.iter().flat_map(|model| arguments.weights.iter().map(move |weights| (model, weights)))
+    {
         for (&threads, &limits) in threads.iter().zip(&limits) {
             reset_peak_memory();
-            let runtime = arguments.placement.load(weights, Some(threads))?;
+            let runtime = arguments.placement.load(model, weights, Some(threads))?;
             let limits =
-                runtime.accelerator.as_ref().map_or(Ok(limits), |gpu| Limits::of_accelerator(gpu, runtime.width))?;
+                runtime.accelerator.as_ref().map_or(Ok(limits), |gpu| Limits::of_accelerator(gpu, runtime.format))?;
             cases.iter().try_for_each(|case| case.check(&runtime, &settings))?;
             for case in &cases {
                 bar.inc(1);

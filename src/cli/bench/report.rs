@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use nextok::internal::bench::{Figures, Limits, Outcome, Percentiles, Phase, Summary};
+use nextok::internal::bench::{Achieved, Figures, Limits, Outcome, Percentiles, Phase, Summary, Sweep};
 use serde_json::{Map, Value};
 
 use crate::cli::table::{Table, markdown_text};
@@ -13,16 +13,30 @@ pub fn plain(summary: &Summary) -> String {
 }
 
 pub fn markdown(summary: &Summary) -> String {
-    let sections = sections(summary).into_iter().map(|(title, table)| format!("\n**{title}**\n\n{}", table.markdown()));
+    let sections = sections(summary)
+        .into_iter()
+        .map(|(title, table)| format!("\n**{}**\n\n{}", markdown_text(&title), table.markdown()));
     markdown_text(&summary.heading.join(": ")) + "\n" + &sections.collect::<String>()
 }
 
-fn sections(summary: &Summary) -> Vec<(&'static str, Table)> {
-    let phases = [Phase::Prefill, Phase::Decode].into_iter().filter_map(|phase| phase_table(summary, phase));
+/// A table under its title.
+type Section = (String, Table);
+
+fn sections(summary: &Summary) -> Vec<Section> {
+    let phases = Phase::BOTH.into_iter().filter_map(|phase| phase_table(summary, phase));
+    let profiles =
+        summary.outcomes.iter().flat_map(|outcome| Phase::BOTH.map(|phase| profile_table(summary, outcome, phase)));
+    phases.chain(knee_table(summary)).chain(profiles.flatten()).chain([limits_table(summary)]).collect()
+}
+
+fn limits_table(summary: &Summary) -> Section {
     // A CPU's limits depend on the threads, and an accelerator's on the type that it multiplies in.
     let is_cpu = summary.outcomes[0].machine.accelerator.is_none();
-    let columns =
-        if is_cpu { &["threads", "GB/s", "GFLOP/s", "8-bit GOP/s"][..] } else { &["weights", "GB/s", "GFLOP/s"] };
+    let columns = if is_cpu {
+        &["threads", "memory GB/s", "float GFLOP/s", "8-bit GOP/s"][..]
+    } else {
+        &["weights", "memory GB/s", "float GFLOP/s"]
+    };
     let (mut limits, mut listed) = (Table::new(columns.iter().copied()), HashSet::new());
     for &Outcome { threads, weights, limits: Limits { gb_per_s, gflop_per_s, gop_per_s }, .. } in summary.outcomes {
         let key = if is_cpu { threads.to_string() } else { weights.to_owned() };
@@ -31,10 +45,46 @@ fn sections(summary: &Summary) -> Vec<(&'static str, Table)> {
                 .push([key, figure(gb_per_s), figure(gflop_per_s), figure(gop_per_s)].into_iter().take(columns.len()));
         }
     }
-    phases.chain([("This machine's limits", limits)]).collect()
+    ("This machine's limits".into(), limits)
 }
 
-fn phase_table(summary: &Summary, phase: Phase) -> Option<(&'static str, Table)> {
+fn knee_table(summary: &Summary) -> Option<Section> {
+    let curves = Sweep::Batch.curves(summary);
+    let skipped = usize::from(curves.first()?.label.is_empty());
+    let mut table = Table::new(["case", "knee", "tokens/s", "ms"].into_iter().skip(skipped));
+    for curve in curves {
+        let knee = curve.points[curve.knee()];
+        table.push(
+            [curve.label.clone(), curve.knee_in_words(), figure(knee.x), figure(knee.latency_ms)]
+                .into_iter()
+                .skip(skipped),
+        );
+    }
+    Some(("The knee: the batch with the most throughput for its latency".into(), table))
+}
+
+fn profile_table(summary: &Summary, outcome: &Outcome, phase: Phase) -> Option<Section> {
+    let breakdown = phase.breakdown(outcome)?;
+    let mut table = Table::new(["part", "ms", "of time", "GB/s", "GFLOP/s", "of limit"]);
+    for part in breakdown.figures(&outcome.limits) {
+        let times = [part.name.to_owned(), figure(part.ms_per_pass), format!("{:.1}%", part.share_of_time * 100.0)];
+        table.push(times.into_iter().chain(part.achieved.as_ref().map(achieved_cells).unwrap_or_default()));
+    }
+    let label = summary.label(outcome);
+    let case = if label.is_empty() { label } else { format!(" ({label})") };
+    let mut title = format!("{}{case}: {} ms", phase.pass(), figure(breakdown.ms_per_pass()));
+    let profiled = outcome.measurement.profiled.as_ref().filter(|_| phase == Phase::Decode);
+    if let Some((calls, balance)) = profiled.and_then(|counts| counts.parallel_calls.zip(counts.decode_balance)) {
+        title += &format!(", {calls} parallel calls, balance {balance:.2}");
+    }
+    Some((title, table))
+}
+
+fn achieved_cells(achieved: &Achieved) -> [String; 3] {
+    [figure(achieved.gb_per_s), figure(achieved.gflop_per_s), achieved.share_in_words()]
+}
+
+fn phase_table(summary: &Summary, phase: Phase) -> Option<Section> {
     let cases = summary.cases(phase);
     let has_baseline = cases.iter().any(|(_, figures)| figures.baseline.is_some());
     let row = |(outcome, Figures { rate, spread, achieved, baseline }): &(&Outcome, Figures)| {
@@ -54,17 +104,12 @@ fn phase_table(summary: &Summary, phase: Phase) -> Option<(&'static str, Table)>
                 ("sampling", format!("{:.1}%", measured.sampling_share * 100.0)),
             ]),
         }
-        let bound = format!("{:.0}% {}", achieved.share_of_limit * 100.0, achieved.bound_by.unwrap_or_default());
-        cells.extend([
-            ("GB/s", figure(achieved.gb_per_s)),
-            ("GFLOP/s", figure(achieved.gflop_per_s)),
-            ("of limit", bound),
-        ]);
+        cells.extend(["GB/s", "GFLOP/s", "of limit"].into_iter().zip(achieved_cells(achieved)));
         cells
     };
     let mut table = Table::new(row(cases.first()?).into_iter().map(|(name, _)| name));
     cases.iter().for_each(|case| table.push(row(case).into_iter().map(|(_, cell)| cell)));
-    Some((phase.title(cases[0].0), table))
+    Some((phase.title(cases[0].0).into(), table))
 }
 
 /// Three digits or more.
@@ -93,9 +138,14 @@ pub fn csv(outcomes: &[Outcome]) -> String {
 
 fn flatten(outcome: &Outcome) -> Map<String, Value> {
     let Ok(Value::Object(fields)) = serde_json::to_value(outcome) else { return Map::new() };
-    let columns = fields.into_iter().flat_map(|(name, value)| match value {
-        Value::Object(inner) => inner.into_iter().map(|(part, value)| (format!("{name}.{part}"), value)).collect(),
+    fields.into_iter().flat_map(|(name, value)| columns_of(name, value)).collect()
+}
+
+fn columns_of(name: String, value: Value) -> Vec<(String, Value)> {
+    match value {
+        Value::Object(inner) => {
+            inner.into_iter().flat_map(|(part, value)| columns_of(format!("{name}.{part}"), value)).collect()
+        }
         value => vec![(name, value)],
-    });
-    columns.collect()
+    }
 }

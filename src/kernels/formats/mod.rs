@@ -1,18 +1,28 @@
 //! How weights are stored, and the innermost loop of the matrix product for each way.
 //!
-//! Every format has the same layout. A *panel* is 32 inputs by 16 outputs, and a *slab* is four panels side by side,
-//! stored by input. A matrix is its slabs: all inputs of the first 64 outputs, and so on. So decoding reads every byte
-//! in address order. On Zen 4, even a detour within 2 KiB costs a third of the memory's rate.
+//! Every layout lets decoding read its bytes in address order. On Zen 4, even a detour within 2 KiB costs a third of
+//! the memory's rate. The [`rotated`] formats have a layout of their own, and the others are made of *slabs*:
+//!
+//! ```text
+//!               outputs 0..16   16..32    32..48    48..64     64..80
+//!             ┌───────────────────────────────────────────┐┌──────────
+//! inputs  0   │    panel 0     panel 1   panel 2   panel 3││
+//!         ⋮   │ slab 0: one input's 64 weights, the next's ││ slab 2
+//!        31   ├───────────────────────────────────────────┤├──────────
+//!        32   │ slab 1                                    ││ slab 3
+//!         ⋮   └───────────────────────────────────────────┘└──────────
+//! ```
 
+mod block_q4;
+mod block_q8;
 mod float;
-mod q4;
-mod q8;
+pub mod rotated;
 mod rounding;
 
+pub use block_q4::BlockQ4;
+pub use block_q8::BlockQ8;
 use bytemuck::Pod;
-pub use float::Float;
-pub use q4::Q4;
-pub use q8::Q8;
+pub use float::{Element, Float};
 pub use rounding::rounding_error;
 
 use super::memory::CACHE_LINE;
@@ -108,17 +118,23 @@ impl Ahead {
     }
 }
 
-/// The stored width of a matrix.
+/// How a matrix's weights are stored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Width {
+pub enum Format {
     F32,
     F16,
     Bf16,
+    /// Rotated, at eight bits.
     Q8,
+    /// Rotated, at four bits.
     Q4,
+    /// Eight bits, with a scale for each 32 inputs.
+    BlockQ8,
+    /// Four bits, with a scale and a floor for each 32 inputs.
+    BlockQ4,
 }
 
-impl Width {
+impl Format {
     pub fn name(self) -> &'static str {
         match self {
             Self::F32 => "f32",
@@ -126,29 +142,38 @@ impl Width {
             Self::Bf16 => "bf16",
             Self::Q8 => "q8",
             Self::Q4 => "q4",
+            Self::BlockQ8 => "block-q8",
+            Self::BlockQ4 => "block-q4",
         }
     }
 
     pub fn is_integer(self) -> bool {
+        !matches!(self, Self::F32 | Self::F16 | Self::Bf16)
+    }
+
+    pub fn is_rotated(self) -> bool {
         matches!(self, Self::Q8 | Self::Q4)
     }
 }
 
-/// `with_format!(width, |F| body)` runs `body` with `F` as that width's [`Slab`]. A second body is for integer formats.
+/// Runs the body for a format's kind, with `F` as its type: a [`Slab`], or a [`Rotated`](rotated::Rotated).
 macro_rules! with_format {
-    ($width:expr, |$format:ident| $body:expr) => {
-        with_format!($width, |$format| $body, $body)
+    ($format:expr, |$type:ident| slabs: $slabs:expr, rotated: $rotated:expr $(,)?) => {
+        with_format!($format, |$type| floats: $slabs, blocks: $slabs, rotated: $rotated)
     };
-    ($width:expr, |$format:ident| $float:expr, $integer:expr) => {{
-        use $crate::kernels::formats::{Float, Q4, Q8, Width};
-        with_format!(@ $width, $format,
-            F32: Float<f32> => $float, F16: Float<half::f16> => $float, Bf16: Float<half::bf16> => $float,
-            Q8: Q8 => $integer, Q4: Q4 => $integer)
+    ($format:expr, |$type:ident| floats: $floats:expr, blocks: $blocks:expr, rotated: $rotated:expr $(,)?) => {{
+        use $crate::kernels::formats::{BlockQ4, BlockQ8, Float, Format};
+        with_format!(@ $format, $type,
+            F32: Float<f32> => $floats, F16: Float<half::f16> => $floats, Bf16: Float<half::bf16> => $floats,
+            BlockQ8: BlockQ8 => $blocks, BlockQ4: BlockQ4 => $blocks,
+            Q8: $crate::kernels::formats::rotated::Q8 => $rotated,
+            Q4: $crate::kernels::formats::rotated::Q4 => $rotated)
     }};
-    (@ $width:expr, $format:ident, $($variant:ident: $type:ty => $body:expr),+) => {
-        match $width {
-            $(Width::$variant => {
-                type $format = $type;
+    (@ $format:expr, $alias:ident, $($variant:ident: $type:ty => $body:expr),+) => {
+        match $format {
+            $(Format::$variant => {
+                #[allow(dead_code, reason = "a body need not use the type")]
+                type $alias = $type;
                 $body
             })+
         }

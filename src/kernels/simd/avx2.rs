@@ -8,8 +8,8 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::dot::even_and_odd_bytes;
-use super::{Codes, Dot, LANES, Lanes, Quads, Simd, features, intrinsics};
+use super::dot::{even_and_odd_bytes, shift_to_top};
+use super::{Codes, Dot, LANES, Lanes, Multipliers, Quads, Simd, Sums, features, intrinsics};
 
 features!(Avx2, 8, is_x86_feature_detected, "avx2", "fma", "f16c");
 features!(Avx2Vnni, 8, is_x86_feature_detected, "avx2", "fma", "f16c", "avxvnni");
@@ -49,6 +49,8 @@ impl Simd for Avx2 {
             _mm256_storeu_ps(into.as_mut_ptr(), vector[0]);
             _mm256_storeu_ps(into.as_mut_ptr().add(8), vector[1]);
         };
+        store_f16(vector: Pair, into: &mut [f16; LANES]) =
+            *into = bytemuck::cast(halves!(|h| _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector[h])));
         add(a: Pair, b: Pair) -> Pair = halves!(|h| _mm256_add_ps(a[h], b[h]));
         sub(a: Pair, b: Pair) -> Pair = halves!(|h| _mm256_sub_ps(a[h], b[h]));
         mul(a: Pair, b: Pair) -> Pair = halves!(|h| _mm256_mul_ps(a[h], b[h]));
@@ -64,12 +66,12 @@ impl Simd for Avx2 {
         };
         low_bits_to_exponent(a: Pair) -> Pair =
             halves!(|h| _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a[h]))));
-        move_down(a: Pair, count: usize) -> Pair = [match count {
-            8 => a[1],
-            4 => _mm256_permute2f128_ps::<1>(a[0], a[0]),
-            2 => _mm256_permute_ps::<0b11_10_11_10>(a[0]),
-            _ => _mm256_movehdup_ps(a[0]),
-        }; 2];
+        swap_lanes(a: Pair, distance: usize) -> Pair = halves!(|h| match distance {
+            8 => a[1 - h],
+            4 => _mm256_permute2f128_ps::<1>(a[h], a[h]),
+            2 => _mm256_permute_ps::<0b01_00_11_10>(a[h]),
+            _ => _mm256_permute_ps::<0b10_11_00_01>(a[h]),
+        });
         low_bytes(a: Pair) -> [u8; LANES] = {
             let [low, high] = halves!(|h| _mm256_and_si256(_mm256_castps_si256(a[h]), _mm256_set1_epi32(255)));
             let words = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi32(low, high));
@@ -91,8 +93,21 @@ macro_rules! integers {
             Avx2(())
         }
 
+        /// A run's sum fits in 16 bits, and `add_multiplied` reads it as such.
+        #[inline(always)]
+        fn run_start(offset: i16) -> i32 {
+            offset.cast_unsigned().into()
+        }
+
         intrinsics! {
             splat_int(value: i32) -> IntPair = [_mm256_set1_epi32(value); 2];
+            load_ints(sums: &Sums) -> IntPair = halves!(|h| _mm256_loadu_si256(sums.as_ptr().add(8 * h).cast()));
+            add_ints(a: IntPair, b: IntPair) -> IntPair = halves!(|h| _mm256_add_epi32(a[h], b[h]));
+            // One 16-bit product serves two bytes, since both results lie between 8 and 248.
+            widen_nibbles(nibbles: IntPair, multipliers: IntPair, into: &mut Codes) = *into = bytemuck::cast(halves!(|h| {
+                let centred = _mm256_sub_epi16(nibbles[h], _mm256_set1_epi8(8));
+                _mm256_add_epi16(_mm256_mullo_epi16(centred, in_both_halves(multipliers[h])), _mm256_set1_epi8(i8::MIN))
+            }));
             to_floats(sums: IntPair) -> Pair = halves!(|h| _mm256_cvtepi32_ps(sums[h]));
             load_nibbles(codes: &Codes, half: usize) -> IntPair = halves!(|h| {
                 let bytes = _mm256_loadu_si256(codes.as_ptr().add(8 * h).cast());
@@ -121,6 +136,10 @@ impl Dot for Avx2 {
         add_nibble_products(sums: IntPair, nibbles: IntPair, quad: i32) -> IntPair =
             halves!(|h| pinned(_mm256_add_epi16(sums[h], _mm256_maddubs_epi16(nibbles[h], _mm256_set1_epi32(quad)))));
         end_nibble_sums(sums: IntPair) -> IntPair = halves!(|h| _mm256_madd_epi16(sums[h], _mm256_set1_epi16(1)));
+        load_multipliers(words: &Multipliers, field: usize) -> IntPair =
+            halves!(|h| signed_field(in_both_halves(spread(words, h)), field));
+        add_multiplied(totals: IntPair, run: IntPair, multipliers: IntPair) -> IntPair =
+            halves!(|h| pinned(_mm256_add_epi32(totals[h], _mm256_madd_epi16(run[h], multipliers[h]))));
     }
 }
 
@@ -140,7 +159,30 @@ impl Dot for Avx2Vnni {
             halves!(|h| _mm256_dpbusd_avx_epi32(sums[h], bytes[h], _mm256_set1_epi32(quad)));
         add_nibble_products(sums: IntPair, nibbles: IntPair, quad: i32) -> IntPair =
             halves!(|h| pinned(_mm256_dpbusd_avx_epi32(sums[h], nibbles[h], _mm256_set1_epi32(quad))));
+        load_multipliers(words: &Multipliers, field: usize) -> IntPair = halves!(|h| signed_field(spread(words, h), field));
+        add_multiplied(totals: IntPair, run: IntPair, multipliers: IntPair) -> IntPair =
+            halves!(|h| _mm256_dpwssd_avx_epi32(totals[h], run[h], multipliers[h]));
     }
+}
+
+/// Puts each of the first (0) or the last (1) eight words in the low half of its lane, and zero in the high half.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn spread(words: &Multipliers, half: usize) -> __m256i {
+    _mm256_cvtepu16_epi32(bytemuck::cast(words.as_chunks::<8>().0[half]))
+}
+
+/// Copies each lane's low half to its high half, which must be zero or a copy already.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn in_both_halves(lanes: __m256i) -> __m256i {
+    _mm256_or_si256(lanes, _mm256_slli_epi32::<16>(lanes))
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn signed_field(words: __m256i, field: usize) -> __m256i {
+    _mm256_srai_epi16::<{ shift_to_top(0) }>(_mm256_sll_epi16(words, _mm_cvtsi32_si128(shift_to_top(field))))
 }
 
 /// Keeps the compiler from regrouping or reordering integer sums, which takes more registers than there are.

@@ -8,8 +8,8 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::dot::even_and_odd_bytes;
-use super::{Codes, Dot, LANES, Lanes, Quads, Simd, features, intrinsics};
+use super::dot::{even_and_odd_bytes, shift_to_top};
+use super::{Codes, Dot, LANES, Lanes, Multipliers, Quads, Simd, Sums, features, intrinsics};
 
 features!(Avx512, 32, is_x86_feature_detected, "avx512f", "avx512bw");
 features!(Avx512Vnni, 32, is_x86_feature_detected, "avx512f", "avx512bw", "avx512vnni");
@@ -26,6 +26,8 @@ impl Simd for Avx512 {
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(widened))
         };
         store(vector: __m512, into: &mut Lanes) = _mm512_storeu_ps(into.as_mut_ptr(), vector);
+        store_f16(vector: __m512, into: &mut [f16; LANES]) =
+            _mm256_storeu_si256(into.as_mut_ptr().cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector));
         add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
         sub(a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
         mul(a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
@@ -38,11 +40,11 @@ impl Simd for Avx512 {
         at_least(a: __m512, b: __m512) -> u16 = _mm512_cmp_ps_mask::<_CMP_GE_OQ>(a, b);
         low_bits_to_exponent(a: __m512) -> __m512 =
             _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a)));
-        move_down(a: __m512, count: usize) -> __m512 = match count {
-            8 => _mm512_shuffle_f32x4::<0b11_10_11_10>(a, a),
-            4 => _mm512_shuffle_f32x4::<0b01_01_01_01>(a, a),
-            2 => _mm512_permute_ps::<0b11_10_11_10>(a),
-            _ => _mm512_movehdup_ps(a),
+        swap_lanes(a: __m512, distance: usize) -> __m512 = match distance {
+            8 => _mm512_shuffle_f32x4::<0b01_00_11_10>(a, a),
+            4 => _mm512_shuffle_f32x4::<0b10_11_00_01>(a, a),
+            2 => _mm512_permute_ps::<0b01_00_11_10>(a),
+            _ => _mm512_permute_ps::<0b10_11_00_01>(a),
         };
         low_bytes(a: __m512) -> [u8; LANES] = bytemuck::cast(_mm512_cvtepi32_epi8(_mm512_castps_si512(a)));
         prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T1>(address.cast());
@@ -61,8 +63,23 @@ macro_rules! integers {
             Avx512(())
         }
 
+        /// A run's sum fits in 16 bits, and `add_multiplied` reads it as such.
+        #[inline(always)]
+        fn run_start(offset: i16) -> i32 {
+            offset.cast_unsigned().into()
+        }
+
         intrinsics! {
             splat_int(value: i32) -> __m512i = _mm512_set1_epi32(value);
+            load_ints(sums: &Sums) -> __m512i = _mm512_loadu_si512(sums.as_ptr().cast());
+            add_ints(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
+            // One 16-bit product serves two bytes, since both results lie between 8 and 248.
+            widen_nibbles(nibbles: __m512i, multipliers: __m512i, into: &mut Codes) = {
+                let multipliers = in_both_halves(multipliers);
+                let centred = _mm512_sub_epi16(nibbles, _mm512_set1_epi8(8));
+                let bytes = _mm512_add_epi16(_mm512_mullo_epi16(centred, multipliers), _mm512_set1_epi8(i8::MIN));
+                _mm512_storeu_si512(into.as_mut_ptr().cast(), bytes);
+            };
             to_floats(sums: __m512i) -> __m512 = _mm512_cvtepi32_ps(sums);
             load_nibbles(codes: &Codes, half: usize) -> __m512i = {
                 let bytes = _mm512_loadu_si512(codes.as_ptr().cast());
@@ -91,6 +108,9 @@ impl Dot for Avx512 {
         add_nibble_products(sums: __m512i, nibbles: __m512i, quad: i32) -> __m512i =
             pinned(_mm512_add_epi16(sums, _mm512_maddubs_epi16(nibbles, _mm512_set1_epi32(quad))));
         end_nibble_sums(sums: __m512i) -> __m512i = _mm512_madd_epi16(sums, _mm512_set1_epi16(1));
+        load_multipliers(words: &Multipliers, field: usize) -> __m512i = signed_field(in_both_halves(spread(words)), field);
+        add_multiplied(totals: __m512i, run: __m512i, multipliers: __m512i) -> __m512i =
+            pinned(_mm512_add_epi32(totals, _mm512_madd_epi16(run, multipliers)));
     }
 }
 
@@ -107,7 +127,30 @@ impl Dot for Avx512Vnni {
         load_bytes(codes: &Codes, _part: usize) -> __m512i = _mm512_loadu_si512(codes.as_ptr().cast());
         add_byte_products(sums: __m512i, bytes: __m512i, quad: i32) -> __m512i =
             _mm512_dpbusd_epi32(sums, bytes, _mm512_set1_epi32(quad));
+        load_multipliers(words: &Multipliers, field: usize) -> __m512i = signed_field(spread(words), field);
+        add_multiplied(totals: __m512i, run: __m512i, multipliers: __m512i) -> __m512i =
+            _mm512_dpwssd_epi32(totals, run, multipliers);
     }
+}
+
+/// Puts each word in the low half of its lane, and zero in the high half.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn spread(words: &Multipliers) -> __m512i {
+    _mm512_cvtepu16_epi32(bytemuck::cast(*words))
+}
+
+/// Copies each lane's low half to its high half, which must be zero or a copy already.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn in_both_halves(lanes: __m512i) -> __m512i {
+    _mm512_or_si512(lanes, _mm512_slli_epi32::<16>(lanes))
+}
+
+#[inline]
+#[target_feature(enable = "avx512bw")]
+fn signed_field(words: __m512i, field: usize) -> __m512i {
+    _mm512_srai_epi16::<{ shift_to_top(0) as u32 }>(_mm512_sll_epi16(words, _mm_cvtsi32_si128(shift_to_top(field))))
 }
 
 /// Keeps the compiler from regrouping integer sums, which takes more registers than there are.

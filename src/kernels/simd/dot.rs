@@ -11,7 +11,14 @@ pub type Codes = [u32; LANES];
 pub const QUADS: usize = 8;
 pub type Quads = [i32; QUADS];
 
-pub trait Dot: Features {
+/// One whole number for each of 16 outputs.
+pub type Sums = [i32; LANES];
+
+/// A word for each of 16 outputs. Each holds three signed fields of [`MULTIPLIER_BITS`], the first in the low bits.
+pub type Multipliers = [u16; LANES];
+pub const MULTIPLIER_BITS: usize = 5;
+
+pub trait Dot: Features + 'static {
     type Floats: Simd;
     /// 16 words.
     type Ints: Copy;
@@ -19,9 +26,13 @@ pub trait Dot: Features {
     /// there are two: the even bytes and the odd ones, each widened to 16 bits.
     type Parts: Pod + Send + Sync;
 
+    const PARTS: usize = size_of::<Self::Parts>() / size_of::<Quads>();
+
     fn floats(self) -> Self::Floats;
     fn parts(quads: Quads) -> Self::Parts;
     fn splat_int(self, value: i32) -> Self::Ints;
+    fn load_ints(self, sums: &Sums) -> Self::Ints;
+    fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn to_floats(self, sums: Self::Ints) -> <Self::Floats as Simd>::Vector;
 
     /// A byte stands for its value less 128. `offset` is -128 times the sum of the activations, which corrects the
@@ -44,6 +55,24 @@ pub trait Dot: Features {
     fn end_nibble_sums(self, sums: Self::Ints) -> Self::Ints {
         sums
     }
+
+    /// Turns an offset into the word that [`splat_int`](Self::splat_int) makes the start of a run's nibble sums.
+    #[inline(always)]
+    fn run_start(offset: i16) -> i32 {
+        offset.into()
+    }
+    /// Field 0, 1 or 2 of each word, in the form that the next two methods take.
+    fn load_multipliers(self, words: &Multipliers, field: usize) -> Self::Ints;
+    /// `totals + run * multipliers`, where `run` is the nibble sums of 16 inputs, which have not been ended.
+    fn add_multiplied(self, totals: Self::Ints, run: Self::Ints, multipliers: Self::Ints) -> Self::Ints;
+    /// Makes each nibble `n` the byte `(n - 8) * multiplier + 128`.
+    fn widen_nibbles(self, nibbles: Self::Ints, multipliers: Self::Ints, into: &mut Codes);
+}
+
+/// How far to shift a 16-bit word left to bring one of its multipliers to the top.
+#[inline(always)]
+pub(super) const fn shift_to_top(field: usize) -> i32 {
+    (16 - MULTIPLIER_BITS * (field + 1)) as i32
 }
 
 #[cfg(target_arch = "x86_64")]

@@ -9,10 +9,19 @@ use super::{
     avx512::{Avx512, Avx512Vnni},
 };
 use crate::error::{Result, fail};
+use crate::kernels::matrix_unit::{self, MatrixUnit};
 
-/// An instruction set that this CPU has, and its extension for integer dot products if that is used.
+/// The instructions that the kernels run on.
 #[derive(Debug, Clone, Copy)]
-pub enum Isa {
+pub struct Isa {
+    pub vectors: Vectors,
+    /// If there is one, it takes the integer products of many rows.
+    pub matrix_unit: Option<&'static dyn MatrixUnit>,
+}
+
+/// Vector instructions that this CPU has, and their extension for integer dot products if that is used.
+#[derive(Debug, Clone, Copy)]
+pub enum Vectors {
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512, Option<Avx512Vnni>),
     #[cfg(target_arch = "x86_64")]
@@ -23,27 +32,17 @@ pub enum Isa {
 }
 
 impl Isa {
-    /// Fastest first.
+    /// All that this CPU has, with the default first.
     pub fn available() -> Vec<Isa> {
-        let detected = [
-            #[cfg(target_arch = "x86_64")]
-            Avx512::detect().zip(Avx512Vnni::detect()).map(|(s, dot)| Isa::Avx512(s, Some(dot))),
-            #[cfg(target_arch = "x86_64")]
-            Avx512::detect().map(|s| Isa::Avx512(s, None)),
-            #[cfg(target_arch = "x86_64")]
-            Avx2::detect().zip(Avx2Vnni::detect()).map(|(s, dot)| Isa::Avx2(s, Some(dot))),
-            #[cfg(target_arch = "x86_64")]
-            Avx2::detect().map(|s| Isa::Avx2(s, None)),
-            #[cfg(target_arch = "aarch64")]
-            Neon::detect().zip(NeonDot::detect()).map(|(s, dot)| Isa::Neon(s, Some(dot))),
-            #[cfg(target_arch = "aarch64")]
-            Neon::detect().map(|s| Isa::Neon(s, None)),
-            Some(Isa::Portable(Portable)),
-        ];
-        detected.into_iter().flatten().collect()
+        let mut available: Vec<_> = Vectors::available().map(|vectors| Isa { vectors, matrix_unit: None }).collect();
+        if let Some(unit) = matrix_unit::detect() {
+            let place = usize::from(unit.is_opt_in());
+            available.insert(place, Isa { matrix_unit: Some(unit), ..available[0] });
+        }
+        available
     }
 
-    /// The one that `NEXTOK_ISA` names, or else the fastest.
+    /// The one that `NEXTOK_ISA` names, or else the default.
     pub fn from_environment() -> Result<Isa> {
         let available = Self::available();
         let wanted = std::env::var_os("NEXTOK_ISA").unwrap_or_default();
@@ -55,14 +54,40 @@ impl Isa {
     }
 
     pub fn name(self) -> &'static str {
+        self.matrix_unit.map_or(self.vectors.name(), MatrixUnit::name)
+    }
+}
+
+impl Vectors {
+    /// Fastest first.
+    fn available() -> impl Iterator<Item = Self> {
+        let detected = [
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().zip(Avx512Vnni::detect()).map(|(s, dot)| Self::Avx512(s, Some(dot))),
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(|s| Self::Avx512(s, None)),
+            #[cfg(target_arch = "x86_64")]
+            Avx2::detect().zip(Avx2Vnni::detect()).map(|(s, dot)| Self::Avx2(s, Some(dot))),
+            #[cfg(target_arch = "x86_64")]
+            Avx2::detect().map(|s| Self::Avx2(s, None)),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().zip(NeonDot::detect()).map(|(s, dot)| Self::Neon(s, Some(dot))),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().map(|s| Self::Neon(s, None)),
+            Some(Self::Portable(Portable)),
+        ];
+        detected.into_iter().flatten()
+    }
+
+    fn name(self) -> &'static str {
         match self {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512(_, dot) => dot.map_or("avx512", |_| "avx512-vnni"),
+            Self::Avx512(_, dot) => dot.map_or("avx512", |_| "avx512-vnni"),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2(_, dot) => dot.map_or("avx2", |_| "avx2-vnni"),
+            Self::Avx2(_, dot) => dot.map_or("avx2", |_| "avx2-vnni"),
             #[cfg(target_arch = "aarch64")]
-            Isa::Neon(_, dot) => dot.map_or("neon", |_| "neon-dot"),
-            Isa::Portable(_) => "portable",
+            Self::Neon(_, dot) => dot.map_or("neon", |_| "neon-dot"),
+            Self::Portable(_) => "portable",
         }
     }
 }
@@ -70,15 +95,15 @@ impl Isa {
 /// `dispatch!(isa, |s| body)` compiles `body` once for each [`Simd`](super::Simd), and runs the one that `isa` names.
 macro_rules! dispatch {
     ($isa:expr, |$s:ident| $body:expr) => {{
-        use $crate::kernels::simd::{Isa, enabled};
-        match $isa {
+        use $crate::kernels::simd::{Vectors, enabled};
+        match $isa.vectors {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512($s, _) => enabled!($s, $body),
+            Vectors::Avx512($s, _) => enabled!($s, $body),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2($s, _) => enabled!($s, $body),
+            Vectors::Avx2($s, _) => enabled!($s, $body),
             #[cfg(target_arch = "aarch64")]
-            Isa::Neon($s, _) => enabled!($s, $body),
-            Isa::Portable($s) => enabled!($s, $body),
+            Vectors::Neon($s, _) => enabled!($s, $body),
+            Vectors::Portable($s) => enabled!($s, $body),
         }
     }};
 }
@@ -86,21 +111,21 @@ macro_rules! dispatch {
 /// As [`dispatch`], for each [`Dot`](super::Dot).
 macro_rules! dispatch_dot {
     ($isa:expr, |$d:ident| $body:expr) => {{
-        use $crate::kernels::simd::{Isa, enabled};
-        match $isa {
+        use $crate::kernels::simd::{Vectors, enabled};
+        match $isa.vectors {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512(_, Some($d)) => enabled!($d, $body),
+            Vectors::Avx512(_, Some($d)) => enabled!($d, $body),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512($d, None) => enabled!($d, $body),
+            Vectors::Avx512($d, None) => enabled!($d, $body),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2(_, Some($d)) => enabled!($d, $body),
+            Vectors::Avx2(_, Some($d)) => enabled!($d, $body),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2($d, None) => enabled!($d, $body),
+            Vectors::Avx2($d, None) => enabled!($d, $body),
             #[cfg(target_arch = "aarch64")]
-            Isa::Neon(_, Some($d)) => enabled!($d, $body),
+            Vectors::Neon(_, Some($d)) => enabled!($d, $body),
             #[cfg(target_arch = "aarch64")]
-            Isa::Neon($d, None) => enabled!($d, $body),
-            Isa::Portable($d) => enabled!($d, $body),
+            Vectors::Neon($d, None) => enabled!($d, $body),
+            Vectors::Portable($d) => enabled!($d, $body),
         }
     }};
 }

@@ -14,10 +14,15 @@ mod isa;
 mod neon;
 mod portable;
 
-pub use dot::{Codes, Dot, QUADS, Quads};
+#[cfg(target_arch = "x86_64")]
+pub use avx512::Avx512Vnni;
+pub use dot::{Codes, Dot, MULTIPLIER_BITS, Multipliers, QUADS, Quads, Sums};
 use half::{bf16, f16};
-pub use isa::Isa;
+pub use isa::{Isa, Vectors};
 pub(crate) use isa::{dispatch, dispatch_dot};
+#[cfg(target_arch = "aarch64")]
+pub use neon::NeonI8mm;
+pub use portable::Portable;
 
 pub const LANES: usize = 16;
 
@@ -35,10 +40,10 @@ pub trait Features: Copy + Send + Sync {
 /// Combines the lanes in one fixed order.
 macro_rules! fold_halves {
     ($s:ident, $combine:ident, $vector:ident) => {{
-        let eight = $s.$combine($vector, $s.move_down($vector, 8));
-        let four = $s.$combine(eight, $s.move_down(eight, 4));
-        let two = $s.$combine(four, $s.move_down(four, 2));
-        $s.lanes($s.$combine(two, $s.move_down(two, 1)))[0]
+        let eight = $s.$combine($vector, $s.swap_lanes($vector, 8));
+        let four = $s.$combine(eight, $s.swap_lanes(eight, 4));
+        let two = $s.$combine(four, $s.swap_lanes(four, 2));
+        $s.lanes($s.$combine(two, $s.swap_lanes(two, 1)))[0]
     }};
 }
 
@@ -50,6 +55,8 @@ pub trait Simd: Features {
     fn load_f16(self, values: &[f16; LANES]) -> Self::Vector;
     fn load_bf16(self, values: &[bf16; LANES]) -> Self::Vector;
     fn store(self, vector: Self::Vector, into: &mut Lanes);
+    /// Rounds to the nearest, and a tie to the even one.
+    fn store_f16(self, vector: Self::Vector, into: &mut [f16; LANES]);
 
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -67,8 +74,8 @@ pub trait Simd: Features {
     fn at_least(self, a: Self::Vector, b: Self::Vector) -> u16;
     /// Shifts each lane's bits left, so that its lowest ones become the exponent.
     fn low_bits_to_exponent(self, vector: Self::Vector) -> Self::Vector;
-    /// Moves the second `count` lanes to the first, for a `count` of 8, 4, 2 or 1. The other lanes are arbitrary.
-    fn move_down(self, vector: Self::Vector, count: usize) -> Self::Vector;
+    /// Exchanges lane `i` with lane `i ^ distance`, for a `distance` of 8, 4, 2 or 1.
+    fn swap_lanes(self, vector: Self::Vector, distance: usize) -> Self::Vector;
     /// The lowest eight bits of each lane.
     fn low_bytes(self, vector: Self::Vector) -> [u8; LANES];
 

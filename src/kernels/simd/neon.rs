@@ -9,10 +9,12 @@ use std::arch::asm;
 
 use half::{bf16, f16};
 
-use super::{Codes, Dot, LANES, Lanes, Quads, Simd, features, intrinsics};
+use super::dot::shift_to_top;
+use super::{Codes, Dot, LANES, Lanes, Multipliers, Quads, Simd, Sums, features, intrinsics};
 
 features!(Neon, 8, is_aarch64_feature_detected, "neon");
 features!(NeonDot, 8, is_aarch64_feature_detected, "neon", "dotprod");
+features!(NeonI8mm, 8, is_aarch64_feature_detected, "neon", "i8mm");
 
 type Four = [float32x4_t; 4];
 type IntFour = [int32x4_t; 4];
@@ -45,6 +47,11 @@ impl Simd for Neon {
         load_bf16(values: &[bf16; LANES]) -> Four =
             quarters!(|q| vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(values.as_ptr().add(4 * q).cast()))));
         store(vector: Four, into: &mut Lanes) = _ = quarters!(|q| vst1q_f32(into.as_mut_ptr().add(4 * q), vector[q]));
+        store_f16(vector: Four, into: &mut [f16; LANES]) = _ = quarters!(|q| {
+            let narrow: uint16x4_t;
+            asm!("fcvtn {:v}.4h, {:v}.4s", lateout(vreg) narrow, in(vreg) vector[q], options(pure, nomem, nostack));
+            vst1_u16(into.as_mut_ptr().add(4 * q).cast(), narrow)
+        });
         add(a: Four, b: Four) -> Four = quarters!(|q| vaddq_f32(a[q], b[q]));
         sub(a: Four, b: Four) -> Four = quarters!(|q| vsubq_f32(a[q], b[q]));
         mul(a: Four, b: Four) -> Four = quarters!(|q| vmulq_f32(a[q], b[q]));
@@ -64,12 +71,12 @@ impl Simd for Neon {
         };
         low_bits_to_exponent(a: Four) -> Four =
             quarters!(|q| vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(a[q]))));
-        move_down(a: Four, count: usize) -> Four = match count {
-            8 => [a[2], a[3], a[2], a[3]],
-            4 => [a[1]; 4],
-            2 => [vextq_f32::<2>(a[0], a[0]); 4],
-            _ => [vextq_f32::<1>(a[0], a[0]); 4],
-        };
+        swap_lanes(a: Four, distance: usize) -> Four = quarters!(|q| match distance {
+            8 => a[q ^ 2],
+            4 => a[q ^ 1],
+            2 => vextq_f32::<2>(a[q], a[q]),
+            _ => vrev64q_f32(a[q]),
+        });
         low_bytes(a: Four) -> [u8; LANES] = {
             let [w, x, y, z] = quarters!(|q| vreinterpretq_u8_f32(a[q]));
             bytemuck::cast(vuzp1q_u8(vuzp1q_u8(w, x), vuzp1q_u8(y, z)))
@@ -101,6 +108,20 @@ macro_rules! dot {
 
             intrinsics! {
                 splat_int(value: i32) -> IntFour = [vdupq_n_s32(value); 4];
+                load_ints(sums: &Sums) -> IntFour = quarters!(|q| vld1q_s32(sums.as_ptr().add(4 * q)));
+                add_ints(a: IntFour, b: IntFour) -> IntFour = quarters!(|q| vaddq_s32(a[q], b[q]));
+                load_multipliers(words: &Multipliers, field: usize) -> IntFour = quarters!(|q| {
+                    let words = vreinterpret_s16_u16(vld1_u16(words.as_ptr().add(4 * q)));
+                    vmovl_s16(vshr_n_s16::<{ shift_to_top(0) }>(vshl_s16(words, vdup_n_s16(shift_to_top(field) as i16))))
+                });
+                add_multiplied(totals: IntFour, run: IntFour, multipliers: IntFour) -> IntFour =
+                    quarters!(|q| vmlaq_s32(totals[q], run[q], multipliers[q]));
+                // One 32-bit product serves four bytes, since all four results lie between 8 and 248.
+                widen_nibbles(nibbles: IntFour, multipliers: IntFour, into: &mut Codes) = _ = quarters!(|q| {
+                    let centred = vsubq_s32(nibbles[q], vdupq_n_s32(0x0808_0808));
+                    let bytes = vmlaq_s32(vdupq_n_s32(0x8080_8080u32.cast_signed()), centred, multipliers[q]);
+                    vst1q_s32(into.as_mut_ptr().add(4 * q).cast(), bytes)
+                });
                 to_floats(sums: IntFour) -> Four = quarters!(|q| vcvtq_f32_s32(sums[q]));
                 // Bytes are made signed as they load, so there is nothing to correct.
                 start_byte_sums(_offset: i32) -> IntFour = [vdupq_n_s32(0); 4];
@@ -121,6 +142,8 @@ macro_rules! dot {
 
 dot!(Neon, add_widened);
 dot!(NeonDot, add_dotted);
+// Only the matrix unit uses this one, and it has its own products.
+dot!(NeonI8mm, add_widened);
 
 /// Two products fit in 16 bits, since an activation is never -128.
 #[inline]

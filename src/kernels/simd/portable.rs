@@ -4,7 +4,8 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{Codes, Dot, Features, LANES, Lanes, Quads, Simd};
+use super::dot::shift_to_top;
+use super::{Codes, Dot, Features, LANES, Lanes, Multipliers, Quads, Simd, Sums};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Portable;
@@ -58,6 +59,11 @@ impl Simd for Portable {
         *into = vector;
     }
 
+    #[inline]
+    fn store_f16(self, vector: Lanes, into: &mut [f16; LANES]) {
+        *into = vector.map(f16::from_f32);
+    }
+
     lanewise! {
         add(a, b) => a + b;
         sub(a, b) => a - b;
@@ -71,8 +77,8 @@ impl Simd for Portable {
     }
 
     #[inline]
-    fn move_down(self, vector: Lanes, count: usize) -> Lanes {
-        from_fn(|lane| vector[(lane + count) % LANES])
+    fn swap_lanes(self, vector: Lanes, distance: usize) -> Lanes {
+        from_fn(|lane| vector[lane ^ distance])
     }
 
     #[inline]
@@ -107,6 +113,16 @@ impl Dot for Portable {
     }
 
     #[inline]
+    fn load_ints(self, sums: &Sums) -> Self::Ints {
+        *sums
+    }
+
+    #[inline]
+    fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints {
+        from_fn(|lane| a[lane] + b[lane])
+    }
+
+    #[inline]
     fn to_floats(self, sums: Self::Ints) -> Lanes {
         sums.map(|sum| sum as f32)
     }
@@ -125,5 +141,23 @@ impl Dot for Portable {
     #[inline]
     fn load_nibbles(self, codes: &Codes, half: usize) -> Self::Ints {
         codes.map(|word| (word >> (4 * half) & 0x0f0f_0f0f).cast_signed())
+    }
+
+    #[inline]
+    fn load_multipliers(self, words: &Multipliers, field: usize) -> Self::Ints {
+        words.map(|word| i32::from(word.cast_signed() << shift_to_top(field) >> shift_to_top(0)))
+    }
+
+    #[inline]
+    fn add_multiplied(self, totals: Self::Ints, run: Self::Ints, multipliers: Self::Ints) -> Self::Ints {
+        from_fn(|lane| totals[lane] + run[lane] * multipliers[lane])
+    }
+
+    #[inline]
+    fn widen_nibbles(self, nibbles: Self::Ints, multipliers: Self::Ints, into: &mut Codes) {
+        *into = from_fn(|lane| {
+            let widen = |nibble: u8| ((i32::from(nibble) - 8) * multipliers[lane] + 128) as u8;
+            u32::from_le_bytes(nibbles[lane].to_le_bytes().map(widen))
+        });
     }
 }

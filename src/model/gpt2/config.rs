@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::backend::{Activation, AttentionShape};
+use crate::backend::{Activation, AttentionShape, KvFormat};
 use crate::checkpoint::config::Json;
 use crate::error::{Result, fail};
 use crate::model::Shape;
@@ -95,7 +95,13 @@ impl Config {
             vocabulary: self.vocab_size,
             context: self.n_positions,
             width,
-            attention: AttentionShape { layers: self.n_layer, heads, kv_heads: heads, head_size: width / heads },
+            attention: AttentionShape {
+                layers: self.n_layer,
+                heads,
+                kv_heads: heads,
+                head_size: width / heads,
+                kv: KvFormat::F32,
+            },
             parameters: layer.saturating_mul(self.n_layer).saturating_add((tables + 2) * width),
         }
     }

@@ -6,7 +6,7 @@ pub use config::Config;
 
 use super::Family;
 use super::ends::Ends;
-use crate::backend::{Activation, Attention, Backend, Layout, Logits};
+use crate::backend::{Activation, Attention, Backend, Layout, Logits, Normed, Part};
 use crate::checkpoint::tensors::Tensors;
 use crate::error::{Result, fail};
 use crate::step::Step;
@@ -31,20 +31,27 @@ struct Block<B: Backend> {
 impl<B: Backend> Family<B> for Gpt2<B> {
     fn forward(&self, b: &B, cache: &mut B::Cache, step: &Step) -> Result<Option<Logits>> {
         let every_row: Vec<_> = (0..step.tokens.len()).collect();
+        b.begin(Part::Embedding)?;
         let mut x = b.embed(&[(self.ends.embeddings(), &step.tokens), (&self.wpe, &step.positions)])?; // [tokens, width]
         for (layer, block) in self.blocks.iter().enumerate() {
+            b.begin(Part::Qkv)?;
+            let qkv = b.project_qkv(&block.c_attn, Normed(&block.ln_1, &x), None, (cache, layer))?; // [tokens, 3 width]
             // In the last layer, a row that needs no logits has nothing more to give than its keys and values.
             let rows = if layer + 1 == self.blocks.len() { &step.logit_rows } else { &every_row };
-            let qkv = b.project(&block.c_attn, &b.norm(&block.ln_1, &x)?, Activation::Identity)?; // [tokens, 3 width]
-            let mixed =
-                b.attend(cache, Attention { step, layer, scale: self.config.attention_scale(layer), rows }, qkv)?;
             if rows.is_empty() {
                 return Ok(None);
             }
+
+            b.begin(Part::Attention)?;
+            let scale = self.config.attention_scale(layer);
+            let mixed = b.attend(cache, Attention { step, layer, scale, rows }, qkv)?; // [tokens, width]
+
+            b.begin(Part::AttentionOutput)?;
             x = b.select(x, rows)?;
             b.project_onto(&block.attn_proj, mixed, &mut x)?;
 
-            let hidden = b.project(&block.c_fc, &b.norm(&block.ln_2, &x)?, self.activation)?; // [tokens, 4 width]
+            b.begin(Part::Mlp)?;
+            let hidden = b.project(&block.c_fc, Normed(&block.ln_2, &x), self.activation)?; // [tokens, 4 width]
             b.project_onto(&block.mlp_proj, hidden, &mut x)?;
         }
         self.ends.logits(b, &x, step).map(Some) // [logit rows, vocabulary]

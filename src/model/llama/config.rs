@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::rope::Rope;
-use crate::backend::{Activation, AttentionShape};
+use crate::backend::{Activation, AttentionShape, KvFormat};
 use crate::checkpoint::config::{Json, is_on};
 use crate::error::{Result, fail};
 use crate::model::Shape;
@@ -57,7 +57,7 @@ impl Config {
         refuse_other_classes(&json, &GENERATORS)?;
         fill_in_defaults(&mut json);
         let config = Self { rope: Rope::parse(&json)?, ..deserialize(json)? };
-        let AttentionShape { layers, heads, kv_heads, head_size } = config.attention();
+        let AttentionShape { layers, heads, kv_heads, head_size, .. } = config.attention();
         check_sizes(&[
             ("vocab_size", config.vocab_size),
             ("hidden_size", config.hidden_size),
@@ -82,7 +82,7 @@ impl Config {
         let heads = self.num_attention_heads;
         let usual_size = if self.model_type == "qwen3" { 128 } else { self.hidden_size / heads.max(1) };
         let (kv_heads, head_size) = (self.num_key_value_heads.unwrap_or(heads), self.head_dim.unwrap_or(usual_size));
-        AttentionShape { layers: self.num_hidden_layers, heads, kv_heads, head_size }
+        AttentionShape { layers: self.num_hidden_layers, heads, kv_heads, head_size, kv: KvFormat::F32 }
     }
 
     pub fn parts(&self) -> Parts {

@@ -7,9 +7,9 @@ pub use config::{Config, qwen_window};
 
 use super::Family;
 use super::ends::Ends;
-use crate::backend::{Activation, Attention, AttentionShape, Backend, Layout, Logits, Rotation};
+use crate::backend::{Activation, Attention, AttentionShape, Backend, Layout, Logits, Normed, Part, Rotation};
 use crate::checkpoint::tensors::{Tensor, Tensors};
-use crate::error::{Result, fail};
+use crate::error::{Error, Result, fail};
 use crate::step::Step;
 
 pub struct Llama<B: Backend> {
@@ -33,27 +33,34 @@ struct Layer<B: Backend> {
 
 impl<B: Backend> Family<B> for Llama<B> {
     fn forward(&self, b: &B, cache: &mut B::Cache, step: &Step) -> Result<Option<Logits>> {
-        let (shape, scale) = (self.shape, 1.0 / (self.shape.head_size as f32).sqrt());
+        let head_size = self.shape.head_size;
+        let scale = 1.0 / (head_size as f32).sqrt();
         let every_row: Vec<_> = (0..step.tokens.len()).collect();
-        let [cos, sin] =
-            rope::angles(&self.frequencies, &step.positions).map(|all| b.rows_from(all, shape.head_size / 2));
-        let angles = &[cos?, sin?];
 
+        b.begin(Part::Embedding)?;
+        let [cos, sin] = rope::angles(&self.frequencies, &step.positions).map(|all| b.rows_from(all, head_size / 2));
+        let angles = &[cos?, sin?];
         let mut x = b.embed(&[(self.ends.embeddings(), &step.tokens)])?; // [tokens, width]
         for (index, layer) in self.layers.iter().enumerate() {
+            b.begin(Part::Qkv)?;
+            let rotation = Some(Rotation { angles, norms: layer.qk_norms.as_ref() });
+            let qkv = b.project_qkv(&layer.qkv_proj, Normed(&layer.input_norm, &x), rotation, (cache, index))?;
             // In the last layer, a row that needs no logits has nothing more to give than its keys and values.
             let rows = if index + 1 == self.layers.len() { &step.logit_rows } else { &every_row };
-            let qkv = b.project(&layer.qkv_proj, &b.norm(&layer.input_norm, &x)?, Activation::Identity)?;
-            let qkv = b.rotate(qkv, Rotation { shape, angles, norms: layer.qk_norms.as_ref() })?;
-            let mixed = b.attend(cache, Attention { step, layer: index, scale, rows }, qkv)?; // [tokens, heads × size]
             if rows.is_empty() {
                 return Ok(None);
             }
+
+            b.begin(Part::Attention)?;
+            let mixed = b.attend(cache, Attention { step, layer: index, scale, rows }, qkv)?; // [tokens, heads × size]
+
+            b.begin(Part::AttentionOutput)?;
             x = b.select(x, rows)?;
             b.project_onto(&layer.o_proj, mixed, &mut x)?;
 
-            let gate_up = b.project(&layer.gate_up_proj, &b.norm(&layer.mlp_norm, &x)?, Activation::Identity)?;
-            b.project_onto(&layer.down_proj, b.gate(gate_up, self.activation)?, &mut x)?;
+            b.begin(Part::Mlp)?;
+            let hidden = b.project_gated(&layer.gate_up_proj, Normed(&layer.mlp_norm, &x), self.activation)?;
+            b.project_onto(&layer.down_proj, hidden, &mut x)?;
         }
         self.ends.logits(b, &x, step).map(Some) // [logit rows, vocabulary]
     }
@@ -76,18 +83,18 @@ impl<B: Backend> Llama<B> {
         let layer = |index: usize| {
             let norm = |name: &str, size| norm(&format!("layers.{index}.{name}"), size);
             // Projections of one input are joined, and so take one pass.
-            let linear = |block: &str, parts: &[(&str, usize)], inputs: usize, has_bias: bool| {
+            let joined = |block: &str, parts: &[(&str, usize)], inputs: usize, has_bias: bool| {
                 let stack = |kind: &str, axes: usize| {
                     let name = |part| format!("{prefix}layers.{index}.{block}.{part}_proj.{kind}");
                     let parts =
                         parts.iter().map(|&(part, outputs)| tensors.get(&name(part), &[outputs, inputs][..axes]));
                     parts.collect::<Result<_>>().map(Tensor::stack)
                 };
-                backend.load_linear(
-                    stack("weight", 2)?,
-                    Layout::OutputsFirst,
-                    has_bias.then(|| stack("bias", 1)).transpose()?,
-                )
+                Ok::<_, Error>((stack("weight", 2)?, has_bias.then(|| stack("bias", 1)).transpose()?))
+            };
+            let linear = |block: &str, parts: &[(&str, usize)], inputs: usize, has_bias: bool| {
+                let (weights, bias) = joined(block, parts, inputs, has_bias)?;
+                backend.load_linear(weights, Layout::OutputsFirst, bias)
             };
             let ([q, kv], has) = ([shape.heads, shape.kv_heads].map(|heads| heads * shape.head_size), config.parts());
             let qk_norms =
@@ -98,7 +105,8 @@ impl<B: Backend> Llama<B> {
                 qk_norms: has.qk_norms.then(qk_norms).transpose()?,
                 o_proj: linear("self_attn", &[("o", width)], q, has.o_bias)?,
                 mlp_norm: norm("post_attention_layernorm", width)?,
-                gate_up_proj: linear("mlp", &[("gate", inner), ("up", inner)], width, has.mlp_bias)?,
+                gate_up_proj: joined("mlp", &[("gate", inner), ("up", inner)], width, has.mlp_bias)
+                    .and_then(|(weights, bias)| backend.load_gated(weights, bias))?,
                 down_proj: linear("mlp", &[("down", width)], inner, has.mlp_bias)?,
             })
         };

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use nextok::internal::backend::{AttentionShape, Effort, Logits};
+use nextok::internal::backend::{AttentionShape, KvFormat, Logits, Meter};
 use nextok::internal::decode::{Language, Plan, Plugins};
 use nextok::internal::engine::{Engine, EngineOptions, Event};
 use nextok::internal::kernels::Cpu;
@@ -19,7 +19,7 @@ use serde_json::Value;
 use super::{best_isa, noise, settings};
 
 pub const CONTEXT: usize = 1024;
-const ATTENTION: AttentionShape = AttentionShape { layers: 1, heads: 1, kv_heads: 1, head_size: 4 };
+const ATTENTION: AttentionShape = AttentionShape { layers: 1, heads: 1, kv_heads: 1, head_size: 4, kv: KvFormat::F32 };
 pub const BLOCK_BYTES: usize = BLOCK_TOKENS * 32;
 
 type Rule = Box<dyn Fn(&[u32]) -> Vec<f32> + Send + Sync>;
@@ -28,6 +28,7 @@ struct Scripted {
     vocabulary: usize,
     rule: Rule,
     blocks_allocated: AtomicUsize,
+    meter: Meter,
 }
 
 impl Network for Scripted {
@@ -36,8 +37,8 @@ impl Network for Scripted {
         Shape { vocabulary, context: CONTEXT, width: 4, attention: ATTENTION, parameters: 0 }
     }
 
-    fn effort(&self) -> Effort {
-        Effort::default()
+    fn meter(&self) -> &Meter {
+        &self.meter
     }
 
     fn start(self: Arc<Self>, _: usize) -> Forward {
@@ -84,8 +85,12 @@ pub fn chaotic(history: &[u32], size: usize) -> Vec<f32> {
 impl Fake {
     /// Token 0 is the end token.
     pub fn new(spellings: Vec<Vec<u8>>, rule: impl Fn(&[u32]) -> Vec<f32> + Send + Sync + 'static) -> Self {
-        let network =
-            Arc::new(Scripted { vocabulary: spellings.len(), rule: Box::new(rule), blocks_allocated: 0.into() });
+        let network = Arc::new(Scripted {
+            vocabulary: spellings.len(),
+            rule: Box::new(rule),
+            blocks_allocated: 0.into(),
+            meter: Meter::default(),
+        });
         let language = Language {
             vocabulary: Vocabulary::new(spellings.into_iter().map(Some)),
             context: CONTEXT,

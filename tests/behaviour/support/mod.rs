@@ -7,6 +7,7 @@ pub mod folder;
 pub mod hub;
 pub mod program;
 pub mod seeded_model;
+pub mod tile_model;
 pub mod variant;
 
 use std::path::{Path, PathBuf};

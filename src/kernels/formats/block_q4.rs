@@ -17,7 +17,7 @@ const PAIRS: usize = QUADS / 2;
 /// A weight is its floor plus its scale times its level.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Q4 {
+pub struct BlockQ4 {
     codes: [[Codes; TILE_VECTORS]; PAIRS],
     scales: [[bf16; LANES]; TILE_VECTORS],
     floors: [[bf16; LANES]; TILE_VECTORS],
@@ -56,7 +56,7 @@ fn fit<'a, S: Simd>(s: S, weights: &impl Fn(usize) -> &'a Lanes) -> (S::Vector, 
     (scale, floor)
 }
 
-impl Slab for Q4 {
+impl Slab for BlockQ4 {
     /// An integer for the slab, and a float for the whole.
     const REGISTERS_PER_SUM: usize = 2;
 
@@ -97,7 +97,7 @@ pub struct Inputs {
     sum: f32,
 }
 
-impl<D: Dot> Multiply<D> for Q4 {
+impl<D: Dot> Multiply<D> for BlockQ4 {
     type Inputs = Inputs;
     type Wide = Self;
 

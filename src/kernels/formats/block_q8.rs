@@ -11,12 +11,12 @@ use crate::kernels::tile::TILE_VECTORS;
 /// A weight is its scale times its byte less 128.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Q8 {
+pub struct BlockQ8 {
     codes: [[Codes; TILE_VECTORS]; QUADS],
     scales: [[bf16; LANES]; TILE_VECTORS],
 }
 
-impl Slab for Q8 {
+impl Slab for BlockQ8 {
     /// An integer for the slab, and a float for the whole.
     const REGISTERS_PER_SUM: usize = 2;
 
@@ -57,7 +57,7 @@ pub struct Inputs<Parts> {
     offset: i32,
 }
 
-impl<D: Dot> Multiply<D> for Q8 {
+impl<D: Dot> Multiply<D> for BlockQ8 {
     type Inputs = Inputs<D::Parts>;
     type Wide = Self;
 
@@ -76,7 +76,7 @@ impl<D: Dot> Multiply<D> for Q8 {
         ahead: Ahead,
         into: &mut TileSums,
     ) {
-        let (s, parts) = (d.floats(), size_of::<D::Parts>() / size_of::<[i32; QUADS]>());
+        let s = d.floats();
         let mut totals = [[s.zero(); P]; R];
         for (index, (slab, inputs)) in slabs.iter().zip(inputs).enumerate() {
             let scales = &slab.scales[first..first + P];
@@ -85,7 +85,7 @@ impl<D: Dot> Multiply<D> for Q8 {
                 sums[row] = [d.start_byte_sums(inputs[row].offset); P];
             }
             for quad in 0..QUADS {
-                for part in 0..parts {
+                for part in 0..D::PARTS {
                     let mut bytes = [d.splat_int(0); P];
                     for p in 0..P {
                         if part == 0 {

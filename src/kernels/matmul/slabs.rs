@@ -1,4 +1,4 @@
-//! The matrix product.
+//! The product with weights that are made of slabs.
 //!
 //! Rows are first packed into tiles of up to six. A task is a band of tiles times 64 outputs. It takes the weights a
 //! *stretch* of slabs at a time, which stays in the second-level cache while every tile passes over it, and meanwhile
@@ -7,16 +7,16 @@
 
 use std::ops::Range;
 
-use super::Cpu;
-pub use super::finish::Finish;
-use super::formats::{Ahead, Multiply, SLAB_INPUTS, SLAB_OUTPUTS, TileSums, with_format};
-use super::math::Activation;
-use super::matrix::Matrix;
-use super::memory::with_thread_buffer;
-use super::simd::{Features, Isa, dispatch, dispatch_dot, enabled};
-use super::tile::{TILE_ROWS, TILE_VECTORS, even_part, with_tile};
-use super::window::Window;
+use super::{Finish, Input, Product};
 use crate::error::Result;
+use crate::kernels::Cpu;
+use crate::kernels::formats::{Ahead, Multiply, SLAB_INPUTS, SLAB_OUTPUTS, TileSums};
+use crate::kernels::math::Activation;
+use crate::kernels::matrix::Matrix;
+use crate::kernels::memory::{Scratch, with_thread_buffer};
+use crate::kernels::simd::{Features, Isa, Simd, enabled};
+use crate::kernels::tile::{TILE_ROWS, TILE_VECTORS, even_part, with_tile};
+use crate::kernels::window::Window;
 
 /// Part of the order of summation: changing it changes results in their last bits.
 const SLABS_PER_STRETCH: usize = 24;
@@ -28,84 +28,57 @@ const TILES_TO_WIDEN: usize = 20;
 /// How far ahead a lone pass prefetches.
 const NEAR_BYTES: usize = 4096;
 
-/// `output[rows, outputs] = finish(input[rows, inputs] x weights)`.
-pub fn matmul(cpu: &Cpu, input: &[f32], weights: &Matrix, finish: Finish, output: &mut [f32]) -> Result<()> {
-    matmul_where(cpu, input, weights, finish, None, output)
-}
-
-/// For each row, and then each 64 outputs, whether they are wanted.
-pub type Wanted<'a> = Option<&'a [bool]>;
-
-/// As [`matmul`], but outputs that are not wanted may be left as they are.
-pub fn matmul_where(
-    cpu: &Cpu,
-    input: &[f32],
-    weights: &Matrix,
-    finish: Finish,
-    wanted: Wanted,
-    output: &mut [f32],
-) -> Result<()> {
-    let rows = input.len() / weights.inputs;
-    assert_eq!((input.len(), output.len()), (rows * weights.inputs, rows * weights.outputs));
-    if rows == 0 {
-        return Ok(());
-    }
-    with_format!(
-        weights.width,
-        |F| dispatch!(cpu.isa, |s| multiply::<F, _>(s, cpu, input, weights, finish, wanted, output)),
-        dispatch_dot!(cpu.isa, |d| multiply::<F, _>(d, cpu, input, weights, finish, wanted, output))
-    )
-}
-
-fn multiply<F: Multiply<S>, S: Features>(
-    s: S,
-    cpu: &Cpu,
-    input: &[f32],
-    weights: &Matrix,
-    finish: Finish,
-    wanted: Wanted,
-    output: &mut [f32],
-) -> Result<()> {
-    let rows = input.len() / weights.inputs;
+/// Where bands start and end, which is always between two tiles.
+pub fn row_cuts(rows: usize, least_bands: usize) -> Vec<usize> {
     let tiles = rows.div_ceil(TILE_ROWS);
-    let bands_for_threads = cpu.pool.threads().div_ceil(weights.outputs.div_ceil(SLAB_OUTPUTS));
-    let bands = tiles.div_ceil(TILES_PER_BAND).max(bands_for_threads).min(tiles);
-    let row_cuts: Vec<_> = (0..=bands).map(|band| rows * (tiles * band / bands) / tiles).collect();
-
-    let mut packed = cpu.scratch.take::<F::Inputs>(tiles * TILE_ROWS * weights.depth())?;
-    cpu.pool.for_each(packed.get_mut().chunks_mut(TILE_ROWS * weights.depth()).enumerate(), |(tile, packed)| {
-        let rows = even_part(rows, tiles, tile);
-        let input = &input[rows.start * weights.inputs..rows.end * weights.inputs];
-        enabled!(s, pack_tile::<F, S>(s, input, weights, packed));
-    });
-    let product = Product::<F, S> { s, isa: cpu.isa, weights, packed: packed.get(), rows, tiles, finish, wanted };
-    cpu.pool.for_each_window(output, weights.outputs, (&row_cuts, SLAB_OUTPUTS), |mut window| {
-        product.task(even_part(tiles, bands, window.band()), &mut window);
-    });
-    Ok(())
+    let bands = tiles.div_ceil(TILES_PER_BAND).max(least_bands).min(tiles);
+    (0..=bands).map(|band| rows * (tiles * band / bands) / tiles).collect()
 }
 
-/// Lays a tile's rows out by slab and then by row.
-#[inline(always)]
-fn pack_tile<F: Multiply<S>, S: Features>(s: S, input: &[f32], weights: &Matrix, packed: &mut [F::Inputs]) {
-    let (width, rows) = (weights.inputs, input.len() / weights.inputs);
-    for (r, row) in input.chunks(width).enumerate() {
-        let (full, rest) = row.as_chunks();
-        let mut padded = [0.0; SLAB_INPUTS];
-        padded[..rest.len()].copy_from_slice(rest);
-        for slab in 0..width.div_ceil(SLAB_INPUTS) {
-            let mut values = *full.get(slab).unwrap_or(&padded);
-            if let Some(scales) = &weights.input_scales {
-                for (value, scale) in values.iter_mut().zip(&scales[slab]) {
-                    *value *= scale;
+/// Lays each tile's rows out by slab and then by row. `floats` are the vectors that go with `s`.
+pub fn pack<F: Multiply<S>, S: Features>(
+    s: S,
+    floats: impl Simd,
+    cpu: &Cpu,
+    input: Input,
+    weights: &Matrix,
+) -> Result<Scratch> {
+    let all_rows = input.values.len() / weights.inputs;
+    let tiles = all_rows.div_ceil(TILE_ROWS);
+    let mut packed = cpu.scratch.take::<F::Inputs>(tiles * TILE_ROWS * weights.depth())?;
+    let tasks = packed.get_mut::<F::Inputs>().chunks_mut(TILE_ROWS * weights.depth());
+    cpu.pool.for_each(tasks.enumerate(), |(tile, packed)| {
+        let rows = even_part(all_rows, tiles, tile);
+        with_thread_buffer(weights.inputs, |room| {
+            enabled!(
+                s,
+                for (index, row) in rows.clone().enumerate() {
+                    let (full, rest) = input.row(floats, row, room).as_chunks();
+                    let mut padded = [0.0; SLAB_INPUTS];
+                    padded[..rest.len()].copy_from_slice(rest);
+                    for slab in 0..weights.depth() {
+                        packed[slab * rows.len() + index] = F::prepare(s, full.get(slab).unwrap_or(&padded));
+                    }
                 }
-            }
-            packed[slab * rows + r] = F::prepare(s, &values);
-        }
+            );
+        });
+    });
+    Ok(packed)
+}
+
+/// `window` is a band by 64 outputs.
+pub fn compute<F: Multiply<S>, S: Features>(s: S, product: &Product, finish: Finish, window: &mut Window) {
+    let &Product { cpu, weights, rows, wanted, .. } = product;
+    let tiles = rows.div_ceil(TILE_ROWS);
+    let task = Task::<F, S> { s, isa: cpu.isa, weights, packed: product.packed.get(), rows, tiles, finish, wanted };
+    if !task.is_skipped(window.rows(), window) {
+        cpu.pool.report_read(weights.depth() * size_of::<F>());
+        let tile_at = |row: usize| (row * tiles).div_ceil(rows);
+        task.run(tile_at(window.rows().start)..tile_at(window.rows().end), window);
     }
 }
 
-struct Product<'a, F: Multiply<S>, S: Features> {
+struct Task<'a, F: Multiply<S>, S: Features> {
     s: S,
     isa: Isa,
     weights: &'a Matrix,
@@ -113,14 +86,11 @@ struct Product<'a, F: Multiply<S>, S: Features> {
     rows: usize,
     tiles: usize,
     finish: Finish<'a>,
-    wanted: Wanted<'a>,
+    wanted: Option<&'a [bool]>,
 }
 
-impl<F: Multiply<S>, S: Features> Product<'_, F, S> {
-    fn task(&self, band: Range<usize>, window: &mut Window) {
-        if self.is_skipped(0..self.rows, window) {
-            return;
-        }
+impl<F: Multiply<S>, S: Features> Task<'_, F, S> {
+    fn run(&self, band: Range<usize>, window: &mut Window) {
         let (s, column) = (self.s, self.weights.column::<F>(window.columns().start));
         let stretches = column.len().div_ceil(SLABS_PER_STRETCH);
         let is_copied = size_of::<F::Wide>() != size_of::<F>();
@@ -174,7 +144,7 @@ impl<F: Multiply<S>, S: Features> Product<'_, F, S> {
             };
             stretch.finish.prefetch(self.isa, rows.clone(), window);
             multiply_tile(self.s, slabs, rows.len(), inputs, ahead, &mut sums);
-            stretch.finish.write(self.isa, &sums, rows, window);
+            stretch.finish.write(self.isa, &sums.0, rows, window);
         }
     }
 }

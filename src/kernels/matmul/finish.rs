@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use super::formats::TileSums;
-use super::math::Activation;
-use super::simd::{Isa, LANES, Lanes, Simd, dispatch};
-use super::tile::TILE_VECTORS;
-use super::window::Window;
+use crate::kernels::math::Activation;
+use crate::kernels::simd::{Isa, LANES, Lanes, Simd, dispatch};
+use crate::kernels::tile::TILE_VECTORS;
+use crate::kernels::window::Window;
 
 /// What happens to a product on its way out.
 #[derive(Clone, Copy)]
@@ -30,19 +29,19 @@ impl Finish<'_> {
         });
     }
 
-    pub(super) fn write(self, isa: Isa, sums: &TileSums, rows: Range<usize>, window: &mut Window) {
+    pub(super) fn write(self, isa: Isa, sums: &[[Lanes; TILE_VECTORS]], rows: Range<usize>, window: &mut Window) {
         dispatch!(isa, |s| self.write_with(s, sums, rows, window));
     }
 
     #[inline(always)]
-    fn write_with<S: Simd>(self, s: S, sums: &TileSums, rows: Range<usize>, window: &mut Window) {
+    fn write_with<S: Simd>(self, s: S, sums: &[[Lanes; TILE_VECTORS]], rows: Range<usize>, window: &mut Window) {
         // Adding -0 changes nothing, not even the sign of a zero.
         let mut bias = [s.splat(-0.0); TILE_VECTORS];
         let given = self.bias.map_or(&[][..], |bias| &bias[window.columns()]);
         for (bias, given) in bias.iter_mut().zip(given.chunks(LANES)) {
             *bias = s.load_padded(given, 0.0);
         }
-        for (row, sums) in rows.zip(&sums.0) {
+        for (row, sums) in rows.zip(sums) {
             let output = window.row(row);
             if let Some(full) = output.as_chunks_mut().0.first_chunk_mut() {
                 self.write_row(s, sums, &bias, full);

@@ -1,0 +1,223 @@
+//! Causal attention of one key-value head over its pages.
+//!
+//! Both products are the register tile of the matrix product: a score sums over dimensions in order, and an output over
+//! positions in order. The softmax's lanes are tied to absolute positions. So a query's result does not depend on which
+//! other queries are computed with it.
+//!
+//! With an f16 cache, each *segment* of 256 positions has a softmax of its own, and the segments are merged in order.
+//! Threads can then share one head's context. An f32 cache is one segment, since merging would change its last bits.
+
+mod page;
+mod products;
+mod softmax;
+
+use std::ops::Range;
+
+pub use page::{Entry, PAGE_TOKENS, Page, Strip, page_len, store};
+use products::{CHUNK_PAGES, Chunk, Lookahead};
+pub use softmax::{merge, partial_len};
+
+use super::memory::with_thread_buffer;
+use super::simd::{Isa, LANES, Lanes, Simd, dispatch};
+use super::tile::{TILE_ROWS, even_part, with_tile};
+
+/// The most that the scores of the queries that are computed together may take, so that they stay in the cache.
+const SCORE_BYTES: usize = 256 << 10;
+/// From this many tiles on, widening a chunk once costs less than widening it in each tile.
+const TILES_TO_WIDEN: usize = 3;
+
+pub struct Query<'a> {
+    pub vector: &'a [f32],
+    /// How many positions it attends to. Never fewer than for the query before.
+    pub visible: usize,
+}
+
+/// What some queries attend to.
+#[derive(Clone, Copy)]
+pub struct Context<'a, T> {
+    pub pages: &'a [Page<'a, T>],
+    /// The pages that this thread is likely to read next, which are only prefetched.
+    pub upcoming: &'a [Page<'a, T>],
+    /// What scores are multiplied by.
+    pub scale: f32,
+}
+
+/// Calls `emit` with each query's index and result.
+pub fn attend<T: Entry>(isa: Isa, queries: &[Query], context: Context<T>, emit: &mut dyn FnMut(usize, &[f32])) {
+    let head_size = queries[0].vector.len();
+    let len = partial_len(head_size);
+    let segment_pages = context.pages.len().min(T::SEGMENT_PAGES);
+    let most_tiles = (SCORE_BYTES / (TILE_ROWS * segment_pages * size_of::<Lanes>())).max(1);
+    let parts = queries.len().div_ceil(most_tiles * TILE_ROWS);
+    for part in 0..parts {
+        let part = even_part(queries.len(), parts, part);
+        let queries = &queries[part.clone()];
+        let pages = &context.pages[..queries[queries.len() - 1].visible.div_ceil(PAGE_TOKENS)];
+        with_thread_buffer(2 * queries.len() * len, |partials: &mut [Lanes]| {
+            let (merged, latest) = partials.split_at_mut(queries.len() * len);
+            for (segment, first_page) in (0..pages.len()).step_by(segment_pages).enumerate() {
+                let (pages, later) = pages[first_page..].split_at(segment_pages.min(pages.len() - first_page));
+                let context =
+                    Context { pages, upcoming: if later.is_empty() { context.upcoming } else { later }, ..context };
+                if segment == 0 {
+                    attend_segment(isa, queries, context, 0, merged);
+                    continue;
+                }
+                let first = queries.partition_point(|query| query.visible <= first_page * PAGE_TOKENS);
+                attend_segment(isa, &queries[first..], context, first_page * PAGE_TOKENS, latest);
+                dispatch!(
+                    isa,
+                    |s| for (merged, latest) in merged[first * len..].chunks_mut(len).zip(latest.chunks(len)) {
+                        merge(s, merged, latest);
+                    }
+                );
+            }
+            dispatch!(isa, |s| for (index, merged) in part.zip(merged.chunks_mut(len)) {
+                emit(index, &softmax::normalise(s, merged)[..head_size]);
+            });
+        });
+    }
+}
+
+/// Merges a query's partial results, one for each segment, as [`attend`] does.
+pub fn merge_all<'a>(isa: Isa, partials: impl IntoIterator<Item = &'a [Lanes]>, result: &mut [f32]) {
+    with_thread_buffer(partial_len(result.len()), |merged| {
+        dispatch!(isa, |s| {
+            for (segment, partial) in partials.into_iter().enumerate() {
+                if segment == 0 { merged.copy_from_slice(partial) } else { merge(s, merged, partial) }
+            }
+            result.copy_from_slice(&softmax::normalise(s, merged)[..result.len()]);
+        });
+    });
+}
+
+/// Writes each query's [partial result](partial_len) for one segment, whose pages start at position `start`. Each query
+/// must see some of it, and the last must see its last page.
+pub fn attend_segment<T: Entry>(
+    isa: Isa,
+    queries: &[Query],
+    context: Context<T>,
+    start: usize,
+    partials: &mut [Lanes],
+) {
+    let strips = queries[0].vector.len().div_ceil(LANES);
+    let is_widened = size_of::<T>() < size_of::<f32>() && queries.len().div_ceil(TILE_ROWS) >= TILES_TO_WIDEN;
+    let wide_len = if is_widened { CHUNK_PAGES * strips * LANES } else { 0 };
+    with_thread_buffer(wide_len + queries.len() * (strips + context.pages.len()), |memory: &mut [Lanes]| {
+        let (wide, rest) = memory.split_at_mut(wide_len);
+        let (scaled, scores) = rest.split_at_mut(queries.len() * strips);
+        let mut segment = Segment { queries, start, strips, pages: context.pages.len(), scaled, scores, partials };
+        dispatch!(isa, |s| segment.run(s, context, wide.as_chunks_mut().0));
+    });
+}
+
+/// The queries are cut into tiles, and each buffer has the tiles one after another.
+struct Segment<'a> {
+    queries: &'a [Query<'a>],
+    start: usize,
+    /// How many vectors a query has.
+    strips: usize,
+    pages: usize,
+    /// By tile, then strip, then row.
+    scaled: &'a mut [Lanes],
+    /// By tile, then page, then row.
+    scores: &'a mut [Lanes],
+    /// By query.
+    partials: &'a mut [Lanes],
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Half {
+    Keys,
+    Values,
+}
+
+impl Segment<'_> {
+    /// All tiles pass over one chunk of pages while it is in the first-level cache.
+    #[inline(always)]
+    fn run<S: Simd, T: Entry>(&mut self, s: S, context: Context<T>, wide: &mut [Strip<f32>]) {
+        let mut ahead = Lookahead::new(context, self.strips);
+        for rows in self.tiles() {
+            let scaled = &mut self.scaled[rows.start * self.strips..];
+            for (row, query) in self.queries[rows.clone()].iter().enumerate() {
+                for (strip, elements) in query.vector.chunks(LANES).enumerate() {
+                    s.store(
+                        s.mul(s.load_padded(elements, 0.0), s.splat(context.scale)),
+                        &mut scaled[strip * rows.len() + row],
+                    );
+                }
+            }
+        }
+        for half in [Half::Keys, Half::Values] {
+            for (index, pages) in context.pages.chunks(CHUNK_PAGES).enumerate() {
+                let first_strip = if half == Half::Keys { 0 } else { self.strips };
+                let chunk = Chunk::of(pages, first_strip..first_strip + self.strips);
+                if wide.is_empty() {
+                    self.pass(s, half, index * CHUNK_PAGES, chunk, Some(&mut ahead));
+                } else {
+                    self.pass(s, half, index * CHUNK_PAGES, chunk.widen(s, wide, &mut ahead), None);
+                }
+            }
+            if half == Half::Keys {
+                self.exponentiate(s);
+            }
+        }
+    }
+
+    fn tiles(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let queries = self.queries.len();
+        let tiles = queries.div_ceil(TILE_ROWS);
+        (0..tiles).map(move |tile| even_part(queries, tiles, tile))
+    }
+
+    /// How many of this segment's positions a query sees.
+    fn visible(&self, query: usize) -> usize {
+        (self.queries[query].visible - self.start).min(self.pages * PAGE_TOKENS)
+    }
+
+    /// The first tile to read the chunk also prefetches.
+    fn pass<S: Simd, T: Entry>(
+        &mut self,
+        s: S,
+        half: Half,
+        first_page: usize,
+        chunk: Chunk<T>,
+        mut ahead: Option<&mut Lookahead>,
+    ) {
+        let len = self.strips + 1;
+        for rows in self.tiles() {
+            let visible = self.visible(rows.end - 1).saturating_sub(first_page * PAGE_TOKENS);
+            if visible == 0 {
+                continue;
+            }
+            let chunk = chunk.first(visible);
+            let scaled = &self.scaled[rows.start * self.strips..rows.end * self.strips];
+            let scores = &mut self.scores[rows.start * self.pages + first_page * rows.len()..];
+            let partials = &mut self.partials[rows.start * len..rows.end * len];
+            let ahead = ahead.take();
+            with_tile!(s, S::REGISTERS, rows.len(), |R, P| match half {
+                Half::Keys => chunk.score::<S, R, P>(s, scaled.as_chunks().0, scores.as_chunks_mut().0, ahead),
+                Half::Values => chunk.mix::<S, R, P>(s, scores.as_chunks().0, first_page == 0, partials, ahead),
+            });
+        }
+    }
+
+    #[inline(always)]
+    fn exponentiate<S: Simd>(&mut self, s: S) {
+        for rows in self.tiles() {
+            let pages = self.visible(rows.end - 1).div_ceil(PAGE_TOKENS);
+            let mut visible = [0; TILE_ROWS];
+            for (visible, query) in visible.iter_mut().zip(rows.clone()) {
+                *visible = self.visible(query);
+            }
+            let scores = &mut self.scores[rows.start * self.pages..][..pages * rows.len()];
+            let partials = &mut self.partials[rows.start * (self.strips + 1)..rows.end * (self.strips + 1)];
+            with_tile!(s, S::REGISTERS, rows.len(), |R, _P| softmax::exponentiate::<S, R>(
+                s,
+                scores.as_chunks_mut().0,
+                &visible,
+                partials
+            ));
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! Rows of activations, rotated and rounded to bytes. Each row is one run of words:
+//!
+//! ```text
+//! │ quads, 16 words a block │ run starts, 4 words a block │ scale and offset, 2 words a group │ padding │
+//! ```
+//!
+//! A matrix unit loads the quads of 16 such rows as they are.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::hadamard::{Multipliers, rotate_activations};
+use super::q4::BLOCK_RUNS;
+use super::{BLOCK_INPUTS, BLOCK_QUADS, GROUP_BLOCKS, PanelLayout, Rotated};
+use crate::kernels::formats::rounding::{ROUNDER, TINY};
+use crate::kernels::simd::{Dot, LANES, Lanes, QUADS, Quads, Simd};
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct GroupScale {
+    /// An activation is this times its byte. It is NaN if any activation of the group is.
+    pub scale: f32,
+    /// -128 times the sum of the bytes, which corrects for weights that are stored 128 too high.
+    pub offset: i32,
+}
+
+#[derive(Clone, Copy)]
+pub struct RowLayout {
+    /// The words of quads in a block. They double where whole bytes are multiplied in two [parts](Dot::Parts).
+    block_words: usize,
+    /// Only the kernel that multiplies nibbles needs the run starts.
+    has_runs: bool,
+    runs_at: usize,
+    scales_at: usize,
+    /// The words from one row to the next.
+    pub stride: usize,
+}
+
+impl RowLayout {
+    pub fn new<F: Rotated, D: Dot>(panel: &PanelLayout, has_runs: bool) -> Self {
+        let block_words = BLOCK_QUADS * if F::IS_WIDE { D::PARTS } else { 1 };
+        let runs_at = panel.blocks * block_words;
+        let scales_at = runs_at + if has_runs { panel.blocks * BLOCK_RUNS } else { 0 };
+        // With an odd number of cache lines to a row, neighbouring rows do not compete for one set of the cache.
+        let lines = (scales_at + 2 * panel.groups.len()).div_ceil(LANES) | 1;
+        Self { block_words, has_runs, runs_at, scales_at, stride: lines * LANES }
+    }
+
+    #[inline(always)]
+    pub fn pack<D: Dot>(&self, d: D, row: &[f32], panel: &PanelLayout, multipliers: &[Multipliers], into: &mut [i32]) {
+        let s = d.floats();
+        let (quads, rest) = into.split_at_mut(self.runs_at);
+        let (runs, scales) = rest.split_at_mut(self.scales_at - self.runs_at);
+        let (whole_blocks, tail) = row.as_chunks::<BLOCK_INPUTS>();
+        let mut padded = [0.0; BLOCK_INPUTS];
+        padded[..tail.len()].copy_from_slice(tail);
+        let mut rotated = [[[0.0; LANES]; BLOCK_RUNS]; GROUP_BLOCKS];
+
+        for (group, group_scale) in panel.groups.iter().zip(scales.as_chunks_mut::<2>().0) {
+            let mut highest = s.zero();
+            let mut lowest = s.zero();
+            for (block, rotated) in group.blocks.clone().zip(&mut rotated) {
+                let values = bytemuck::cast_ref(whole_blocks.get(block).unwrap_or(&padded));
+                let [a, b, c, d] = rotate_activations(s, values, &multipliers[block]);
+                highest = s.max(highest, s.max(s.max(a, b), s.max(c, d)));
+                lowest = s.min(lowest, s.min(s.min(a, b), s.min(c, d)));
+                *rotated = [s.lanes(a), s.lanes(b), s.lanes(c), s.lanes(d)];
+            }
+            let largest = s.max_lane(s.max(highest, s.sub(s.zero(), lowest)));
+            let inverse = if largest < TINY { 0.0 } else { 127.0 / largest };
+
+            let mut sums = s.zero();
+            for (block, rotated) in group.blocks.clone().zip(&rotated) {
+                let runs = if self.has_runs { &mut runs[block * BLOCK_RUNS..][..BLOCK_RUNS] } else { &mut [] };
+                let quads = &mut quads[block * self.block_words..][..self.block_words];
+                sums = s.add(sums, round_block(d, rotated, inverse, quads, runs));
+            }
+            let sum = s.sum_lanes(sums);
+            let scale = if sum.is_nan() { sum } else { largest * (1.0 / 127.0) };
+            *group_scale = bytemuck::cast(GroupScale { scale, offset: (-128.0 * sum) as i32 });
+        }
+    }
+}
+
+/// Writes a block's quads and any run starts, and gives each lane's sum of the rounded values.
+#[inline(always)]
+fn round_block<D: Dot>(
+    d: D,
+    block: &[Lanes; BLOCK_RUNS],
+    inverse: f32,
+    quads: &mut [i32],
+    runs: &mut [i32],
+) -> super::Vector<D> {
+    let s = d.floats();
+    let mut bytes = [[0; LANES]; BLOCK_RUNS];
+    let mut sums = s.zero();
+    for run in 0..BLOCK_RUNS {
+        let rounded = s.mul_add(s.load(&block[run]), s.splat(inverse), s.splat(ROUNDER));
+        let whole = s.sub(rounded, s.splat(ROUNDER));
+        bytes[run] = s.low_bytes(rounded);
+        sums = s.add(sums, whole);
+        if let Some(start) = runs.get_mut(run) {
+            // A nibble is stored 8 too high.
+            *start = D::run_start((-8.0 * s.sum_lanes(whole)) as i16);
+        }
+    }
+    let words: [i32; BLOCK_QUADS] = bytemuck::cast(bytes);
+    if D::PARTS == 1 || quads.len() == BLOCK_QUADS {
+        quads[..BLOCK_QUADS].copy_from_slice(&words);
+        return sums;
+    }
+    let halves: [Quads; BLOCK_QUADS / QUADS] = bytemuck::cast(words);
+    quads.copy_from_slice(bytemuck::cast_slice(&[D::parts(halves[0]), D::parts(halves[1])]));
+    sums
+}
+
+/// Packed rows.
+#[derive(Clone, Copy)]
+pub struct Activations<'a> {
+    pub words: &'a [i32],
+    pub layout: RowLayout,
+}
+
+/// One group of one row.
+#[derive(Clone, Copy)]
+pub struct GroupInputs<'a> {
+    pub quads: &'a [i32],
+    /// What the sum of each run of 16 inputs starts from.
+    pub run_starts: &'a [[i32; BLOCK_RUNS]],
+    pub scale: GroupScale,
+}
+
+impl<'a> Activations<'a> {
+    /// A matrix unit loads whole tiles, so this many rows of anything must follow the last one.
+    pub const SPARE_ROWS: usize = 15;
+
+    /// The words from a block's first quad on, through all later rows.
+    #[inline(always)]
+    pub fn from(&self, row: usize, block: usize) -> &'a [i32] {
+        &self.words[row * self.layout.stride + block * self.layout.block_words..]
+    }
+
+    #[inline(always)]
+    pub fn scale(&self, row: usize, group: usize) -> GroupScale {
+        let words = &self.words[row * self.layout.stride + self.layout.scales_at + 2 * group..][..2];
+        GroupScale { scale: f32::from_bits(words[0].cast_unsigned()), offset: words[1] }
+    }
+
+    #[inline(always)]
+    pub fn group(&self, row: usize, panel: &PanelLayout, group: usize) -> GroupInputs<'a> {
+        let blocks = &panel.groups[group].blocks;
+        let runs = &self.words[row * self.layout.stride..][self.layout.runs_at..self.layout.scales_at];
+        GroupInputs {
+            quads: &self.from(row, blocks.start)[..blocks.len() * self.layout.block_words],
+            run_starts: runs.as_chunks().0.get(blocks.clone()).unwrap_or_default(),
+            scale: self.scale(row, group),
+        }
+    }
+}

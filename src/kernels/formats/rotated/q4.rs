@@ -1,0 +1,216 @@
+//! Rotated weights as nibbles: about 4.45 bits a weight.
+//!
+//! Each *run* of 16 inputs has a multiplier from -15 to 15, and a weight is `scale × multiplier × (nibble - 8)`. The
+//! last two factors always fit in a byte, so a group widens exactly to the 8-bit format, and shares its kernels.
+//!
+//! ```text
+//! │ 16 scales in bf16 │ multipliers of runs 0-2 │ of runs 3-5 │ … │ quads 0 and 1 │ quads 2 and 3 │ … │
+//!        32 bytes              32 bytes                              64 bytes
+//! ```
+//!
+//! A line of two quads has the first in the low halves of its bytes, and the second in the high halves.
+
+use half::bf16;
+
+use super::{BLOCK_INPUTS, BLOCK_QUADS, GroupInputs, Prefetch, Rotated, Vector, largest_magnitudes};
+use crate::kernels::formats::rounding::{ROUNDER, TINY, from_bf16, insert, inverse, to_bf16};
+use crate::kernels::simd::{Codes, Dot, LANES, Lanes, MULTIPLIER_BITS, Multipliers, Portable, Simd};
+
+const RUN_INPUTS: usize = 16;
+pub const BLOCK_RUNS: usize = BLOCK_INPUTS / RUN_INPUTS;
+const RUNS_PER_WORD: usize = 3;
+const TOP_MULTIPLIER: f32 = 15.0;
+const HALF_LINE: usize = LANES / 2;
+
+/// The nibbles of one run.
+type Run = [Codes; 2];
+
+pub struct Q4;
+
+/// The scales, and then the multipliers.
+#[inline(always)]
+fn header_words(blocks: usize) -> usize {
+    (1 + (blocks * BLOCK_RUNS).div_ceil(RUNS_PER_WORD)) * HALF_LINE
+}
+
+/// A group's scales, multipliers and runs.
+#[inline(always)]
+fn split(group: &[u32], blocks: usize) -> (&[bf16; LANES], &[Multipliers], &[Run]) {
+    let (header, runs) = group.split_at(header_words(blocks));
+    let header: &[Multipliers] = bytemuck::cast_slice(header);
+    (bytemuck::cast_ref(&header[0]), &header[1..], runs.as_chunks().0.as_chunks().0)
+}
+
+/// The header is always shorter than a block's nibbles.
+#[inline(always)]
+fn blocks_in(group: &[u32]) -> usize {
+    size_of_val(group) / (BLOCK_RUNS * size_of::<Run>())
+}
+
+/// Where one of a line's eight inputs lies in its word.
+#[inline(always)]
+fn shift(input: usize) -> usize {
+    input % 4 * 8 + input / 4 * 4
+}
+
+/// The whole number from -8 to 7 that is nearest to `weights * inverse`.
+#[inline(always)]
+fn nearest_level<S: Simd>(s: S, weights: S::Vector, inverse: S::Vector) -> S::Vector {
+    let rounded = s.mul_add(weights, inverse, s.splat(ROUNDER));
+    s.sub(s.min(s.max(rounded, s.splat(ROUNDER - 8.0)), s.splat(ROUNDER + 7.0)), s.splat(ROUNDER))
+}
+
+/// The multiplier that rounds a run best, of a few that bring its extreme weight near to the level -8. `per_scale` is
+/// the inverse of the group's scale.
+#[inline(always)]
+fn best_multiplier<S: Simd>(s: S, run: &[Lanes; RUN_INPUTS], per_scale: S::Vector) -> S::Vector {
+    let mut highest = s.zero();
+    let mut lowest = s.zero();
+    for weights in run {
+        highest = s.max(highest, s.load(weights));
+        lowest = s.min(lowest, s.load(weights));
+    }
+    let depth = s.sub(s.zero(), lowest);
+    let sign = s.if_less(depth, highest, s.splat(-1.0), s.splat(1.0));
+    let extreme = s.mul(s.max(highest, depth), per_scale);
+    let nearest = s.sub(s.mul_add(extreme, s.splat(1.0 / 8.0), s.splat(ROUNDER)), s.splat(ROUNDER));
+
+    let mut best = s.splat(1.0);
+    let mut least_error = s.splat(f32::INFINITY);
+    for nudge in [0.0, 1.0, -1.0, 2.0] {
+        let size = s.min(s.max(s.add(nearest, s.splat(nudge)), s.splat(1.0)), s.splat(TOP_MULTIPLIER));
+        let multiplier = s.mul(size, sign);
+        let inverse = s.div(per_scale, multiplier);
+        let mut squares = s.zero();
+        for weights in run {
+            let miss = s.sub(s.mul(s.load(weights), inverse), nearest_level(s, s.load(weights), inverse));
+            squares = s.mul_add(miss, miss, squares);
+        }
+        let error = s.mul(squares, s.mul(size, size));
+        best = s.if_less(error, least_error, multiplier, best);
+        least_error = s.min(error, least_error);
+    }
+    best
+}
+
+impl Rotated for Q4 {
+    const IS_WIDE: bool = false;
+    const FETCHES_PER_BLOCK: usize = 2 * BLOCK_RUNS + 2;
+
+    fn group_words(blocks: usize) -> usize {
+        header_words(blocks) + blocks * BLOCK_RUNS * size_of::<Run>() / size_of::<u32>()
+    }
+
+    #[inline(always)]
+    fn encode<S: Simd>(s: S, weights: &[Lanes], group: &mut [u32]) {
+        let (header, runs) = group.split_at_mut(header_words(weights.len() / BLOCK_INPUTS));
+        header.fill(0);
+        let header: &mut [Multipliers] = bytemuck::cast_slice_mut(header);
+        let runs: &mut [Run] = runs.as_chunks_mut().0.as_chunks_mut().0;
+        let scale = s.mul(largest_magnitudes(s, weights), s.splat(1.0 / (8.0 * TOP_MULTIPLIER)));
+        let per_scale = inverse(s, scale);
+
+        let mut overlap = s.zero();
+        let mut squares = s.zero();
+        let mut own = s.zero();
+        for (index, (weights, run)) in weights.as_chunks::<RUN_INPUTS>().0.iter().zip(runs).enumerate() {
+            let multiplier = best_multiplier(s, weights, per_scale);
+            let mut field = [0; LANES];
+            let shift_of_field = index % RUNS_PER_WORD * MULTIPLIER_BITS;
+            insert(
+                &mut field,
+                s.lanes(s.add(multiplier, s.splat(ROUNDER))),
+                (1 << MULTIPLIER_BITS) - 1,
+                shift_of_field,
+            );
+            for (word, field) in header[1 + index / RUNS_PER_WORD].iter_mut().zip(field) {
+                *word |= field as u16;
+            }
+            let inverse = s.div(per_scale, multiplier);
+            for (weights, line) in weights.as_chunks::<8>().0.iter().zip(run) {
+                let mut codes = [0; LANES];
+                for input in 0..8 {
+                    let level = nearest_level(s, s.load(&weights[input]), inverse);
+                    insert(&mut codes, s.lanes(s.add(level, s.splat(ROUNDER + 8.0))), 15, shift(input));
+                    let rounded = s.mul(level, multiplier);
+                    overlap = s.mul_add(rounded, s.load(&weights[input]), overlap);
+                    squares = s.mul_add(rounded, rounded, squares);
+                    own = s.mul_add(s.load(&weights[input]), s.load(&weights[input]), own);
+                }
+                *line = codes;
+            }
+        }
+        // The scale is refitted by least squares to the levels that were chosen.
+        let fit = if *UNBIASED { s.div(own, overlap) } else { s.div(overlap, squares) };
+        let refitted = s.if_less(s.splat(TINY), scale, fit, scale);
+        header[0] = bytemuck::cast(to_bf16(s.lanes(refitted), 0x8000));
+    }
+
+    fn decode(group: &[u32], lane: usize, into: &mut [f32]) {
+        let (scales, multipliers, runs) = split(group, blocks_in(group));
+        for (index, (run, into)) in runs.iter().zip(into.as_chunks_mut::<RUN_INPUTS>().0).enumerate() {
+            let multiplier =
+                Portable.load_multipliers(&multipliers[index / RUNS_PER_WORD], index % RUNS_PER_WORD)[lane];
+            for (input, weight) in into.iter_mut().enumerate() {
+                let nibble = run[input / 8][lane] >> shift(input % 8) & 15;
+                *weight = from_bf16(scales[lane]) * (multiplier * (nibble.cast_signed() - 8)) as f32;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn widen<'a, D: Dot>(d: D, group: &'a [u32], room: &'a mut [Codes]) -> &'a [Codes] {
+        let s = d.floats();
+        let blocks = blocks_in(group);
+        let (scales, multipliers, runs) = split(group, blocks);
+        let wide = &mut room[..1 + blocks * BLOCK_QUADS];
+        wide[0] = bytemuck::cast(s.lanes(s.load_bf16(scales)));
+        for (index, (run, quads)) in runs.iter().zip(wide[1..].as_chunks_mut::<4>().0).enumerate() {
+            let multipliers = d.load_multipliers(&multipliers[index / RUNS_PER_WORD], index % RUNS_PER_WORD);
+            for quad in 0..4 {
+                d.widen_nibbles(d.load_nibbles(&run[quad / 2], quad % 2), multipliers, &mut quads[quad]);
+            }
+        }
+        wide
+    }
+
+    #[inline(always)]
+    fn multiply<D: Dot, const R: usize, const P: usize>(
+        d: D,
+        group: &[u32],
+        inputs: &[GroupInputs; R],
+        prefetch: &mut Prefetch,
+    ) -> ([D::Ints; R], Vector<D>) {
+        let s = d.floats();
+        let blocks = blocks_in(group);
+        let (scales, multipliers, runs) = split(group, blocks);
+        let mut quads = [&[][..]; R];
+        let mut run_starts = [&[][..]; R];
+        for row in 0..R {
+            quads[row] = &inputs[row].quads.as_chunks::<4>().0[..runs.len()];
+            run_starts[row] = &inputs[row].run_starts.as_flattened()[..runs.len()];
+        }
+        let mut totals = [d.splat_int(0); R];
+        for (index, run) in runs.iter().enumerate() {
+            for _ in 0..2 + index % 2 {
+                prefetch.advance(s);
+            }
+            let mut sums = [d.splat_int(0); R];
+            for row in 0..R {
+                sums[row] = d.splat_int(run_starts[row][index]);
+            }
+            for quad in 0..4 {
+                let nibbles = d.load_nibbles(&run[quad / 2], quad % 2);
+                for row in 0..R {
+                    sums[row] = d.add_nibble_products(sums[row], nibbles, quads[row][index][quad]);
+                }
+            }
+            let multipliers = d.load_multipliers(&multipliers[index / RUNS_PER_WORD], index % RUNS_PER_WORD);
+            for row in 0..R {
+                totals[row] = d.add_multiplied(totals[row], sums[row], multipliers);
+            }
+        }
+        (totals, s.load_bf16(scales))
+    }
+}
+static UNBIASED: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| std::env::var("UB").is_ok());

@@ -1,0 +1,98 @@
+//! Rotated weights as bytes: about 8.1 bits a weight. A group is made of lines of 64 bytes:
+//!
+//! ```text
+//! │ 16 scales in f32 │ quad 0 of each of 16 outputs │ quad 1 │ … │
+//! ```
+//!
+//! A weight is its scale times its byte less 128. The 16 lines of a block are the tile that AMX multiplies.
+
+use super::{BLOCK_QUADS, GroupInputs, Prefetch, Rotated, Vector, largest_magnitudes};
+use crate::kernels::formats::rounding::{ROUNDER, insert, inverse};
+use crate::kernels::simd::{Codes, Dot, LANES, Lanes, QUADS, Simd};
+
+pub struct Q8;
+
+impl Q8 {
+    /// A group's scales, and its lines of quads.
+    #[inline(always)]
+    pub fn split(group: &[Codes]) -> (&Lanes, &[Codes]) {
+        (bytemuck::cast_ref(&group[0]), &group[1..])
+    }
+}
+
+impl Rotated for Q8 {
+    const IS_WIDE: bool = true;
+    const FETCHES_PER_BLOCK: usize = BLOCK_QUADS + BLOCK_QUADS / QUADS;
+
+    fn group_words(blocks: usize) -> usize {
+        (1 + blocks * BLOCK_QUADS) * LANES
+    }
+
+    #[inline(always)]
+    fn encode<S: Simd>(s: S, weights: &[Lanes], group: &mut [u32]) {
+        let lines: &mut [Codes] = group.as_chunks_mut().0;
+        let scales = s.mul(largest_magnitudes(s, weights), s.splat(1.0 / 127.0));
+        let inverse = inverse(s, scales);
+        lines[0] = bytemuck::cast(s.lanes(scales));
+        for (quad, line) in weights.as_chunks::<4>().0.iter().zip(&mut lines[1..]) {
+            let mut codes = [0; LANES];
+            for byte in 0..4 {
+                let rounded = s.mul_add(s.load(&quad[byte]), inverse, s.splat(ROUNDER + 128.0));
+                insert(&mut codes, s.lanes(rounded), 255, 8 * byte);
+            }
+            *line = codes;
+        }
+    }
+
+    fn decode(group: &[u32], lane: usize, into: &mut [f32]) {
+        let (scales, lines) = Self::split(group.as_chunks().0);
+        for (line, quad) in lines.iter().zip(into.as_chunks_mut().0) {
+            *quad = line[lane].to_le_bytes().map(|byte| scales[lane] * (f32::from(byte) - 128.0));
+        }
+    }
+
+    #[inline(always)]
+    fn widen<'a, D: Dot>(_: D, group: &'a [u32], _: &'a mut [Codes]) -> &'a [Codes] {
+        group.as_chunks().0
+    }
+
+    #[inline(always)]
+    fn multiply<D: Dot, const R: usize, const P: usize>(
+        d: D,
+        group: &[u32],
+        inputs: &[GroupInputs; R],
+        prefetch: &mut Prefetch,
+    ) -> ([D::Ints; R], Vector<D>) {
+        let s = d.floats();
+        let (scales, lines) = Self::split(group.as_chunks().0);
+        // Each row has several sums that take turns, so that an addition need not wait for the one before.
+        let mut chains = [[d.splat_int(0); P]; R];
+        for row in 0..R {
+            chains[row][0] = d.start_byte_sums(inputs[row].scale.offset);
+        }
+        for (index, lines) in lines.as_chunks::<QUADS>().0.iter().enumerate() {
+            let mut words = [&[][..]; R];
+            for row in 0..R {
+                words[row] = &inputs[row].quads[index * D::PARTS * QUADS..][..D::PARTS * QUADS];
+            }
+            prefetch.advance(s);
+            for quad in 0..QUADS {
+                prefetch.advance(s);
+                for part in 0..D::PARTS {
+                    let bytes = d.load_bytes(&lines[quad], part);
+                    for row in 0..R {
+                        let chain = &mut chains[row][quad % P];
+                        *chain = d.add_byte_products(*chain, bytes, words[row][part * QUADS + quad]);
+                    }
+                }
+            }
+        }
+        let mut sums = [d.splat_int(0); R];
+        for row in 0..R {
+            for chain in chains[row] {
+                sums[row] = d.add_ints(sums[row], chain);
+            }
+        }
+        (sums, s.load(scales))
+    }
+}
