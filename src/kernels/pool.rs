@@ -160,6 +160,11 @@ impl Pool {
         (tasks * thread).div_ceil(self.threads())..(tasks * (thread + 1)).div_ceil(self.threads())
     }
 
+    /// Whether the thread that does this task will also do the next, unless others come to help.
+    pub fn has_successor(&self, tasks: usize, task: usize) -> bool {
+        self.share_of(tasks, task * self.threads() / tasks).contains(&(task + 1))
+    }
+
     /// Runs `work`, and counts what each thread's share of each call reads. The shares run one after another, so the
     /// count does not depend on timing, or on how many cores there are.
     pub fn count<T>(&self, work: impl FnOnce() -> T) -> (T, Tally) {

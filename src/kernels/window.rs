@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::pool::Pool;
+use super::simd::{LANES, Simd};
 
 impl Pool {
     /// Cuts a matrix of `width` columns into bands of rows at `row_cuts`, and each band into windows of
@@ -63,6 +64,22 @@ impl<'a> Window<'a> {
 
     pub fn columns(&self) -> Range<usize> {
         self.columns.clone()
+    }
+
+    /// Where this window's part of a row starts, for prefetching.
+    #[inline]
+    pub fn address(&self, row: usize) -> *const u8 {
+        self.origin.wrapping_add(row * self.width + self.columns.start).cast()
+    }
+
+    /// It does nothing for a row outside the window.
+    #[inline(always)]
+    pub fn prefetch_row<S: Simd>(&self, s: S, row: usize) {
+        if self.rows.contains(&row) {
+            for column in (0..self.columns.len()).step_by(LANES) {
+                s.prefetch_near(self.address(row).wrapping_add(column * size_of::<f32>()));
+            }
+        }
     }
 
     /// This window's part of the matrix's row `row`.

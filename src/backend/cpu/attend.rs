@@ -8,17 +8,16 @@ use super::cache::Cache;
 use crate::backend::{Attention, KvFormat};
 use crate::error::Result;
 use crate::kernels::Cpu;
-use crate::kernels::attention::{self, Context, Entry, PAGE_TOKENS, Page, Query, partial_len};
+use crate::kernels::attention::{self, Context, Entry, PAGE_TOKENS, PAGES_AHEAD, Page, Query, partial_len};
 use crate::kernels::simd::Lanes;
 use crate::kernels::window::Window;
 use crate::step::Span;
 
 /// Enough to pay for loading a head's pages into the cache, few enough to share a prompt among threads.
-const QUERIES_PER_TASK: usize = 96;
+static QUERIES_PER_TASK: std::sync::LazyLock<usize> =
+    std::sync::LazyLock::new(|| std::env::var("QPT").map_or(96, |v| v.parse().unwrap()));
 /// With fewer tasks than this for each thread, a head's context is split among several.
 const TASKS_PER_THREAD: usize = 4;
-/// The most pages of the next task that are prefetched.
-const UPCOMING_PAGES: usize = 8;
 
 pub fn attend(cpu: &Cpu, cache: &Cache, attention: Attention, qkv: &Rows, output: &mut Rows) -> Result<()> {
     match cache.shape.kv {
@@ -47,6 +46,13 @@ struct Band<'a> {
     visible: usize,
 }
 
+/// One key-value head of one band.
+struct Head<'a, T> {
+    band: &'a Band<'a>,
+    queries: Vec<Query<'a>>,
+    pages: Vec<Page<'a, T>>,
+}
+
 impl<'a, T: Entry> Layer<'a, T> {
     fn new(cpu: &'a Cpu, cache: &'a Cache, attention: Attention<'a>, qkv: &'a Rows) -> Self {
         let group = cache.shape.heads / cache.shape.kv_heads;
@@ -55,7 +61,7 @@ impl<'a, T: Entry> Layer<'a, T> {
         for span in &attention.step.spans {
             let end = attention.rows.partition_point(|&row| row < span.rows.end);
             while first < end {
-                let wanted = first..end.min(first + QUERIES_PER_TASK.div_ceil(group));
+                let wanted = first..end.min(first + (*QUERIES_PER_TASK).div_ceil(group));
                 first = wanted.end;
                 let visible = attention.step.positions[attention.rows[first - 1]] as usize + 1;
                 bands.push(Band { span, wanted, visible });
@@ -93,17 +99,8 @@ impl<'a, T: Entry> Layer<'a, T> {
         queries
     }
 
-    /// The pages of one task, and then the first few of the next. Also gives how many are its own.
-    fn pages(&self, band: usize, head: usize) -> (Vec<Page<'a, T>>, usize) {
-        let pages_of = |band: &Band<'a>, head| self.cache.pages(band.span, self.attention.layer, head, band.visible);
-        let own = self.bands[band].visible.div_ceil(PAGE_TOKENS);
-        let mut pages = Vec::with_capacity(own + UPCOMING_PAGES);
-        pages.extend(pages_of(&self.bands[band], head));
-        let heads = self.cache.shape.kv_heads;
-        if let Some(next) = self.bands.get(band + (head + 1) / heads) {
-            pages.extend(pages_of(next, (head + 1) % heads).take(UPCOMING_PAGES));
-        }
-        (pages, own)
+    fn pages(&self, band: &Band<'a>, head: usize) -> impl Iterator<Item = Page<'a, T>> + use<'a, T> {
+        self.cache.pages(band.span, self.attention.layer, head, band.visible)
     }
 
     fn report_read(&self, positions: usize) {
@@ -115,8 +112,14 @@ impl<'a, T: Entry> Layer<'a, T> {
         let band = &self.bands[window.band()];
         let head = window.columns().start / (self.group * size);
         let queries = self.queries(band, head);
-        let (pages, own) = self.pages(window.band(), head);
-        let context = Context { pages: &pages[..own], upcoming: &pages[own..], scale: self.attention.scale };
+        let pages: Vec<_> = self.pages(band, head).collect();
+        let heads = self.cache.shape.kv_heads;
+        let task = window.band() * heads + head;
+        let mut upcoming = Vec::new();
+        if self.cpu.pool.has_successor(self.bands.len() * heads, task) {
+            upcoming.extend(self.pages(&self.bands[(task + 1) / heads], (task + 1) % heads).take(PAGES_AHEAD));
+        }
+        let context = Context { pages: &pages, upcoming: &upcoming, scale: self.attention.scale };
         self.report_read(band.visible);
 
         let mut write = |query: usize, result: &[f32]| {
@@ -141,26 +144,31 @@ impl<'a, T: Entry> Layer<'a, T> {
     fn attend_by_segment(&self, output: &mut Rows) -> Result<()> {
         let size = self.cache.shape.head_size;
         let len = partial_len(size);
-        let heads =
-            || (0..self.bands.len()).flat_map(|band| (0..self.cache.shape.kv_heads).map(move |head| (band, head)));
-        let operands: Vec<_> = heads()
-            .map(|(band, head)| (&self.bands[band], self.queries(&self.bands[band], head), self.pages(band, head)))
+        let heads = self.bands.iter().flat_map(|band| (0..self.cache.shape.kv_heads).map(move |head| (band, head)));
+        let heads: Vec<_> = heads
+            .map(|(band, head)| Head {
+                band,
+                queries: self.queries(band, head),
+                pages: self.pages(band, head).collect(),
+            })
             .collect();
-        let tasks = || operands.iter().flat_map(|head| (0..self.segments(head.0)).map(move |segment| (head, segment)));
-        let mut partials = self.cpu.scratch.take::<Lanes>(tasks().count() * self.group * len)?;
+        let segments =
+            heads.iter().flat_map(|head| head.pages.chunks(T::SEGMENT_PAGES).zip(0..).map(move |part| (head, part)));
+        let segments: Vec<_> = segments.collect();
+        let mut partials = self.cpu.scratch.take::<Lanes>(segments.len() * self.group * len)?;
 
-        let tasks = tasks().zip(partials.get_mut().chunks_mut(self.group * len));
-        self.cpu.pool.for_each(tasks, |(((band, queries, (pages, own)), segment), partials)| {
-            let first = segment * T::SEGMENT_PAGES;
-            let end = (first + T::SEGMENT_PAGES).min(*own);
-            let context = Context { pages: &pages[first..end], upcoming: &pages[end..], scale: self.attention.scale };
-            self.report_read(band.visible.min(end * PAGE_TOKENS) - first * PAGE_TOKENS);
-            attention::attend_segment(self.cpu.isa, queries, context, first * PAGE_TOKENS, partials);
+        self.cpu.pool.for_each(partials.get_mut().chunks_mut(self.group * len).enumerate(), |(task, partials)| {
+            let (head, (pages, segment)) = segments[task];
+            let start = segment * T::SEGMENT_PAGES * PAGE_TOKENS;
+            let upcoming = if self.cpu.pool.has_successor(segments.len(), task) { segments[task + 1].1.0 } else { &[] };
+            self.report_read((head.band.visible - start).min(pages.len() * PAGE_TOKENS));
+            let context = Context { pages, upcoming, scale: self.attention.scale };
+            attention::attend_segment(self.cpu.isa, &head.queries, context, start, partials);
         });
 
         let mut by_segment: &[Lanes] = partials.get();
-        for ((band, ..), results) in operands.iter().zip(output.values.get_mut().chunks_mut(self.group * size)) {
-            let (own, later) = by_segment.split_at(self.segments(band) * self.group * len);
+        for (head, results) in heads.iter().zip(output.values.get_mut().chunks_mut(self.group * size)) {
+            let (own, later) = by_segment.split_at(self.segments(head.band) * self.group * len);
             for (query, result) in results.chunks_mut(size).enumerate() {
                 attention::merge_all(self.cpu.isa, own.chunks(len).skip(query).step_by(self.group), result);
             }

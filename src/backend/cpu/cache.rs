@@ -106,7 +106,7 @@ impl Cache {
         layer: usize,
         head: usize,
         positions: usize,
-    ) -> impl Iterator<Item = Page<'a, T>> {
+    ) -> impl Iterator<Item = Page<'a, T>> + use<'a, T> {
         let strips = page_len(self.shape.head_size);
         let first_page = (layer * self.shape.kv_heads + head) * PAGES_PER_BLOCK;
         (0..positions.div_ceil(PAGE_TOKENS)).map(move |page| {

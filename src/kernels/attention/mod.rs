@@ -14,10 +14,11 @@ mod softmax;
 use std::ops::Range;
 
 pub use page::{Entry, PAGE_TOKENS, Page, Strip, page_len, store};
-use products::{CHUNK_PAGES, Chunk, Lookahead};
+use products::{CHUNK_PAGES, Chunk};
 pub use softmax::{merge, partial_len};
 
 use super::memory::with_thread_buffer;
+use super::prefetch::Gather;
 use super::simd::{Isa, LANES, Lanes, Simd, dispatch};
 use super::tile::{TILE_ROWS, even_part, with_tile};
 
@@ -25,6 +26,9 @@ use super::tile::{TILE_ROWS, even_part, with_tile};
 const SCORE_BYTES: usize = 256 << 10;
 /// From this many tiles on, widening a chunk once costs less than widening it in each tile.
 const TILES_TO_WIDEN: usize = 3;
+
+/// How many pages are prefetched while those before them are read.
+pub const PAGES_AHEAD: usize = 16;
 
 pub struct Query<'a> {
     pub vector: &'a [f32],
@@ -40,6 +44,23 @@ pub struct Context<'a, T> {
     pub upcoming: &'a [Page<'a, T>],
     /// What scores are multiplied by.
     pub scale: f32,
+}
+
+impl<T> Context<'_, T> {
+    /// What to prefetch while these pages are read: the starts of runs of memory, and their length.
+    fn runs_ahead(&self) -> (Vec<*const u8>, usize) {
+        let upcoming = &self.upcoming[..self.upcoming.len().min(PAGES_AHEAD)];
+        let page_bytes = size_of_val(self.pages[0]);
+        let start = |page: &Page<T>| page.as_ptr().cast::<u8>();
+        if self.pages.len() <= PAGES_AHEAD {
+            return (upcoming.iter().map(start).collect(), page_bytes);
+        }
+        // A long segment does not fit in the cache, so its keys and its values are each fetched shortly before their turn.
+        let keys = self.pages[PAGES_AHEAD..].iter().map(start);
+        let values = self.pages[PAGES_AHEAD..].iter().map(|page| start(page).wrapping_add(page_bytes / 2));
+        let next = upcoming.iter().flat_map(|page| [start(page), start(page).wrapping_add(page_bytes / 2)]);
+        (keys.chain(values).chain(next).collect(), page_bytes / 2)
+    }
 }
 
 /// Calls `emit` with each query's index and result.
@@ -136,7 +157,9 @@ impl Segment<'_> {
     /// All tiles pass over one chunk of pages while it is in the first-level cache.
     #[inline(always)]
     fn run<S: Simd, T: Entry>(&mut self, s: S, context: Context<T>, wide: &mut [Strip<f32>]) {
-        let mut ahead = Lookahead::new(context, self.strips);
+        let (runs, run_bytes) = context.runs_ahead();
+        let vectors = 2 * self.pages * self.strips * LANES;
+        let mut ahead = Gather::new(&runs, run_bytes, self.queries.len().div_ceil(TILE_ROWS) * vectors);
         for rows in self.tiles() {
             let scaled = &mut self.scaled[rows.start * self.strips..];
             for (row, query) in self.queries[rows.clone()].iter().enumerate() {
@@ -153,9 +176,9 @@ impl Segment<'_> {
                 let first_strip = if half == Half::Keys { 0 } else { self.strips };
                 let chunk = Chunk::of(pages, first_strip..first_strip + self.strips);
                 if wide.is_empty() {
-                    self.pass(s, half, index * CHUNK_PAGES, chunk, Some(&mut ahead));
+                    self.pass(s, half, index * CHUNK_PAGES, chunk, &mut ahead);
                 } else {
-                    self.pass(s, half, index * CHUNK_PAGES, chunk.widen(s, wide, &mut ahead), None);
+                    self.pass(s, half, index * CHUNK_PAGES, chunk.widen(s, wide), &mut ahead);
                 }
             }
             if half == Half::Keys {
@@ -175,15 +198,7 @@ impl Segment<'_> {
         (self.queries[query].visible - self.start).min(self.pages * PAGE_TOKENS)
     }
 
-    /// The first tile to read the chunk also prefetches.
-    fn pass<S: Simd, T: Entry>(
-        &mut self,
-        s: S,
-        half: Half,
-        first_page: usize,
-        chunk: Chunk<T>,
-        mut ahead: Option<&mut Lookahead>,
-    ) {
+    fn pass<S: Simd, T: Entry>(&mut self, s: S, half: Half, first_page: usize, chunk: Chunk<T>, ahead: &mut Gather) {
         let len = self.strips + 1;
         for rows in self.tiles() {
             let visible = self.visible(rows.end - 1).saturating_sub(first_page * PAGE_TOKENS);
@@ -194,10 +209,14 @@ impl Segment<'_> {
             let scaled = &self.scaled[rows.start * self.strips..rows.end * self.strips];
             let scores = &mut self.scores[rows.start * self.pages + first_page * rows.len()..];
             let partials = &mut self.partials[rows.start * len..rows.end * len];
-            let ahead = ahead.take();
-            with_tile!(s, S::REGISTERS, rows.len(), |R, P| match half {
-                Half::Keys => chunk.score::<S, R, P>(s, scaled.as_chunks().0, scores.as_chunks_mut().0, ahead),
-                Half::Values => chunk.mix::<S, R, P>(s, scores.as_chunks().0, first_page == 0, partials, ahead),
+            with_tile!(s, S::REGISTERS, rows.len(), |R, P| {
+                // A copy can stay in registers.
+                let mut copy = *ahead;
+                match half {
+                    Half::Keys => chunk.score::<S, R, P>(s, scaled.as_chunks().0, scores.as_chunks_mut().0, &mut copy),
+                    Half::Values => chunk.mix::<S, R, P>(s, scores.as_chunks().0, first_page == 0, partials, &mut copy),
+                }
+                *ahead = copy;
             });
         }
     }

@@ -5,7 +5,8 @@ use bytemuck::{Pod, Zeroable};
 use half::bf16;
 
 use super::rounding::{ROUNDER, TINY, from_bf16, insert, inverse, round_activations, to_bf16};
-use super::{Ahead, Multiply, SLAB_INPUTS, Slab, TileSums};
+use super::{Multiply, SLAB_INPUTS, Slab, TileSums};
+use crate::kernels::prefetch::Prefetch;
 use crate::kernels::simd::{Codes, Dot, LANES, Lanes, QUADS, Quads, Simd};
 use crate::kernels::tile::TILE_VECTORS;
 
@@ -113,20 +114,18 @@ impl<D: Dot> Multiply<D> for BlockQ4 {
         slabs: &[Self],
         first: usize,
         inputs: &[[Inputs; R]],
-        ahead: Ahead,
+        ahead: &mut Prefetch,
         into: &mut TileSums,
     ) {
         let s = d.floats();
         let mut totals = [[s.zero(); P]; R];
-        for (index, (slab, inputs)) in slabs.iter().zip(inputs).enumerate() {
+        for (slab, inputs) in slabs.iter().zip(inputs) {
+            ahead.advance(s, size_of::<Self>() * P / TILE_VECTORS);
             let mut sums = [[d.splat_int(0); P]; R];
             for pair in 0..PAIRS {
                 for half in 0..2 {
                     let mut levels = [d.splat_int(0); P];
                     for p in 0..P {
-                        if half == 0 {
-                            ahead.fetch(s, index, (pair * P + p, (PAIRS + 1) * P));
-                        }
                         levels[p] = d.load_nibbles(&slab.codes[pair][first..first + P][p], half);
                     }
                     for row in 0..R {
@@ -138,7 +137,6 @@ impl<D: Dot> Multiply<D> for BlockQ4 {
                 }
             }
             for p in 0..P {
-                ahead.fetch(s, index, (PAIRS * P + p, (PAIRS + 1) * P));
                 let (scales, floors) = (s.load_bf16(&slab.scales[first + p]), s.load_bf16(&slab.floors[first + p]));
                 for row in 0..R {
                     let scales = s.mul(scales, s.splat(inputs[row].scale));

@@ -4,7 +4,8 @@ use bytemuck::{Pod, Zeroable};
 use half::bf16;
 
 use super::rounding::{ROUNDER, from_bf16, insert, inverse, round_activations, to_bf16};
-use super::{Ahead, Multiply, SLAB_INPUTS, Slab, TileSums};
+use super::{Multiply, SLAB_INPUTS, Slab, TileSums};
+use crate::kernels::prefetch::Prefetch;
 use crate::kernels::simd::{Codes, Dot, LANES, Lanes, QUADS, Simd};
 use crate::kernels::tile::TILE_VECTORS;
 
@@ -73,24 +74,24 @@ impl<D: Dot> Multiply<D> for BlockQ8 {
         slabs: &[Self],
         first: usize,
         inputs: &[[Self::Inputs; R]],
-        ahead: Ahead,
+        ahead: &mut Prefetch,
         into: &mut TileSums,
     ) {
         let s = d.floats();
         let mut totals = [[s.zero(); P]; R];
-        for (index, (slab, inputs)) in slabs.iter().zip(inputs).enumerate() {
+        for (slab, inputs) in slabs.iter().zip(inputs) {
             let scales = &slab.scales[first..first + P];
             let mut sums = [[d.splat_int(0); P]; R];
             for row in 0..R {
                 sums[row] = [d.start_byte_sums(inputs[row].offset); P];
             }
             for quad in 0..QUADS {
+                if quad % 4 == 0 {
+                    ahead.advance(s, size_of::<Self>() / 2 * P / TILE_VECTORS);
+                }
                 for part in 0..D::PARTS {
                     let mut bytes = [d.splat_int(0); P];
                     for p in 0..P {
-                        if part == 0 {
-                            ahead.fetch(s, index, (quad * P + p, (QUADS + 1) * P));
-                        }
                         bytes[p] = d.load_bytes(&slab.codes[quad][first..first + P][p], part);
                     }
                     for row in 0..R {
@@ -102,7 +103,6 @@ impl<D: Dot> Multiply<D> for BlockQ8 {
                 }
             }
             for p in 0..P {
-                ahead.fetch(s, index, (QUADS * P + p, (QUADS + 1) * P));
                 let scales = s.load_bf16(&scales[p]);
                 for row in 0..R {
                     let scales = s.mul(scales, s.splat(inputs[row].scale));

@@ -4,8 +4,9 @@ use bytemuck::{Pod, Zeroable};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::{Ahead, Multiply, SLAB_INPUTS, Slab, TileSums};
+use super::{Multiply, SLAB_INPUTS, Slab, TileSums};
 use crate::kernels::memory::CACHE_LINE;
+use crate::kernels::prefetch::{Prefetch, STRIPE};
 use crate::kernels::simd::{LANES, Lanes, Simd};
 use crate::kernels::tile::{TILE_VECTORS, add_products};
 
@@ -93,23 +94,21 @@ impl<T: Element, S: Simd, const SHARED: bool> Multiply<S> for Float<T, SHARED> {
         slabs: &[Self],
         first: usize,
         inputs: &[[Self::Inputs; R]],
-        ahead: Ahead,
+        ahead: &mut Prefetch,
         into: &mut TileSums,
     ) {
-        let (mut sums, parts) = ([[s.zero(); P]; R], if SHARED { 4 } else { 1 });
-        let lines = size_of::<[[T; LANES]; P]>().div_ceil(CACHE_LINE);
-        for (index, (slab, inputs)) in slabs.iter().zip(inputs).enumerate() {
+        let mut sums = [[s.zero(); P]; R];
+        let input_bytes = size_of::<[[T; LANES]; P]>();
+        let parts = if SHARED { 2 } else { SLAB_INPUTS * input_bytes / STRIPE };
+        for (slab, inputs) in slabs.iter().zip(inputs) {
             for part in 0..parts {
-                if SHARED {
-                    ahead.fetch_lines(s, index, (part, parts));
-                }
+                ahead.advance(s, SLAB_INPUTS / parts * input_bytes);
                 for within in 0..SLAB_INPUTS / parts {
-                    let (input, mut weights) = (part * (SLAB_INPUTS / parts) + within, [s.zero(); P]);
+                    let input = part * (SLAB_INPUTS / parts) + within;
+                    let mut weights = [s.zero(); P];
                     for (p, weights) in weights.iter_mut().enumerate() {
                         let stored = &slab.0[input][first..first + P][p];
-                        if !SHARED && p < lines {
-                            ahead.fetch(s, index, (input * lines + p, SLAB_INPUTS * lines));
-                        } else if SHARED && lines >= 4 {
+                        if SHARED && input_bytes >= 4 * CACHE_LINE {
                             // At this rate the second-level cache must be asked a slab early.
                             s.prefetch_near(stored.as_ptr().cast::<u8>().wrapping_add(size_of::<Self>()));
                         }

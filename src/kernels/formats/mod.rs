@@ -25,7 +25,7 @@ use bytemuck::Pod;
 pub use float::{Element, Float};
 pub use rounding::rounding_error;
 
-use super::memory::CACHE_LINE;
+use super::prefetch::Prefetch;
 use super::simd::{Features, LANES, Lanes, Simd};
 use super::tile::{TILE_ROWS, TILE_VECTORS};
 
@@ -87,35 +87,9 @@ pub trait Multiply<S: Features>: Slab {
         slabs: &[Self],
         first: usize,
         inputs: &[[Self::Inputs; R]],
-        ahead: Ahead,
+        ahead: &mut Prefetch,
         sums: &mut TileSums,
     );
-}
-
-/// The weights that one pass over a run of slabs prefetches, at an even pace.
-#[derive(Clone, Copy)]
-pub struct Ahead {
-    pub start: *const u8,
-    /// How far to move on for each slab that is multiplied.
-    pub bytes_per_slab: usize,
-}
-
-impl Ahead {
-    /// Step `touch` of the `touches` that slab `slab` takes.
-    #[inline(always)]
-    fn fetch<S: Simd>(self, s: S, slab: usize, (touch, touches): (usize, usize)) {
-        s.prefetch(self.start.wrapping_add(slab * self.bytes_per_slab + touch * self.bytes_per_slab.div_ceil(touches)));
-    }
-
-    /// The same in a few `parts`, with each line asked for once. Asking again costs as much as a load.
-    #[inline(always)]
-    fn fetch_lines<S: Simd>(self, s: S, slab: usize, (part, parts): (usize, usize)) {
-        let (start, mut offset) = (self.start.wrapping_add(slab * self.bytes_per_slab), part * CACHE_LINE);
-        while offset < self.bytes_per_slab {
-            s.prefetch(start.wrapping_add(offset));
-            offset += parts * CACHE_LINE;
-        }
-    }
 }
 
 /// How a matrix's weights are stored.

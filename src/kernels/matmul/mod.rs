@@ -5,13 +5,14 @@
 //! same task, while it is in the cache, and so save a pass over memory and a parallel call.
 
 mod finish;
+mod group;
 mod rotated;
 mod slabs;
 
 use std::ops::Range;
 
 pub use finish::Finish;
-pub use rotated::GroupProduct;
+pub use group::GroupProduct;
 
 use super::Cpu;
 use super::formats::{SLAB_OUTPUTS, with_format};
@@ -26,6 +27,8 @@ use crate::error::Result;
 
 /// A gated matrix has this many outputs of the gate, then as many of the values that they multiply, and so on.
 pub const GATE_RUN: usize = SLAB_OUTPUTS / 2;
+
+const GATE_ROWS_AHEAD: usize = 12;
 
 /// `output[rows, outputs] = finish(input[rows, inputs] x weights)`.
 pub fn matmul(cpu: &Cpu, input: Input, weights: &Matrix, finish: Finish, output: &mut [f32]) -> Result<()> {
@@ -52,6 +55,8 @@ pub fn gated_matmul(
             let both = &mut Window::over(bytemuck::cast_slice_mut(pairs), window.rows(), first..first + 2 * GATE_RUN);
             product.compute(Finish { bias, ..Finish::PLAIN }, both);
             dispatch!(cpu.isa, |s| for (row, [gates, values]) in window.rows().zip(&*pairs) {
+                // Neighbouring rows are far apart, so the hardware does not see this coming.
+                window.prefetch_row(s, row + GATE_ROWS_AHEAD);
                 rowwise::gate(s, gates, values, activation, window.row(row));
             });
         });

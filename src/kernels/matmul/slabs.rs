@@ -10,10 +10,11 @@ use std::ops::Range;
 use super::{Finish, Input, Product};
 use crate::error::Result;
 use crate::kernels::Cpu;
-use crate::kernels::formats::{Ahead, Multiply, SLAB_INPUTS, SLAB_OUTPUTS, TileSums};
+use crate::kernels::formats::{Multiply, SLAB_INPUTS, SLAB_OUTPUTS, TileSums};
 use crate::kernels::math::Activation;
 use crate::kernels::matrix::Matrix;
 use crate::kernels::memory::{Scratch, with_thread_buffer};
+use crate::kernels::prefetch::Prefetch;
 use crate::kernels::simd::{Features, Isa, Simd, enabled};
 use crate::kernels::tile::{TILE_ROWS, TILE_VECTORS, even_part, with_tile};
 use crate::kernels::window::Window;
@@ -21,12 +22,10 @@ use crate::kernels::window::Window;
 /// Part of the order of summation: changing it changes results in their last bits.
 const SLABS_PER_STRETCH: usize = 24;
 const TILES_PER_BAND: usize = 48;
-/// From this many tiles on, a stretch takes its form for many rows, in which each line is prefetched once.
+/// From this many tiles on, a stretch takes its form for many rows.
 const TILES_TO_SHARE: usize = 4;
 /// The same where that form is a widened copy, which must repay its making.
 const TILES_TO_WIDEN: usize = 20;
-/// How far ahead a lone pass prefetches.
-const NEAR_BYTES: usize = 4096;
 
 /// Where bands start and end, which is always between two tiles.
 pub fn row_cuts(rows: usize, least_bands: usize) -> Vec<usize> {
@@ -132,18 +131,25 @@ impl<F: Multiply<S>, S: Features> Task<'_, F, S> {
     where
         G: Multiply<S, Inputs = F::Inputs>,
     {
-        let (mut sums, sharers) = (TileSums::default(), if self.wanted.is_some() { 1 } else { band.len() });
+        let s = self.s;
+        let mut sums = TileSums::default();
+        // The tiles share out the prefetching of the next stretch, unless most of them are skipped.
+        let sharers = if self.wanted.is_some() { 1 } else { band.len() };
+        let rows_per_tile = self.rows.div_ceil(self.tiles);
+        let is_in_order = with_tile!(s, S::REGISTERS / G::REGISTERS_PER_SUM, rows_per_tile, |_R, P| P == TILE_VECTORS);
+        let first_ahead = Prefetch::after(stretch.stored, sharers * size_of::<G>() / size_of::<F>(), is_in_order);
+        let mut ahead = first_ahead;
         for tile in band.clone() {
             let rows = even_part(self.rows, self.tiles, tile);
             if self.is_skipped(rows.clone(), window) {
                 continue;
             }
             let inputs = &self.packed[tile * TILE_ROWS * self.weights.depth() + stretch.first * rows.len()..];
-            let ahead = |pass, passes| {
-                share_of_prefetching(stretch.stored, (tile - band.start) % sharers * passes + pass, sharers * passes)
-            };
+            if self.wanted.is_some() {
+                ahead = first_ahead;
+            }
             stretch.finish.prefetch(self.isa, rows.clone(), window);
-            multiply_tile(self.s, slabs, rows.len(), inputs, ahead, &mut sums);
+            multiply_tile(self.s, slabs, rows.len(), inputs, &mut ahead, &mut sums);
             stretch.finish.write(self.isa, &sums.0, rows, window);
         }
     }
@@ -156,27 +162,21 @@ struct Stretch<'a, F> {
     finish: Finish<'a>,
 }
 
-/// It takes a pass for each group of panels that fits the registers. `ahead` gets which pass, of how many.
+/// It takes a pass for each group of panels that fits the registers.
 fn multiply_tile<F: Multiply<S>, S: Features>(
     s: S,
     slabs: &[F],
     rows: usize,
     inputs: &[F::Inputs],
-    ahead: impl Fn(usize, usize) -> Ahead,
+    ahead: &mut Prefetch,
     sums: &mut TileSums,
 ) {
-    with_tile!(s, S::REGISTERS / F::REGISTERS_PER_SUM, rows, |R, P| for first in (0..TILE_VECTORS).step_by(P) {
-        F::multiply::<R, P>(s, slabs, first, inputs.as_chunks().0, ahead(first / P, TILE_VECTORS / P), sums);
+    with_tile!(s, S::REGISTERS / F::REGISTERS_PER_SUM, rows, |R, P| {
+        // A copy can stay in registers.
+        let mut copy = *ahead;
+        for first in (0..TILE_VECTORS).step_by(P) {
+            F::multiply::<R, P>(s, slabs, first, inputs.as_chunks().0, &mut copy, sums);
+        }
+        *ahead = copy;
     });
-}
-
-/// The passes over a stretch share out the next one, which follows it in memory.
-#[inline(always)]
-fn share_of_prefetching<F>(slabs: &[F], pass: usize, passes: usize) -> Ahead {
-    let (start, slab) = (slabs.as_ptr().cast::<u8>(), size_of::<F>());
-    let distance = match passes {
-        1 => NEAR_BYTES,
-        _ => size_of_val(slabs) + size_of_val(slabs) * pass / passes,
-    };
-    Ahead { start: start.wrapping_add(distance), bytes_per_slab: slab.div_ceil(passes) }
 }

@@ -11,7 +11,7 @@ use std::marker::PhantomData;
 use std::sync::OnceLock;
 
 use super::MatrixUnit;
-use super::tiles::{Registers, TILE_LINES, Tile, TileUnit, Tiles};
+use super::tiles::{Registers, TILE_LINES, TileUnit, Tiles};
 use crate::kernels::simd::{Avx512Vnni, LANES, Sums};
 
 #[derive(Debug, Clone, Copy)]
@@ -99,12 +99,12 @@ impl Registers for Configured {
     }
 
     #[inline(always)]
-    fn store<const T: u8>(&mut self, into: &mut Tile) {
+    fn store<const T: u8>(&mut self, into: &mut [Sums; TILE_LINES]) {
         // SAFETY: see the top of this file. It writes exactly the 16 lines of `into`.
         unsafe {
             asm!(
                 "tilestored [{} + {} * 4], tmm{}",
-                in(reg) &raw mut into.0,
+                in(reg) into.as_mut_ptr(),
                 in(reg) LANES,
                 const T,
                 options(nostack, preserves_flags),

@@ -73,23 +73,22 @@ fn add_group(d: NeonI8mm, mut group: GroupProduct, room: &mut [Interleaved]) {
     for (panel, halves) in group.weights.iter().zip(&mut *weights) {
         interleave_weights(Q8::split(panel).1, halves);
     }
-    group.plan_prefetching(group.rows().div_ceil(TILE_ROWS) * TILE_VECTORS);
     for first_row in (0..group.rows()).step_by(TILE_ROWS) {
+        let rows = first_row..group.rows().min(first_row + TILE_ROWS);
         for pair in 0..PAIRS {
             let quads = |row| group.activations.from(group.first_row + first_row + row, group.blocks.start);
-            let rows = quads(2 * pair).as_chunks::<2>().0.iter().zip(quads(2 * pair + 1).as_chunks::<2>().0);
-            for (step, (upper, lower)) in activations[..steps].iter_mut().zip(rows) {
+            let both = quads(2 * pair).as_chunks::<2>().0.iter().zip(quads(2 * pair + 1).as_chunks::<2>().0);
+            for (step, (upper, lower)) in activations[..steps].iter_mut().zip(both) {
                 step[pair] = cast([*upper, *lower]);
             }
         }
         for (panel, halves) in weights.iter().enumerate() {
-            group.prefetch(d.floats());
+            group.prefetch(d.floats(), rows.len() * group.blocks.len());
             let halves = [multiply(activations, &halves[0], steps), multiply(activations, &halves[1], steps)];
-            for row in 0..TILE_ROWS.min(group.rows() - first_row) {
+            group.add(d, rows.clone(), panel, |row, offset| {
                 let sums: Sums = cast([halves[0][row], halves[1][row]]);
-                let sums = d.add_ints(d.load_ints(&sums), d.splat_int(group.offset(first_row + row)));
-                group.add(d, first_row + row, panel, [sums]);
-            }
+                [d.add_ints(d.load_ints(&sums), d.splat_int(offset))]
+            });
         }
     }
 }

@@ -9,17 +9,18 @@
 //!              16 rows │ 5 │  │ 2 │ 3 │    integer sums
 //! ```
 
+use std::ops::Range;
+
 use super::{AddGroup, MatrixUnit};
 use crate::kernels::formats::rotated::{BLOCK_INPUTS, BLOCK_QUADS, Q8};
 use crate::kernels::matmul::GroupProduct;
 use crate::kernels::simd::{Dot, LANES, Sums, enabled};
-use crate::kernels::tile::TILE_VECTORS;
 
 pub const TILE_LINES: usize = 16;
 
-#[derive(Clone, Copy)]
+/// A step's integer sums, by panel and then by row.
 #[repr(align(64))]
-pub struct Tile(pub [Sums; TILE_LINES]);
+struct StepSums([[Sums; 2 * TILE_LINES]; 2]);
 
 /// A thread's tile registers. Each line of a tile is 16 words.
 pub trait Tiles: Copy + Sync + std::fmt::Debug {
@@ -33,7 +34,7 @@ pub trait Registers {
     fn zero<const T: u8>(&mut self);
     /// Line `i` comes from `words[i * stride..]`.
     fn load<const T: u8>(&mut self, words: &[i32], stride: usize);
-    fn store<const T: u8>(&mut self, into: &mut Tile);
+    fn store<const T: u8>(&mut self, into: &mut [Sums; TILE_LINES]);
     /// Adds to word `n` of line `m` of `SUMS` the products of the signed bytes in line `m` of `ROWS` with the unsigned
     /// bytes in word `n` of each line of `WEIGHTS`.
     fn multiply<const SUMS: u8, const ROWS: u8, const WEIGHTS: u8>(&mut self);
@@ -57,7 +58,7 @@ impl<T: Tiles, D: Dot + std::fmt::Debug> MatrixUnit for TileUnit<T, D> {
 
     fn lend(&self, work: &mut dyn FnMut(AddGroup)) {
         let d = self.vectors;
-        let mut sums = [Tile([[0; LANES]; TILE_LINES]); 4];
+        let mut sums = StepSums([[[0; LANES]; 2 * TILE_LINES]; 2]);
         self.tiles.with_registers(|tiles| work(&mut |group| enabled!(d, add_group(d, tiles, group, &mut sums))));
     }
 
@@ -90,11 +91,10 @@ struct Step {
 
 /// The vectors scale the sums of one step while the tiles compute the next, so that both are busy at once.
 #[inline(always)]
-fn add_group<D: Dot>(d: D, tiles: &mut impl Registers, mut group: GroupProduct, sums: &mut [Tile; 4]) {
+fn add_group<D: Dot>(d: D, tiles: &mut impl Registers, mut group: GroupProduct, sums: &mut StepSums) {
     let blocks = group.blocks.len();
     let activations = group.activations;
     let stride = activations.layout.stride;
-    group.plan_prefetching(group.rows().div_ceil(2 * TILE_LINES) * TILE_VECTORS / 2 * blocks);
     let rows_per_block = (2 * TILE_LINES).div_ceil(blocks);
     let mut unscaled = Step::default();
     for first_row in (0..group.rows()).step_by(2 * TILE_LINES) {
@@ -118,14 +118,15 @@ fn add_group<D: Dot>(d: D, tiles: &mut impl Registers, mut group: GroupProduct, 
                     tiles.multiply::<2, 5, 6>();
                     tiles.multiply::<3, 5, 7>();
                 }
-                group.prefetch(d.floats());
+                group.prefetch(d.floats(), 2 * rows);
                 scale(d, &mut group, sums, unscaled, index * rows_per_block..(index + 1) * rows_per_block);
             }
-            tiles.store::<0>(&mut sums[0]);
-            tiles.store::<1>(&mut sums[1]);
+            let [left, right] = sums.0.each_mut().map(|panel| panel.as_chunks_mut().0);
+            tiles.store::<0>(&mut left[0]);
+            tiles.store::<1>(&mut right[0]);
             if rows > TILE_LINES {
-                tiles.store::<2>(&mut sums[2]);
-                tiles.store::<3>(&mut sums[3]);
+                tiles.store::<2>(&mut left[1]);
+                tiles.store::<3>(&mut right[1]);
             }
             unscaled = Step { first_row, rows, first_panel };
         }
@@ -135,12 +136,18 @@ fn add_group<D: Dot>(d: D, tiles: &mut impl Registers, mut group: GroupProduct, 
 
 /// Adds the sums of some of a step's rows to their totals.
 #[inline(always)]
-fn scale<D: Dot>(d: D, group: &mut GroupProduct, sums: &[Tile; 4], step: Step, rows: std::ops::Range<usize>) {
-    for row in rows.start..rows.end.min(step.rows) {
-        let offset = d.splat_int(group.offset(step.first_row + row));
-        let [left, right] = &sums.as_chunks().0[row / TILE_LINES % 2];
-        let left = d.add_ints(d.load_ints(&left.0[row % TILE_LINES]), offset);
-        let right = d.add_ints(d.load_ints(&right.0[row % TILE_LINES]), offset);
-        group.add(d, step.first_row + row, step.first_panel, [left, right]);
-    }
+fn scale<D: Dot>(d: D, group: &mut GroupProduct, StepSums(sums): &StepSums, step: Step, rows: Range<usize>) {
+    let rows = rows.start.min(step.rows)..rows.end.min(step.rows);
+    let left = &sums[0][rows.clone()];
+    let right = &sums[1][rows.clone()];
+    group.add(
+        d,
+        step.first_row + rows.start..step.first_row + rows.end,
+        step.first_panel,
+        #[inline(always)]
+        |row, offset| {
+            let offset = d.splat_int(offset);
+            [d.add_ints(d.load_ints(&left[row]), offset), d.add_ints(d.load_ints(&right[row]), offset)]
+        },
+    );
 }

@@ -1,6 +1,6 @@
 //! A plain model of AMX's registers, from the pseudocode in Intel's manual, so that the tile kernel runs on any CPU.
 
-use nextok::internal::kernels::matrix_unit::tiles::{Registers, Tile, TileUnit, Tiles};
+use nextok::internal::kernels::matrix_unit::tiles::{Registers, TileUnit, Tiles};
 use nextok::internal::kernels::simd::{Isa, Portable, Vectors};
 
 #[derive(Debug, Clone, Copy)]
@@ -33,8 +33,8 @@ impl Registers for Bytes {
         }
     }
 
-    fn store<const T: u8>(&mut self, into: &mut Tile) {
-        into.0 = bytemuck::cast(self.0[usize::from(T)]);
+    fn store<const T: u8>(&mut self, into: &mut [[i32; 16]; 16]) {
+        *into = bytemuck::cast(self.0[usize::from(T)]);
     }
 
     fn multiply<const SUMS: u8, const ROWS: u8, const WEIGHTS: u8>(&mut self) {

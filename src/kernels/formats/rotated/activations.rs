@@ -6,12 +6,16 @@
 //!
 //! A matrix unit loads the quads of 16 such rows as they are.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 
-use super::hadamard::{Multipliers, rotate_activations};
+use super::hadamard::rotate_activations;
 use super::q4::BLOCK_RUNS;
 use super::{BLOCK_INPUTS, BLOCK_QUADS, GROUP_BLOCKS, PanelLayout, Rotated};
 use crate::kernels::formats::rounding::{ROUNDER, TINY};
+use crate::kernels::matrix::Matrix;
+use crate::kernels::prefetch::Prefetch;
 use crate::kernels::simd::{Dot, LANES, Lanes, QUADS, Quads, Simd};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -46,7 +50,14 @@ impl RowLayout {
     }
 
     #[inline(always)]
-    pub fn pack<D: Dot>(&self, d: D, row: &[f32], panel: &PanelLayout, multipliers: &[Multipliers], into: &mut [i32]) {
+    pub(in crate::kernels) fn pack<D: Dot>(
+        &self,
+        d: D,
+        row: &[f32],
+        weights: &Matrix,
+        into: &mut [i32],
+        mut ahead: Option<&mut Prefetch>,
+    ) {
         let s = d.floats();
         let (quads, rest) = into.split_at_mut(self.runs_at);
         let (runs, scales) = rest.split_at_mut(self.scales_at - self.runs_at);
@@ -55,12 +66,15 @@ impl RowLayout {
         padded[..tail.len()].copy_from_slice(tail);
         let mut rotated = [[[0.0; LANES]; BLOCK_RUNS]; GROUP_BLOCKS];
 
-        for (group, group_scale) in panel.groups.iter().zip(scales.as_chunks_mut::<2>().0) {
+        for (group, group_scale) in weights.panel_layout.groups.iter().zip(scales.as_chunks_mut::<2>().0) {
             let mut highest = s.zero();
             let mut lowest = s.zero();
             for (block, rotated) in group.blocks.clone().zip(&mut rotated) {
+                if let Some(ahead) = &mut ahead {
+                    ahead.advance(s, size_of::<[f32; BLOCK_INPUTS]>());
+                }
                 let values = bytemuck::cast_ref(whole_blocks.get(block).unwrap_or(&padded));
-                let [a, b, c, d] = rotate_activations(s, values, &multipliers[block]);
+                let [a, b, c, d] = rotate_activations(s, values, &weights.input_multipliers[block]);
                 highest = s.max(highest, s.max(s.max(a, b), s.max(c, d)));
                 lowest = s.min(lowest, s.min(s.min(a, b), s.min(c, d)));
                 *rotated = [s.lanes(a), s.lanes(b), s.lanes(c), s.lanes(d)];
@@ -140,9 +154,20 @@ impl<'a> Activations<'a> {
     }
 
     #[inline(always)]
-    pub fn scale(&self, row: usize, group: usize) -> GroupScale {
+    fn scale(&self, row: usize, group: usize) -> GroupScale {
         let words = &self.words[row * self.layout.stride + self.layout.scales_at + 2 * group..][..2];
         GroupScale { scale: f32::from_bits(words[0].cast_unsigned()), offset: words[1] }
+    }
+
+    /// The scales of these rows in the first group, then in the second, and so on.
+    pub fn scales_by_group(&self, rows: Range<usize>, groups: usize) -> Vec<GroupScale> {
+        let mut scales = vec![GroupScale::zeroed(); groups * rows.len()];
+        for (index, row) in rows.clone().enumerate() {
+            for group in 0..groups {
+                scales[group * rows.len() + index] = self.scale(row, group);
+            }
+        }
+        scales
     }
 
     #[inline(always)]

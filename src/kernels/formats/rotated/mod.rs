@@ -28,6 +28,7 @@ pub use hadamard::{Multipliers as InputMultipliers, input_multipliers, rotate_we
 pub use q4::Q4;
 pub use q8::Q8;
 
+use crate::kernels::prefetch::Prefetch;
 use crate::kernels::simd::{Codes, Dot, LANES, Lanes, Simd};
 use crate::kernels::tile::even_part;
 
@@ -43,8 +44,6 @@ type Vector<D> = <<D as Dot>::Floats as Simd>::Vector;
 pub trait Rotated {
     /// Whether the weights are whole bytes. If not, `widen` makes them so.
     const IS_WIDE: bool;
-    /// How often `multiply` calls [`Prefetch::advance`] for each block.
-    const FETCHES_PER_BLOCK: usize;
 
     fn group_words(blocks: usize) -> usize;
 
@@ -102,7 +101,7 @@ impl PanelLayout {
     /// The inputs are padded with zeros to whole blocks, which are shared evenly among as few groups as will do.
     pub fn new<F: Rotated>(inputs: usize) -> Self {
         let mut layout = Self { blocks: inputs.div_ceil(BLOCK_INPUTS), ..Self::default() };
-        let count = layout.blocks.div_ceil(std::env::var("GB").map_or(GROUP_BLOCKS, |v| v.parse().unwrap()));
+        let count = layout.blocks.div_ceil(GROUP_BLOCKS);
         for index in 0..count {
             let blocks = even_part(layout.blocks, count, index);
             let words = layout.words..layout.words + F::group_words(blocks.len());
@@ -110,21 +109,6 @@ impl PanelLayout {
             layout.groups.push(Group { blocks, words });
         }
         layout
-    }
-}
-
-/// Asks for weights before they are needed, at an even pace.
-pub struct Prefetch {
-    pub next: *const u8,
-    /// How many bytes to move on each time.
-    pub step: usize,
-}
-
-impl Prefetch {
-    #[inline(always)]
-    pub fn advance<S: Simd>(&mut self, s: S) {
-        s.prefetch(self.next);
-        self.next = self.next.wrapping_add(self.step);
     }
 }
 

@@ -95,7 +95,6 @@ fn best_multiplier<S: Simd>(s: S, run: &[Lanes; RUN_INPUTS], per_scale: S::Vecto
 
 impl Rotated for Q4 {
     const IS_WIDE: bool = false;
-    const FETCHES_PER_BLOCK: usize = 2 * BLOCK_RUNS + 2;
 
     fn group_words(blocks: usize) -> usize {
         header_words(blocks) + blocks * BLOCK_RUNS * size_of::<Run>() / size_of::<u32>()
@@ -112,7 +111,6 @@ impl Rotated for Q4 {
 
         let mut overlap = s.zero();
         let mut squares = s.zero();
-        let mut own = s.zero();
         for (index, (weights, run)) in weights.as_chunks::<RUN_INPUTS>().0.iter().zip(runs).enumerate() {
             let multiplier = best_multiplier(s, weights, per_scale);
             let mut field = [0; LANES];
@@ -135,14 +133,12 @@ impl Rotated for Q4 {
                     let rounded = s.mul(level, multiplier);
                     overlap = s.mul_add(rounded, s.load(&weights[input]), overlap);
                     squares = s.mul_add(rounded, rounded, squares);
-                    own = s.mul_add(s.load(&weights[input]), s.load(&weights[input]), own);
                 }
                 *line = codes;
             }
         }
         // The scale is refitted by least squares to the levels that were chosen.
-        let fit = if *UNBIASED { s.div(own, overlap) } else { s.div(overlap, squares) };
-        let refitted = s.if_less(s.splat(TINY), scale, fit, scale);
+        let refitted = s.if_less(s.splat(TINY), scale, s.div(overlap, squares), scale);
         header[0] = bytemuck::cast(to_bf16(s.lanes(refitted), 0x8000));
     }
 
@@ -191,26 +187,29 @@ impl Rotated for Q4 {
             run_starts[row] = &inputs[row].run_starts.as_flattened()[..runs.len()];
         }
         let mut totals = [d.splat_int(0); R];
-        for (index, run) in runs.iter().enumerate() {
-            for _ in 0..2 + index % 2 {
-                prefetch.advance(s);
-            }
-            let mut sums = [d.splat_int(0); R];
-            for row in 0..R {
-                sums[row] = d.splat_int(run_starts[row][index]);
-            }
-            for quad in 0..4 {
-                let nibbles = d.load_nibbles(&run[quad / 2], quad % 2);
+        prefetch.advance(s, size_of_val(group) - size_of_val(runs));
+        for (word, multipliers) in multipliers.iter().enumerate() {
+            let first = word * RUNS_PER_WORD;
+            prefetch.advance(s, RUNS_PER_WORD.min(runs.len() - first) * size_of::<Run>());
+            for field in 0..RUNS_PER_WORD {
+                let index = first + field;
+                let Some(run) = runs.get(index) else { break };
+                let mut sums = [d.splat_int(0); R];
                 for row in 0..R {
-                    sums[row] = d.add_nibble_products(sums[row], nibbles, quads[row][index][quad]);
+                    sums[row] = d.splat_int(run_starts[row][index]);
                 }
-            }
-            let multipliers = d.load_multipliers(&multipliers[index / RUNS_PER_WORD], index % RUNS_PER_WORD);
-            for row in 0..R {
-                totals[row] = d.add_multiplied(totals[row], sums[row], multipliers);
+                for quad in 0..4 {
+                    let nibbles = d.load_nibbles(&run[quad / 2], quad % 2);
+                    for row in 0..R {
+                        sums[row] = d.add_nibble_products(sums[row], nibbles, quads[row][index][quad]);
+                    }
+                }
+                let multipliers = d.load_multipliers(multipliers, field);
+                for row in 0..R {
+                    totals[row] = d.add_multiplied(totals[row], sums[row], multipliers);
+                }
             }
         }
         (totals, s.load_bf16(scales))
     }
 }
-static UNBIASED: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| std::env::var("UB").is_ok());

@@ -22,7 +22,6 @@ impl Q8 {
 
 impl Rotated for Q8 {
     const IS_WIDE: bool = true;
-    const FETCHES_PER_BLOCK: usize = BLOCK_QUADS + BLOCK_QUADS / QUADS;
 
     fn group_words(blocks: usize) -> usize {
         (1 + blocks * BLOCK_QUADS) * LANES
@@ -65,6 +64,7 @@ impl Rotated for Q8 {
     ) -> ([D::Ints; R], Vector<D>) {
         let s = d.floats();
         let (scales, lines) = Self::split(group.as_chunks().0);
+        prefetch.advance(s, size_of_val(scales));
         // Each row has several sums that take turns, so that an addition need not wait for the one before.
         let mut chains = [[d.splat_int(0); P]; R];
         for row in 0..R {
@@ -75,9 +75,8 @@ impl Rotated for Q8 {
             for row in 0..R {
                 words[row] = &inputs[row].quads[index * D::PARTS * QUADS..][..D::PARTS * QUADS];
             }
-            prefetch.advance(s);
+            prefetch.advance(s, size_of_val(lines));
             for quad in 0..QUADS {
-                prefetch.advance(s);
                 for part in 0..D::PARTS {
                     let bytes = d.load_bytes(&lines[quad], part);
                     for row in 0..R {
