@@ -13,23 +13,41 @@ impl LayerNorm {
     /// Normalises the row `x` into `y`.
     #[inline(always)]
     pub fn apply<S: Simd>(&self, s: S, x: &[f32], y: &mut [f32]) {
-        let mut sum = s.zero();
-        for chunk in x.chunks(LANES) {
-            sum = s.add(sum, s.load_padded(chunk, 0.0));
+        let (full, tail) = x.as_chunks::<LANES>();
+        let mut mean = 0.0;
+        if self.bias.is_some() {
+            let mut sum = s.zero();
+            for lanes in full {
+                sum = s.add(sum, s.load(lanes));
+            }
+            if !tail.is_empty() {
+                sum = s.add(sum, s.load_padded(tail, 0.0));
+            }
+            mean = s.sum_lanes(sum) / x.len() as f32;
         }
-        let mean = if self.bias.is_some() { s.sum_lanes(sum) / x.len() as f32 } else { 0.0 };
 
         let mut squares = s.zero();
-        for chunk in x.chunks(LANES) {
-            let centred = s.sub(s.load_padded(chunk, mean), s.splat(mean));
+        for lanes in full {
+            let centred = s.sub(s.load(lanes), s.splat(mean));
             squares = s.mul_add(centred, centred, squares);
         }
-        let scale = 1.0 / (s.sum_lanes(squares) / x.len() as f32 + self.epsilon).sqrt();
+        let centred_tail = s.sub(s.load_padded(tail, mean), s.splat(mean));
+        if !tail.is_empty() {
+            squares = s.mul_add(centred_tail, centred_tail, squares);
+        }
+        let scale = s.splat(1.0 / (s.sum_lanes(squares) / x.len() as f32 + self.epsilon).sqrt());
 
-        for at in (0..x.len()).step_by(LANES) {
-            let unit = s.mul(s.sub(s.load_padded(&x[at..], 0.0), s.splat(mean)), s.splat(scale));
-            let bias = if let Some(bias) = &self.bias { s.load_padded(&bias[at..], 0.0) } else { s.zero() };
-            s.store_clipped(s.mul_add(unit, s.load_padded(&self.gain[at..], 0.0), bias), &mut y[at..]);
+        let (gains, gain_tail) = self.gain.as_chunks();
+        let (biases, bias_tail) = self.bias.as_deref().unwrap_or_default().as_chunks();
+        let (outputs, output_tail) = y.as_chunks_mut();
+        for (index, ((lanes, gain), output)) in full.iter().zip(gains).zip(outputs).enumerate() {
+            let unit = s.mul(s.sub(s.load(lanes), s.splat(mean)), scale);
+            let bias = if let Some(bias) = biases.get(index) { s.load(bias) } else { s.zero() };
+            s.store(s.mul_add(unit, s.load(gain), bias), output);
+        }
+        if !tail.is_empty() {
+            let unit = s.mul(centred_tail, scale);
+            s.store_clipped(s.mul_add(unit, s.load_padded(gain_tail, 0.0), s.load_padded(bias_tail, 0.0)), output_tail);
         }
     }
 }

@@ -56,4 +56,13 @@ macro_rules! with_tile {
     };
 }
 
-pub(super) use with_tile;
+/// Writes a loop's body out once for each value. The compiler will not do that for a long body, and then cannot fold
+/// the branches on its value.
+macro_rules! unrolled {
+    (for $name:ident in [$($value:literal),+] $body:block) => {$({
+        let $name: usize = $value;
+        $body
+    })+};
+}
+
+pub(super) use {unrolled, with_tile};

@@ -14,8 +14,7 @@ use crate::kernels::window::Window;
 use crate::step::Span;
 
 /// Enough to pay for loading a head's pages into the cache, few enough to share a prompt among threads.
-static QUERIES_PER_TASK: std::sync::LazyLock<usize> =
-    std::sync::LazyLock::new(|| std::env::var("QPT").map_or(96, |v| v.parse().unwrap()));
+const QUERIES_PER_TASK: usize = 96;
 /// With fewer tasks than this for each thread, a head's context is split among several.
 const TASKS_PER_THREAD: usize = 4;
 
@@ -61,7 +60,7 @@ impl<'a, T: Entry> Layer<'a, T> {
         for span in &attention.step.spans {
             let end = attention.rows.partition_point(|&row| row < span.rows.end);
             while first < end {
-                let wanted = first..end.min(first + (*QUERIES_PER_TASK).div_ceil(group));
+                let wanted = first..end.min(first + QUERIES_PER_TASK.div_ceil(group));
                 first = wanted.end;
                 let visible = attention.step.positions[attention.rows[first - 1]] as usize + 1;
                 bands.push(Band { span, wanted, visible });

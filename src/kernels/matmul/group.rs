@@ -2,16 +2,16 @@
 
 use std::ops::Range;
 
-use crate::kernels::formats::rotated::{Activations, BLOCK_QUADS, GroupScale, Q8, add_scaled};
+use crate::kernels::formats::rotated::{Activations, GroupScale, Q8, Rotated, add_scaled};
 use crate::kernels::prefetch::Gather;
-use crate::kernels::simd::{Codes, Dot, Lanes, QUADS, Simd};
+use crate::kernels::simd::{Codes, Dot, Lanes, Simd};
 use crate::kernels::tile::{TILE_ROWS, TILE_VECTORS, even_part, with_tile};
 
 /// One row's sums for a window.
 pub type Totals = [Lanes; TILE_VECTORS];
 
 pub struct GroupProduct<'a> {
-    /// For each panel, in the format of [`Q8`].
+    /// For each panel, [widened](Rotated::widen). A matrix unit gets them in the format of [`Q8`].
     pub weights: [&'a [Codes]; TILE_VECTORS],
     pub activations: Activations<'a>,
     pub first_row: usize,
@@ -64,48 +64,25 @@ impl GroupProduct<'_> {
         }
     }
 
-    pub(super) fn add_with_vectors<D: Dot>(mut self, d: D) {
+    pub(super) fn add_with_vectors<F: Rotated, D: Dot>(mut self, d: D) {
         let tiles = self.rows().div_ceil(TILE_ROWS);
         for tile in 0..tiles {
             let rows = even_part(self.rows(), tiles, tile);
             with_tile!(d, D::REGISTERS, rows.len(), |R, P| for first in (0..TILE_VECTORS).step_by(P) {
-                self.add_tile::<D, R, P>(d, rows.start, first);
+                self.add_tile::<F, D, R, P>(d, rows.start, first);
             });
         }
     }
 
     #[inline(always)]
-    fn add_tile<D: Dot, const R: usize, const P: usize>(&mut self, d: D, first_row: usize, first: usize) {
-        const STEPS_PER_BLOCK: usize = BLOCK_QUADS / QUADS;
-        let steps = self.blocks.len() * STEPS_PER_BLOCK;
-        let mut lines = [&[][..]; P];
-        for p in 0..P {
-            lines[p] = &Q8::split(self.weights[first + p]).1.as_chunks::<QUADS>().0[..steps];
-        }
-        let mut words = [&[][..]; R];
-        let mut sums = [[d.splat_int(0); P]; R];
-        for row in 0..R {
-            let all = self.activations.from(self.first_row + first_row + row, self.blocks.start);
-            words[row] = &all.as_chunks::<QUADS>().0[..steps * D::PARTS];
-            sums[row] = [d.start_byte_sums(self.scales[first_row + row].offset); P];
+    fn add_tile<F: Rotated, D: Dot, const R: usize, const P: usize>(&mut self, d: D, first_row: usize, first: usize) {
+        let mut inputs = [self.activations.group(self.first_row + first_row, &self.blocks, self.scales[first_row]); R];
+        for row in 1..R {
+            inputs[row] =
+                self.activations.group(self.first_row + first_row + row, &self.blocks, self.scales[first_row + row]);
         }
         self.prefetch(d.floats(), R * P * self.blocks.len());
-        for step in 0..steps {
-            for quad in 0..QUADS {
-                for part in 0..D::PARTS {
-                    let mut bytes = [d.splat_int(0); P];
-                    for p in 0..P {
-                        bytes[p] = d.load_bytes(&lines[p][step][quad], part);
-                    }
-                    for row in 0..R {
-                        let word = words[row][step * D::PARTS + part][quad];
-                        for p in 0..P {
-                            sums[row][p] = d.add_byte_products(sums[row][p], bytes[p], word);
-                        }
-                    }
-                }
-            }
-        }
+        let sums = F::multiply_wide::<D, R, P>(d, std::array::from_fn(|p| self.weights[first + p]), &inputs);
         self.add(
             d,
             first_row..first_row + R,

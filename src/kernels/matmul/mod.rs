@@ -106,7 +106,7 @@ impl<'a> Product<'a> {
             floats: (dispatch!(cpu.isa, |s| slabs::pack::<F, _>(s, s, cpu, input, weights))?, None),
             blocks: (dispatch_dot!(cpu.isa, |d| slabs::pack::<F, _>(d, super::simd::Dot::floats(d), cpu, input, weights))?, None),
             rotated: dispatch_dot!(cpu.isa, |d| {
-                let route = rotated::Route::new::<F, _>(d, cpu.isa, weights, rows);
+                let route = rotated::Route::new::<F, _>(d, weights, rows);
                 rotated::pack(d, cpu, input, weights, route).map(|packed| (packed, Some(route)))
             })?,
         );

@@ -1,6 +1,6 @@
 //! The product with weights in a [rotated](crate::kernels::formats::rotated) format, by one of two routes.
 //!
-//! A few rows wait for memory, so they go *by panel*, and read the weights once in address order. Many rows wait for
+//! Up to six rows wait for memory, so they go *by panel*, and read the weights once in address order. Many rows wait for
 //! arithmetic, so they go *by group*: one group of four panels, widened to bytes if need be, stays in the first-level
 //! cache while all the rows pass over it. That is the route on which a matrix unit can take over.
 
@@ -11,26 +11,19 @@ use super::{Finish, Input, Product};
 use crate::error::Result;
 use crate::kernels::Cpu;
 use crate::kernels::formats::rotated::{
-    Activations, BLOCK_QUADS, GROUP_BLOCKS, GroupScale, PanelLayout, Rotated, RowLayout, add_scaled,
+    Activations, GroupScale, PanelLayout, Rotated, RowLayout, WIDE_LINES, add_scaled, keeps_nibbles,
 };
 use crate::kernels::matrix::Matrix;
 use crate::kernels::matrix_unit::AddGroup;
 use crate::kernels::memory::{CACHE_LINE, Scratch, with_thread_buffer};
 use crate::kernels::prefetch::{Gather, Prefetch};
-use crate::kernels::simd::{Codes, Dot, Isa, LANES, Lanes, Simd, enabled};
+use crate::kernels::simd::{Codes, Dot, LANES, Simd, enabled};
 use crate::kernels::tile::{TILE_ROWS, TILE_VECTORS, even_part, with_tile};
 use crate::kernels::window::Window;
 
-macro_rules! knob {
-    ($n:ident, $v:expr) => {
-        static $n: std::sync::LazyLock<usize> =
-            std::sync::LazyLock::new(|| std::env::var(stringify!($n)).map_or($v, |v| v.parse().unwrap()));
-    };
-}
-knob!(ROWS_FOR_GROUPS, 19);
-knob!(ROWS_FOR_UNIT, 7);
-knob!(MOST_BAND_ROWS, 288);
-knob!(MOST_BAND_BYTES, 512 << 10);
+/// A band's packed rows and its totals must stay in the second-level cache.
+const MOST_BAND_ROWS: usize = 288;
+const MOST_BAND_BYTES: usize = 512 << 10;
 /// Bands are cut at multiples of this, which is what a matrix unit takes at once.
 const BAND_STEP: usize = 32;
 
@@ -41,15 +34,14 @@ pub struct Route {
 }
 
 impl Route {
-    pub fn new<F: Rotated, D: Dot>(_: D, isa: Isa, weights: &Matrix, rows: usize) -> Self {
-        let many = if isa.matrix_unit.is_some() { *ROWS_FOR_UNIT } else { *ROWS_FOR_GROUPS };
-        // Where bytes are multiplied in two parts, nibbles are twice as fast as they would be once widened.
-        let is_by_group = rows >= many && (F::IS_WIDE || D::PARTS == 1);
-        Self { is_by_group, layout: RowLayout::new::<F, D>(&weights.panel_layout, !F::IS_WIDE && !is_by_group) }
+    pub fn new<F: Rotated, D: Dot>(_: D, weights: &Matrix, rows: usize) -> Self {
+        let is_by_group = rows > TILE_ROWS;
+        let has_runs = if is_by_group { keeps_nibbles::<F, D>() } else { F::HAS_NIBBLES };
+        Self { is_by_group, layout: RowLayout::new::<F, D>(&weights.panel_layout, has_runs) }
     }
 
     pub fn row_cuts(self, rows: usize, least_bands: usize) -> Vec<usize> {
-        let most_rows = (*MOST_BAND_BYTES / (self.layout.stride * size_of::<i32>())).clamp(BAND_STEP, *MOST_BAND_ROWS);
+        let most_rows = (MOST_BAND_BYTES / (self.layout.stride * size_of::<i32>())).clamp(BAND_STEP, MOST_BAND_ROWS);
         let steps = rows.div_ceil(BAND_STEP);
         let bands = steps.div_ceil(most_rows / BAND_STEP).max(least_bands).min(steps);
         (0..=bands).map(|band| rows.min(steps * band / bands * BAND_STEP)).collect()
@@ -90,12 +82,12 @@ pub fn compute<F: Rotated, D: Dot>(d: D, product: &Product, finish: Finish, wind
     let pass = Pass { panels, layout, activations, rows: rows.clone() };
 
     with_thread_buffer(rows.len(), |totals: &mut [Totals]| {
-        if !route.is_by_group && rows.len() <= BAND_STEP {
+        if !route.is_by_group {
             finish.prefetch(isa, rows.clone(), window);
         }
         match (route.is_by_group, isa.matrix_unit) {
             (false, _) => pass.by_panel::<F, D>(d, totals),
-            (true, None) => pass.by_group::<F, D>(d, totals, window, &mut |group| group.add_with_vectors(d)),
+            (true, None) => pass.by_group::<F, D>(d, totals, window, &mut |group| group.add_with_vectors::<F, D>(d)),
             (true, Some(unit)) => unit.lend(&mut |add| pass.by_group::<F, D>(d, totals, window, add)),
         }
         finish.write(isa, totals, rows, window);
@@ -112,57 +104,39 @@ struct Pass<'a> {
 
 impl Pass<'_> {
     fn by_panel<F: Rotated, D: Dot>(&self, d: D, totals: &mut [Totals]) {
-        let tiles = self.rows.len().div_ceil(TILE_ROWS);
-        for (index, panel) in self.panels.chunks(self.layout.words).enumerate() {
-            let mut prefetch = Prefetch::after(panel, tiles, true);
-            for tile in 0..tiles {
-                let rows = even_part(self.rows.len(), tiles, tile);
-                with_tile!(d, D::REGISTERS / 2, rows.len(), |R, P| {
-                    let sums = self.multiply_panel::<F, D, R, P>(d, panel, self.rows.start + rows.start, &mut prefetch);
-                    for (totals, sums) in totals[rows].iter_mut().zip(sums) {
-                        totals[index] = sums;
-                    }
-                });
-            }
-        }
+        with_tile!(d, D::REGISTERS / 2, self.rows.len(), |R, P| self.multiply_panels::<F, D, R, P>(d, totals));
     }
 
     #[inline(always)]
-    fn multiply_panel<F: Rotated, D: Dot, const R: usize, const P: usize>(
-        &self,
-        d: D,
-        panel: &[u32],
-        first_row: usize,
-        prefetch: &mut Prefetch,
-    ) -> [Lanes; R] {
+    fn multiply_panels<F: Rotated, D: Dot, const R: usize, const P: usize>(&self, d: D, totals: &mut [Totals]) {
         let s = d.floats();
-        let mut totals = [[0.0; LANES]; R];
-        let mut ahead = *prefetch;
-        for (index, group) in self.layout.groups.iter().enumerate() {
-            let mut inputs = [self.activations.group(first_row, self.layout, index); R];
-            for row in 1..R {
-                inputs[row] = self.activations.group(first_row + row, self.layout, index);
-            }
-            let (sums, scales) = F::multiply::<D, R, P>(d, &panel[group.words.clone()], &inputs, &mut ahead);
-            for row in 0..R {
-                s.store(
-                    add_scaled(d, s.load(&totals[row]), sums[row], scales, inputs[row].scale.scale),
-                    &mut totals[row],
-                );
+        let totals = &mut totals[..R];
+        totals.fill(Totals::default());
+        let mut ahead = Prefetch::after(self.panels, 1, true);
+        for (p, panel) in self.panels.chunks(self.layout.words).enumerate() {
+            for (index, group) in self.layout.groups.iter().enumerate() {
+                let inputs_of =
+                    |row: usize| self.activations.group(row, &group.blocks, self.activations.scale(row, index));
+                let mut inputs = [inputs_of(self.rows.start); R];
+                for row in 1..R {
+                    inputs[row] = inputs_of(self.rows.start + row);
+                }
+                let (sums, scales) = F::multiply::<D, R, P>(d, &panel[group.words.clone()], &inputs, &mut ahead);
+                for row in 0..R {
+                    let total = &mut totals[row][p];
+                    s.store(add_scaled(d, s.load(total), sums[row], scales, inputs[row].scale.scale), total);
+                }
             }
         }
-        *prefetch = ahead;
-        totals
     }
 
     fn by_group<F: Rotated, D: Dot>(&self, d: D, totals: &mut [Totals], window: &Window, add: AddGroup) {
-        const GROUP_LINES: usize = 1 + GROUP_BLOCKS * BLOCK_QUADS;
         let groups = &self.layout.groups;
         let rows = self.rows.len();
         let output_rows: Vec<_> = self.rows.clone().map(|row| window.address(row)).collect();
         let scales: Vec<GroupScale> = self.activations.scales_by_group(self.rows.clone(), groups.len());
 
-        with_thread_buffer(TILE_VECTORS, |rooms: &mut [[Codes; GROUP_LINES]]| {
+        with_thread_buffer(TILE_VECTORS, |rooms: &mut [[Codes; WIDE_LINES]]| {
             for (index, group) in groups.iter().enumerate() {
                 let mut weights = [&[][..]; TILE_VECTORS];
                 let panels = self.panels.chunks(self.layout.words).zip(&mut *rooms);

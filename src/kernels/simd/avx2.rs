@@ -102,6 +102,8 @@ macro_rules! integers {
         intrinsics! {
             splat_int(value: i32) -> IntPair = [_mm256_set1_epi32(value); 2];
             load_ints(sums: &Sums) -> IntPair = halves!(|h| _mm256_loadu_si256(sums.as_ptr().add(8 * h).cast()));
+            store_ints(ints: IntPair, into: &mut Sums) =
+                _ = halves!(|h| _mm256_storeu_si256(into.as_mut_ptr().add(8 * h).cast(), ints[h]));
             add_ints(a: IntPair, b: IntPair) -> IntPair = halves!(|h| _mm256_add_epi32(a[h], b[h]));
             // One 16-bit product serves two bytes, since both results lie between 8 and 248.
             widen_nibbles(nibbles: IntPair, multipliers: IntPair, into: &mut Codes) = *into = bytemuck::cast(halves!(|h| {
@@ -137,7 +139,7 @@ impl Dot for Avx2 {
             halves!(|h| pinned(_mm256_add_epi16(sums[h], _mm256_maddubs_epi16(nibbles[h], _mm256_set1_epi32(quad)))));
         end_nibble_sums(sums: IntPair) -> IntPair = halves!(|h| _mm256_madd_epi16(sums[h], _mm256_set1_epi16(1)));
         load_multipliers(words: &Multipliers, field: usize) -> IntPair =
-            halves!(|h| signed_field(in_both_halves(spread(words, h)), field));
+            halves!(|h| signed_field(spread_twice(words, h), field));
         add_multiplied(totals: IntPair, run: IntPair, multipliers: IntPair) -> IntPair =
             halves!(|h| pinned(_mm256_add_epi32(totals[h], _mm256_madd_epi16(run[h], multipliers[h]))));
     }
@@ -172,6 +174,26 @@ fn spread(words: &Multipliers, half: usize) -> __m256i {
     _mm256_cvtepu16_epi32(bytemuck::cast(words.as_chunks::<8>().0[half]))
 }
 
+/// The same, with the word in both halves.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn spread_twice(words: &Multipliers, half: usize) -> __m256i {
+    const BYTES: [[u8; 4]; 8] = [
+        [0, 1, 0, 1],
+        [2, 3, 2, 3],
+        [4, 5, 4, 5],
+        [6, 7, 6, 7],
+        [8, 9, 8, 9],
+        [10, 11, 10, 11],
+        [12, 13, 12, 13],
+        [14, 15, 14, 15],
+    ];
+    _mm256_shuffle_epi8(
+        _mm256_broadcastsi128_si256(bytemuck::cast(words.as_chunks::<8>().0[half])),
+        bytemuck::cast(BYTES),
+    )
+}
+
 /// Copies each lane's low half to its high half, which must be zero or a copy already.
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -179,10 +201,11 @@ fn in_both_halves(lanes: __m256i) -> __m256i {
     _mm256_or_si256(lanes, _mm256_slli_epi32::<16>(lanes))
 }
 
+/// What the first shift carries from a lane's low half into its high half, the second shifts out again.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn signed_field(words: __m256i, field: usize) -> __m256i {
-    _mm256_srai_epi16::<{ shift_to_top(0) }>(_mm256_sll_epi16(words, _mm_cvtsi32_si128(shift_to_top(field))))
+    _mm256_srai_epi16::<{ shift_to_top(0) }>(_mm256_sllv_epi32(words, _mm256_set1_epi32(shift_to_top(field))))
 }
 
 /// Keeps the compiler from regrouping or reordering integer sums, which takes more registers than there are.

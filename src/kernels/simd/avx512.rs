@@ -72,6 +72,7 @@ macro_rules! integers {
         intrinsics! {
             splat_int(value: i32) -> __m512i = _mm512_set1_epi32(value);
             load_ints(sums: &Sums) -> __m512i = _mm512_loadu_si512(sums.as_ptr().cast());
+            store_ints(ints: __m512i, into: &mut Sums) = _mm512_storeu_si512(into.as_mut_ptr().cast(), ints);
             add_ints(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
             // One 16-bit product serves two bytes, since both results lie between 8 and 248.
             widen_nibbles(nibbles: __m512i, multipliers: __m512i, into: &mut Codes) = {
@@ -147,10 +148,11 @@ fn in_both_halves(lanes: __m512i) -> __m512i {
     _mm512_or_si512(lanes, _mm512_slli_epi32::<16>(lanes))
 }
 
+/// What the first shift carries from a lane's low half into its high half, the second shifts out again.
 #[inline]
 #[target_feature(enable = "avx512bw")]
 fn signed_field(words: __m512i, field: usize) -> __m512i {
-    _mm512_srai_epi16::<{ shift_to_top(0) as u32 }>(_mm512_sll_epi16(words, _mm_cvtsi32_si128(shift_to_top(field))))
+    _mm512_srai_epi16::<{ shift_to_top(0) as u32 }>(_mm512_sllv_epi32(words, _mm512_set1_epi32(shift_to_top(field))))
 }
 
 /// Keeps the compiler from regrouping integer sums, which takes more registers than there are.

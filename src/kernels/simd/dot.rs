@@ -32,6 +32,7 @@ pub trait Dot: Features + 'static {
     fn parts(quads: Quads) -> Self::Parts;
     fn splat_int(self, value: i32) -> Self::Ints;
     fn load_ints(self, sums: &Sums) -> Self::Ints;
+    fn store_ints(self, ints: Self::Ints, into: &mut Sums);
     fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn to_floats(self, sums: Self::Ints) -> <Self::Floats as Simd>::Vector;
 
@@ -72,7 +73,9 @@ pub trait Dot: Features + 'static {
 /// How far to shift a 16-bit word left to bring one of its multipliers to the top.
 #[inline(always)]
 pub(super) const fn shift_to_top(field: usize) -> i32 {
-    (16 - MULTIPLIER_BITS * (field + 1)) as i32
+    // From a table, a vector of the shift is one load.
+    const SHIFTS: &[i32; 4] = &[11, 6, 1, 0];
+    SHIFTS[field % 4]
 }
 
 #[cfg(target_arch = "x86_64")]

@@ -109,6 +109,8 @@ macro_rules! dot {
             intrinsics! {
                 splat_int(value: i32) -> IntFour = [vdupq_n_s32(value); 4];
                 load_ints(sums: &Sums) -> IntFour = quarters!(|q| vld1q_s32(sums.as_ptr().add(4 * q)));
+                store_ints(ints: IntFour, into: &mut Sums) =
+                    _ = quarters!(|q| vst1q_s32(into.as_mut_ptr().add(4 * q), ints[q]));
                 add_ints(a: IntFour, b: IntFour) -> IntFour = quarters!(|q| vaddq_s32(a[q], b[q]));
                 load_multipliers(words: &Multipliers, field: usize) -> IntFour = quarters!(|q| {
                     let words = vreinterpret_s16_u16(vld1_u16(words.as_ptr().add(4 * q)));

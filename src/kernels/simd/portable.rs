@@ -118,6 +118,11 @@ impl Dot for Portable {
     }
 
     #[inline]
+    fn store_ints(self, ints: Self::Ints, into: &mut Sums) {
+        *into = ints;
+    }
+
+    #[inline]
     fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints {
         from_fn(|lane| a[lane] + b[lane])
     }

@@ -41,7 +41,7 @@ pub struct RowLayout {
 
 impl RowLayout {
     pub fn new<F: Rotated, D: Dot>(panel: &PanelLayout, has_runs: bool) -> Self {
-        let block_words = BLOCK_QUADS * if F::IS_WIDE { D::PARTS } else { 1 };
+        let block_words = BLOCK_QUADS * if F::HAS_NIBBLES { 1 } else { D::PARTS };
         let runs_at = panel.blocks * block_words;
         let scales_at = runs_at + if has_runs { panel.blocks * BLOCK_RUNS } else { 0 };
         // With an odd number of cache lines to a row, neighbouring rows do not compete for one set of the cache.
@@ -154,7 +154,7 @@ impl<'a> Activations<'a> {
     }
 
     #[inline(always)]
-    fn scale(&self, row: usize, group: usize) -> GroupScale {
+    pub fn scale(&self, row: usize, group: usize) -> GroupScale {
         let words = &self.words[row * self.layout.stride + self.layout.scales_at + 2 * group..][..2];
         GroupScale { scale: f32::from_bits(words[0].cast_unsigned()), offset: words[1] }
     }
@@ -171,13 +171,12 @@ impl<'a> Activations<'a> {
     }
 
     #[inline(always)]
-    pub fn group(&self, row: usize, panel: &PanelLayout, group: usize) -> GroupInputs<'a> {
-        let blocks = &panel.groups[group].blocks;
+    pub fn group(&self, row: usize, blocks: &Range<usize>, scale: GroupScale) -> GroupInputs<'a> {
         let runs = &self.words[row * self.layout.stride..][self.layout.runs_at..self.layout.scales_at];
         GroupInputs {
             quads: &self.from(row, blocks.start)[..blocks.len() * self.layout.block_words],
             run_starts: runs.as_chunks().0.get(blocks.clone()).unwrap_or_default(),
-            scale: self.scale(row, group),
+            scale,
         }
     }
 }

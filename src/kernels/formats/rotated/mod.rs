@@ -38,12 +38,15 @@ pub const BLOCK_QUADS: usize = BLOCK_INPUTS / 4;
 /// Part of the format: changing it changes results.
 pub const GROUP_BLOCKS: usize = 4;
 
+/// The most lines that a widened group has.
+pub const WIDE_LINES: usize = 1 + GROUP_BLOCKS * (BLOCK_QUADS + q4::BLOCK_RUNS);
+
 type Vector<D> = <<D as Dot>::Floats as Simd>::Vector;
 
 /// One group of one panel is a slice of words, whose meaning is the format's.
 pub trait Rotated {
-    /// Whether the weights are whole bytes. If not, `widen` makes them so.
-    const IS_WIDE: bool;
+    /// Whether the weights are nibbles, and not whole bytes.
+    const HAS_NIBBLES: bool;
 
     fn group_words(blocks: usize) -> usize;
 
@@ -53,16 +56,29 @@ pub trait Rotated {
     /// The rotated weights of output `lane`.
     fn decode(group: &[u32], lane: usize, into: &mut [f32]);
 
-    /// The same group in the format of [`Q8`], which may use `room`.
-    fn widen<'a, D: Dot>(d: D, group: &'a [u32], room: &'a mut [Codes]) -> &'a [Codes];
-
-    /// Each row's integer sums, and the weights' scales. Up to `P` sums for each row fit in the registers.
+    /// For a few rows: each row's integer sums, and the weights' scales. `P` sums for each row fit in the registers.
     fn multiply<D: Dot, const R: usize, const P: usize>(
         d: D,
         group: &[u32],
         inputs: &[GroupInputs; R],
         prefetch: &mut Prefetch,
     ) -> ([D::Ints; R], Vector<D>);
+
+    /// The group's form for many rows, which may be a larger copy in `room`. Its first line is the scales in f32. Unless
+    /// it [keeps its nibbles](keeps_nibbles), it is in the format of [`Q8`].
+    fn widen<'a, D: Dot>(d: D, group: &'a [u32], room: &'a mut [Codes; WIDE_LINES]) -> &'a [Codes];
+
+    /// For many rows: the integer sums of `R` of them with `P` widened groups.
+    fn multiply_wide<D: Dot, const R: usize, const P: usize>(
+        d: D,
+        groups: [&[Codes]; P],
+        inputs: &[GroupInputs; R],
+    ) -> [[D::Ints; P]; R];
+}
+
+/// Where whole bytes are multiplied in two [parts](Dot::Parts), nibbles are faster than they would be as bytes.
+pub const fn keeps_nibbles<F: Rotated, D: Dot>() -> bool {
+    F::HAS_NIBBLES && D::PARTS > 1
 }
 
 /// `total + sums * weight_scales * input_scale`. Every kernel ends a group with this, and so they agree.

@@ -12,9 +12,13 @@
 
 use half::bf16;
 
-use super::{BLOCK_INPUTS, BLOCK_QUADS, GroupInputs, Prefetch, Rotated, Vector, largest_magnitudes};
+use super::{
+    BLOCK_INPUTS, BLOCK_QUADS, GroupInputs, Prefetch, Q8, Rotated, Vector, WIDE_LINES, keeps_nibbles,
+    largest_magnitudes,
+};
 use crate::kernels::formats::rounding::{ROUNDER, TINY, from_bf16, insert, inverse, to_bf16};
-use crate::kernels::simd::{Codes, Dot, LANES, Lanes, MULTIPLIER_BITS, Multipliers, Portable, Simd};
+use crate::kernels::simd::{Codes, Dot, LANES, Lanes, MULTIPLIER_BITS, Multipliers, Portable, Simd, Sums};
+use crate::kernels::tile::unrolled;
 
 const RUN_INPUTS: usize = 16;
 pub const BLOCK_RUNS: usize = BLOCK_INPUTS / RUN_INPUTS;
@@ -24,6 +28,9 @@ const HALF_LINE: usize = LANES / 2;
 
 /// The nibbles of one run.
 type Run = [Codes; 2];
+
+/// A run that is widened but keeps its nibbles: a line for each quad, with a nibble to a byte, and then its multipliers.
+type UnpackedRun = [Sums; 5];
 
 pub struct Q4;
 
@@ -45,6 +52,13 @@ fn split(group: &[u32], blocks: usize) -> (&[bf16; LANES], &[Multipliers], &[Run
 #[inline(always)]
 fn blocks_in(group: &[u32]) -> usize {
     size_of_val(group) / (BLOCK_RUNS * size_of::<Run>())
+}
+
+#[inline(always)]
+fn multipliers_of<D: Dot>(d: D, words: &[Multipliers], run: usize) -> D::Ints {
+    // A byte is divided with one short multiplication.
+    let word = usize::from(run as u8 / RUNS_PER_WORD as u8);
+    d.load_multipliers(&words[word], run - word * RUNS_PER_WORD)
 }
 
 /// Where one of a line's eight inputs lies in its word.
@@ -94,7 +108,7 @@ fn best_multiplier<S: Simd>(s: S, run: &[Lanes; RUN_INPUTS], per_scale: S::Vecto
 }
 
 impl Rotated for Q4 {
-    const IS_WIDE: bool = false;
+    const HAS_NIBBLES: bool = true;
 
     fn group_words(blocks: usize) -> usize {
         header_words(blocks) + blocks * BLOCK_RUNS * size_of::<Run>() / size_of::<u32>()
@@ -145,29 +159,12 @@ impl Rotated for Q4 {
     fn decode(group: &[u32], lane: usize, into: &mut [f32]) {
         let (scales, multipliers, runs) = split(group, blocks_in(group));
         for (index, (run, into)) in runs.iter().zip(into.as_chunks_mut::<RUN_INPUTS>().0).enumerate() {
-            let multiplier =
-                Portable.load_multipliers(&multipliers[index / RUNS_PER_WORD], index % RUNS_PER_WORD)[lane];
+            let multiplier = multipliers_of(Portable, multipliers, index)[lane];
             for (input, weight) in into.iter_mut().enumerate() {
                 let nibble = run[input / 8][lane] >> shift(input % 8) & 15;
                 *weight = from_bf16(scales[lane]) * (multiplier * (nibble.cast_signed() - 8)) as f32;
             }
         }
-    }
-
-    #[inline(always)]
-    fn widen<'a, D: Dot>(d: D, group: &'a [u32], room: &'a mut [Codes]) -> &'a [Codes] {
-        let s = d.floats();
-        let blocks = blocks_in(group);
-        let (scales, multipliers, runs) = split(group, blocks);
-        let wide = &mut room[..1 + blocks * BLOCK_QUADS];
-        wide[0] = bytemuck::cast(s.lanes(s.load_bf16(scales)));
-        for (index, (run, quads)) in runs.iter().zip(wide[1..].as_chunks_mut::<4>().0).enumerate() {
-            let multipliers = d.load_multipliers(&multipliers[index / RUNS_PER_WORD], index % RUNS_PER_WORD);
-            for quad in 0..4 {
-                d.widen_nibbles(d.load_nibbles(&run[quad / 2], quad % 2), multipliers, &mut quads[quad]);
-            }
-        }
-        wide
     }
 
     #[inline(always)]
@@ -188,28 +185,92 @@ impl Rotated for Q4 {
         }
         let mut totals = [d.splat_int(0); R];
         prefetch.advance(s, size_of_val(group) - size_of_val(runs));
-        for (word, multipliers) in multipliers.iter().enumerate() {
-            let first = word * RUNS_PER_WORD;
-            prefetch.advance(s, RUNS_PER_WORD.min(runs.len() - first) * size_of::<Run>());
-            for field in 0..RUNS_PER_WORD {
-                let index = first + field;
-                let Some(run) = runs.get(index) else { break };
+        for block in 0..blocks {
+            prefetch.advance(s, BLOCK_RUNS * size_of::<Run>());
+            for index in block * BLOCK_RUNS..runs.len().min((block + 1) * BLOCK_RUNS) {
+                let run = &runs[index];
                 let mut sums = [d.splat_int(0); R];
                 for row in 0..R {
                     sums[row] = d.splat_int(run_starts[row][index]);
                 }
-                for quad in 0..4 {
+                unrolled!(for quad in [0, 1, 2, 3] {
                     let nibbles = d.load_nibbles(&run[quad / 2], quad % 2);
                     for row in 0..R {
                         sums[row] = d.add_nibble_products(sums[row], nibbles, quads[row][index][quad]);
                     }
-                }
-                let multipliers = d.load_multipliers(multipliers, field);
+                });
+                let multipliers = multipliers_of(d, multipliers, index);
                 for row in 0..R {
                     totals[row] = d.add_multiplied(totals[row], sums[row], multipliers);
                 }
             }
         }
         (totals, s.load_bf16(scales))
+    }
+
+    #[inline(always)]
+    fn widen<'a, D: Dot>(d: D, group: &'a [u32], room: &'a mut [Codes; WIDE_LINES]) -> &'a [Codes] {
+        let s = d.floats();
+        let (scales, multipliers, runs) = split(group, blocks_in(group));
+        let run_lines = BLOCK_QUADS / BLOCK_RUNS + usize::from(keeps_nibbles::<Self, D>());
+        let wide = &mut room[..1 + runs.len() * run_lines];
+        wide[0] = bytemuck::cast(s.lanes(s.load_bf16(scales)));
+        for (index, (run, lines)) in runs.iter().zip(wide[1..].chunks_exact_mut(run_lines)).enumerate() {
+            let multipliers = multipliers_of(d, multipliers, index);
+            for quad in 0..4 {
+                let nibbles = d.load_nibbles(&run[quad / 2], quad % 2);
+                match keeps_nibbles::<Self, D>() {
+                    true => d.store_ints(nibbles, bytemuck::cast_mut(&mut lines[quad])),
+                    false => d.widen_nibbles(nibbles, multipliers, &mut lines[quad]),
+                }
+            }
+            if keeps_nibbles::<Self, D>() {
+                d.store_ints(multipliers, bytemuck::cast_mut(&mut lines[4]));
+            }
+        }
+        wide
+    }
+
+    #[inline(always)]
+    fn multiply_wide<D: Dot, const R: usize, const P: usize>(
+        d: D,
+        groups: [&[Codes]; P],
+        inputs: &[GroupInputs; R],
+    ) -> [[D::Ints; P]; R] {
+        if const { !keeps_nibbles::<Self, D>() } {
+            return Q8::multiply_wide(d, groups, inputs);
+        }
+        let count = inputs[0].run_starts.len() * BLOCK_RUNS;
+        let mut runs: [&[UnpackedRun]; P] = [&[]; P];
+        for p in 0..P {
+            runs[p] = &bytemuck::cast_slice::<_, Sums>(&groups[p][1..]).as_chunks().0[..count];
+        }
+        let mut quads = [&[][..]; R];
+        let mut run_starts = [&[][..]; R];
+        for row in 0..R {
+            quads[row] = &inputs[row].quads.as_chunks::<4>().0[..count];
+            run_starts[row] = &inputs[row].run_starts.as_flattened()[..count];
+        }
+        let mut totals = [[d.splat_int(0); P]; R];
+        for index in 0..count {
+            let mut sums = [[d.splat_int(0); P]; R];
+            for row in 0..R {
+                sums[row] = [d.splat_int(run_starts[row][index]); P];
+            }
+            unrolled!(for quad in [0, 1, 2, 3] {
+                for row in 0..R {
+                    for p in 0..P {
+                        let nibbles = d.load_ints(&runs[p][index][quad]);
+                        sums[row][p] = d.add_nibble_products(sums[row][p], nibbles, quads[row][index][quad]);
+                    }
+                }
+            });
+            for row in 0..R {
+                for p in 0..P {
+                    totals[row][p] = d.add_multiplied(totals[row][p], sums[row][p], d.load_ints(&runs[p][index][4]));
+                }
+            }
+        }
+        totals
     }
 }

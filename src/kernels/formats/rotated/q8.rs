@@ -6,7 +6,7 @@
 //!
 //! A weight is its scale times its byte less 128. The 16 lines of a block are the tile that AMX multiplies.
 
-use super::{BLOCK_QUADS, GroupInputs, Prefetch, Rotated, Vector, largest_magnitudes};
+use super::{BLOCK_QUADS, GroupInputs, Prefetch, Rotated, Vector, WIDE_LINES, largest_magnitudes};
 use crate::kernels::formats::rounding::{ROUNDER, insert, inverse};
 use crate::kernels::simd::{Codes, Dot, LANES, Lanes, QUADS, Simd};
 
@@ -21,7 +21,7 @@ impl Q8 {
 }
 
 impl Rotated for Q8 {
-    const IS_WIDE: bool = true;
+    const HAS_NIBBLES: bool = false;
 
     fn group_words(blocks: usize) -> usize {
         (1 + blocks * BLOCK_QUADS) * LANES
@@ -48,11 +48,6 @@ impl Rotated for Q8 {
         for (line, quad) in lines.iter().zip(into.as_chunks_mut().0) {
             *quad = line[lane].to_le_bytes().map(|byte| scales[lane] * (f32::from(byte) - 128.0));
         }
-    }
-
-    #[inline(always)]
-    fn widen<'a, D: Dot>(_: D, group: &'a [u32], _: &'a mut [Codes]) -> &'a [Codes] {
-        group.as_chunks().0
     }
 
     #[inline(always)]
@@ -93,5 +88,46 @@ impl Rotated for Q8 {
             }
         }
         (sums, s.load(scales))
+    }
+
+    #[inline(always)]
+    fn widen<'a, D: Dot>(_: D, group: &'a [u32], _: &'a mut [Codes; WIDE_LINES]) -> &'a [Codes] {
+        group.as_chunks().0
+    }
+
+    #[inline(always)]
+    fn multiply_wide<D: Dot, const R: usize, const P: usize>(
+        d: D,
+        groups: [&[Codes]; P],
+        inputs: &[GroupInputs; R],
+    ) -> [[D::Ints; P]; R] {
+        let steps = groups[0].len() / QUADS;
+        let mut lines = [&[][..]; P];
+        for p in 0..P {
+            lines[p] = &Self::split(groups[p]).1.as_chunks::<QUADS>().0[..steps];
+        }
+        let mut words = [&[][..]; R];
+        let mut sums = [[d.splat_int(0); P]; R];
+        for row in 0..R {
+            words[row] = &inputs[row].quads.as_chunks::<QUADS>().0[..steps * D::PARTS];
+            sums[row] = [d.start_byte_sums(inputs[row].scale.offset); P];
+        }
+        for step in 0..steps {
+            for quad in 0..QUADS {
+                for part in 0..D::PARTS {
+                    let mut bytes = [d.splat_int(0); P];
+                    for p in 0..P {
+                        bytes[p] = d.load_bytes(&lines[p][step][quad], part);
+                    }
+                    for row in 0..R {
+                        let word = words[row][step * D::PARTS + part][quad];
+                        for p in 0..P {
+                            sums[row][p] = d.add_byte_products(sums[row][p], bytes[p], word);
+                        }
+                    }
+                }
+            }
+        }
+        sums
     }
 }
