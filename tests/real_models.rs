@@ -16,6 +16,7 @@ use nextok::internal::api::Prompt;
 use nextok::internal::api::load::open_checkpoint;
 use nextok::internal::api::runtime::Runtime;
 use nextok::internal::backend::candle::Accelerator;
+use nextok::internal::bench::{Case, Limits, Repeats};
 use nextok::internal::checkpoint::HubAccess;
 use nextok::internal::kernels::simd::Isa;
 use nextok::internal::score::Windows;
@@ -98,6 +99,26 @@ fn narrow_weights_stay_within_their_limits() {
         check(weights, Some(Accelerator::cpu()), limit);
     }
     check(Weights::F16, Some(Accelerator::cpu_with_f16_arithmetic()), 0.001);
+}
+
+/// These are counts, so they hold on a machine with fewer cores than threads.
+#[test]
+#[ignore = "downloads models"]
+fn a_decoding_step_takes_few_parallel_calls_and_keeps_many_threads_busy() {
+    let case = Case { depth: 512, prompt_tokens: 1, decode_steps: 2, batch: 1, beams: 1, kv_cache: true };
+    let repeats = Repeats { count: 1, is_profiled: true, give_up: || false };
+    let limits = Limits { gb_per_s: 1.0, gflop_per_s: 1.0, gop_per_s: 1.0 };
+    for (name, layers) in [("gpt2", 12), (SMOL, 30)].into_iter().filter(|&(name, _)| name != SMOL || is_served(name)) {
+        for (threads, least_balance) in [(8, 0.8), (16, 0.7)] {
+            let options = LoadOptions::default().device(Device::Cpu).weights(Weights::Q8).threads(threads);
+            let outcome = case.run(&Runtime::load(name, &options).unwrap(), &Settings::default(), repeats, limits);
+            let counts = outcome.unwrap().measurement.profiled.unwrap();
+            let (calls, balance) = (counts.parallel_calls.unwrap(), counts.decode_balance.unwrap());
+            // The head takes one call more.
+            assert!(calls <= 5 * layers + 1, "{name} makes {calls} calls on {threads} threads");
+            assert!(balance >= least_balance, "{name} has a balance of {balance} on {threads} threads");
+        }
+    }
 }
 
 #[test]

@@ -309,6 +309,18 @@ fn a_stored_baseline_is_compared_however_it_was_saved() {
 }
 
 #[test]
+fn a_baseline_of_an_earlier_arithmetic_is_compared_and_one_with_another_cache_is_not() {
+    let folder = Folder::copy_of("stored-arithmetic");
+    let compare = |rest: &str| folder.run(&format!("bench -p 4 -n 2 -t 1 -r 1 --weights q8 --json {rest}"));
+    let now = compare("--baseline bench.jsonl").json();
+    assert!(now["baseline"]["decode_change"].is_number());
+    folder.write("now.jsonl", now.to_string());
+    assert!(compare("--baseline now.jsonl").json()["baseline"].is_object());
+    compare("--baseline now.jsonl --kv f32").fails(0, &["1 of 1 cases are not in the baseline"]);
+    compare("--baseline now.jsonl --depth 1").fails(0, &["1 of 1 cases are not in the baseline"]);
+}
+
+#[test]
 #[cfg(unix)]
 fn a_models_name_stays_text_in_every_format() {
     let (folder, name) = (Folder::empty(), "=a|<b>&*c");

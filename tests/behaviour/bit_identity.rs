@@ -10,7 +10,7 @@ use nextok::{LoadOptions, Weights};
 use serde_json::{Value, json};
 
 use crate::support::fake::run_together;
-use crate::support::{best_isa, bits, fixture, last_logits, load, settings};
+use crate::support::{best_isa, bits, every_isa, fixture, last_logits, load, settings};
 
 fn tokens(count: u32, salt: u32) -> Vec<u32> {
     (0..count).map(|index| (index * index * 7 + salt * 31 + index) % 331).collect()
@@ -48,17 +48,18 @@ fn digest(bytes: &[u8]) -> String {
     blake3::hash(bytes).to_hex()[..16].to_owned()
 }
 
-/// A change to these is a change to every user's results, in the last bits at least.
+/// A change to these changes users' results. Those of the floats must stay, and new ones for `q8` or `q4` need a new
+/// `arithmetic`.
 #[test]
 fn every_instruction_set_and_thread_count_gives_the_stored_bits() {
     let stored = [
         ("f32", ["d1235cab615baa55", "ecdb59f88fbe2c6f"]),
         ("f16", ["199b3000f13b4a3b", "244ec1e410c09706"]),
         ("bf16", ["efcb3c77533342ab", "ecdb59f88fbe2c6f"]),
-        ("q8", ["4b90476ec6771230", "4ce66bd85bf254bc"]),
-        ("q4", ["5f038fd0641b8baf", "3f98f35fd6544dba"]),
+        ("q8", ["cbb34fcc510ad9a0", "7643969e19ddf88d"]),
+        ("q4", ["8fd2942239618dd6", "aa44a472981924f7"]),
     ];
-    for isa in Isa::available() {
+    for isa in every_isa() {
         for threads in [1, 2, 5] {
             let got = widths().map(|weights| {
                 let runtimes = FAMILIES.map(|name| at_width(name, weights, threads, isa));

@@ -7,7 +7,7 @@ use nextok::internal::engine::{Engine, EngineOptions, Event};
 use nextok::internal::kv::BLOCK_TOKENS;
 use nextok::internal::score::Damage;
 use nextok::internal::step::Step;
-use nextok::{Choice, Device, ErrorKind, LoadOptions, Weights};
+use nextok::{Choice, Device, ErrorKind, Kv, LoadOptions, Weights};
 use serde_json::{Value, json};
 
 use crate::support::fake::run_together;
@@ -106,8 +106,9 @@ fn a_request_that_gives_nan_fails_alone() {
     // The first shares its tokens with the failing prompt, and the others are given the blocks that it leaves.
     let healthy = [tokens(40, 0), tokens(3, 1), tokens(35, 2), tokens(1, 3), tokens(2, 4)];
     for device in [Device::Cpu, Device::CandleCpu] {
-        for weights in [Weights::F32, Weights::Q8, Weights::Q4] {
-            let runtime = load(folder.path(), LoadOptions::default().device(device).weights(weights), best_isa());
+        for (weights, kv) in [(Weights::F32, Kv::F32), (Weights::Q8, Kv::F16), (Weights::Q4, Kv::Auto)] {
+            let options = LoadOptions::default().device(device).weights(weights).kv(kv);
+            let runtime = load(folder.path(), options, best_isa());
             let expected = outcomes(&runtime, &mut runtime.engine(), &healthy);
             assert!(expected.iter().all(Result::is_ok));
             for length in [65, 66, 70, 100] {

@@ -16,16 +16,11 @@ use nextok::internal::kernels::{Cpu, scan};
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::support::tile_model::modelled_amx;
-use crate::support::{assert_close, bits, noise, seeded};
+use crate::support::{assert_close, bits, every_isa, noise, seeded};
 
 /// Runs `kernel` on every instruction set, each with another thread count, and gives the one result.
 pub fn everywhere(kernel: impl Fn(&Cpu) -> Vec<f32>) -> Vec<f32> {
-    let cpus = Isa::available()
-        .into_iter()
-        .chain([modelled_amx()])
-        .zip(1..)
-        .map(|(isa, threads)| Cpu::new(isa, threads).unwrap());
+    let cpus = every_isa().into_iter().zip(1..).map(|(isa, threads)| Cpu::new(isa, threads).unwrap());
     let mut results: Vec<_> = cpus.map(|cpu| kernel(&cpu)).collect();
     assert!(results.iter().all(|result| bits(result) == bits(&results[0])), "the instruction sets differ");
     results.remove(0)

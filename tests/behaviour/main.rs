@@ -24,6 +24,7 @@ mod guard_pages;
 mod hub;
 mod integer_weights;
 mod kernels;
+mod kv_format;
 mod layers;
 mod library;
 mod limits;

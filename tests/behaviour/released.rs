@@ -58,6 +58,7 @@ fn json_shapes() {
     let commands = [
         "generate a -m . -n 1 -s 1 --json --logprobs 1",
         "generate a -m . -n 1 --json --chat --beams 2",
+        "generate a -m . -n 1 --json --weights q8",
         "batch rows.csv -m . -n 1",
         "batch bad.jsonl -m .",
         "score rows.csv -m . --json --against f32",
@@ -65,6 +66,7 @@ fn json_shapes() {
         "explain --logits 1,2 --top-p 0.1 --json",
         "explain a -m . --beams 2 -n 1 --json",
         "bench -m . -p 1 -n 1 -r 1 --format json",
+        "bench -m . -p 1 -n 1 -r 1 --format json --weights q8 --profile",
         "models info . --json",
         "models list --json",
     ];

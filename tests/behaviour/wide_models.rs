@@ -4,13 +4,12 @@
 //! least one of those sums differently.
 
 use nextok::internal::api::runtime::Runtime;
-use nextok::internal::kernels::simd::Isa;
 use nextok::internal::kv::blocks_for;
 use nextok::internal::step::Step;
 use nextok::{LoadOptions, Weights};
 
 use crate::support::baseline::load_baseline;
-use crate::support::{assert_close, best_isa, last_logits, load, seeded_model};
+use crate::support::{assert_close, best_isa, every_isa, last_logits, load, seeded_model};
 
 fn tokens(count: u32) -> Vec<u32> {
     (0..count).map(|index| (index * index * 7 + index) % 331).collect()
@@ -29,18 +28,19 @@ fn digest(runtime: &Runtime, tokens: &[u32]) -> String {
     hasher.finalize().to_hex()[..16].to_owned()
 }
 
-/// A change to these is a change to every user's results, in the last bits at least.
+/// A change to these changes users' results. Those of the floats must stay, and new ones for `q8` or `q4` need a new
+/// `arithmetic`.
 #[test]
 fn every_instruction_set_gives_the_stored_bits() {
     let stored = [
         (Weights::F32, ["963e99f686584d2f", "4613c00722de69cf"]),
         (Weights::F16, ["42e2b1f5f12c7612", "2a9c4f244d0c45e1"]),
         (Weights::Bf16, ["ffb9e0bea7755247", "df17d1f74d4741c1"]),
-        (Weights::Q8, ["7b82cfbb3eee6558", "d4a01d310447c048"]),
-        (Weights::Q4, ["ae3fcdd2d5f3dbb1", "e991bcf9113db15a"]),
+        (Weights::Q8, ["b58c9d2b24534465", "28b729831cef2358"]),
+        (Weights::Q4, ["eb9e994f278692ac", "ce9de77827b99d7c"]),
     ];
     let models = [(seeded_model::gpt2(800, 64, 10, 1), tokens(9)), (seeded_model::qwen3(64, 1568, 12), tokens(300))];
-    for (isa, threads) in Isa::available().into_iter().zip(2..) {
+    for (isa, threads) in every_isa().into_iter().zip(2..) {
         let got = stored.map(|(weights, _)| {
             let options = LoadOptions::default().weights(weights).threads(threads);
             (

@@ -53,7 +53,7 @@ impl<T: Tiles, D: Dot + std::fmt::Debug> MatrixUnit for TileUnit<T, D> {
     }
 
     fn is_opt_in(&self) -> bool {
-        false
+        true
     }
 
     fn lend(&self, work: &mut dyn FnMut(AddGroup)) {

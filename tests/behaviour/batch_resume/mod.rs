@@ -1,5 +1,6 @@
 //! A run that is cut off anywhere resumes to the unbroken run's bytes, and nothing is overwritten by accident.
 
+mod arithmetic;
 mod corrections;
 mod in_use;
 

@@ -31,6 +31,11 @@ pub fn best_isa() -> Isa {
     Isa::available()[0]
 }
 
+/// Those of this CPU, and then the tile kernel on a model of AMX.
+pub fn every_isa() -> Vec<Isa> {
+    [Isa::available(), vec![tile_model::modelled_amx()]].concat()
+}
+
 pub fn tiny() -> Runtime {
     load(&fixture("tiny-gpt2"), LoadOptions::default(), best_isa())
 }
