@@ -40,7 +40,7 @@ impl Numerics {
 
     /// Whether a run with these goes on from, or is compared with, a stored run with the `earlier` ones. A release with
     /// an earlier arithmetic had no choice of `kv`, so then that may differ too.
-    pub fn succeeds(self, earlier: Self) -> bool {
+    pub fn can_follow(self, earlier: Self) -> bool {
         self == earlier || earlier.arithmetic < self.arithmetic
     }
 

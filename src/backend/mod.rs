@@ -33,6 +33,13 @@ pub enum KvFormat {
 }
 
 impl KvFormat {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::F16 => "f16",
+        }
+    }
+
     pub fn bytes(self) -> usize {
         match self {
             Self::F32 => 4,

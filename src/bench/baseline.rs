@@ -65,7 +65,7 @@ impl Baseline {
     pub fn compare(&self, now: &Outcome) -> Option<Change> {
         let is_same = |earlier: &&Earlier| {
             (&*earlier.model, &*earlier.weights, &*earlier.device) == (&now.model, now.weights, now.device)
-                && now.numerics.succeeds(earlier.numerics)
+                && now.numerics.can_follow(earlier.numerics)
                 && (earlier.threads, earlier.case, &earlier.settings) == (now.threads, now.case, &now.settings)
         };
         let earlier = self.0.iter().rfind(is_same)?.rates;

@@ -72,9 +72,10 @@ impl Phase {
 /// Something that can be swept: its name, and its value in a case.
 pub type Dimension = (&'static str, fn(&Outcome) -> String);
 
-const DIMENSIONS: [Dimension; 7] = [
+const DIMENSIONS: [Dimension; 8] = [
     ("model", |outcome| outcome.model.replace(char::is_control, " ")),
     ("weights", |outcome| outcome.weights.into()),
+    ("kv", |outcome| outcome.numerics.kv.name().into()),
     ("threads", |outcome| outcome.threads.to_string()),
     ("batch", |outcome| outcome.case.batch.to_string()),
     ("depth", |outcome| outcome.case.depth.to_string()),
@@ -95,14 +96,18 @@ impl<'a> Summary<'a> {
         let first = &outcomes[0];
         let (swept, fixed): (Vec<_>, Vec<_>) =
             DIMENSIONS.iter().partition(|(_, value)| outcomes.iter().any(|other| value(other) != value(first)));
-        // The model is named in the first line, and a depth of 0 goes without saying.
-        let is_listed = |name: &str| name != "model" && (name != "depth" || first.case.depth > 0);
+        // The model is named in the first line, and an f32 cache and a depth of 0 go without saying.
+        let is_listed = |name: &str| match name {
+            "model" => false,
+            "kv" => first.numerics.kv != KvFormat::F32,
+            "depth" => first.case.depth > 0,
+            _ => true,
+        };
         let mut shared: Vec<_> = fixed
             .iter()
             .filter(|(name, _)| is_listed(name))
             .map(|(name, value)| format!("{name} {}", value(first)))
             .collect();
-        shared.extend(outcomes.iter().all(|outcome| outcome.numerics.kv == KvFormat::F16).then(|| "kv f16".into()));
         shared.extend((first.case.beams > 1).then(|| format!("beams {}", first.case.beams)));
         shared.extend(first.settings.temperature.filter(|&t| t > 0.0).map(|t| format!("temperature {t}")));
         shared.extend((!first.case.kv_cache).then(|| "no KV cache".into()));

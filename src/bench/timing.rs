@@ -40,7 +40,7 @@ pub struct Measurement {
 pub struct Profiled {
     pub profile: Profile,
     pub parallel_calls: Option<usize>,
-    /// The bytes that the step reads, over what all threads could read while they wait for the busiest in each call.
+    /// The step's bytes, divided by the threads times the sum of each call's busiest thread's bytes. 1 is perfectly even.
     pub decode_balance: Option<f64>,
 }
 

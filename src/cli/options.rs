@@ -120,9 +120,9 @@ impl Placement {
         self.load_on(model, self.device, self.options(weights, threads).kv(self.kv))
     }
 
-    /// The model to compare with. `--kv` does not apply to it, so that a comparison shows what that flag costs.
+    /// The model to compare with. Its cache is always f32, so that a comparison shows what `--kv` costs.
     pub fn load_reference(&self, device: Device, weights: Weights, threads: Option<usize>) -> Outcome<Runtime> {
-        self.load_on(&self.source.model(), device, self.options(weights, threads))
+        self.load_on(&self.source.model(), device, self.options(weights, threads).kv(Kv::F32))
     }
 
     fn options(&self, weights: Weights, threads: Option<usize>) -> LoadOptions {

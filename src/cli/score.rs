@@ -38,7 +38,7 @@ pub struct Arguments {
     #[arg(long, value_name = "TOKENS", value_parser = from(2, u32::MAX.into()))]
     limit: Option<usize>,
 
-    /// Also report how far --weights moves the model's answers from those at this width
+    /// Also report how far --weights and --kv move the model's answers from those at this width with an f32 cache
     #[arg(long, value_enum, ignore_case = true, value_name = "WEIGHTS")]
     against: Option<Weights>,
 

@@ -28,7 +28,7 @@ pub struct Chain {
     /// These always keep the best one.
     cuts: Vec<Box<dyn Filter>>,
     chooser: Box<dyn Chooser>,
-    /// Set if the choice depends on only a few of the highest logits. It lacks the tokens that a history adds.
+    /// Set if the choice depends on only a few of the highest logits. [`Self::shortlist`] adds the history's tokens.
     shortlist: Option<Shortlist>,
     /// Whether a filter lowers tokens for being in the history.
     demotes_history: bool,
@@ -86,7 +86,7 @@ impl Chain {
         }
     }
 
-    /// It holds for a choice after `history`, or after any start of it.
+    /// The shortlist for the token after `history`. It is also valid after any prefix of `history`.
     pub fn shortlist(&self, history: &[u32]) -> Option<Shortlist> {
         let mut shortlist = self.shortlist.clone()?;
         if self.demotes_history {

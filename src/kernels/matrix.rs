@@ -37,7 +37,7 @@ pub struct Matrix {
     pub inputs: usize,
     pub outputs: usize,
     pub format: Format,
-    /// Empty unless the format is rotated, and so is the next.
+    /// This and `input_multipliers` are empty unless the format is rotated.
     pub(super) panel_layout: PanelLayout,
     pub(super) input_multipliers: Vec<InputMultipliers>,
     isa: Isa,

@@ -184,7 +184,7 @@ fn a_wide_spread_is_warned_of() {
 #[test]
 fn several_models_run_and_a_folder_with_a_comma_is_one() {
     let folder = Folder::empty();
-    for (name, file) in ["a", "b", "c,d"]
+    for (name, file) in ["a", "b", "c,d", "runs/a"]
         .into_iter()
         .flat_map(|name| ["config.json", "tokenizer.json", "model.safetensors"].map(|file| (name, file)))
     {
@@ -192,6 +192,8 @@ fn several_models_run_and_a_folder_with_a_comma_is_one() {
     }
     let cases = json_lines(&folder.run("bench -m ./a,./b -m ./c,d -p 4 -n 1 -r 1 --json").ok());
     assert_eq!(Vec::from_iter(cases.iter().map(|case| case["model"].as_str().unwrap())), ["a", "b", "c,d"]);
+    let cases = json_lines(&folder.run("bench -m ./a,./b,./runs/a -p 4 -n 1 -r 1 --json").ok());
+    assert_eq!(Vec::from_iter(cases.iter().map(|case| case["model"].as_str().unwrap())), ["./a", "b", "./runs/a"]);
     assert_eq!(folder.run("bench -m ./a,./missing -p 4 -n 1 --json").fails(1, &["missing"]).stdout, "");
     folder.run("bench -m ./a, -p 4").fails(2, &["--model", "empty"]);
 }
@@ -332,10 +334,18 @@ fn a_models_name_stays_text_in_every_format() {
     let rows: Vec<BTreeMap<String, String>> =
         csv::Reader::from_reader(csv.as_bytes()).deserialize().flatten().collect();
     assert_eq!([&rows[0]["model"], &rows[1]["weights"]], [&format!("'{name}"), "q4"]);
+    let header = csv.lines().next().unwrap();
+    assert!(
+        header.starts_with("model,weights,device,threads,prompt_tokens,") && header.ends_with(",depth,kv,arithmetic")
+    );
+    assert_eq!([&rows[0]["kv"], &rows[1]["kv"]], ["f32", "f16"]);
     assert!(rows[1]["ttft_ms.p99"].parse::<f64>().unwrap() > 0.0);
     assert_mentions(
         String::from_utf8(folder.read("out.svg")).unwrap(),
         &["=a|&lt;b&gt;&amp;*c", "weights q4", "Decode"],
     );
-    assert_mentions(bench("--format markdown"), &[r"=a\|\<b\>\&\*c", "| weights | tokens/s |", "|---|--:|", "| q4 |"]);
+    assert_mentions(
+        bench("--format markdown"),
+        &[r"=a\|\<b\>\&\*c", "| weights | kv | tokens/s |", "|--:|", "| q4 | f16 |"],
+    );
 }

@@ -57,7 +57,10 @@ fn an_f16_cache_under_float_weights_has_the_same_bits_everywhere() {
 fn score_measures_the_damage_of_the_cache_too() {
     let folder = Folder::empty();
     folder.write("text", "The lighthouse keeper found a letter under the lamp.");
-    let damage = |kv: &str| folder.run(&format!("score text --json --kv {kv} --against f32")).json()["kl"].as_f64();
-    assert_eq!(damage("f32"), Some(0.0));
-    assert!(damage("f16") > Some(0.0));
+    for weights in ["f32", "q8"] {
+        let command = format!("score text --json --weights {weights} --against {weights}");
+        let damage = |kv: &str| folder.run(&format!("{command} --kv {kv}")).json()["kl"].as_f64();
+        assert_eq!(damage("f32"), Some(0.0));
+        assert!(damage("f16") > Some(0.0));
+    }
 }

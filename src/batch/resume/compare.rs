@@ -92,7 +92,7 @@ impl Batch<'_> {
     pub(super) fn has_earlier_arithmetic(&self, stored: &Stored) -> bool {
         let now = self.provenance.numerics;
         stored.contains_key("choices")
-            && Numerics::deserialize(stored).is_ok_and(|then| then != now && now.succeeds(then))
+            && Numerics::deserialize(stored).is_ok_and(|then| then != now && now.can_follow(then))
     }
 
     /// The plan's settings as the first release stored them, if it took other defaults: it read none from `config.json`.

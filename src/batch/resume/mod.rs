@@ -65,7 +65,7 @@ struct Check<'a, 'b> {
     tally: Tally,
     kept: Kept,
     /// Whether the last stored result has an earlier arithmetic than this run.
-    is_arithmetic_new: bool,
+    has_earlier_arithmetic: bool,
 }
 
 impl Check<'_, '_> {
@@ -98,7 +98,7 @@ impl Check<'_, '_> {
             Verdict::Refused(why) => return Ok(Some(why)),
         };
         if !stored.contains_key("error") {
-            self.is_arithmetic_new = self.batch.has_earlier_arithmetic(stored);
+            self.has_earlier_arithmetic = self.batch.has_earlier_arithmetic(stored);
         }
         self.kept.add(correction, line);
         self.kept.rows_without_result += passed_over;
@@ -125,17 +125,17 @@ impl Batch<'_> {
         }
         let (tally, kept) = Default::default();
         let mut check =
-            Check { batch: self, now, earlier, rules: Rules::Current, tally, kept, is_arithmetic_new: false };
+            Check { batch: self, now, earlier, rules: Rules::Current, tally, kept, has_earlier_arithmetic: false };
         let (whole_bytes, lacks_line_end) = check_lines(output, &mut check)?;
 
-        let Check { mut now, earlier, tally, kept, is_arithmetic_new, .. } = check;
+        let Check { mut now, earlier, tally, kept, has_earlier_arithmetic, .. } = check;
         drop(earlier);
         output.keep(whole_bytes)?;
         if lacks_line_end {
             output.write_all(b"\n").map_err(cannot("write", &output.path))?;
         }
         warnings.extend(kept.warnings(self.shard));
-        if is_arithmetic_new && let Ok(Some(row)) = now.peek() {
+        if has_earlier_arithmetic && let Ok(Some(row)) = now.peek() {
             warnings.push(format!(
                 "the kept results have an earlier release's {} arithmetic; arithmetic {} applies from row {} of the output \
                  (line {} of the input) on; for one arithmetic throughout, run with `overwrite`",

@@ -12,7 +12,7 @@ use nextok::internal::error::cannot;
 use nextok::internal::kernels::Cpu;
 use nextok::internal::kernels::pool::available_threads;
 use nextok::internal::kernels::simd::Isa;
-use nextok::{Settings, Weights};
+use nextok::{LoadOptions, Settings, Weights};
 
 use super::exit::{Outcome, Stop};
 use super::options::{Decoding, Placement, from, hiding, output_path};
@@ -185,6 +185,17 @@ fn show(arguments: &Arguments, outcomes: &[Measured]) -> Outcome {
     printed
 }
 
+/// The names that several of the models share, as `run1/final` and `run2/final` do. Those models are shown as they were
+/// typed. Opening them all first also finds a mistake in a later name before any is timed.
+fn namesakes(models: &[String], options: &LoadOptions) -> nextok::Result<Vec<String>> {
+    if models.len() == 1 {
+        return Ok(Vec::new());
+    }
+    let name = |model: &String| Ok(open_checkpoint(model, options, HubAccess::IfNotCached)?.name);
+    let names = models.iter().map(name).collect::<nextok::Result<Vec<_>>>()?;
+    Ok(names.iter().filter(|&name| names.iter().filter(|&other| other == name).count() > 1).cloned().collect())
+}
+
 /// JSON is printed as each case ends.
 fn measure(arguments: &Arguments, baseline: Option<&Baseline>, outcomes: &mut Vec<Measured>) -> Outcome {
     let settings = arguments.settings()?;
@@ -195,10 +206,7 @@ fn measure(arguments: &Arguments, baseline: Option<&Baseline>, outcomes: &mut Ve
     if models.iter().any(String::is_empty) {
         return Err(Stop::usage("`model` has an empty name; give a list such as gpt2,distilgpt2"));
     }
-    // A mistake in a later name should not wait until the earlier models have been timed.
-    for model in &models[1..] {
-        open_checkpoint(model, &source.load_options(), HubAccess::IfNotCached)?;
-    }
+    let namesakes = namesakes(&models, &source.load_options())?;
     // Before any model is loaded, so that the memory that this takes is not counted as the model's.
     let limits = |&threads: &usize| Limits::measure(&Cpu::new(Isa::from_environment()?, threads)?);
     let limits = threads.iter().map(limits).collect::<nextok::Result<Vec<_>>>()?;
@@ -219,6 +227,9 @@ fn measure(arguments: &Arguments, baseline: Option<&Baseline>, outcomes: &mut Ve
                 bar.inc(1);
                 let mut outcome = case.run(&runtime, &settings, repeats, limits)?;
                 reset_peak_memory();
+                if namesakes.contains(&outcome.model) {
+                    outcome.model.clone_from(model);
+                }
                 outcome.baseline = baseline.and_then(|baseline| baseline.compare(&outcome));
                 if arguments.format == Format::Json {
                     bar.suspend(|| terminal::print_json(&outcome))?;

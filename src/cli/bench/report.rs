@@ -75,7 +75,7 @@ fn profile_table(summary: &Summary, outcome: &Outcome, phase: Phase) -> Option<S
     let mut title = format!("{}{case}: {} ms", phase.pass(), figure(breakdown.ms_per_pass()));
     let profiled = outcome.measurement.profiled.as_ref().filter(|_| phase == Phase::Decode);
     if let Some((calls, balance)) = profiled.and_then(|counts| counts.parallel_calls.zip(counts.decode_balance)) {
-        title += &format!(", {calls} parallel calls, balance {balance:.2}");
+        title += &format!(", {calls} parallel calls, thread balance {balance:.2} (1 is even)");
     }
     Some((title, table))
 }
@@ -117,10 +117,17 @@ fn figure(value: f64) -> String {
     format!("{value:.*}", usize::from(value < 99.95) + usize::from(value < 9.995))
 }
 
+/// These come last, so that the other columns stay where scripts have always found them.
+const LAST_COLUMNS: [&str; 3] = ["depth", "kv", "arithmetic"];
+
 /// The fields of the JSON, with a column such as `ttft_ms.p50` for each one that is nested.
 pub fn csv(outcomes: &[Outcome]) -> String {
     let rows: Vec<_> = outcomes.iter().map(flatten).collect();
-    let columns: Map<_, _> = rows.iter().flatten().map(|(name, _)| (name.clone(), Value::Null)).collect();
+    let mut columns: Map<_, _> = rows.iter().flatten().map(|(name, _)| (name.clone(), Value::Null)).collect();
+    for name in LAST_COLUMNS {
+        columns.shift_remove(name);
+        columns.insert(name.into(), Value::Null);
+    }
     let cell = |value: Option<&Value>| match value {
         // A spreadsheet would run such a text as a formula.
         Some(Value::String(text)) if text.starts_with(['=', '+', '-', '@', '\t', '\r']) => format!("'{text}"),
@@ -137,7 +144,10 @@ pub fn csv(outcomes: &[Outcome]) -> String {
 }
 
 fn flatten(outcome: &Outcome) -> Map<String, Value> {
-    let Ok(Value::Object(fields)) = serde_json::to_value(outcome) else { return Map::new() };
+    let Ok(Value::Object(mut fields)) = serde_json::to_value(outcome) else { return Map::new() };
+    // The JSON leaves these out where they have their defaults.
+    fields.insert("kv".into(), outcome.numerics.kv.name().into());
+    fields.insert("arithmetic".into(), outcome.numerics.arithmetic.into());
     fields.into_iter().flat_map(|(name, value)| columns_of(name, value)).collect()
 }
 

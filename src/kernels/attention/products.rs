@@ -35,7 +35,7 @@ impl<'a, T: Entry> Chunk<'a, T> {
         self.positions.div_ceil(PAGE_TOKENS)
     }
 
-    /// The same in f32.
+    /// Copies this chunk into `room` as f32.
     #[inline(always)]
     pub fn widen<S: Simd>(self, s: S, room: &mut [Strip<f32>]) -> Chunk<'_, f32> {
         let strips = self.pages[0].len();

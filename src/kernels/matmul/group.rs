@@ -16,7 +16,7 @@ pub struct GroupProduct<'a> {
     pub activations: Activations<'a>,
     pub first_row: usize,
     pub blocks: Range<usize>,
-    /// One for each row of the band, and so are the totals.
+    /// This and `totals` have one entry for each row of the band.
     pub scales: &'a [GroupScale],
     pub(super) totals: &'a mut [Totals],
     /// The next group's weights, and some rows of the output. A unit of work is one row by one block of one panel.

@@ -162,7 +162,7 @@ struct Stretch<'a, F> {
     finish: Finish<'a>,
 }
 
-/// It takes a pass for each group of panels that fits the registers.
+/// Multiplies one tile of rows by `slabs`, as many panels at a time as fit in the registers.
 fn multiply_tile<F: Multiply<S>, S: Features>(
     s: S,
     slabs: &[F],

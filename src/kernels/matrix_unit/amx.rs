@@ -17,7 +17,7 @@ use crate::kernels::simd::{Avx512Vnni, LANES, Sums};
 #[derive(Debug, Clone, Copy)]
 struct Amx(());
 
-/// It stays on its thread.
+/// Proof that this thread's tiles are configured, and so it cannot be sent to another.
 struct Configured(PhantomData<*const ()>);
 
 pub fn detect() -> Option<&'static dyn MatrixUnit> {

@@ -43,10 +43,6 @@ impl MatrixUnit for I8mm {
         "neon-i8mm"
     }
 
-    fn is_opt_in(&self) -> bool {
-        true
-    }
-
     fn lend(&self, work: &mut dyn FnMut(AddGroup)) {
         with_thread_buffer(1 + 2 * TILE_VECTORS, |room: &mut [Interleaved]| {
             // SAFETY: `self.0` proves the features.
@@ -76,7 +72,7 @@ fn add_group(d: NeonI8mm, mut group: GroupProduct, room: &mut [Interleaved]) {
     for first_row in (0..group.rows()).step_by(TILE_ROWS) {
         let rows = first_row..group.rows().min(first_row + TILE_ROWS);
         for pair in 0..PAIRS {
-            let quads = |row| group.activations.from(group.first_row + first_row + row, group.blocks.start);
+            let quads = |row| group.activations.words_from(group.first_row + first_row + row, group.blocks.start);
             let both = quads(2 * pair).as_chunks::<2>().0.iter().zip(quads(2 * pair + 1).as_chunks::<2>().0);
             for (step, (upper, lower)) in activations[..steps].iter_mut().zip(both) {
                 step[pair] = cast([*upper, *lower]);

@@ -17,9 +17,6 @@ pub trait MatrixUnit: Sync + std::fmt::Debug {
     /// Its name in `NEXTOK_ISA`.
     fn name(&self) -> &'static str;
 
-    /// True until it has given the stored bits on real hardware.
-    fn is_opt_in(&self) -> bool;
-
     /// Sets the unit up on this thread, and lends its kernel to `work`.
     fn lend(&self, work: &mut dyn FnMut(AddGroup));
 

@@ -52,10 +52,6 @@ impl<T: Tiles, D: Dot + std::fmt::Debug> MatrixUnit for TileUnit<T, D> {
         "amx"
     }
 
-    fn is_opt_in(&self) -> bool {
-        true
-    }
-
     fn lend(&self, work: &mut dyn FnMut(AddGroup)) {
         let d = self.vectors;
         let mut sums = StepSums([[[0; LANES]; 2 * TILE_LINES]; 2]);
@@ -107,7 +103,7 @@ fn add_group<D: Dot>(d: D, tiles: &mut impl Registers, mut group: GroupProduct, 
             let left: &[i32] = bytemuck::cast_slice(Q8::split(group.weights[first_panel]).1);
             let right: &[i32] = bytemuck::cast_slice(Q8::split(group.weights[first_panel + 1]).1);
             for (index, block) in group.blocks.clone().enumerate() {
-                let quads = activations.from(group.first_row + first_row, block);
+                let quads = activations.words_from(group.first_row + first_row, block);
                 tiles.load::<4>(quads, stride);
                 tiles.load::<6>(&left[index * BLOCK_QUADS * LANES..], LANES);
                 tiles.multiply::<0, 4, 6>();

@@ -32,21 +32,25 @@ pub enum Vectors {
 }
 
 impl Isa {
-    /// All that this CPU has, with the default first.
-    pub fn available() -> Vec<Isa> {
-        let mut available: Vec<_> = Vectors::available().map(|vectors| Isa { vectors, matrix_unit: None }).collect();
-        if let Some(unit) = matrix_unit::detect() {
-            let place = usize::from(unit.is_opt_in());
-            available.insert(place, Isa { matrix_unit: Some(unit), ..available[0] });
-        }
-        available
+    /// The fastest vectors. A matrix unit may join them here once it has given the stored bits on real hardware.
+    pub fn best() -> Isa {
+        Isa { vectors: Vectors::available().next().unwrap_or(Vectors::Portable(Portable)), matrix_unit: None }
     }
 
-    /// The one that `NEXTOK_ISA` names, or else the default.
+    /// All that this CPU has.
+    pub fn available() -> Vec<Isa> {
+        let with_unit = matrix_unit::detect().map(|unit| Isa { matrix_unit: Some(unit), ..Self::best() });
+        with_unit.into_iter().chain(Vectors::available().map(|vectors| Isa { vectors, matrix_unit: None })).collect()
+    }
+
+    /// The one that `NEXTOK_ISA` names, or else the best.
     pub fn from_environment() -> Result<Isa> {
-        let available = Self::available();
         let wanted = std::env::var_os("NEXTOK_ISA").unwrap_or_default();
-        if let Some(&isa) = available.iter().find(|isa| wanted.is_empty() || wanted.eq_ignore_ascii_case(isa.name())) {
+        if wanted.is_empty() {
+            return Ok(Self::best());
+        }
+        let available = Self::available();
+        if let Some(&isa) = available.iter().find(|isa| wanted.eq_ignore_ascii_case(isa.name())) {
             return Ok(isa);
         }
         let names: Vec<_> = available.iter().map(|isa| isa.name()).collect();

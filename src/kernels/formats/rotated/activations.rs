@@ -149,7 +149,7 @@ impl<'a> Activations<'a> {
 
     /// The words from a block's first quad on, through all later rows.
     #[inline(always)]
-    pub fn from(&self, row: usize, block: usize) -> &'a [i32] {
+    pub fn words_from(&self, row: usize, block: usize) -> &'a [i32] {
         &self.words[row * self.layout.stride + block * self.layout.block_words..]
     }
 
@@ -174,7 +174,7 @@ impl<'a> Activations<'a> {
     pub fn group(&self, row: usize, blocks: &Range<usize>, scale: GroupScale) -> GroupInputs<'a> {
         let runs = &self.words[row * self.layout.stride..][self.layout.runs_at..self.layout.scales_at];
         GroupInputs {
-            quads: &self.from(row, blocks.start)[..blocks.len() * self.layout.block_words],
+            quads: &self.words_from(row, blocks.start)[..blocks.len() * self.layout.block_words],
             run_starts: runs.as_chunks().0.get(blocks.clone()).unwrap_or_default(),
             scale,
         }

@@ -84,9 +84,9 @@ fn best_multiplier<S: Simd>(s: S, run: &[Lanes; RUN_INPUTS], per_scale: S::Vecto
         highest = s.max(highest, s.load(weights));
         lowest = s.min(lowest, s.load(weights));
     }
-    let depth = s.sub(s.zero(), lowest);
-    let sign = s.if_less(depth, highest, s.splat(-1.0), s.splat(1.0));
-    let extreme = s.mul(s.max(highest, depth), per_scale);
+    let minus_lowest = s.sub(s.zero(), lowest);
+    let sign = s.if_less(minus_lowest, highest, s.splat(-1.0), s.splat(1.0));
+    let extreme = s.mul(s.max(highest, minus_lowest), per_scale);
     let nearest = s.sub(s.mul_add(extreme, s.splat(1.0 / 8.0), s.splat(ROUNDER)), s.splat(ROUNDER));
 
     let mut best = s.splat(1.0);
