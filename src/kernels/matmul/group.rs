@@ -68,27 +68,27 @@ impl GroupProduct<'_> {
         let tiles = self.rows().div_ceil(TILE_ROWS);
         for tile in 0..tiles {
             let rows = even_part(self.rows(), tiles, tile);
-            with_tile!(d, D::REGISTERS, rows.len(), |R, P| for first in (0..TILE_VECTORS).step_by(P) {
-                self.add_tile::<F, D, R, P>(d, rows.start, first);
-            });
+            with_tile!(d, D::REGISTERS, rows.len(), |R, P| self.add_tile::<F, D, R, P>(d, rows.start));
         }
     }
 
     #[inline(always)]
-    fn add_tile<F: Rotated, D: Dot, const R: usize, const P: usize>(&mut self, d: D, first_row: usize, first: usize) {
+    fn add_tile<F: Rotated, D: Dot, const R: usize, const P: usize>(&mut self, d: D, first_row: usize) {
         let mut inputs = [self.activations.group(self.first_row + first_row, &self.blocks, self.scales[first_row]); R];
         for row in 1..R {
             inputs[row] =
                 self.activations.group(self.first_row + first_row + row, &self.blocks, self.scales[first_row + row]);
         }
-        self.prefetch(d.floats(), R * P * self.blocks.len());
-        let sums = F::multiply_wide::<D, R, P>(d, std::array::from_fn(|p| self.weights[first + p]), &inputs);
-        self.add(
-            d,
-            first_row..first_row + R,
-            first,
-            #[inline(always)]
-            |row, _| sums[row],
-        );
+        self.prefetch(d.floats(), R * TILE_VECTORS * self.blocks.len());
+        for first in (0..TILE_VECTORS).step_by(P) {
+            let sums = F::multiply_wide::<D, R, P>(d, std::array::from_fn(|p| self.weights[first + p]), &inputs);
+            self.add(
+                d,
+                first_row..first_row + R,
+                first,
+                #[inline(always)]
+                |row, _| sums[row],
+            );
+        }
     }
 }

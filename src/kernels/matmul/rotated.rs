@@ -11,7 +11,7 @@ use super::{Finish, Input, Product};
 use crate::error::Result;
 use crate::kernels::Cpu;
 use crate::kernels::formats::rotated::{
-    Activations, GroupScale, PanelLayout, Rotated, RowLayout, WIDE_LINES, add_scaled, keeps_nibbles,
+    Activations, GroupScale, PanelLayout, Rotated, RowLayout, WIDE_LINES, add_scaled,
 };
 use crate::kernels::matrix::Matrix;
 use crate::kernels::matrix_unit::AddGroup;
@@ -36,8 +36,7 @@ pub struct Route {
 impl Route {
     pub fn new<F: Rotated, D: Dot>(_: D, weights: &Matrix, rows: usize) -> Self {
         let is_by_group = rows > TILE_ROWS;
-        let has_runs = if is_by_group { keeps_nibbles::<F, D>() } else { F::HAS_NIBBLES };
-        Self { is_by_group, layout: RowLayout::new::<F, D>(&weights.panel_layout, has_runs) }
+        Self { is_by_group, layout: RowLayout::new::<F, D>(&weights.panel_layout, is_by_group) }
     }
 
     pub fn row_cuts(self, rows: usize, least_bands: usize) -> Vec<usize> {

@@ -64,7 +64,8 @@ pub trait Dot: Features + 'static {
     }
     /// Field 0, 1 or 2 of each word, in the form that the next two methods take.
     fn load_multipliers(self, words: &Multipliers, field: usize) -> Self::Ints;
-    /// `totals + run * multipliers`, where `run` is the nibble sums of 16 inputs, which have not been ended.
+    /// `totals + run * multipliers`, where `run` is the nibble sums of 16 inputs, which have not been ended. With two
+    /// [parts](Self::Parts), each half of a word is a sum of its own, and has its own multiplier.
     fn add_multiplied(self, totals: Self::Ints, run: Self::Ints, multipliers: Self::Ints) -> Self::Ints;
     /// Makes each nibble `n` the byte `(n - 8) * multiplier + 128`.
     fn widen_nibbles(self, nibbles: Self::Ints, multipliers: Self::Ints, into: &mut Codes);

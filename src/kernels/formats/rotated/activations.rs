@@ -11,8 +11,8 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use super::hadamard::rotate_activations;
-use super::q4::BLOCK_RUNS;
-use super::{BLOCK_INPUTS, BLOCK_QUADS, GROUP_BLOCKS, PanelLayout, Rotated};
+use super::q4::{BLOCK_RUNS, pair_activations};
+use super::{BLOCK_INPUTS, BLOCK_QUADS, GROUP_BLOCKS, PanelLayout, Rotated, keeps_nibbles};
 use crate::kernels::formats::rounding::{ROUNDER, TINY};
 use crate::kernels::matrix::Matrix;
 use crate::kernels::prefetch::Prefetch;
@@ -33,6 +33,8 @@ pub struct RowLayout {
     block_words: usize,
     /// Only the kernel that multiplies nibbles needs the run starts.
     has_runs: bool,
+    /// Whether the quads and run starts are interleaved for widened weights that keep their nibbles.
+    is_paired: bool,
     runs_at: usize,
     scales_at: usize,
     /// The words from one row to the next.
@@ -40,13 +42,15 @@ pub struct RowLayout {
 }
 
 impl RowLayout {
-    pub fn new<F: Rotated, D: Dot>(panel: &PanelLayout, has_runs: bool) -> Self {
+    pub fn new<F: Rotated, D: Dot>(panel: &PanelLayout, is_widened: bool) -> Self {
+        let is_paired = is_widened && keeps_nibbles::<F, D>();
+        let has_runs = is_paired || F::HAS_NIBBLES && !is_widened;
         let block_words = BLOCK_QUADS * if F::HAS_NIBBLES { 1 } else { D::PARTS };
         let runs_at = panel.blocks * block_words;
         let scales_at = runs_at + if has_runs { panel.blocks * BLOCK_RUNS } else { 0 };
         // With an odd number of cache lines to a row, neighbouring rows do not compete for one set of the cache.
         let lines = (scales_at + 2 * panel.groups.len()).div_ceil(LANES) | 1;
-        Self { block_words, has_runs, runs_at, scales_at, stride: lines * LANES }
+        Self { block_words, has_runs, is_paired, runs_at, scales_at, stride: lines * LANES }
     }
 
     #[inline(always)]
@@ -87,6 +91,9 @@ impl RowLayout {
                 let runs = if self.has_runs { &mut runs[block * BLOCK_RUNS..][..BLOCK_RUNS] } else { &mut [] };
                 let quads = &mut quads[block * self.block_words..][..self.block_words];
                 sums = s.add(sums, round_block(d, rotated, inverse, quads, runs));
+                if self.is_paired {
+                    pair_activations(quads, runs);
+                }
             }
             let sum = s.sum_lanes(sums);
             let scale = if sum.is_nan() { sum } else { largest * (1.0 / 127.0) };

@@ -12,12 +12,9 @@
 
 use half::bf16;
 
-use super::{
-    BLOCK_INPUTS, BLOCK_QUADS, GroupInputs, Prefetch, Q8, Rotated, Vector, WIDE_LINES, keeps_nibbles,
-    largest_magnitudes,
-};
+use super::{BLOCK_INPUTS, GroupInputs, Prefetch, Q8, Rotated, Vector, WIDE_LINES, keeps_nibbles, largest_magnitudes};
 use crate::kernels::formats::rounding::{ROUNDER, TINY, from_bf16, insert, inverse, to_bf16};
-use crate::kernels::simd::{Codes, Dot, LANES, Lanes, MULTIPLIER_BITS, Multipliers, Portable, Simd, Sums};
+use crate::kernels::simd::{Codes, Dot, LANES, Lanes, MULTIPLIER_BITS, Multipliers, Portable, QUADS, Simd, Sums};
 use crate::kernels::tile::unrolled;
 
 const RUN_INPUTS: usize = 16;
@@ -29,8 +26,13 @@ const HALF_LINE: usize = LANES / 2;
 /// The nibbles of one run.
 type Run = [Codes; 2];
 
-/// A run that is widened but keeps its nibbles: a line for each quad, with a nibble to a byte, and then its multipliers.
-type UnpackedRun = [Sums; 5];
+/// Two runs that are widened but keep their nibbles, one to a byte. Each word has the first run in its low half and the
+/// second in its high half. Without VNNI the two halves are summed apart, so one instruction then multiplies both sums.
+///
+/// ```text
+/// │ inputs 0 1, 16 17 │ inputs 2 3, 18 19 │ … │ inputs 14 15, 30 31 │ the two multipliers │
+/// ```
+type RunPair = [Sums; QUADS + 1];
 
 pub struct Q4;
 
@@ -212,21 +214,24 @@ impl Rotated for Q4 {
     fn widen<'a, D: Dot>(d: D, group: &'a [u32], room: &'a mut [Codes; WIDE_LINES]) -> &'a [Codes] {
         let s = d.floats();
         let (scales, multipliers, runs) = split(group, blocks_in(group));
-        let run_lines = BLOCK_QUADS / BLOCK_RUNS + usize::from(keeps_nibbles::<Self, D>());
-        let wide = &mut room[..1 + runs.len() * run_lines];
+        let pair_lines = QUADS + usize::from(keeps_nibbles::<Self, D>());
+        let wide = &mut room[..1 + runs.len() / 2 * pair_lines];
         wide[0] = bytemuck::cast(s.lanes(s.load_bf16(scales)));
-        for (index, (run, lines)) in runs.iter().zip(wide[1..].chunks_exact_mut(run_lines)).enumerate() {
-            let multipliers = multipliers_of(d, multipliers, index);
-            for quad in 0..4 {
-                let nibbles = d.load_nibbles(&run[quad / 2], quad % 2);
-                match keeps_nibbles::<Self, D>() {
-                    true => d.store_ints(nibbles, bytemuck::cast_mut(&mut lines[quad])),
-                    false => d.widen_nibbles(nibbles, multipliers, &mut lines[quad]),
-                }
-            }
+        for (index, (runs, lines)) in
+            runs.as_chunks::<2>().0.iter().zip(wide[1..].chunks_exact_mut(pair_lines)).enumerate()
+        {
+            let multipliers =
+                [multipliers_of(d, multipliers, 2 * index), multipliers_of(d, multipliers, 2 * index + 1)];
             if keeps_nibbles::<Self, D>() {
-                d.store_ints(multipliers, bytemuck::cast_mut(&mut lines[4]));
+                pair_runs(d, runs, multipliers, bytemuck::cast_slice_mut(lines));
+                continue;
             }
+            unrolled!(for run in [0, 1] {
+                for quad in 0..4 {
+                    let nibbles = d.load_nibbles(&runs[run][quad / 2], quad % 2);
+                    d.widen_nibbles(nibbles, multipliers[run], &mut lines[4 * run + quad]);
+                }
+            });
         }
         wide
     }
@@ -240,37 +245,86 @@ impl Rotated for Q4 {
         if const { !keeps_nibbles::<Self, D>() } {
             return Q8::multiply_wide(d, groups, inputs);
         }
-        let count = inputs[0].run_starts.len() * BLOCK_RUNS;
-        let mut runs: [&[UnpackedRun]; P] = [&[]; P];
+        let count = inputs[0].run_starts.len() * BLOCK_RUNS / 2;
+        let mut pairs: [&[RunPair]; P] = [&[]; P];
         for p in 0..P {
-            runs[p] = &bytemuck::cast_slice::<_, Sums>(&groups[p][1..]).as_chunks().0[..count];
+            pairs[p] = &bytemuck::cast_slice::<_, Sums>(&groups[p][1..]).as_chunks().0[..count];
         }
         let mut quads = [&[][..]; R];
-        let mut run_starts = [&[][..]; R];
+        let mut starts = [&[][..]; R];
         for row in 0..R {
-            quads[row] = &inputs[row].quads.as_chunks::<4>().0[..count];
-            run_starts[row] = &inputs[row].run_starts.as_flattened()[..count];
+            quads[row] = &inputs[row].quads.as_chunks::<QUADS>().0[..count];
+            starts[row] = &inputs[row].run_starts.as_flattened().as_chunks::<2>().0[..count];
         }
-        let mut totals = [[d.splat_int(0); P]; R];
+        // The sums of a pair take all the registers, so the totals stay in memory.
+        let mut totals = [[[0; LANES]; P]; R];
+        let totals = std::hint::black_box(&mut totals);
         for index in 0..count {
             let mut sums = [[d.splat_int(0); P]; R];
             for row in 0..R {
-                sums[row] = [d.splat_int(run_starts[row][index]); P];
+                sums[row] = [d.splat_int(starts[row][index][0]); P];
             }
-            unrolled!(for quad in [0, 1, 2, 3] {
+            unrolled!(for quad in [0, 1, 2, 3, 4, 5, 6, 7] {
                 for row in 0..R {
                     for p in 0..P {
-                        let nibbles = d.load_ints(&runs[p][index][quad]);
+                        let nibbles = d.load_ints(&pairs[p][index][quad]);
                         sums[row][p] = d.add_nibble_products(sums[row][p], nibbles, quads[row][index][quad]);
                     }
                 }
             });
             for row in 0..R {
                 for p in 0..P {
-                    totals[row][p] = d.add_multiplied(totals[row][p], sums[row][p], d.load_ints(&runs[p][index][4]));
+                    let total = &mut totals[row][p];
+                    let multipliers = d.load_ints(&pairs[p][index][QUADS]);
+                    d.store_ints(d.add_multiplied(d.load_ints(total), sums[row][p], multipliers), total);
                 }
             }
         }
-        totals
+        let mut sums = [[d.splat_int(0); P]; R];
+        for row in 0..R {
+            for p in 0..P {
+                sums[row][p] = d.load_ints(&totals[row][p]);
+            }
+        }
+        sums
+    }
+}
+
+/// Fills the lines of a [`RunPair`].
+#[inline(always)]
+fn pair_runs<D: Dot>(d: D, [first, second]: &[Run; 2], multipliers: [D::Ints; 2], lines: &mut [Sums]) {
+    unrolled!(for line in [0, 1] {
+        let halves = pair_halves(&first[line], &second[line]);
+        unrolled!(for at in [0, 1, 2, 3] {
+            d.store_ints(d.load_nibbles(&halves[at % 2], at / 2), &mut lines[4 * line + at]);
+        });
+    });
+    let mut both = [[0; LANES]; 2];
+    d.store_ints(multipliers[0], &mut both[0]);
+    d.store_ints(multipliers[1], &mut both[1]);
+    let [first, second] = bytemuck::cast(both);
+    lines[QUADS] = bytemuck::cast(pair_halves(&first, &second)[0]);
+}
+
+/// The low halves of two lines' words side by side, and then their high halves.
+#[inline(always)]
+fn pair_halves(first: &Codes, second: &Codes) -> [Codes; 2] {
+    let mut pairs = [[0; LANES]; 2];
+    for lane in 0..LANES {
+        pairs[0][lane] = first[lane] & 0xffff | second[lane] << 16;
+        pairs[1][lane] = first[lane] >> 16 | second[lane] & 0xffff_0000;
+    }
+    pairs
+}
+
+/// Puts one block of a row's activations, and its run starts, in the order of the [`RunPair`]s.
+#[inline(always)]
+pub(super) fn pair_activations(quads: &mut [i32], run_starts: &mut [i32]) {
+    for (words, starts) in quads.as_chunks_mut::<QUADS>().0.iter_mut().zip(run_starts.as_chunks_mut::<2>().0) {
+        let [first, second]: [[u16; QUADS]; 2] = bytemuck::cast(*words);
+        for at in 0..QUADS {
+            words[at] = i32::from(first[at]) | i32::from(second[at]) << 16;
+        }
+        starts[0] |= starts[1] << 16;
     }
 }

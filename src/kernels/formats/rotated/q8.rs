@@ -9,6 +9,7 @@
 use super::{BLOCK_QUADS, GroupInputs, Prefetch, Rotated, Vector, WIDE_LINES, largest_magnitudes};
 use crate::kernels::formats::rounding::{ROUNDER, insert, inverse};
 use crate::kernels::simd::{Codes, Dot, LANES, Lanes, QUADS, Simd};
+use crate::kernels::tile::unrolled;
 
 pub struct Q8;
 
@@ -106,28 +107,29 @@ impl Rotated for Q8 {
         for p in 0..P {
             lines[p] = &Self::split(groups[p]).1.as_chunks::<QUADS>().0[..steps];
         }
-        let mut words = [&[][..]; R];
+        let mut parts: [&[D::Parts]; R] = [&[]; R];
         let mut sums = [[d.splat_int(0); P]; R];
         for row in 0..R {
-            words[row] = &inputs[row].quads.as_chunks::<QUADS>().0[..steps * D::PARTS];
+            parts[row] = &bytemuck::cast_slice(inputs[row].quads)[..steps];
             sums[row] = [d.start_byte_sums(inputs[row].scale.offset); P];
         }
-        for step in 0..steps {
-            for quad in 0..QUADS {
-                for part in 0..D::PARTS {
+        // Taking both parts of a line at once would need one register more than AVX2 has.
+        unrolled!(for part in [0, 1] {
+            for step in 0..if part < D::PARTS { steps } else { 0 } {
+                for quad in 0..QUADS {
                     let mut bytes = [d.splat_int(0); P];
                     for p in 0..P {
                         bytes[p] = d.load_bytes(&lines[p][step][quad], part);
                     }
                     for row in 0..R {
-                        let word = words[row][step * D::PARTS + part][quad];
+                        let words: &[i32] = bytemuck::cast_slice(std::slice::from_ref(&parts[row][step]));
                         for p in 0..P {
-                            sums[row][p] = d.add_byte_products(sums[row][p], bytes[p], word);
+                            sums[row][p] = d.add_byte_products(sums[row][p], bytes[p], words[part * QUADS + quad]);
                         }
                     }
                 }
             }
-        }
+        });
         sums
     }
 }
