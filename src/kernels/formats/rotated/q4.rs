@@ -177,8 +177,7 @@ impl Rotated for Q4 {
         prefetch: &mut Prefetch,
     ) -> ([D::Ints; R], Vector<D>) {
         let s = d.floats();
-        let blocks = blocks_in(group);
-        let (scales, multipliers, runs) = split(group, blocks);
+        let (scales, multipliers, runs) = split(group, blocks_in(group));
         let mut quads = [&[][..]; R];
         let mut run_starts = [&[][..]; R];
         for row in 0..R {
@@ -187,10 +186,12 @@ impl Rotated for Q4 {
         }
         let mut totals = [d.splat_int(0); R];
         prefetch.advance(s, size_of_val(group) - size_of_val(runs));
-        for block in 0..blocks {
-            prefetch.advance(s, BLOCK_RUNS * size_of::<Run>());
-            for index in block * BLOCK_RUNS..runs.len().min((block + 1) * BLOCK_RUNS) {
-                let run = &runs[index];
+        for (word, multipliers) in multipliers.iter().enumerate() {
+            let first = word * RUNS_PER_WORD;
+            prefetch.advance(s, RUNS_PER_WORD.min(runs.len() - first) * size_of::<Run>());
+            unrolled!(for field in [0, 1, 2] {
+                let index = first + field;
+                let Some(run) = runs.get(index) else { break };
                 let mut sums = [d.splat_int(0); R];
                 for row in 0..R {
                     sums[row] = d.splat_int(run_starts[row][index]);
@@ -201,11 +202,11 @@ impl Rotated for Q4 {
                         sums[row] = d.add_nibble_products(sums[row], nibbles, quads[row][index][quad]);
                     }
                 });
-                let multipliers = multipliers_of(d, multipliers, index);
+                let multipliers = d.load_multipliers(multipliers, field);
                 for row in 0..R {
                     totals[row] = d.add_multiplied(totals[row], sums[row], multipliers);
                 }
-            }
+            });
         }
         (totals, s.load_bf16(scales))
     }

@@ -72,7 +72,7 @@ impl Rotated for Q8 {
                 words[row] = &inputs[row].quads[index * D::PARTS * QUADS..][..D::PARTS * QUADS];
             }
             prefetch.advance(s, size_of_val(lines));
-            for quad in 0..QUADS {
+            unrolled!(for quad in [0, 1, 2, 3, 4, 5, 6, 7] {
                 for part in 0..D::PARTS {
                     let bytes = d.load_bytes(&lines[quad], part);
                     for row in 0..R {
@@ -80,7 +80,7 @@ impl Rotated for Q8 {
                         *chain = d.add_byte_products(*chain, bytes, words[row][part * QUADS + quad]);
                     }
                 }
-            }
+            });
         }
         let mut sums = [d.splat_int(0); R];
         for row in 0..R {
