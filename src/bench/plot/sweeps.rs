@@ -54,7 +54,12 @@ fn draw(panel: &Area, summary: &Summary, sweep: Sweep, curves: &[Curve]) -> Draw
     for ((row, curve), colour) in (0..).zip(curves).zip(COLOURS.iter().cycle()) {
         area.draw(&PathElement::new(curve.points.iter().map(place).collect::<Vec<_>>(), colour.stroke_width(2)))?;
         for point in &curve.points {
-            let note = if sweep == Sweep::Batch { point.swept.to_string() } else { format!("{:.1}", point.latency_ms) };
+            let note = match sweep {
+                Sweep::Batch => point.swept.to_string(),
+                Sweep::Depth if curves.len() == 1 => format!("{:.1}", point.latency_ms),
+                // The figures of curves that lie close together would be drawn over each other.
+                Sweep::Depth => String::new(),
+            };
             let mark = EmptyElement::at(place(point)) + Circle::new((0, 0), 3, colour.filled());
             area.draw(&(mark + Text::new(note, (-4, -14), text(HPos::Center))))?;
         }
