@@ -103,7 +103,7 @@ impl Accelerator {
         cfg!(feature = "cuda").then(|| Self::cuda(0)).or_else(|| cfg!(feature = "metal").then(Self::metal))
     }
 
-    /// The type in which matrices of floats are held and multiplied at this format.
+    /// The type in which matrices of floats are held and multiplied in this format.
     pub fn arithmetic(&self, format: Format) -> DType {
         match if format.is_integer() { Format::F16 } else { format } {
             format if self.narrow.contains(&format) => float_type(format),
@@ -150,7 +150,7 @@ fn with_autorelease_pool<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// candle's format for the matrices at an integer format.
+/// candle's format for the matrices at an integer width.
 pub(super) fn quantized_type(format: Format) -> Option<GgmlDType> {
     match format {
         Format::Q8 | Format::BlockQ8 => Some(GgmlDType::Q8_0),
