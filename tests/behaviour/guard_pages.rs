@@ -54,7 +54,7 @@ fn every_kernel(cpu: &Cpu, guard: Guard, rows: usize, size: usize) -> Vec<f32> {
             (pack(cpu, &noise(1, 2 * size * size), 2 * size, Layout::OutputsFirst, format), guard.noise(rows * size));
         matmul(
             cpu,
-            Input { values: x, norm: (rows % 2 == 0).then_some(&norm) },
+            Input { values: x, norm: rows.is_multiple_of(2).then_some(&norm) },
             &weights,
             Finish { bias: Some(guard.noise(size)), accumulate: true, activation: Activation::GeluTanh },
             y,
