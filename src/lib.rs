@@ -28,6 +28,8 @@ mod kv;
 
 mod step;
 
+mod quant;
+
 mod checkpoint;
 
 mod text;
@@ -72,6 +74,6 @@ pub mod internal {
         )+};
     }
 
-    expose!(error, encoding, rows, kv, step, checkpoint, text, kernels, backend, model, decode, engine, api);
+    expose!(error, encoding, rows, kv, step, quant, checkpoint, text, kernels, backend, model, decode, engine, api);
     expose!(batch, bench, chat, explain, score, server);
 }

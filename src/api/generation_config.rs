@@ -1,11 +1,10 @@
 //! What a checkpoint says about decoding: in `generation_config.json`, or in `config.json` if it has no such file.
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use serde_json::Value;
 
-use crate::checkpoint::Files;
-use crate::checkpoint::config::{Json, is_on, is_truthy, read_config};
+use crate::checkpoint::config::{Document, Json, is_on, is_truthy};
 use crate::decode::{Plan, Settings};
 
 use crate::error::{Result, fail};
@@ -70,25 +69,22 @@ const NOT_APPLIED: [(&str, Effect, Option<&str>); 28] = [
 ];
 
 pub struct GenerationConfig<'a> {
-    path: &'a Path,
+    path: PathBuf,
     options: Json,
     model_config: &'a Json,
 }
 
 impl<'a> GenerationConfig<'a> {
-    pub fn read(files: &'a Files, model_config: &'a Json) -> Result<Self> {
-        let (path, mut options) = match &files.generation_config {
-            Some(path) => (path, read_config(path)?),
-            None => {
-                let mut options = model_config.clone();
-                options.retain(|name, value| {
-                    OLD_DEFAULTS.iter().all(|&old| Some(old) != number(value).map(|number| (&**name, number)))
-                });
-                (&files.config, options)
-            }
-        };
+    pub fn new(own: Option<Document>, model_config: &'a Document) -> Self {
+        let Document { path, json: mut options } = own.unwrap_or_else(|| {
+            let mut config = model_config.clone();
+            config.json.retain(|name, value| {
+                OLD_DEFAULTS.iter().all(|&old| Some(old) != number(value).map(|number| (&**name, number)))
+            });
+            config
+        });
         options.retain(|_, value| !value.is_null());
-        Ok(Self { path, options, model_config })
+        Self { path, options, model_config: &model_config.json }
     }
 
     /// The ids under a name such as `eos_token_id`, from this file and then from `config.json`.

@@ -4,42 +4,89 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::generation_config::GenerationConfig;
-use super::memory::{machine_memory, refuse_if_too_large, refuse_unless_it_fits};
+use super::language::Text;
+use super::memory::{machine_memory, refuse_unless_it_fits, weight_bytes};
+use super::packed::WritesCopy;
 use super::runtime::Runtime;
 use super::{Device, Kv, LoadOptions, Weights};
 use crate::backend::KvFormat;
 use crate::backend::candle::{Accelerator, CandleBackend};
 use crate::backend::cpu::CpuBackend;
-use crate::checkpoint::config::read_config;
-use crate::checkpoint::tensors::{Stored, Tensors};
-use crate::checkpoint::{Checkpoint, HubAccess};
-use crate::decode::Language;
-use crate::error::{ErrorKind, Result, contain, fault};
+use crate::checkpoint::config::Document;
+use crate::checkpoint::packed::{CopyFolder, PackedCopy};
+use crate::checkpoint::tensors::{HEAD, Tensors};
+use crate::checkpoint::{Checkpoint, HubAccess, Opening};
+use crate::error::Result;
 use crate::kernels::Cpu;
 use crate::kernels::formats::Format;
 use crate::kernels::pool::available_threads;
 use crate::kernels::simd::Isa;
 use crate::model::{Architecture, Shape};
-use crate::text::{Template, Tokenizer};
 
 /// Finds a model's files, downloading them as `access` allows, unless its configuration is one that we cannot run.
 pub fn open_checkpoint(name: &str, options: &LoadOptions, access: HubAccess) -> Result<Checkpoint> {
-    let access = if options.offline { HubAccess::Never } else { access };
-    Checkpoint::open(name, access, options.on_download.clone(), &vet)
+    let vet = |config: &Path| Architecture::of(&Document::read(config)?).map(drop);
+    Checkpoint::open(Opening { weights: Some(&vet), ..opening(name, options, access) })
 }
 
-pub fn vet(config: &Path) -> Result<()> {
-    Architecture::read(config).map(drop)
+/// Finds only the files of a model's tokenizer.
+pub fn open_tokenizer(name: &str, options: &LoadOptions) -> Result<Checkpoint> {
+    let opening = opening(name, options, HubAccess::IfNotCached);
+    Checkpoint::open(opening.tokenizer.map_or(opening, |model| Opening {
+        model,
+        adapter: None,
+        tokenizer: None,
+        ..opening
+    }))
 }
 
-pub fn format_for(weights: Weights, tensors: &Tensors) -> Format {
-    match (weights, tensors.matrix_format()) {
-        (Weights::F32, _) | (Weights::Auto, Stored::F32) => Format::F32,
-        (Weights::F16, _) | (Weights::Auto, Stored::F16) => Format::F16,
-        (Weights::Bf16, _) | (Weights::Auto, Stored::Bf16) => Format::Bf16,
+fn opening<'a>(model: &'a str, options: &'a LoadOptions, access: HubAccess) -> Opening<'a> {
+    Opening {
+        model,
+        adapter: options.adapter.as_deref(),
+        tokenizer: options.tokenizer.as_deref(),
+        weights: None,
+        access: if options.offline { HubAccess::Never } else { access },
+        observer: &options.on_download,
+    }
+}
+
+/// How a model's weights are held.
+pub struct Width {
+    pub format: Format,
+    /// What results call it.
+    pub name: &'static str,
+}
+
+pub fn width_of(weights: Weights, tensors: &Tensors) -> Width {
+    let format = match (weights, tensors.quantization) {
+        (Weights::Auto, Some(name)) => return Width { format: Format::Quant, name },
+        (Weights::Auto, None) => Format::of_floats(tensors.floats),
+        (Weights::F32, _) => Format::F32,
+        (Weights::F16, _) => Format::F16,
+        (Weights::Bf16, _) => Format::Bf16,
         (Weights::Q8, _) => Format::Q8,
         (Weights::Q4, _) => Format::Q4,
+    };
+    Width { format, name: format.name() }
+}
+
+fn rounding_warning(model: &str, tensors: &Tensors, width: &Width) -> Option<String> {
+    let stored = tensors.quantization.filter(|_| !matches!(width.format, Format::Quant | Format::F32))?;
+    Some(format!(
+        "{model} is {stored} already, and `weights` {} rounds it a second time; auto keeps its own numbers",
+        width.name
+    ))
+}
+
+/// About what the weights take at each format.
+fn bytes_needed(shape: Shape, tensors: &Tensors, accelerator: Option<&Accelerator>, format: Format) -> u64 {
+    let in_tables = shape.vocabulary * shape.width * if tensors.contains(HEAD) { 2 } else { 1 };
+    match (accelerator, format) {
+        (None, Format::Quant) => tensors.stored_bytes() as u64,
+        (None, _) => weight_bytes(shape.parameters, format),
+        (Some(gpu), Format::Quant) => tensors.stored_bytes() as u64 + gpu.weight_bytes(in_tables, in_tables, format),
+        (Some(gpu), _) => gpu.weight_bytes(shape.parameters, in_tables, format),
     }
 }
 
@@ -63,38 +110,42 @@ impl Runtime {
         let cpu = Arc::new(Cpu::new(isa, options.threads.unwrap_or_else(available_threads))?);
         let mut checkpoint = open_checkpoint(name, options, HubAccess::IfNotCached)?;
         let started = Instant::now();
-        let architecture = Architecture::read(&checkpoint.files.config)?;
-        let tensors = Tensors::open(&checkpoint)?;
-        let format = format_for(options.weights, &tensors);
+        let config = checkpoint.source.config()?;
+        let architecture = Architecture::of(&config)?;
+        let shape = architecture.shape();
+        let mut tensors = checkpoint.source.tensors()?;
+        let width = width_of(options.weights, &tensors);
         let kv = match options.kv {
-            Kv::Auto if format.is_integer() && accelerator.is_none() => KvFormat::F16,
+            Kv::Auto if width.format.is_integer() && accelerator.is_none() => KvFormat::F16,
             Kv::Auto | Kv::F32 => KvFormat::F32,
             Kv::F16 => KvFormat::F16,
         };
         let memory = accelerator.as_ref().and_then(|accelerator| accelerator.memory).unwrap_or_else(machine_memory);
-        let shape = architecture.shape();
-        match &accelerator {
-            Some(accelerator) => {
-                let in_tables = shape.vocabulary * shape.width * if tensors.contains("lm_head.weight") { 2 } else { 1 };
-                let need = |format| accelerator.weight_bytes(shape.parameters, in_tables, format);
-                refuse_unless_it_fits(&checkpoint.name, need, format, memory)?;
-            }
-            None => refuse_if_too_large(&checkpoint.name, shape.parameters, format, memory)?,
-        }
+        let need = |format| bytes_needed(shape, &tensors, accelerator.as_ref(), format);
+        refuse_unless_it_fits(&checkpoint.name, need, &width, memory)?;
+        let weight_bytes = need(width.format);
+        let copies = (options.packed_copies && accelerator.is_none()).then(CopyFolder::from_environment).transpose()?;
 
-        let (network, text) = std::thread::scope(|scope| {
-            let text = scope.spawn(|| contain(|| load_text(&checkpoint, architecture.shape(), isa)));
+        let (copy, network, text) = std::thread::scope(|scope| {
+            let text = scope.spawn(|| Text::load_for(&checkpoint, &config, shape, isa));
+            let copy = copies.and_then(|folder| PackedCopy::open(&folder, &checkpoint, width.name)).map(Arc::new);
+            copy.iter().for_each(|copy| tensors.keep_in(copy));
             let network = match accelerator.clone() {
-                Some(accelerator) => architecture.load(CandleBackend::new(accelerator, format), &tensors, kv),
-                None => architecture.load(CpuBackend::new(Arc::clone(&cpu), format), &tensors, kv),
+                Some(accelerator) => architecture.load(CandleBackend::new(accelerator, width.format), &tensors, kv),
+                None => architecture.load(CpuBackend::new(Arc::clone(&cpu), width.format), &tensors, kv),
             };
-            (network, text.join().ok().flatten())
+            (copy, network, text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });
         // This comes first, since a change is the likely cause of any other failure.
         checkpoint.refuse_if_changed()?;
-        let damaged = || fault!(Model, "the tokenizer of {name} is damaged; {}", checkpoint.remedy);
-        let (network, Text { tokenizer, template, language, warnings }) = (network?, text.ok_or_else(damaged)??);
-        checkpoint.warnings.extend(architecture.warnings().chain(warnings));
+        let mut network = network?;
+        let (Text { tokenizer, template, warnings }, language) = text?;
+        let copy_writer = copy.and_then(|copy| copy.writer(&checkpoint)).map(Arc::new);
+        if let Some(writer) = copy_writer.clone() {
+            network = Arc::new(WritesCopy { network, writer });
+        }
+        let rounding = rounding_warning(&checkpoint.name, &tensors, &width);
+        checkpoint.warnings.extend(architecture.warnings().chain(tensors.warnings).chain(rounding).chain(warnings));
         Ok(Self {
             checkpoint,
             tokenizer,
@@ -105,47 +156,10 @@ impl Runtime {
             cache_bytes: options.cache_bytes.unwrap_or(memory / 4),
             accelerator,
             why_no_gpu: None,
-            format,
+            width,
+            weight_bytes,
+            copy_writer,
             load_time: started.elapsed(),
         })
     }
-}
-
-/// All of a checkpoint but its weights.
-struct Text {
-    tokenizer: Tokenizer,
-    template: Result<Template>,
-    language: Language,
-    warnings: Vec<String>,
-}
-
-fn load_text(Checkpoint { name, files, .. }: &Checkpoint, shape: Shape, isa: Isa) -> Result<Text> {
-    let model_config = read_config(&files.config)?;
-    let generation = GenerationConfig::read(files, &model_config)?;
-    let mut warnings = generation.warnings();
-    let tokenizer = Tokenizer::load(files, &model_config, &mut warnings)?;
-    let template = match Template::load(name, files, &tokenizer.config) {
-        // This may pass, and must not be remembered as the template's fault.
-        Err(why) if why.kind() == ErrorKind::Io => return Err(why),
-        template => template,
-    };
-
-    let exists = |&token: &u32| (token as usize) < shape.vocabulary;
-    let mut end_tokens: Vec<_> = generation.tokens("eos_token_id").chain(tokenizer.end_token).filter(exists).collect();
-    end_tokens.sort_unstable();
-    end_tokens.dedup();
-    let mut vocabulary = tokenizer.vocabulary(shape.vocabulary);
-    if vocabulary.sequence_start.is_empty() && template.as_ref().is_ok_and(|template| template.writes_start_token) {
-        vocabulary.sequence_start.extend(tokenizer.start_token);
-    }
-    let language = Language {
-        vocabulary,
-        context: shape.context,
-        start_token: generation.tokens("bos_token_id").chain(tokenizer.start_token).find(exists),
-        end_tokens,
-        defaults: generation.defaults()?,
-        isa,
-        grammars: Default::default(),
-    };
-    Ok(Text { tokenizer, template, language, warnings })
 }

@@ -1,9 +1,11 @@
 //! The public face: load a model, and stream from it.
 
 mod generation_config;
+pub mod language;
 pub mod load;
 pub mod memory;
 mod options;
+mod packed;
 pub mod pipeline;
 pub mod record;
 mod request;
@@ -24,7 +26,8 @@ use crate::error::Result;
 pub struct Model(Arc<Runtime>);
 
 impl Model {
-    /// Loads a folder, a preset such as `gpt2`, or a hub id `owner/name[@revision]`, which is downloaded if need be.
+    /// Loads a folder, a GGUF file, a preset such as `gpt2`, or a hub id `owner/name[:TYPE][@revision]`, which is
+    /// downloaded if need be. A LoRA adapter is merged into the base that it names.
     pub fn load(name: &str) -> Result<Self> {
         Self::load_with(name, &LoadOptions::default())
     }

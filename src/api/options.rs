@@ -30,7 +30,7 @@ pub enum Weights {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
 #[non_exhaustive]
 pub enum Kv {
-    /// f16 for q8 and q4 on the CPU, and otherwise f32
+    /// f16 for q8, q4 and quantized GGUF files on the CPU, and otherwise f32
     #[default]
     Auto,
     /// 32-bit floats, which lose nothing
@@ -77,6 +77,9 @@ impl FromStr for Device {
 #[non_exhaustive]
 pub struct LoadOptions {
     pub(super) weights: Weights,
+    pub(super) adapter: Option<String>,
+    pub(super) tokenizer: Option<String>,
+    pub(super) packed_copies: bool,
     pub(super) kv: Kv,
     pub(super) device: Device,
     pub(super) threads: Option<usize>,
@@ -89,6 +92,8 @@ impl fmt::Debug for LoadOptions {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let mut fields = f.debug_struct("LoadOptions");
         fields.field("weights", &self.weights).field("kv", &self.kv);
+        fields.field("adapter", &self.adapter).field("tokenizer", &self.tokenizer);
+        fields.field("packed_copies", &self.packed_copies);
         fields.field("device", &self.device).field("threads", &self.threads);
         fields.field("offline", &self.offline).field("cache_size", &self.cache_bytes).finish_non_exhaustive()
     }
@@ -98,6 +103,23 @@ impl LoadOptions {
     /// How weights are held in memory. The default is as stored.
     pub fn weights(self, weights: Weights) -> Self {
         Self { weights, ..self }
+    }
+
+    /// A LoRA adapter to merge into the model, as peft saves it: a folder or a hub id.
+    pub fn adapter(self, name: impl Into<String>) -> Self {
+        Self { adapter: Some(name.into()), ..self }
+    }
+
+    /// Takes the tokenizer and the chat template from this folder, GGUF file or hub id, and not from the model.
+    pub fn tokenizer(self, name: impl Into<String>) -> Self {
+        Self { tokenizer: Some(name.into()), ..self }
+    }
+
+    /// Keeps the packed weights on the disk and maps them on later loads, as the `nextok` program does. It is off by
+    /// default. `NEXTOK_CACHE` and `NEXTOK_CACHE_LIMIT` say where and how much. A new copy is written in the background
+    /// after the first token, and dropping the model waits for that.
+    pub fn packed_copies(self, packed_copies: bool) -> Self {
+        Self { packed_copies, ..self }
     }
 
     /// How the KV cache holds keys and values.

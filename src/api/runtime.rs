@@ -4,16 +4,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Prompt;
+use super::load::Width;
 use super::record::{Numerics, Provenance};
 use crate::backend::candle::Accelerator;
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::config::Json;
+use crate::checkpoint::packed::Writer;
 use crate::decode::{Language, Plan, Settings};
 use crate::encoding::MIB;
 use crate::engine::{Engine, EngineOptions};
 use crate::error::{Error, Result, fail};
 use crate::kernels::Cpu;
-use crate::kernels::formats::Format;
 use crate::kv::BLOCK_TOKENS;
 use crate::model::Network;
 use crate::text::{Message, Template, Tokenizer};
@@ -32,7 +33,11 @@ pub struct Runtime {
     pub accelerator: Option<Accelerator>,
     /// Why `auto` found no GPU, in a build that supports one.
     pub why_no_gpu: Option<Error>,
-    pub format: Format,
+    pub width: Width,
+    /// About what the weights take.
+    pub(super) weight_bytes: u64,
+    /// Set if this run is to leave a packed copy.
+    pub copy_writer: Option<Arc<Writer>>,
     pub cache_bytes: usize,
     /// Without any download.
     pub load_time: Duration,
@@ -48,7 +53,7 @@ impl Runtime {
         Ok(Provenance {
             model,
             checkpoint,
-            weights: self.format.name(),
+            weights: self.width.name,
             device: self.device_name(),
             numerics: self.numerics(),
         })
@@ -56,14 +61,14 @@ impl Runtime {
 
     pub fn numerics(&self) -> Numerics {
         let mut numerics = Numerics { kv: self.network.shape().attention.kv, ..Numerics::default() };
-        if self.format.is_rotated() && self.accelerator.is_none() {
+        if self.width.format.is_rotated() && self.accelerator.is_none() {
             numerics.arithmetic = Numerics::ROTATED;
         }
         numerics
     }
 
     pub fn encode(&self, prompt: &str) -> Result<Vec<u32>> {
-        refuse_huge_prompt(prompt.len())?;
+        refuse_too_many_bytes(prompt.len())?;
         self.tokenizer.encode(prompt)
     }
 
@@ -77,7 +82,7 @@ impl Runtime {
 
     /// `arguments` are further variables for the template.
     pub fn encode_chat_with(&self, messages: &[Message], arguments: &Json) -> Result<Vec<u32>> {
-        refuse_huge_prompt(messages.iter().map(|message| message.role.len() + message.content.len()).sum())?;
+        refuse_too_many_bytes(bytes_of(messages))?;
         self.tokenizer.encode_chat(self.template()?, messages, arguments)
     }
 
@@ -119,7 +124,18 @@ impl Runtime {
     }
 }
 
-fn refuse_huge_prompt(bytes: usize) -> Result<()> {
+pub fn refuse_huge_prompt(prompt: &Prompt) -> Result<()> {
+    refuse_too_many_bytes(match prompt {
+        Prompt::Text(text) => text.len(),
+        Prompt::Messages(messages) => bytes_of(messages),
+    })
+}
+
+fn bytes_of(messages: &[Message]) -> usize {
+    messages.iter().map(|message| message.role.len() + message.content.len()).sum()
+}
+
+fn refuse_too_many_bytes(bytes: usize) -> Result<()> {
     if bytes > PROMPT_LIMIT_MIB * MIB {
         fail!(Input, "the prompt is larger than the limit of {PROMPT_LIMIT_MIB} MiB");
     }

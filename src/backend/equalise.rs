@@ -5,15 +5,20 @@
 
 use super::Layout;
 use crate::checkpoint::tensors::Tensor;
+use crate::error::Result;
 use crate::kernels::formats::Format;
 use crate::kernels::simd::LANES;
 
 /// Each input's typical weight, with every output counted alike. It takes one pass where an output's weights are stored
 /// together, and is left out elsewhere.
-pub fn input_scales(weights: &Tensor, layout: Layout, format: Format) -> Option<Vec<f32>> {
+pub fn input_scales(weights: &Tensor, layout: Layout, format: Format) -> Result<Option<Vec<f32>>> {
     let (&[outputs, inputs], Layout::OutputsFirst, Format::Q4) = (&weights.shape[..], layout, format) else {
-        return None;
+        return Ok(None);
     };
+    weights.derived_values("input scales", || typical_weights(weights, outputs, inputs)).map(Some)
+}
+
+fn typical_weights(weights: &Tensor, outputs: usize, inputs: usize) -> Vec<f32> {
     let (mut row, mut shares) = (vec![0.0; inputs.next_multiple_of(LANES)], vec![0.0f32; inputs]);
     for output in 0..outputs {
         weights.read(output * inputs, &mut row[..inputs]);
@@ -24,5 +29,5 @@ pub fn input_scales(weights: &Tensor, layout: Layout, format: Format) -> Option<
             shares.iter_mut().zip(&row).for_each(|(share, square)| *share += square * inverse);
         }
     }
-    Some(shares.into_iter().map(|share| (share * inputs as f32 / outputs as f32).sqrt().max(0.01)).collect())
+    shares.into_iter().map(|share| (share * inputs as f32 / outputs as f32).sqrt().max(0.01)).collect()
 }

@@ -7,6 +7,7 @@ mod meter;
 
 pub use meter::{Cost, Meter, Part, Usage, Usages};
 
+pub use crate::checkpoint::tensors::Layout;
 use crate::checkpoint::tensors::Tensor;
 use crate::error::Result;
 pub use crate::kernels::math::Activation;
@@ -15,13 +16,6 @@ use crate::step::{Shortlist, Step};
 
 /// `[rows, vocabulary]`, in the host's memory.
 pub type Logits = Box<dyn AsRef<[f32]> + Send + Sync>;
-
-/// Which axis of a stored matrix comes first.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Layout {
-    InputsFirst,
-    OutputsFirst,
-}
 
 /// The type in which keys and values are cached.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]

@@ -174,7 +174,7 @@ fn multiply_integers<D: Dot>(d: D) -> usize {
     let (quad, mut sums) = (black_box(0), black_box([d.splat_int(0); 12]));
     for _ in 0..ROUNDS {
         for sum in &mut sums[..chains(D::REGISTERS)] {
-            *sum = d.add_nibble_products(*sum, *sum, quad);
+            *sum = d.add_small_products(*sum, *sum, quad);
         }
     }
     black_box(sums);

@@ -88,7 +88,7 @@ impl Case {
         let [prefill_achieved, decode_achieved] = measurement.costs.map(|(cost, time)| limits.compare(cost, time));
         Ok(Outcome {
             model: runtime.checkpoint.name.clone(),
-            weights: runtime.format.name(),
+            weights: runtime.width.name,
             device: runtime.device_name(),
             numerics: runtime.numerics(),
             threads: runtime.cpu.pool.threads(),

@@ -17,16 +17,16 @@ use std::path::{Path, PathBuf};
 
 use hf_hub::{Cache, CacheRepo, Repo, RepoType};
 
+pub use super::environment::cache_folder;
+use super::files::{CONFIG, Files, Wanted, names_in};
+use super::gguf::file_names;
 use super::location::Repository;
-use super::{Files, Vet, environment};
-use crate::error::Result;
-
-/// Every checkpoint has this file, so it shows whether a commit is cached, or known to a hub.
-pub(super) const CONFIG: &str = "config.json";
+use crate::error::{Result, cannot};
 
 pub struct RepositoryCache {
     cache: Cache,
     repo: Repo,
+    variant: Option<String>,
 }
 
 /// What the cache knows about one file of one commit.
@@ -48,7 +48,12 @@ pub struct Snapshot {
 impl RepositoryCache {
     pub fn new(root: &Path, repository: &Repository) -> Self {
         let repo = Repo::with_revision(repository.id.clone(), RepoType::Model, repository.revision.clone());
-        Self { cache: Cache::new(root.to_owned()), repo }
+        Self { cache: Cache::new(root.to_owned()), repo, variant: repository.variant.clone() }
+    }
+
+    /// In the user's cache.
+    pub fn of(repository: &Repository) -> Self {
+        Self::new(&cache_folder(), repository)
     }
 
     pub fn root(&self) -> &Path {
@@ -59,7 +64,7 @@ impl RepositoryCache {
         self.cache.repo(self.repo.clone())
     }
 
-    fn folder(&self) -> PathBuf {
+    pub fn folder(&self) -> PathBuf {
         self.root().join(self.repo.folder_name())
     }
 
@@ -106,10 +111,10 @@ impl RepositoryCache {
     }
 
     /// `None` if the cache lacks a file without which the model cannot run.
-    pub fn snapshot(&self, vet: Vet) -> Result<Option<Snapshot>> {
+    pub(super) fn snapshot(&self, wanted: Wanted) -> Result<Option<Snapshot>> {
         let Some(commit) = self.commit() else { return Ok(None) };
         let mut unknown = Vec::new();
-        let find = |name: &str| match self.entry(&commit, name) {
+        let mut find = |name: &str| match self.entry(&commit, name) {
             Entry::Present(path) => Ok(Some(path)),
             Entry::Absent => Ok(None),
             Entry::Unknown => {
@@ -119,8 +124,46 @@ impl RepositoryCache {
                 Ok(None)
             }
         };
-        let search = Files::search(&commit, find, vet)?;
+        let search = match &self.variant {
+            None => Files::search(&commit, &mut find, wanted)?,
+            Some(variant) => match file_names::choose(&names_in(&self.snapshot_folder(&commit)), variant, "") {
+                Ok(name) => Files::search_gguf(&commit, &mut find, name)?,
+                Err(_) => return Ok(None),
+            },
+        };
         Ok(search.ok().map(|files| Snapshot { commit, files, unknown }))
+    }
+
+    /// What it holds of this model: the whole folder, or the files of one GGUF variant in every snapshot.
+    pub fn downloads(&self) -> Vec<PathBuf> {
+        let Some(variant) = &self.variant else {
+            return Vec::from_iter(Some(self.folder()).filter(|path| path.exists()));
+        };
+        let mut paths = Vec::new();
+        for snapshot in fs::read_dir(self.folder().join("snapshots")).into_iter().flatten().flatten() {
+            let names = names_in(&snapshot.path());
+            let parts = file_names::choose(&names, variant, "").map(file_names::parts).unwrap_or_default();
+            paths.extend(parts.iter().map(|part| snapshot.path().join(part)).filter(|path| path.exists()));
+        }
+        paths
+    }
+
+    /// Removes its [downloads](Self::downloads) with their blobs, and gives the bytes that this frees.
+    pub fn remove(&self, on_wait: impl FnOnce()) -> Result<u64> {
+        let downloads = self.downloads();
+        let _lock = (!downloads.is_empty()).then(|| self.lock(on_wait));
+        let blobs = self.blobs().canonicalize().unwrap_or_else(|_| self.blobs());
+        let targets = downloads.iter().filter_map(|path| path.canonicalize().ok());
+        let mut paths: Vec<_> = targets.filter(|target| target.starts_with(&blobs)).collect();
+        paths.extend(downloads);
+        paths.sort();
+        paths.dedup();
+        let before = disk_usage(&self.folder());
+        for path in paths {
+            if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) }
+                .map_err(cannot("remove", &path))?;
+        }
+        Ok(before.saturating_sub(disk_usage(&self.folder())))
     }
 
     /// Failure is ignored: without the mark, a later run only has to ask the hub again.
@@ -161,7 +204,7 @@ impl RepositoryCache {
 
 /// Weights come in several formats that hold the same numbers. Once one is cached, the others are never needed.
 pub(super) fn is_weights(name: &str) -> bool {
-    [".safetensors", ".bin", ".index.json"].iter().any(|ending| name.ends_with(ending))
+    [".safetensors", ".bin", ".index.json", ".gguf"].iter().any(|ending| name.ends_with(ending))
 }
 
 pub fn is_commit(revision: &str) -> bool {
@@ -186,17 +229,28 @@ fn create_parent(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)
 }
 
-/// The files of every model in the cache that has a whole checkpoint which `vet` accepts, by hub id.
-pub fn cached_models(vet: Vet) -> Vec<(String, Files)> {
-    let root = environment::cache_folder();
-    let folders = fs::read_dir(&root).into_iter().flatten().flatten();
-    let mut models: Vec<_> = folders
-        .filter_map(|folder| {
-            let id = folder.file_name().to_str()?.strip_prefix("models--")?.replacen("--", "/", 1);
-            let snapshot = RepositoryCache::new(&root, &Repository::new(&id, None)).snapshot(vet).ok()??;
-            Some((id, snapshot.files))
-        })
-        .collect();
-    models.sort_by(|a, b| a.0.cmp(&b.0));
-    models
+/// The bytes of the files at or below `path`. Links are not followed.
+fn disk_usage(path: &Path) -> u64 {
+    match path.symlink_metadata() {
+        Ok(file) if file.is_file() => file.len(),
+        Ok(folder) if folder.is_dir() => {
+            fs::read_dir(path).into_iter().flatten().flatten().map(|entry| disk_usage(&entry.path())).sum()
+        }
+        _ => 0,
+    }
+}
+
+/// The hub id of everything in the cache, and `id:TYPE` for each GGUF file. Not all of them can be run.
+pub fn cached_names() -> Vec<String> {
+    let mut names = Vec::new();
+    for folder in fs::read_dir(cache_folder()).into_iter().flatten().flatten() {
+        let id = folder.file_name().to_string_lossy().strip_prefix("models--").map(|id| id.replacen("--", "/", 1));
+        let Some(id) = id else { continue };
+        let cache = RepositoryCache::of(&Repository::new(&id, None));
+        let files = cache.commit().map(|commit| names_in(&cache.snapshot_folder(&commit))).unwrap_or_default();
+        names.extend(file_names::variants(&files).into_iter().map(|variant| format!("{id}:{variant}")));
+        names.push(id);
+    }
+    names.sort();
+    names
 }

@@ -1,6 +1,6 @@
 //! A checkpoint's JSON files, read as Python reads them.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -13,6 +13,19 @@ const CONFIG_LIMIT_MIB: usize = 16;
 pub const VOCABULARY_LIMIT_MIB: usize = 128;
 
 pub type Json = Map<String, Value>;
+
+/// Settings, and the file that they come from.
+#[derive(Debug, Clone)]
+pub struct Document {
+    pub path: PathBuf,
+    pub json: Json,
+}
+
+impl Document {
+    pub fn read(path: &Path) -> Result<Self> {
+        Ok(Self { path: path.to_owned(), json: read_config(path)? })
+    }
+}
 
 /// Reads one of a checkpoint's text files.
 pub fn read_checkpoint_text(path: &Path, limit_mib: usize) -> Result<String> {

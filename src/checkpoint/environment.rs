@@ -7,7 +7,7 @@ use std::time::Duration;
 pub const PUBLIC_HUB: &str = "https://huggingface.co";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
-fn text(name: &str) -> Option<String> {
+pub fn text(name: &str) -> Option<String> {
     Some(env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
@@ -20,7 +20,7 @@ fn user_home() -> PathBuf {
 }
 
 /// Expands `~` and `$NAME`, which arrive as they were typed from an `.env` file or a service's definition.
-fn path(name: &str) -> Option<PathBuf> {
+pub fn path(name: &str) -> Option<PathBuf> {
     let value = env::var_os(name).filter(|value| !value.is_empty())?;
     let path = match value.to_str() {
         Some(text) => PathBuf::from(&*shellexpand::env_with_context_no_errors(text, |name| env::var(name).ok())),

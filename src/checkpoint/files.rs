@@ -6,132 +6,209 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::config::{invalid, read_config, read_optional_config};
+use super::gguf::file_names;
 use super::location::is_plain_path;
-use crate::error::{Error, Result, fail, fault};
+use crate::error::{Error, Result, fault};
 
-const WEIGHT_FILES: [&str; 4] =
+pub const CONFIG: &str = "config.json";
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub const WEIGHT_FILES: [&str; 4] =
     ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
+const ADAPTER_FILES: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 
 /// Refuses a `config.json` that cannot be run.
 pub type Vet<'a> = &'a dyn Fn(&Path) -> Result<()>;
 
-/// The files, or an error that says which one is missing.
-pub type Search = Result<Files, Error>;
+/// Gives the path of the file with this name, if there is one.
+pub type Find<'a> = &'a mut dyn FnMut(&str) -> Result<Option<PathBuf>>;
 
-#[derive(Debug)]
+/// The files, or an error that says which one is missing.
+pub type Search<T = Files> = Result<T, Error>;
+
+/// What a folder is opened as.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// An adapter if it has the configuration of one, and otherwise a model.
+    ModelOrAdapter,
+    /// The model under an adapter.
+    Base,
+    Adapter,
+    Tokenizer,
+}
+
+#[derive(Clone, Copy)]
+pub struct Wanted<'a> {
+    pub role: Role,
+    /// `None` if neither the weights nor a configuration that can be run is needed.
+    pub weights: Option<Vet<'a>>,
+    /// False if the tokenizer comes from elsewhere.
+    pub tokenizer: bool,
+}
+
+#[derive(Debug, Default)]
 pub struct Files {
-    pub config: PathBuf,
+    pub adapter_config: Option<PathBuf>,
+    pub config: Option<PathBuf>,
     pub generation_config: Option<PathBuf>,
-    pub tokenizer_config: Option<PathBuf>,
-    pub chat_template: Option<PathBuf>,
-    pub tokenizer: TokenizerFiles,
-    pub special_tokens_map: Option<PathBuf>,
-    pub added_tokens: Option<PathBuf>,
+    pub tokenizer: Option<TokenizerFiles>,
     pub weights: Vec<PathBuf>,
+    /// If so, `weights` are the parts of a GGUF file, which holds all the rest too.
+    pub is_gguf: bool,
 }
 
 #[derive(Debug)]
-pub enum TokenizerFiles {
+pub struct TokenizerFiles {
+    pub config: Option<PathBuf>,
+    pub chat_template: Option<PathBuf>,
+    pub vocabulary: VocabularyFiles,
+    pub special_tokens_map: Option<PathBuf>,
+    pub added_tokens: Option<PathBuf>,
+}
+
+#[derive(Debug)]
+pub enum VocabularyFiles {
     Whole(PathBuf),
     Parts { vocabulary: PathBuf, merges: PathBuf },
 }
 
 impl Files {
-    pub(super) fn in_folder(folder: &Path, vet: Vet) -> Result<Search> {
-        let find = |name: &str| Ok(Some(folder.join(name)).filter(|path| path.is_file()));
-        Self::search(&folder.display().to_string(), find, vet)
-    }
-
     /// The weights come last, so that a cache that has them has everything.
-    pub(super) fn search(
-        place: &str,
-        mut find: impl FnMut(&str) -> Result<Option<PathBuf>>,
-        vet: Vet,
-    ) -> Result<Search> {
+    pub(super) fn search(place: &str, find: Find, wanted: Wanted) -> Result<Search> {
         let missing = |what: &str| Ok(Err(fault!(Model, "{place} has no {what}")));
-        let config = find("config.json")?;
-        if find("adapter_config.json")?.is_some() {
-            fail!(
-                Model,
-                "{place} holds a PEFT adapter (adapter_config.json), which cannot be applied yet; merge it with \
-                 merge_and_unload() and save that to a new folder, or remove the file to run the base model"
-            );
+        let mut files = Self::default();
+        if wanted.role != Role::Adapter {
+            files.config = find(CONFIG)?;
         }
-        let Some(config) = config else {
-            return missing("config.json, so it is not a transformers checkpoint; check `model`");
-        };
-        vet(&config)?;
-        let (generation_config, tokenizer_config) = (find("generation_config.json")?, find("tokenizer_config.json")?);
-        let chat_template = find("chat_template.jinja")?;
-
-        let tokenizer = if let Some(whole) = find("tokenizer.json")? {
-            TokenizerFiles::Whole(whole)
-        } else if let (Some(vocabulary), Some(merges)) = (find("vocab.json")?, find("merges.txt")?) {
-            TokenizerFiles::Parts { vocabulary, merges }
-        } else {
-            return missing("tokenizer: add tokenizer.json, or both vocab.json and merges.txt");
-        };
-        // transformers reads the two older lists of tokens only if tokenizer_config.json has no list of its own.
-        // Beside vocab.json, added_tokens.json is part of the fingerprint even then.
-        let is_older = !read_optional_config(tokenizer_config.as_deref())?.contains_key("added_tokens_decoder");
-        let is_in_parts = matches!(tokenizer, TokenizerFiles::Parts { .. });
-        let special_tokens_map = if is_older { find("special_tokens_map.json")? } else { None };
-        let added_tokens = if is_older || is_in_parts { find("added_tokens.json")? } else { None };
-
-        let settings = read_config(&config)?;
-        let names = match settings.get("transformers_weights").filter(|name| !name.is_null()) {
-            Some(name) => vec![file_name(name, &config)?],
+        if wanted.role != Role::Tokenizer {
+            files.adapter_config = find(ADAPTER_CONFIG)?;
+        }
+        let is_adapter = files.adapter_config.is_some() && wanted.role != Role::Base;
+        match (&files.config, wanted.weights) {
+            _ if is_adapter => files.config = None,
+            _ if wanted.role == Role::Adapter => {
+                return missing("adapter_config.json, so it is not a PEFT adapter; check `adapter`");
+            }
+            (None, Some(_)) if files.adapter_config.is_some() => {
+                return missing("config.json, and is an adapter itself; give a whole model as the base");
+            }
+            (None, Some(_)) => return missing("config.json, so it is not a transformers checkpoint; check `model`"),
+            (Some(config), Some(vet)) => {
+                vet(config)?;
+                files.generation_config = find("generation_config.json")?;
+            }
+            (_, None) => {}
+        }
+        if wanted.tokenizer {
+            files.tokenizer = TokenizerFiles::search(find)?;
+            if files.tokenizer.is_none() && !is_adapter {
+                let elsewhere = if wanted.role == Role::Tokenizer { "check" } else { "name another model's with" };
+                return missing(&format!(
+                    "tokenizer: add tokenizer.json, or both vocab.json and merges.txt, or {elsewhere} `tokenizer`"
+                ));
+            }
+        }
+        if wanted.weights.is_none() {
+            return Ok(Ok(files));
+        }
+        let settings = read_optional_config(files.config.as_deref())?;
+        let names = match settings.get("transformers_weights").filter(|name| !name.is_null()).zip(files.config.as_ref())
+        {
+            Some((name, config)) => vec![file_name(name, config)?],
+            None if is_adapter => ADAPTER_FILES.to_vec(),
             None => WEIGHT_FILES.to_vec(),
         };
         let Some((name, first)) = names.iter().find_map(|name| Some((name, find(name).transpose()?))) else {
             return missing(&format!("weights: add one of {}", names.join(", ")));
         };
-        let mut weights = Vec::new();
-        if name.ends_with(".json") {
-            for shard in shard_names(&first?)? {
-                match find(&shard)? {
-                    Some(path) => weights.push(path),
-                    None => return missing(&format!("{shard}, which its index lists; copy or download it again")),
-                }
-            }
-        } else {
-            weights.push(first?);
-        }
-        Ok(Ok(Self {
-            config,
-            generation_config,
-            tokenizer_config,
-            chat_template,
-            tokenizer,
-            special_tokens_map,
-            added_tokens,
-            weights,
-        }))
+        let weights = match name.ends_with(".json") {
+            true => find_all(place, shard_names(&first?)?, "which its index lists", find)?,
+            false => Ok(vec![first?]),
+        };
+        Ok(weights.map(|weights| Self { weights, ..files }))
+    }
+
+    /// `name` is any part of the file.
+    pub(super) fn search_gguf(place: &str, find: Find, name: &str) -> Result<Search> {
+        let parts = find_all(place, file_names::parts(name), "which is a part of the model", find)?;
+        Ok(parts.map(|weights| Self { weights, is_gguf: true, ..Self::default() }))
     }
 
     /// Fingerprints depend on this order.
     pub fn all(&self) -> impl Iterator<Item = &Path> {
-        let tokenizer = match &self.tokenizer {
-            TokenizerFiles::Whole(whole) => [Some(whole), None],
-            TokenizerFiles::Parts { vocabulary, merges } => [Some(vocabulary), Some(merges)],
-        };
-        let configs = [Some(&self.config), self.generation_config.as_ref(), self.tokenizer_config.as_ref()];
-        configs
-            .into_iter()
-            .chain([self.chat_template.as_ref()])
-            .chain(tokenizer)
-            .chain([self.added_tokens.as_ref(), self.special_tokens_map.as_ref()])
-            .flatten()
-            .chain(&self.weights)
-            .map(PathBuf::as_path)
+        let configs = [&self.adapter_config, &self.config, &self.generation_config].into_iter().flatten();
+        configs.chain(self.tokenizer.iter().flat_map(TokenizerFiles::all)).chain(&self.weights).map(PathBuf::as_path)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.all().filter_map(|path| path.metadata().ok()).map(|metadata| metadata.len()).sum()
+    }
+
+    /// Those that decide the weights' values.
+    pub(super) fn of_weights(&self) -> impl Iterator<Item = &Path> {
+        self.adapter_config.iter().chain(&self.config).chain(&self.weights).map(PathBuf::as_path)
     }
 
     /// Whether the first release read this file, and so counted it in the fingerprints of the results it stored.
     pub(super) fn was_always_read(&self, path: &Path) -> bool {
-        let is_whole = matches!(self.tokenizer, TokenizerFiles::Whole(_));
-        let newly_read = [self.special_tokens_map.as_deref(), self.added_tokens.as_deref().filter(|_| is_whole)];
+        let Some(files) = &self.tokenizer else { return true };
+        let is_whole = matches!(files.vocabulary, VocabularyFiles::Whole(_));
+        let newly_read = [files.special_tokens_map.as_deref(), files.added_tokens.as_deref().filter(|_| is_whole)];
         !newly_read.contains(&Some(path))
     }
+}
+
+impl TokenizerFiles {
+    fn search(find: Find) -> Result<Option<Self>> {
+        let (config, chat_template) = (find("tokenizer_config.json")?, find("chat_template.jinja")?);
+        let vocabulary = if let Some(whole) = find("tokenizer.json")? {
+            VocabularyFiles::Whole(whole)
+        } else if let (Some(vocabulary), Some(merges)) = (find("vocab.json")?, find("merges.txt")?) {
+            VocabularyFiles::Parts { vocabulary, merges }
+        } else {
+            return Ok(None);
+        };
+        // transformers reads the two older lists of tokens only if tokenizer_config.json has no list of its own.
+        // Beside vocab.json, added_tokens.json is part of the fingerprint even then.
+        let is_older = !read_optional_config(config.as_deref())?.contains_key("added_tokens_decoder");
+        let is_in_parts = matches!(vocabulary, VocabularyFiles::Parts { .. });
+        let special_tokens_map = if is_older { find("special_tokens_map.json")? } else { None };
+        let added_tokens = if is_older || is_in_parts { find("added_tokens.json")? } else { None };
+        Ok(Some(Self { config, chat_template, vocabulary, special_tokens_map, added_tokens }))
+    }
+
+    fn all(&self) -> impl Iterator<Item = &PathBuf> {
+        let vocabulary = match &self.vocabulary {
+            VocabularyFiles::Whole(whole) => [Some(whole), None],
+            VocabularyFiles::Parts { vocabulary, merges } => [Some(vocabulary), Some(merges)],
+        };
+        let lists = [self.added_tokens.as_ref(), self.special_tokens_map.as_ref()];
+        [[self.config.as_ref(), self.chat_template.as_ref()], vocabulary, lists].into_iter().flatten().flatten()
+    }
+}
+
+impl VocabularyFiles {
+    /// The file that holds the tokens.
+    pub fn path(&self) -> &Path {
+        let (Self::Whole(path) | Self::Parts { vocabulary: path, .. }) = self;
+        path
+    }
+}
+
+/// `why` says why each is needed.
+fn find_all(
+    place: &str,
+    names: impl IntoIterator<Item = String>,
+    why: &str,
+    find: Find,
+) -> Result<Search<Vec<PathBuf>>> {
+    let mut paths = Vec::new();
+    for name in names {
+        match find(&name)? {
+            Some(path) => paths.push(path),
+            None => return Ok(Err(fault!(Model, "{place} has no {name}, {why}; copy or download it again"))),
+        }
+    }
+    Ok(Ok(paths))
 }
 
 fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
@@ -145,4 +222,18 @@ fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
 fn file_name<'a>(name: &'a Value, source: &Path) -> Result<&'a str> {
     let plain = name.as_str().filter(|name| is_plain_path(name));
     plain.ok_or_else(|| fault!(Model, "{} lists {name}, which is not a file of this checkpoint", source.display()))
+}
+
+/// The names of the files in a folder and in the folders just below it, in order.
+pub(super) fn names_in(folder: &Path) -> Vec<String> {
+    let entries = |folder: &Path| std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names = Vec::new();
+    for entry in entries(folder) {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        names.extend(entries(&entry.path()).map(|inner| format!("{name}/{}", inner.file_name().display())));
+        names.push(name);
+    }
+    names.retain(|name| folder.join(name).is_file());
+    names.sort();
+    names
 }

@@ -2,13 +2,14 @@
 
 use std::fs::{File, Metadata};
 use std::path::Path;
+use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::{Checkpoint, Files};
+use super::{Checkpoint, Files, Place};
 use crate::error::{Result, cannot, fail};
 
 /// What the file system says of a file. Writing or replacing the file changes it.
-#[derive(PartialEq)]
+#[derive(Debug, PartialEq)]
 pub(super) struct Version {
     size: u64,
     modified: Option<SystemTime>,
@@ -17,10 +18,14 @@ pub(super) struct Version {
 }
 
 impl Version {
-    /// One for each file. `None` stands for a file that is gone.
+    /// `None` for a file that is gone.
+    pub(super) fn of(path: &Path) -> Option<Self> {
+        let file = path.metadata().ok()?;
+        Some(Self { size: file.len(), modified: file.modified().ok(), inode: inode(&file) })
+    }
+
     pub(super) fn of_all(files: &Files) -> Vec<Option<Self>> {
-        let version = |file: Metadata| Self { size: file.len(), modified: file.modified().ok(), inode: inode(&file) };
-        files.all().map(|path| path.metadata().ok().map(version)).collect()
+        files.all().map(Self::of).collect()
     }
 }
 
@@ -42,8 +47,17 @@ pub(super) struct Identity {
 }
 
 impl Identity {
-    pub(super) fn of_commit(commit: String) -> Self {
-        Self { first_release: commit.clone(), current: commit }
+    fn of(places: &[Arc<Place>]) -> Result<Self> {
+        let of_one = |place: &Arc<Place>| match &place.commit {
+            Some(commit) => Ok(Self { current: commit.clone(), first_release: commit.clone() }),
+            None => Self::of_folder(&place.files),
+        };
+        if let [only] = places {
+            return of_one(only);
+        }
+        let all = places.iter().map(|place| Ok(of_one(place)?.current)).collect::<Result<String>>()?;
+        let current = blake3::hash(all.as_bytes()).to_hex()[..40].to_owned();
+        Ok(Self { first_release: current.clone(), current })
     }
 
     fn of_folder(files: &Files) -> Result<Self> {
@@ -67,8 +81,9 @@ fn hash_file(path: &Path) -> Result<blake3::Hash> {
 }
 
 impl Checkpoint {
-    /// The hub commit, or a fingerprint of the contents of a folder's files. A command asks for it as soon as the
-    /// model is loaded, since the files are free to change after that.
+    /// The hub commit, or a fingerprint of the contents of a folder's files, or one of these for the model, the adapter
+    /// and the tokenizer together. A command asks for it as soon as the model is loaded, since the files are free to
+    /// change after that.
     pub fn identity(&self) -> Result<&str> {
         Ok(&self.identities()?.current)
     }
@@ -82,17 +97,23 @@ impl Checkpoint {
         if let Some(known) = self.identity.get() {
             return Ok(known);
         }
-        let identity = Identity::of_folder(&self.files);
-        self.refuse_if_changed()?;
+        let identity = Identity::of(&self.places);
+        self.places.iter().filter(|place| place.commit.is_none()).try_for_each(|place| place.refuse_if_changed())?;
         identity.map(|identity| self.identity.get_or_init(|| identity))
     }
 
     /// Refuses files that were written since they were found: what was read of them may be from two checkpoints.
     pub fn refuse_if_changed(&self) -> Result<()> {
+        self.places.iter().try_for_each(|place| place.refuse_if_changed())
+    }
+}
+
+impl Place {
+    fn refuse_if_changed(&self) -> Result<()> {
         let now = Version::of_all(&self.files);
         // The hub's files are named by their contents, and a second download may put an equal copy in the place of one.
         let size = |version: &Option<Version>| version.as_ref().map(|version| version.size);
-        let differ = |now, before| if self.is_from_hub { size(now) != size(before) } else { now != before };
+        let differ = |now, before| if self.commit.is_some() { size(now) != size(before) } else { now != before };
         let mut compared = self.files.all().zip(now.iter().zip(&self.versions));
         if let Some((path, _)) = compared.find(|(_, (now, before))| differ(now, before)) {
             fail!(Model, "{} changed while the model was loading; run this again once it is saved", path.display());

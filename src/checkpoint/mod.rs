@@ -1,131 +1,143 @@
-//! From a model's name to its files, its configuration and its tensors.
+//! From a model's name to its configuration, its tokenizer and its tensors.
+//!
+//! A [`Source`] gives those, and nothing outside this module knows which kind it is: a [`folder`], a [`gguf`] file, an
+//! [`adapter`] over either, or any of them with its [`packed`] copy.
 
+mod adapter;
 pub mod cache;
 pub mod catalog;
 pub mod config;
 mod environment;
 mod files;
+mod folder;
+pub mod gguf;
 pub mod hub;
 mod identity;
 pub mod location;
-mod pytorch;
+pub mod mapping;
+pub mod packed;
+mod place;
+pub mod source;
 mod tensor;
 pub mod tensors;
 
-use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
-use cache::{RepositoryCache, Snapshot};
-pub use files::{Files, TokenizerFiles, Vet};
-use hub::Download;
+use adapter::{Adapter, AdapterConfig};
+pub use files::{Files, TokenizerFiles, Vet, VocabularyFiles};
+use files::{Role, Wanted};
 pub use hub::DownloadObserver;
-use identity::{Identity, Version};
-use location::{Location, Repository};
+use identity::Identity;
+pub use place::{HubAccess, Place};
+use source::{Source, WithTokenizer};
 
-use crate::error::{Result, cannot, fail};
+use crate::error::{Result, error, fail};
 
-/// When the hub may be asked.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum HubAccess {
-    Never,
-    IfNotCached,
-    /// Also brings the cache up to date and replaces damaged files.
-    Always,
+/// What to open. Each name is a folder, a file, a preset or a hub id.
+#[derive(Clone, Copy)]
+pub struct Opening<'a> {
+    /// It may be an adapter, whose configuration then names the base.
+    pub model: &'a str,
+    /// If it is the same as `model`, its configuration names the base too.
+    pub adapter: Option<&'a str>,
+    pub tokenizer: Option<&'a str>,
+    /// It sees `config.json` before anything large is downloaded. `None` if only the tokenizer is needed.
+    pub weights: Option<Vet<'a>>,
+    pub access: HubAccess,
+    pub observer: &'a DownloadObserver,
 }
 
 pub struct Checkpoint {
-    /// The hub id, or the folder's own name.
+    /// The name of the place that was given as the model.
     pub name: String,
-    pub folder: PathBuf,
-    pub files: Files,
-    /// What to do about a damaged file.
-    pub remedy: String,
     /// What the user should know about a checkpoint that runs all the same. The library prints none of them.
     pub warnings: Vec<String>,
-    /// Of each file, when it was found.
-    versions: Vec<Option<Version>>,
-    is_from_hub: bool,
+    pub source: Box<dyn Source>,
+    /// The model, and then any adapter and any tokenizer from elsewhere.
+    places: Vec<Arc<Place>>,
+    /// Which of those was given as the model.
+    named: usize,
     identity: OnceLock<Identity>,
 }
 
 impl Checkpoint {
-    /// `vet` sees `config.json` before anything large is downloaded.
-    pub fn open(model: &str, access: HubAccess, observer: DownloadObserver, vet: Vet) -> Result<Self> {
-        match Location::of(model)? {
-            Location::Folder(folder) => Self::in_folder(folder, vet),
-            Location::Hub(repository) => Self::on_hub(&repository, access, &observer, vet),
-        }
-    }
+    pub fn open(opening: Opening) -> Result<Self> {
+        let borrowed =
+            opening.tokenizer.map(|name| Opening { weights: None, ..opening }.place(name, Role::Tokenizer, true));
+        let borrowed = borrowed.transpose()?;
+        let role = if opening.adapter.is_some() { Role::Adapter } else { Role::ModelOrAdapter };
+        let first = opening.place(opening.adapter.unwrap_or(opening.model), role, borrowed.is_none())?;
 
-    fn in_folder(folder: PathBuf, vet: Vet) -> Result<Self> {
-        let files = Files::in_folder(&folder, vet)??;
-        let absolute = folder.canonicalize().map_err(cannot("open", &folder))?;
-        let name = absolute.file_name().unwrap_or(absolute.as_os_str()).to_string_lossy().into_owned();
-        let remedy = "copy or download it again".into();
-        let versions = Version::of_all(&files);
-        Ok(Self {
-            name,
-            folder,
-            files,
-            remedy,
-            warnings: Vec::new(),
-            versions,
-            is_from_hub: false,
-            identity: OnceLock::new(),
-        })
-    }
-
-    fn on_hub(repository: &Repository, access: HubAccess, observer: &DownloadObserver, vet: Vet) -> Result<Self> {
-        let cache = RepositoryCache::new(&environment::cache_folder(), repository);
-        let offline = environment::offline_variable().or((access == HubAccess::Never).then_some("`offline`"));
-        let cached = if access == HubAccess::Always && offline.is_none() { None } else { cache.snapshot(vet)? };
-        let mut warnings = Vec::new();
-        let Snapshot { commit, files, .. } = match (cached, offline) {
-            (Some(snapshot), _) if snapshot.unknown.is_empty() => snapshot,
-            (Some(snapshot), Some(option)) => {
-                warnings.push(unknown_files_warning(
-                    repository,
-                    &snapshot,
-                    &format!("{option} forbids asking the hub"),
-                ));
-                snapshot
+        let (mut source, mut places) = match &first.files.adapter_config {
+            None => (source_of(&first)?, vec![first]),
+            Some(path) => {
+                let config = AdapterConfig::read(path)?;
+                let base = opening.base_of(&first, &config, borrowed.is_none() && first.files.tokenizer.is_none())?;
+                let adapter = Adapter { base: source_of(&base)?, place: Arc::clone(&first), config };
+                (Box::new(adapter) as Box<dyn Source>, vec![base, first])
             }
-            (Some(snapshot), None) => {
-                match Download::new(repository, &cache, observer).complete(&snapshot.commit, vet, &mut warnings) {
-                    Ok(completed) => completed,
-                    Err(why) => {
-                        // Some files may have arrived before the failure.
-                        let snapshot = cache.snapshot(vet)?.unwrap_or(snapshot);
-                        warnings.push(unknown_files_warning(repository, &snapshot, &why.to_string()));
-                        snapshot
-                    }
-                }
-            }
-            (None, Some(option)) => fail!(
-                Hub,
-                "{repository} is not in the cache at {}, and {option} forbids a download; \
-                 run 'nextok models pull {repository}' with a network first",
-                cache.root().display()
-            ),
-            (None, None) => Download::new(repository, &cache, observer).latest(vet, &mut warnings)?,
         };
-        Ok(Self {
-            name: repository.id.clone(),
-            folder: cache.snapshot_folder(&commit),
-            versions: Version::of_all(&files),
-            is_from_hub: true,
-            files,
-            remedy: format!("run 'nextok models pull {repository}' to replace it"),
-            warnings,
-            identity: Identity::of_commit(commit).into(),
-        })
+        let named = if opening.names_the_base() { 0 } else { places.len() - 1 };
+        if let Some(place) = borrowed {
+            source = Box::new(WithTokenizer { model: source, tokenizer: source_of(&place)? });
+            places.push(place);
+        }
+        let warnings = places.iter().flat_map(|place| place.warnings.clone()).collect();
+        Ok(Self { name: places[named].name.clone(), warnings, source, places, named, identity: OnceLock::new() })
+    }
+
+    /// The model, and then any adapter and any tokenizer from elsewhere.
+    pub fn places(&self) -> &[Arc<Place>] {
+        &self.places
+    }
+
+    /// The place that was given as the model.
+    pub fn place(&self) -> &Place {
+        &self.places[self.named]
+    }
+
+    pub fn tokenizer_place(&self) -> &Place {
+        let has_tokenizer = |place: &&Arc<Place>| place.files.tokenizer.is_some() || place.files.is_gguf;
+        self.places.iter().rfind(has_tokenizer).unwrap_or(&self.places[0])
+    }
+
+    /// Whether the tokenizer was named apart from the model.
+    pub fn borrows_tokenizer(&self) -> bool {
+        self.places.len() > 1 && !self.tokenizer_place().has_weights_in_use
     }
 }
 
-fn unknown_files_warning(repository: &Repository, snapshot: &Snapshot, reason: &str) -> String {
-    format!(
-        "going on without {}, which {repository} may have but the cache does not ({reason}); \
-         run 'nextok models pull {repository}' with a network to settle it",
-        snapshot.unknown.join(", ")
-    )
+fn source_of(place: &Arc<Place>) -> Result<Box<dyn Source>> {
+    let place = Arc::clone(place);
+    Ok(if place.files.is_gguf { Box::new(gguf::Gguf::open(place)?) } else { Box::new(folder::Folder(place)) })
+}
+
+impl Opening<'_> {
+    fn place(self, name: &str, role: Role, tokenizer: bool) -> Result<Arc<Place>> {
+        Place::open(name, Wanted { role, weights: self.weights, tokenizer }, self.access, self.observer).map(Arc::new)
+    }
+
+    fn names_the_base(self) -> bool {
+        self.adapter.is_some_and(|adapter| adapter != self.model)
+    }
+
+    /// The model under an adapter. As in transformers, a folder that holds both is its own base.
+    fn base_of(self, adapter: &Place, config: &AdapterConfig, needs_tokenizer: bool) -> Result<Arc<Place>> {
+        const NAME_IT: &str = "give the base with `model`, and the adapter with `adapter`";
+        let open = |name: &str| self.place(name, Role::Base, needs_tokenizer);
+        let base = match config.base() {
+            _ if self.names_the_base() => open(self.model)?,
+            _ if adapter.holds_a_model() => open(&adapter.folder.to_string_lossy())?,
+            Some(base) => open(&base).map_err(|why| {
+                error(why.kind(), format!("{} is an adapter for {base:.200}, but {why}; or {NAME_IT}", adapter.name))
+            })?,
+            None => fail!(Model, "{} names no base model; {NAME_IT}", config.document.path.display()),
+        };
+        if base.files.adapter_config.is_some()
+            && !same_file::is_same_file(&base.folder, &adapter.folder).unwrap_or(false)
+        {
+            fail!(Model, "{} has an adapter of its own (adapter_config.json), and only one can be applied", base.name);
+        }
+        Ok(base)
+    }
 }

@@ -1,98 +1,246 @@
-//! One stored tensor, read a slice at a time as f32.
-#![allow(unsafe_code)]
+//! One stored tensor. It is read a slice at a time, as f32 or in its own encoding, and nothing is computed before that.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
-use memmap2::Mmap;
 
-/// The number format of a stored tensor.
+use super::mapping::Mapped;
+use super::packed::PackedCopy;
+use crate::error::Result;
+use crate::quant::Quant;
+
+/// Bytes that are in memory or mapped from a file.
+pub type SharedBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
+/// The encoding of a stored tensor.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stored {
     F32,
     F16,
     Bf16,
+    Quant(Quant),
 }
 
 impl Stored {
-    fn size(self) -> usize {
-        if self == Self::F32 { 4 } else { 2 }
+    /// The bytes of this many values, counting only whole units of a quantized type.
+    pub(super) fn bytes(self, values: usize) -> usize {
+        match self {
+            Self::F32 => 4 * values,
+            Self::F16 | Self::Bf16 => 2 * values,
+            Self::Quant(quant) => values / quant.unit_weights() * quant.unit_bytes(),
+        }
+    }
+
+    /// The floats that hold such values well. f16 rounds a quantized weight far less than its quantizing did.
+    pub fn as_floats(self) -> Self {
+        if matches!(self, Self::Quant(_)) { Self::F16 } else { self }
+    }
+
+    /// The floats that hold values of both encodings well.
+    pub(super) fn common(self, other: Self) -> Self {
+        if self.as_floats() == other.as_floats() { self.as_floats() } else { Self::F32 }
     }
 }
 
-pub(super) enum Bytes {
-    Mapped(Arc<Mmap>, Range<usize>),
-    Widened(Vec<f32>),
-    /// Each part with the index of its first value.
-    Stacked(Vec<(usize, Tensor)>),
+/// Which axis of a stored matrix comes first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Layout {
+    InputsFirst,
+    OutputsFirst,
 }
 
 /// Row-major values of any alignment.
+#[derive(Clone)]
 pub struct Tensor {
     pub shape: Vec<usize>,
-    pub(super) stored: Stored,
-    pub(super) bytes: Bytes,
+    stored: Stored,
+    values: Values,
+    /// The model's packed copy, and this tensor's name in it.
+    copy: Option<(Arc<PackedCopy>, String)>,
+}
+
+#[derive(Clone)]
+enum Values {
+    Mapped(Mapped),
+    Owned(Arc<Vec<f32>>),
+    /// Each part with the index of its first value.
+    Stacked(Vec<(usize, Tensor)>),
+    /// The distance between neighbours along each axis is not that of row-major order.
+    Strided(Box<Tensor>, Vec<usize>),
+    /// In each head of this many rows, the even ones come first and then the odd ones.
+    Deinterleaved(Box<Tensor>, usize),
+    Updated(Box<Tensor>, Arc<LowRank>),
+}
+
+/// The update `scale * left × right`.
+struct LowRank {
+    scale: f32,
+    /// `[rows, rank]` and `[rank, columns]`.
+    factors: [Tensor; 2],
+    widened: OnceLock<[Vec<f32>; 2]>,
 }
 
 impl Tensor {
+    fn new(shape: &[usize], stored: Stored, values: Values) -> Self {
+        Self { shape: shape.to_vec(), stored, values, copy: None }
+    }
+
     pub fn from_values(values: Vec<f32>, shape: &[usize]) -> Self {
         assert_eq!(values.len(), shape.iter().product::<usize>());
-        Self { shape: shape.to_vec(), stored: Stored::F32, bytes: Bytes::Widened(values) }
+        Self::new(shape, Stored::F32, Values::Owned(Arc::new(values)))
+    }
+
+    /// `bytes` must hold all its values.
+    pub fn mapped(bytes: Mapped, stored: Stored, shape: &[usize]) -> Self {
+        Self::new(shape, stored, Values::Mapped(bytes))
     }
 
     /// Joins tensors along their first axis, without copying.
     pub fn stack(parts: Vec<Tensor>) -> Self {
-        let (mut shape, stored, mut count) = (parts[0].shape.clone(), parts[0].stored, 0);
+        let mut shape = parts[0].shape.clone();
         shape[0] = parts.iter().map(|part| part.shape[0]).sum();
+        let stored = parts.iter().fold(parts[0].stored, |stored, part| stored.common(part.stored));
+        let copy = parts[0].copy.clone();
+        let mut count = 0;
         let place = |part: Tensor| {
             count += part.element_count();
             (count - part.element_count(), part)
         };
-        Self { shape, stored, bytes: Bytes::Stacked(parts.into_iter().map(place).collect()) }
+        Self { shape, stored, values: Values::Stacked(parts.into_iter().map(place).collect()), copy }
     }
 
-    /// A copy in row-major order of a tensor that is stored in another, such as a transposed one.
-    pub(super) fn gathered(self, strides: &[usize]) -> Self {
-        let mut values = vec![0.0; self.element_count()];
-        for (index, value) in values.iter_mut().enumerate() {
-            let (mut rest, mut place) = (index, 0);
-            for (size, stride) in self.shape.iter().zip(strides).rev() {
-                place += rest % size * stride;
-                rest /= size;
-            }
-            self.read(place, std::slice::from_mut(value));
+    pub(super) fn strided(self, strides: Vec<usize>) -> Self {
+        Self::new(&self.shape.clone(), self.stored, Values::Strided(Box::new(self), strides))
+    }
+
+    /// The tensor must be a matrix.
+    pub(super) fn transposed(self) -> Self {
+        let (rows, columns) = (self.shape[0], self.shape[1]);
+        Self::new(&[columns, rows], self.stored, Values::Strided(Box::new(self), vec![1, columns]))
+    }
+
+    /// The rows must be a whole number of heads of an even size.
+    pub(super) fn deinterleaved(self, head_size: usize) -> Self {
+        Self::new(&self.shape.clone(), self.stored, Values::Deinterleaved(Box::new(self), head_size))
+    }
+
+    /// This plus `scale * left × right`. `stored` is the encoding that the sum counts as having.
+    pub(super) fn updated(self, scale: f32, factors: [Tensor; 2], stored: Stored) -> Self {
+        let update = Arc::new(LowRank { scale, factors, widened: OnceLock::new() });
+        Self::new(&self.shape.clone(), stored, Values::Updated(Box::new(self), update))
+    }
+
+    pub(super) fn kept_in(self, copy: &Arc<PackedCopy>, name: &str) -> Self {
+        Self { copy: Some((Arc::clone(copy), name.to_owned())), ..self }
+    }
+
+    /// Something that takes long to compute from this tensor, such as its packed form. If the model's packed copy has
+    /// it, `compute` is not called.
+    pub fn derived(&self, what: &str, compute: impl FnOnce() -> Result<SharedBytes>) -> Result<SharedBytes> {
+        match &self.copy {
+            Some((copy, name)) => copy.get_or_add(format!("{name}: {what}"), compute),
+            None => compute(),
         }
-        self.release(0..values.len());
-        Self { bytes: Bytes::Widened(values), ..self }
+    }
+
+    /// As [`derived`](Self::derived), for a few numbers.
+    pub fn derived_values(&self, what: &str, compute: impl FnOnce() -> Vec<f32>) -> Result<Vec<f32>> {
+        let bytes = self.derived(what, || Ok(Arc::new(bytemuck::cast_slice::<_, u8>(&compute()).to_vec())))?;
+        Ok((*bytes).as_ref().as_chunks().0.iter().copied().map(f32::from_ne_bytes).collect())
     }
 
     pub fn stored(&self) -> Stored {
         self.stored
     }
 
+    /// The tensors that were stacked, or else itself.
+    pub fn parts(&self) -> Vec<&Tensor> {
+        match &self.values {
+            Values::Stacked(parts) => parts.iter().map(|(_, part)| part).collect(),
+            _ => vec![self],
+        }
+    }
+
     pub fn element_count(&self) -> usize {
         self.shape.iter().product()
+    }
+
+    fn row_len(&self) -> usize {
+        self.shape[1..].iter().product()
+    }
+
+    /// One row as the file has it. `None` if its values must be computed.
+    pub fn stored_row(&self, mut row: usize) -> Option<(Stored, &[u8])> {
+        match &self.values {
+            Values::Mapped(bytes) => {
+                let len = self.stored.bytes(self.row_len());
+                Some((self.stored, &bytes.as_ref()[row * len..][..len]))
+            }
+            Values::Owned(values) => {
+                Some((Stored::F32, bytemuck::cast_slice(&values[row * self.row_len()..][..self.row_len()])))
+            }
+            Values::Stacked(parts) => {
+                for (_, part) in parts {
+                    match row.checked_sub(part.shape[0]) {
+                        Some(later) => row = later,
+                        None => return part.stored_row(row),
+                    }
+                }
+                None
+            }
+            Values::Deinterleaved(inner, head_size) => inner.stored_row(interleaved(row, *head_size)),
+            Values::Strided(..) | Values::Updated(..) => None,
+        }
     }
 
     /// Fills `into` with the values from index `start` on.
     #[inline]
     pub fn read(&self, start: usize, into: &mut [f32]) {
-        let bytes = match &self.bytes {
-            Bytes::Mapped(map, range) => &map[range.clone()],
-            Bytes::Widened(values) => return into.copy_from_slice(&values[start..][..into.len()]),
-            Bytes::Stacked(parts) => {
-                return for (first, part, values) in overlaps(parts, start..start + into.len()) {
+        match &self.values {
+            Values::Mapped(bytes) => widen(self.stored, bytes.as_ref(), start, into),
+            Values::Owned(values) => into.copy_from_slice(&values[start..][..into.len()]),
+            _ => self.read_view(start, into),
+        }
+    }
+
+    fn read_view(&self, start: usize, into: &mut [f32]) {
+        match &self.values {
+            Values::Mapped(_) | Values::Owned(_) => self.read(start, into),
+            Values::Stacked(parts) => {
+                for (first, part, values) in overlaps(parts, start..start + into.len()) {
                     part.read(values.start, &mut into[first + values.start - start..][..values.len()]);
-                };
+                }
             }
-        };
-        let bytes = &bytes[start * self.stored.size()..][..into.len() * self.stored.size()];
-        match self.stored {
-            Stored::F32 => bytemuck::cast_slice_mut(into).copy_from_slice(bytes),
-            Stored::F16 => widen::<f16>(bytes, into),
-            Stored::Bf16 => widen::<bf16>(bytes, into),
+            Values::Strided(inner, strides) => {
+                for (index, value) in (start..).zip(into) {
+                    let (mut rest, mut place) = (index, 0);
+                    for (size, stride) in self.shape.iter().zip(strides).rev() {
+                        place += rest % size * stride;
+                        rest /= size;
+                    }
+                    inner.read(place, std::slice::from_mut(value));
+                }
+            }
+            Values::Deinterleaved(inner, head_size) => self.for_each_row(start, into, |row, column, into| {
+                inner.read(interleaved(row, *head_size) * self.row_len() + column, into);
+            }),
+            Values::Updated(inner, update) => {
+                inner.read(start, into);
+                self.for_each_row(start, into, |row, column, into| update.add(row, column, into));
+            }
+        }
+    }
+
+    /// Cuts the values from `start` on at the ends of rows. `task` gets each piece with its row and its first column.
+    fn for_each_row(&self, mut start: usize, mut values: &mut [f32], task: impl Fn(usize, usize, &mut [f32])) {
+        let len = self.row_len();
+        while !values.is_empty() {
+            let (piece, rest) = values.split_at_mut(values.len().min(len - start % len));
+            task(start / len, start % len, piece);
+            start += piece.len();
+            values = rest;
         }
     }
 
@@ -105,14 +253,12 @@ impl Tensor {
 
     /// Lets the system take back the pages of these values, which count as the program's memory while mapped.
     pub fn release(&self, values: Range<usize>) {
-        // Reading a page maps its neighbours too.
-        const NEIGHBOURS: usize = 2 << 20;
-        if let Bytes::Stacked(parts) = &self.bytes {
-            overlaps(parts, values).for_each(|(_, part, values)| part.release(values));
-        } else if let Bytes::Mapped(map, range) = &self.bytes {
-            let start = (range.start + values.start * self.stored.size()).saturating_sub(NEIGHBOURS);
-            let end = (range.start + values.end * self.stored.size() + NEIGHBOURS).min(map.len());
-            release_pages(map, start..end);
+        match &self.values {
+            Values::Mapped(bytes) => bytes.release(self.stored.bytes(values.start)..self.stored.bytes(values.end)),
+            Values::Owned(_) => {}
+            Values::Stacked(parts) => overlaps(parts, values).for_each(|(_, part, values)| part.release(values)),
+            Values::Strided(inner, _) => inner.release(0..inner.element_count()),
+            Values::Deinterleaved(inner, _) | Values::Updated(inner, _) => inner.release(values),
         }
     }
 
@@ -129,6 +275,33 @@ impl Tensor {
     }
 }
 
+impl LowRank {
+    /// Adds the update to part of a row. Each sum goes through the rank in order, so any CPU gives the same bits.
+    fn add(&self, row: usize, first_column: usize, into: &mut [f32]) {
+        const STEP: usize = 32;
+        let [left, right] = self.widened.get_or_init(|| self.factors.each_ref().map(Tensor::to_vec));
+        let rank = self.factors[0].shape[1];
+        for (column, into) in (first_column..).step_by(STEP).zip(into.chunks_mut(STEP)) {
+            let mut sums = [0.0; STEP];
+            for (left, right) in left[row * rank..][..rank].iter().zip(right.chunks(right.len() / rank)) {
+                let mut add = |right: &[f32]| sums.iter_mut().zip(right).for_each(|(sum, right)| *sum += left * right);
+                // With a length that it knows, the compiler keeps the sums in registers.
+                match right[column..].first_chunk::<STEP>() {
+                    Some(whole) => add(whole),
+                    None => add(&right[column..]),
+                }
+            }
+            into.iter_mut().zip(sums).for_each(|(value, sum)| *value += sum * self.scale);
+        }
+    }
+}
+
+/// Where a row of a [deinterleaved](Values::Deinterleaved) tensor is stored.
+fn interleaved(row: usize, head_size: usize) -> usize {
+    let (within, half) = (row % head_size, head_size / 2);
+    row - within + within % half * 2 + within / half
+}
+
 /// The parts that hold some of `values`: the index of each one's first, and which of its own those are.
 fn overlaps(parts: &[(usize, Tensor)], values: Range<usize>) -> impl Iterator<Item = (usize, &Tensor, Range<usize>)> {
     parts.iter().filter_map(move |(first, part)| {
@@ -137,16 +310,22 @@ fn overlaps(parts: &[(usize, Tensor)], values: Range<usize>) -> impl Iterator<It
     })
 }
 
-#[cfg(unix)]
-fn release_pages(map: &Mmap, bytes: Range<usize>) {
-    // SAFETY: the map is a read-only view of a file, so a later read brings the same bytes back.
-    unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, bytes.start, bytes.len()) }.ok();
+/// Fills `into` with the values of `bytes` from index `start` on.
+#[inline]
+fn widen(stored: Stored, bytes: &[u8], start: usize, into: &mut [f32]) {
+    let floats = |count: usize| &bytes[stored.bytes(start)..][..stored.bytes(count)];
+    match stored {
+        Stored::F32 => {
+            let floats = floats(into.len());
+            bytemuck::cast_slice_mut(into).copy_from_slice(floats);
+        }
+        Stored::F16 => widen_halves::<f16>(floats(into.len()), into),
+        Stored::Bf16 => widen_halves::<bf16>(floats(into.len()), into),
+        Stored::Quant(quant) => quant.widen(bytes, start, into),
+    }
 }
 
-#[cfg(not(unix))]
-fn release_pages(_: &Mmap, _: Range<usize>) {}
-
-fn widen<T: bytemuck::Pod>(bytes: &[u8], into: &mut [f32])
+fn widen_halves<T: bytemuck::Pod>(bytes: &[u8], into: &mut [f32])
 where
     [T]: HalfFloatSliceExt,
 {

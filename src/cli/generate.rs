@@ -1,11 +1,13 @@
 //! `nextok generate`.
 
+use std::mem::ManuallyDrop;
+
 use clap::Args;
 use nextok::internal::api::Prompt;
 use nextok::internal::api::record::{Provenance, Record};
 use nextok::internal::api::runtime::Runtime;
 use nextok::internal::decode::Plugins;
-use nextok::{Choice, Completion, Stream, Timings};
+use nextok::{Choice, Completion, Settings, Stream, Timings};
 use serde::Serialize;
 
 use super::exit::{Outcome, Stop};
@@ -34,19 +36,27 @@ pub struct Arguments {
 
 pub fn run(mut arguments: Arguments) -> Outcome {
     let (settings, json, quiet) = (arguments.decoding.settings()?, arguments.json, arguments.model.quiet());
-    let samples = settings.samples.unwrap_or(1);
-    if !json && samples > 1 && !terminal::is_interactive() {
+    if !json && settings.samples > Some(1) && !terminal::is_interactive() {
         return Err(Stop::usage("several samples cannot be told apart in a pipe; add --json"));
     }
     if !json && settings.logprobs.is_some() {
         return Err(Stop::usage("--logprobs are reported only as JSON; add --json"));
     }
     arguments.model.placement.source.is_for_chat = arguments.prompt.chat.is_on();
-    let (prompt, runtime) = (arguments.prompt.read()?, arguments.model.load()?);
+    let prompt = arguments.prompt.read()?;
+    // Freeing a large vocabulary one token at a time takes longer than a first token does.
+    let runtime = ManuallyDrop::new(arguments.model.load()?);
+    let outcome = generate(&runtime, &prompt, &settings, json, quiet);
+    runtime.copy_writer.iter().for_each(|writer| writer.wait());
+    outcome
+}
+
+fn generate(runtime: &Runtime, prompt: &Prompt, settings: &Settings, json: bool, quiet: bool) -> Outcome {
+    let samples = settings.samples.unwrap_or(1);
     let provenance = json.then(|| runtime.provenance()).transpose()?;
-    let plan = runtime.plan(&prompt, &[&settings])?;
+    let plan = runtime.plan(prompt, &[settings])?;
     let mut stream = Stream::of_plan(runtime.engine(), plan.clone(), Plugins::default())?;
-    let shown_prompt = shown(&prompt, &plan);
+    let shown_prompt = shown(prompt, &plan);
 
     // A single output streams. Several are gathered, and listed when they end.
     let listed = !json && terminal::is_interactive() && (samples > 1 || plan.settings.beams.is_some());
@@ -74,7 +84,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     } else {
         let completion = stream.finish()?;
         if let Some(provenance) = &provenance {
-            return print_record(&runtime, provenance, &prompt, &completion);
+            return print_record(runtime, provenance, prompt, &completion);
         }
         (completion.choices, completion.timings, Ok(()))
     };
@@ -82,7 +92,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
         list(&shown_prompt, &texts, &choices)?;
     }
     if !quiet {
-        terminal::note(&statistics(&runtime, &timings, &choices, plan.seed));
+        terminal::note(&statistics(runtime, &timings, &choices, plan.seed));
     }
     outcome
 }

@@ -19,6 +19,7 @@ mod serve;
 mod statistics;
 mod table;
 mod terminal;
+mod tokenize;
 mod usage;
 
 use std::process::ExitCode;
@@ -50,7 +51,9 @@ enum Command {
     Bench(bench::Arguments),
     /// Serve OpenAI's completion routes over HTTP
     Serve(serve::Arguments),
-    /// List presets and cached models, or download one ahead of time
+    /// Show the tokens of a text, and their ids
+    Tokenize(tokenize::Arguments),
+    /// List, describe, download and remove models
     #[command(subcommand)]
     Models(models::Command),
     /// Print a shell's completion script
@@ -75,6 +78,7 @@ pub fn main() -> ExitCode {
         Command::Explain(arguments) => explain::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),
         Command::Serve(arguments) => serve::run(arguments),
+        Command::Tokenize(arguments) => tokenize::run(arguments),
         Command::Models(command) => models::run(command),
         Command::Completions { shell } => manuals::completions(shell),
         Command::Man => manuals::man_page(),

@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use clap::builder::RangedU64ValueParser;
 use clap::{Arg, ArgAction, Args, ValueHint};
 use nextok::internal::api::runtime::Runtime;
-use nextok::internal::checkpoint::Checkpoint;
 use nextok::internal::decode::idle_keywords;
 use nextok::{Device, Kv, LoadOptions, Settings, Weights};
 use parking_lot::Mutex;
@@ -42,10 +41,18 @@ pub fn output_path(extensions: &'static [&str]) -> impl Fn(&str) -> Result<PathB
 #[derive(Args)]
 #[command(about = None, next_help_heading = "Model")]
 pub struct Source {
-    /// A folder, a preset from 'nextok models list', or a hub id: owner/name[@revision] (default: NEXTOK_MODEL, or
-    /// gpt2; for chat, smollm2-360m-instruct)
+    /// A folder, a GGUF file, a LoRA adapter, a preset from 'nextok models list', or a hub id:
+    /// owner/name[:TYPE][@revision] (default: NEXTOK_MODEL, or gpt2; for chat, smollm2-360m-instruct)
     #[arg(short, long, action = ArgAction::Set)]
     model: Vec<String>,
+
+    /// A LoRA adapter to merge into the model: a folder or a hub id. Without --model, it names its own base
+    #[arg(long, value_hint = ValueHint::DirPath)]
+    adapter: Option<String>,
+
+    /// Take the tokenizer and the chat template from this folder, GGUF file or hub id
+    #[arg(long, value_hint = ValueHint::AnyPath)]
+    tokenizer: Option<String>,
 
     /// Use only cached files (also HF_HUB_OFFLINE)
     #[arg(long)]
@@ -62,7 +69,7 @@ pub struct Source {
 impl Source {
     pub fn model(&self) -> String {
         let from_environment = || std::env::var("NEXTOK_MODEL").ok().filter(|name| !name.is_empty());
-        (self.model.first().cloned())
+        (self.model.first().or(self.adapter.as_ref()).cloned())
             .or_else(from_environment)
             .unwrap_or_else(|| if self.is_for_chat { "smollm2-360m-instruct" } else { "gpt2" }.into())
     }
@@ -75,15 +82,17 @@ impl Source {
     }
 
     pub fn load_options(&self) -> LoadOptions {
-        let options = LoadOptions::default().offline(self.offline);
+        let options = LoadOptions::default().offline(self.offline).packed_copies(true);
+        let options = self.adapter.iter().fold(options, LoadOptions::adapter);
+        let options = self.tokenizer.iter().fold(options, LoadOptions::tokenizer);
         if self.quiet { options } else { download::show_progress(options) }
     }
 }
 
 /// Prints each warning once, although `bench` and `score --against` load a model several times.
-pub fn print_warnings(checkpoint: &Checkpoint) {
+pub fn print_warnings<'a>(warnings: impl IntoIterator<Item = &'a String>) {
     static PRINTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    for warning in &checkpoint.warnings {
+    for warning in warnings {
         if PRINTED.lock().insert(warning.clone()) {
             terminal::warn(&with_flags(warning));
         }
@@ -138,7 +147,15 @@ impl Placement {
 
     fn load_on(&self, model: &str, device: Device, options: LoadOptions) -> Outcome<Runtime> {
         let runtime = Runtime::load(model, &options.device(device))?;
-        print_warnings(&runtime.checkpoint);
+        print_warnings(&runtime.checkpoint.warnings);
+        // This is said only once in the folder's life, so even a quiet run says it.
+        if let Some(folder) = runtime.copy_writer.as_ref().and_then(|writer| writer.new_folder.as_ref()) {
+            terminal::note(&format!(
+                "keeping packed weights in {} for a faster start, up to {}; NEXTOK_CACHE_LIMIT=0 keeps none",
+                folder.path.display(),
+                bytesize::ByteSize(folder.limit).display().si()
+            ));
+        }
         match (&runtime.accelerator, &runtime.why_no_gpu) {
             _ if device != Device::Auto || self.source.quiet => {}
             (Some(gpu), _) => terminal::note(&format!("running on {}", gpu.description)),

@@ -91,7 +91,7 @@ fn score_text(arguments: &Arguments, path: &Path) -> Outcome {
     let result = windows.score(&runtime, reference.as_ref(), &mut |tokens| bar.inc(tokens as u64))?;
     bar.finish_and_clear();
 
-    let against = reference.map(|reference| reference.format.name());
+    let against = reference.map(|reference| reference.width.name);
     if let Some(provenance) = provenance {
         #[derive(Serialize)]
         struct Line {
@@ -106,6 +106,6 @@ fn score_text(arguments: &Arguments, path: &Path) -> Outcome {
     }
     terminal::print(&format!("perplexity {:.4} over {} tokens\n", result.perplexity, result.tokens))?;
     let Some((Damage { kl, top1_agreement }, against)) = result.damage.zip(against) else { return Ok(()) };
-    let (weights, percent) = (runtime.format.name(), top1_agreement * 100.0);
+    let (weights, percent) = (runtime.width.name, top1_agreement * 100.0);
     terminal::print(&format!("{weights} against {against}: KL {kl:.6}, same top token {percent:.2}%\n"))
 }

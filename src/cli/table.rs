@@ -3,11 +3,17 @@
 pub struct Table {
     /// The first is the header.
     rows: Vec<Vec<String>>,
+    text_column: Option<usize>,
 }
 
 impl Table {
     pub fn new<'a>(header: impl IntoIterator<Item = &'a str>) -> Self {
-        Self { rows: vec![header.into_iter().map(String::from).collect()] }
+        Self { rows: vec![header.into_iter().map(String::from).collect()], text_column: None }
+    }
+
+    /// That column is aligned as text even if its cells look like numbers.
+    pub fn with_text_in(self, column: usize) -> Self {
+        Self { text_column: Some(column), ..self }
     }
 
     pub fn push(&mut self, row: impl IntoIterator<Item = String>) {
@@ -16,12 +22,14 @@ impl Table {
 
     fn is_numeric(&self, column: usize) -> bool {
         let starts_as_a_number = |cell: &str| cell.starts_with(|c: char| c.is_ascii_digit() || "+-".contains(c));
-        self.rows[1..].iter().all(|row| row[column].is_empty() || starts_as_a_number(&row[column]))
+        self.text_column != Some(column)
+            && self.rows[1..].iter().all(|row| row[column].is_empty() || starts_as_a_number(&row[column]))
     }
 
     pub fn plain(&self) -> String {
         let width = |column: usize| self.rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-        let pad = |(column, cell): (usize, &String)| match (self.is_numeric(column), width(column)) {
+        let columns: Vec<_> = (0..self.rows[0].len()).map(|column| (self.is_numeric(column), width(column))).collect();
+        let pad = |(column, cell): (usize, &String)| match columns[column] {
             (true, width) => format!("{cell:>width$}"),
             (false, width) => format!("{cell:width$}"),
         };

@@ -59,6 +59,12 @@ impl Region {
     }
 }
 
+impl AsRef<[u8]> for Region {
+    fn as_ref(&self) -> &[u8] {
+        self.get()
+    }
+}
+
 /// Cuts long-lived regions from big mappings, so that small ones share large pages.
 #[derive(Default)]
 pub struct Arena {

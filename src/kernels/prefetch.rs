@@ -60,6 +60,10 @@ pub struct Prefetch {
 }
 
 impl Prefetch {
+    /// It never asks for anything.
+    pub const NONE: Self =
+        Self { stripe: std::ptr::null(), pace: Pace { requests: 0, work: 1, credit: 0 }, has_streams: false };
+
     /// `bytes` will be read `passes` times over, and what follows them in memory after that.
     pub fn after<T>(bytes: &[T], passes: usize, is_in_order: bool) -> Self {
         let start = if passes == 1 && is_in_order { bytes.as_ptr() } else { bytes.as_ptr_range().end };

@@ -1,13 +1,11 @@
 //! The two ends of a model: the table of token vectors, and the last norm with the output head.
 
 use crate::backend::{Backend, Logits, Normed, Part};
-use crate::checkpoint::tensors::Tensors;
+use crate::checkpoint::tensors::{HEAD, Tensor, Tensors};
 use crate::error::Result;
 use crate::step::Step;
 
 use super::Shape;
-
-const HEAD: &str = "lm_head.weight";
 
 pub struct Ends<B: Backend> {
     /// `None` when the head's vectors are also the embeddings.
@@ -31,8 +29,10 @@ impl<B: Backend> Ends<B> {
             (true, true, false) => (get(HEAD)?, None),
             _ => (get(HEAD)?, Some(get(embeddings)?)),
         };
-        let own_embeddings =
-            own.filter(|own| !(tied && own.equals(&head))).map(|own| backend.load_table(own)).transpose()?;
+        let own_embeddings = match own {
+            Some(own) if !(tied && is_copy(&own, &head)?) => Some(backend.load_table(own)?),
+            _ => None,
+        };
         Ok(Self { head: backend.load_head(head, &norm, own_embeddings.is_none())?, own_embeddings, norm })
     }
 
@@ -44,4 +44,9 @@ impl<B: Backend> Ends<B> {
         backend.begin(Part::Head)?;
         backend.logits(&self.head, Normed(&self.norm, x), step.shortlists.as_deref())
     }
+}
+
+/// Comparing reads both tables, so the answer is kept with the packed weights.
+fn is_copy(embeddings: &Tensor, head: &Tensor) -> Result<bool> {
+    Ok(embeddings.derived_values("equals the head", || vec![embeddings.equals(head).into()])? == [1.0])
 }

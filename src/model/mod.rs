@@ -5,13 +5,12 @@ mod ends;
 mod gpt2;
 mod llama;
 
-use std::path::Path;
 use std::sync::Arc;
 
 use config::{Window, refuse_options, unused_options};
 
 use crate::backend::{AttentionShape, Backend, KvFormat, Logits, Meter};
-use crate::checkpoint::config::{Json, read_config};
+use crate::checkpoint::config::{Document, Json};
 use crate::checkpoint::tensors::Tensors;
 use crate::error::{Result, fail, fault};
 use crate::step::Step;
@@ -86,8 +85,8 @@ enum FamilyConfig {
 }
 
 impl Architecture {
-    pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(read_config(path)?).map_err(|why| fault!(Model, "{}: {why}", path.display()))
+    pub fn of(Document { path, json }: &Document) -> Result<Self> {
+        Self::parse(json.clone()).map_err(|why| fault!(Model, "{}: {why}", path.display()))
     }
 
     fn parse(json: Json) -> Result<Self> {

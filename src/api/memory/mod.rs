@@ -2,6 +2,7 @@
 
 pub mod rlimit;
 
+use super::load::Width;
 use super::runtime::Runtime;
 use crate::error::{Result, byte_size, fail};
 use crate::kernels::formats::Format;
@@ -23,28 +24,24 @@ impl Runtime {
     pub fn retained_cache_bytes(&self) -> usize {
         let memory =
             self.accelerator.as_ref().and_then(|accelerator| accelerator.memory).unwrap_or_else(machine_memory);
-        let weights = weight_bytes(self.network.shape().parameters, self.format);
-        self.cache_bytes.min(memory.saturating_sub(weights as usize) / 2)
+        self.cache_bytes.min(memory.saturating_sub(self.weight_bytes as usize) / 2)
     }
 }
 
 /// About what the weights take. The rough copy of a float head is left out, since it can be done without.
-fn weight_bytes(parameters: usize, format: Format) -> u64 {
+pub fn weight_bytes(parameters: usize, format: Format) -> u64 {
     let bits = match format {
         Format::F32 => 32,
         Format::F16 | Format::Bf16 => 16,
-        Format::Q8 | Format::BlockQ8 => 9,
-        Format::Q4 | Format::BlockQ4 => 6,
+        Format::Q8 | Format::BlockQ8 | Format::Quant => 9,
+        Format::Q4 => 6,
     };
     (parameters as u64 / 8).saturating_mul(bits)
 }
 
-pub fn refuse_if_too_large(model: &str, parameters: usize, format: Format, memory: usize) -> Result<()> {
-    refuse_unless_it_fits(model, |format| weight_bytes(parameters, format), format, memory)
-}
-
 /// `need` gives the bytes that the weights would take at each format.
-pub fn refuse_unless_it_fits(model: &str, need: impl Fn(Format) -> u64, format: Format, memory: usize) -> Result<()> {
+pub fn refuse_unless_it_fits(model: &str, need: impl Fn(Format) -> u64, width: &Width, memory: usize) -> Result<()> {
+    let &Width { format, name } = width;
     if need(format) <= memory as u64 {
         return Ok(());
     }
@@ -55,5 +52,5 @@ pub fn refuse_unless_it_fits(model: &str, need: impl Fn(Format) -> u64, format: 
             None => format!("even q4 needs {}, so use a smaller model", byte_size(need(Format::Q4))),
         };
     let [need, memory] = [need(format), memory as u64].map(byte_size);
-    fail!(Memory, "{model} needs {need} at {}, but the device has {memory}; {fix}", format.name())
+    fail!(Memory, "{model} needs {need} at {name}, but the device has {memory}; {fix}")
 }

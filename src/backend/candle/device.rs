@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use crate::error::{Error, Result, fail, fault};
 use crate::kernels::formats::Format;
+use crate::quant::Quant;
 
 /// A GPU, or the CPU standing in for one.
 #[derive(Clone)]
@@ -150,11 +151,28 @@ fn with_autorelease_pool<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// candle's format for the matrices at an integer width.
+/// candle's name for a type of GGUF. It has none for the IQ4 types.
+pub(super) fn own_type(quant: Quant) -> Option<GgmlDType> {
+    Some(match quant {
+        Quant::Q8_0 => GgmlDType::Q8_0,
+        Quant::Q4_0 => GgmlDType::Q4_0,
+        Quant::Q4_1 => GgmlDType::Q4_1,
+        Quant::Q5_0 => GgmlDType::Q5_0,
+        Quant::Q5_1 => GgmlDType::Q5_1,
+        Quant::Q2K => GgmlDType::Q2K,
+        Quant::Q3K => GgmlDType::Q3K,
+        Quant::Q4K => GgmlDType::Q4K,
+        Quant::Q5K => GgmlDType::Q5K,
+        Quant::Q6K => GgmlDType::Q6K,
+        Quant::Iq4Nl | Quant::Iq4Xs => return None,
+    })
+}
+
+/// candle's format for the matrices that are rounded at an integer width.
 pub(super) fn quantized_type(format: Format) -> Option<GgmlDType> {
     match format {
-        Format::Q8 | Format::BlockQ8 => Some(GgmlDType::Q8_0),
-        Format::Q4 | Format::BlockQ4 => Some(GgmlDType::Q4_1),
+        Format::Q8 | Format::BlockQ8 | Format::Quant => Some(GgmlDType::Q8_0),
+        Format::Q4 => Some(GgmlDType::Q4_1),
         Format::F32 | Format::F16 | Format::Bf16 => None,
     }
 }
@@ -164,7 +182,7 @@ pub(super) fn float_type(format: Format) -> DType {
     match format {
         Format::F32 => DType::F32,
         Format::Bf16 => DType::BF16,
-        Format::F16 | Format::Q8 | Format::Q4 | Format::BlockQ8 | Format::BlockQ4 => DType::F16,
+        Format::F16 | Format::Q8 | Format::Q4 | Format::BlockQ8 | Format::Quant => DType::F16,
     }
 }
 

@@ -1,10 +1,10 @@
 //! Matrices and tables on a device. Activations are f32 between them, whatever type they are multiplied in.
 
-use candle_core::quantized::{QMatMul, QStorage, QTensor};
+use candle_core::quantized::{GgmlDType, QMatMul, QStorage, QTensor};
 use candle_core::{DType, Device, Module, Result, Tensor};
 
 use super::CandleBackend;
-use super::device::{float_type, quantized_type};
+use super::device::{float_type, own_type, quantized_type};
 use crate::backend::equalise::input_scales;
 use crate::backend::{Cost, Layout};
 use crate::checkpoint::tensors::{self, Stored};
@@ -15,9 +15,14 @@ pub fn upload(tensor: &tensors::Tensor, device: &Device) -> Result<Tensor> {
 }
 
 pub struct Linear {
-    weights: QMatMul,
+    /// Their outputs stand side by side. There are several only where the parts of a product keep types of their own.
+    matrices: Vec<Matrix>,
     /// `[1, outputs]`.
     bias: Option<Tensor>,
+}
+
+struct Matrix {
+    weights: QMatMul,
     /// `[1, inputs]`, by which the weights were divided.
     input_scales: Option<Tensor>,
     bytes: usize,
@@ -30,30 +35,63 @@ impl Linear {
         layout: Layout,
         bias: Option<&tensors::Tensor>,
     ) -> Result<Self> {
-        let (device, format) = (&backend.accelerator.device, backend.format);
+        let parts = if backend.format == Format::Quant { weights.parts() } else { vec![weights] };
+        Ok(Self {
+            matrices: parts.into_iter().map(|part| Matrix::load(backend, part, layout)).collect::<Result<_>>()?,
+            bias: bias.map(|bias| upload(bias, &backend.accelerator.device)?.unsqueeze(0)).transpose()?,
+        })
+    }
+
+    pub fn apply(&self, backend: &CandleBackend, x: &Tensor) -> Result<Tensor> {
+        let parts = self.matrices.iter().map(|matrix| matrix.apply(backend, x)).collect::<Result<Vec<_>>>()?;
+        let y = Tensor::cat(&parts, 1)?;
+        self.bias.as_ref().map_or_else(|| Ok(y.clone()), |bias| y.broadcast_add(bias))
+    }
+}
+
+impl Matrix {
+    fn load(backend: &CandleBackend, weights: &tensors::Tensor, layout: Layout) -> Result<Self> {
+        let device = &backend.accelerator.device;
+        let format = match (backend.format, weights.stored()) {
+            (Format::Quant, Stored::Quant(quant)) => match own_type(quant) {
+                Some(kind) => return Self::as_stored(weights, kind, device),
+                None => Format::Q8,
+            },
+            (Format::Quant, floats) => Format::of_floats(floats),
+            (format, _) => format,
+        };
         let outputs_first = |device| match layout {
             Layout::OutputsFirst => upload(weights, device),
             Layout::InputsFirst => upload(weights, device)?.t()?.contiguous(),
         };
-        let bias = bias.map(|bias| upload(bias, device)?.unsqueeze(0)).transpose()?;
         let inputs = weights.shape[usize::from(layout == Layout::OutputsFirst)];
         if let Some(kind) = quantized_type(format).filter(|kind| inputs.is_multiple_of(kind.block_size())) {
-            let scales =
-                input_scales(weights, layout, format).map(|scales| Tensor::from_vec(scales, (1, inputs), &Device::Cpu));
-            let (scales, exact) = (scales.transpose()?, outputs_first(&Device::Cpu)?);
+            let scales = input_scales(weights, layout, format).map_err(candle_core::Error::msg)?;
+            let scales = scales.map(|scales| Tensor::from_vec(scales, (1, inputs), &Device::Cpu)).transpose()?;
+            let exact = outputs_first(&Device::Cpu)?;
             let even = scales.as_ref().map_or_else(|| Ok(exact.clone()), |scales| exact.broadcast_div(scales))?;
             // Not `quantize_onto`, which on CUDA leaves unset the padding that the kernels read.
-            let rounded = QTensor::quantize(&even, kind)?;
-            let weights = QTensor::new(QStorage::from_data(rounded.data()?, device, kind)?, even.shape())?;
-            let (bytes, input_scales) =
-                (weights.storage_size_in_bytes(), scales.map(|scales| scales.to_device(device)).transpose()?);
-            return Ok(Self { weights: QMatMul::QTensor(weights.into()), bias, input_scales, bytes });
+            let matrix = Self::of_blocks(&QTensor::quantize(&even, kind)?.data()?, kind, even.dims(), device)?;
+            return Ok(Self { input_scales: scales.map(|scales| scales.to_device(device)).transpose()?, ..matrix });
         }
         let weights = backend.round(&outputs_first(backend.workbench())?, format)?;
-        Ok(Self { bytes: bytes(&weights), weights: QMatMul::Tensor(weights), bias, input_scales: None })
+        Ok(Self { bytes: bytes(&weights), weights: QMatMul::Tensor(weights), input_scales: None })
     }
 
-    pub fn apply(&self, backend: &CandleBackend, x: &Tensor) -> Result<Tensor> {
+    /// The rows of a GGUF file are candle's own blocks.
+    fn as_stored(weights: &tensors::Tensor, kind: GgmlDType, device: &Device) -> Result<Self> {
+        let rows: Vec<_> = (0..weights.shape[0]).filter_map(|row| Some(weights.stored_row(row)?.1)).collect();
+        let blocks = rows.concat();
+        weights.release(0..weights.element_count());
+        Self::of_blocks(&blocks, kind, &weights.shape, device)
+    }
+
+    fn of_blocks(blocks: &[u8], kind: GgmlDType, shape: &[usize], device: &Device) -> Result<Self> {
+        let weights = QTensor::new(QStorage::from_data(blocks.into(), device, kind)?, shape)?;
+        Ok(Self { bytes: blocks.len(), weights: QMatMul::QTensor(weights.into()), input_scales: None })
+    }
+
+    fn apply(&self, backend: &CandleBackend, x: &Tensor) -> Result<Tensor> {
         let y = match &self.weights {
             QMatMul::Tensor(weights) => multiply(x, weights)?,
             quantized => quantized.forward(
@@ -61,7 +99,7 @@ impl Linear {
             )?,
         };
         backend.meter.count(product_cost(self.bytes, x, &y)?);
-        self.bias.as_ref().map_or_else(|| Ok(y.clone()), |bias| y.broadcast_add(bias))
+        Ok(y)
     }
 }
 

@@ -35,6 +35,9 @@ pub struct CpuBackend {
     meter: Meter,
 }
 
+/// The tensor that a matrix is packed from. `None` for one that is made while the model runs.
+type Origin<'a> = Option<&'a Tensor>;
+
 pub struct Rows {
     values: Scratch,
     width: usize,
@@ -78,8 +81,16 @@ impl CpuBackend {
         Ok(Rows { values: self.cpu.scratch.take::<f32>(count * width)?, width })
     }
 
-    fn pack(&self, source: &dyn Source, format: Format) -> Result<Matrix> {
-        Matrix::pack(&self.cpu, &mut self.arena.lock(), source, format)
+    /// Packs `source`, unless the packed copy has it as this `part` of the tensor that it comes from.
+    fn pack(&self, source: &dyn Source, format: Format, origin: Origin, part: &str) -> Result<Matrix> {
+        let matrix = Matrix::without_weights(self.cpu.isa, source, format);
+        let pack = || matrix.pack_columns(&self.cpu, &mut self.arena.lock(), source);
+        let columns = origin.map_or_else(pack, |tensor| tensor.derived(part, pack))?;
+        Ok(matrix.with_columns(columns))
+    }
+
+    fn pack_whole(&self, source: &TensorSource, format: Format) -> Result<Matrix> {
+        self.pack(source, source.format_within(format), Some(source.tensor), "packed")
     }
 
     fn multiply(&self, input: Input, weights: &Matrix, finish: Finish, y: &mut Rows) -> Result<()> {
@@ -107,7 +118,7 @@ impl Backend for CpuBackend {
 
     fn load_table(&self, vectors: Tensor) -> Result<Table> {
         // Only one vector is read for a token, so four bits would cost quality and buy no speed, and so would a rotation.
-        Table::whole(self, &vectors, if self.format.is_integer() { Format::BlockQ8 } else { self.format })
+        Table::whole(self, &vectors, if self.format.is_rotated() { Format::BlockQ8 } else { self.format })
     }
 
     fn load_exact_table(&self, vectors: Tensor) -> Result<Table> {
@@ -119,18 +130,18 @@ impl Backend for CpuBackend {
     }
 
     fn load_linear(&self, weights: Tensor, layout: Layout, bias: Option<Tensor>) -> Result<Linear> {
-        let source = TensorSource::new(&weights, layout).equalised(self.format);
+        let source = TensorSource::new(&weights, layout).equalised(self.format)?;
         Ok(Linear {
-            weights: self.pack(&source, self.format)?,
+            weights: self.pack_whole(&source, self.format)?,
             bias: bias.map(|bias| bias.to_vec()),
             outputs: source.outputs(),
         })
     }
 
     fn load_gated(&self, weights: Tensor, bias: Option<Tensor>) -> Result<Linear> {
-        let source = TensorSource::gated(&weights).equalised(self.format);
+        let source = TensorSource::gated(&weights).equalised(self.format)?;
         let bias = bias.map(|bias| source.in_packed_order(&bias.to_vec()));
-        Ok(Linear { weights: self.pack(&source, self.format)?, bias, outputs: weights.shape[0] / 2 })
+        Ok(Linear { weights: self.pack_whole(&source, self.format)?, bias, outputs: weights.shape[0] / 2 })
     }
 
     fn load_norm(&self, gain: Tensor, bias: Option<Tensor>, epsilon: f32) -> Result<LayerNorm> {

@@ -84,7 +84,7 @@ impl Shortcut {
 
 impl Rough {
     fn new(backend: &CpuBackend, head: &Matrix, outlier_channels: Vec<usize>) -> Result<Self> {
-        let split = Split::new(backend, head, outlier_channels, Format::BlockQ8)?;
+        let split = Split::new(backend, head, None, outlier_channels, Format::BlockQ8)?;
         let mut lengths = vec![[Lengths::default(); 2]; head.outputs.div_ceil(SLAB_OUTPUTS)];
         backend.cpu.pool.for_each(lengths.iter_mut().enumerate(), |(column, lengths)| {
             let Split { centring, rest, outliers } = &split;

@@ -4,13 +4,16 @@ use std::ops::Range;
 
 use crate::backend::Layout;
 use crate::backend::equalise::input_scales;
-use crate::checkpoint::tensors::Tensor;
+use crate::checkpoint::tensors::{Stored, Tensor};
+use crate::error::Result;
 use crate::kernels::formats::{Format, SLAB_INPUTS, SLAB_OUTPUTS, Staging};
 use crate::kernels::matmul::GATE_RUN;
 use crate::kernels::matrix::Source;
+use crate::kernels::simd::LANES;
+use crate::quant::Quant;
 
 pub struct TensorSource<'a> {
-    tensor: &'a Tensor,
+    pub(super) tensor: &'a Tensor,
     layout: Layout,
     /// The tensor's outputs are a gate's and then as many values, and they are packed in alternate runs.
     is_gated: bool,
@@ -27,8 +30,20 @@ impl<'a> TensorSource<'a> {
         Self { is_gated: true, ..Self::new(tensor, Layout::OutputsFirst) }
     }
 
-    pub(super) fn equalised(self, format: Format) -> Self {
-        Self { input_scales: input_scales(self.tensor, self.layout, format), ..self }
+    pub(super) fn equalised(self, format: Format) -> Result<Self> {
+        Ok(Self { input_scales: input_scales(self.tensor, self.layout, format)?, ..self })
+    }
+
+    /// How this matrix is held in a model of that format. One that cannot keep a GGUF file's codes, such as one that an
+    /// adapter changed, is held as floats.
+    pub fn format_within(&self, model: Format) -> Format {
+        let parts = self.tensor.parts();
+        let is_quantized = |part: &&Tensor| matches!(part.stored_row(0), Some((Stored::Quant(_), _)));
+        let has_one_type = parts.iter().all(|part| part.stored() == parts[0].stored());
+        // A panel has one type, and a gate's runs are whole panels.
+        let fills_panels = self.is_gated || parts.iter().all(|part| part.shape[0].is_multiple_of(LANES));
+        let keeps_codes = parts.iter().all(is_quantized) && (has_one_type || fills_panels);
+        if model != Format::Quant || keeps_codes { model } else { Format::of_floats(self.tensor.stored()) }
     }
 
     /// Rearranges one value for each of the tensor's outputs.
@@ -66,19 +81,41 @@ impl Source for TensorSource<'_> {
             }
             return;
         }
-        let mut by_output = [[0.0; SLAB_INPUTS]; SLAB_OUTPUTS];
-        for (output, row) in outputs.zip(&mut by_output) {
-            if let Some(output) = self.stored_output(output) {
-                self.tensor.read(output * stride + inputs.start, &mut row[..inputs.len()]);
+        staging[..inputs.len()].iter_mut().for_each(|row| row[outputs.len()..].fill(0.0));
+        let mut others = [0.0; SLAB_INPUTS];
+        for (lane, output) in outputs.enumerate().take(SLAB_OUTPUTS) {
+            let column = staging[..inputs.len()].iter_mut().map(|row| &mut row[lane]);
+            let Some(output) = self.stored_output(output) else {
+                column.for_each(|weight| *weight = 0.0);
+                continue;
+            };
+            // f32 and bf16 need no arithmetic, so each weight goes straight to its place.
+            match self.tensor.stored_row(output) {
+                Some((Stored::F32, row)) => {
+                    let stored = &row.as_chunks().0[inputs.clone()];
+                    column.zip(stored).for_each(|(weight, &bytes)| *weight = f32::from_le_bytes(bytes));
+                }
+                Some((Stored::Bf16, row)) => {
+                    let widen = |bytes| f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16);
+                    column.zip(&row.as_chunks().0[inputs.clone()]).for_each(|(weight, &bytes)| *weight = widen(bytes));
+                }
+                _ => {
+                    self.tensor.read(output * stride + inputs.start, &mut others[..inputs.len()]);
+                    column.zip(others).for_each(|(weight, value)| *weight = value);
+                }
             }
-        }
-        for (input, row) in staging[..inputs.len()].iter_mut().enumerate() {
-            *row = std::array::from_fn(|output| by_output[output][input]);
         }
     }
 
     fn input_scales(&self) -> Option<&[f32]> {
         self.input_scales.as_deref()
+    }
+
+    fn quantized(&self, output: usize) -> Option<(Quant, &[u8])> {
+        match self.tensor.stored_row(self.stored_output(output)?)? {
+            (Stored::Quant(quant), row) => Some((quant, row)),
+            _ => None,
+        }
     }
 
     fn release(&self, outputs: Range<usize>) {

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{CpuBackend, Rows};
+use super::{CpuBackend, Origin, Rows};
 use crate::error::Result;
 use crate::kernels::formats::{Format, SLAB_INPUTS, SLAB_OUTPUTS, Staging};
 use crate::kernels::matmul::{Finish, Input, Product};
@@ -17,7 +17,7 @@ const OUTLIER_CHANNELS: usize = SLAB_INPUTS - 1;
 
 pub struct Split {
     pub centring: Centring,
-    /// Zero in the outlier channels.
+    /// Zero in the outlier channels, unless it is the whole head in the types of a GGUF file.
     pub rest: Matrix,
     /// Its inputs are the outlier channels, and then one whose weights are all 1.
     pub outliers: Matrix,
@@ -38,15 +38,33 @@ pub fn outlier_channels(norm: &LayerNorm) -> Vec<usize> {
 }
 
 impl Split {
-    pub fn new(backend: &CpuBackend, source: &dyn Source, channels: Vec<usize>, format: Format) -> Result<Self> {
-        let centring = Centring { centre: centre_of(source), channels };
-        let rest = backend.pack(&centring.rest_of(source), format)?;
-        let outliers = backend.pack(&centring.outliers_of(source), Format::F16)?;
+    pub fn new(
+        backend: &CpuBackend,
+        source: &dyn Source,
+        origin: Origin,
+        channels: Vec<usize>,
+        format: Format,
+    ) -> Result<Self> {
+        let centre = origin
+            .map_or_else(|| Ok(centre_of(source)), |tensor| tensor.derived_values("centre", || centre_of(source)))?;
+        let mut centring = Centring { centre, channels };
+        let rest = if format == Format::Quant {
+            // The file's codes stay as they are. What is gained is that the outliers do not coarsen the activations.
+            let others = (0..source.inputs()).filter(|channel| !centring.channels.contains(channel));
+            others.for_each(|channel| centring.centre[channel] = 0.0);
+            backend.pack(source, format, origin, "rest")?
+        } else {
+            backend.pack(&centring.rest_of(source), format, origin, "rest")?
+        };
+        let outliers = backend.pack(&centring.outliers_of(source), Format::F16, origin, "outliers")?;
         Ok(Self { centring, rest, outliers })
     }
 
     /// Turns the rest of vector `id` into the whole.
     pub fn restore(&self, id: usize, vector: &mut [f32]) {
+        if self.rest.format == Format::Quant {
+            return;
+        }
         let mut outliers = [0.0; OUTLIER_CHANNELS];
         self.outliers.unpack_output(id, &mut outliers);
         self.centring.channels.iter().zip(outliers).for_each(|(&channel, value)| vector[channel] = value);

@@ -20,17 +20,18 @@ pub enum Table {
 
 impl Table {
     pub(super) fn whole(backend: &CpuBackend, tensor: &Tensor, format: Format) -> Result<Self> {
-        Ok(Self::Whole(backend.pack(&TensorSource::new(tensor, Layout::OutputsFirst), format)?, None))
+        Ok(Self::Whole(backend.pack_whole(&TensorSource::new(tensor, Layout::OutputsFirst), format)?, None))
     }
 
     pub(super) fn head(backend: &CpuBackend, tensor: &Tensor, norm: &LayerNorm, embeds: bool) -> Result<Self> {
         let (source, channels) = (TensorSource::new(tensor, Layout::OutputsFirst), outlier_channels(norm));
-        if let (Format::F32 | Format::F16, _) | (Format::Bf16, Stored::Bf16) = (backend.format, tensor.stored()) {
-            return Ok(Self::Whole(backend.pack(&source, backend.format)?, Some(Shortcut::new(channels))));
+        let format = source.format_within(backend.format);
+        if let (Format::F32 | Format::F16, _) | (Format::Bf16, Stored::Bf16) = (format, tensor.stored()) {
+            return Ok(Self::Whole(backend.pack_whole(&source, format)?, Some(Shortcut::new(channels))));
         }
-        let split = Split::new(backend, &source, channels, backend.format)?;
-        let finer = (embeds && backend.format == Format::Q4)
-            .then(|| backend.pack(&split.centring.rest_of(&source), Format::BlockQ8));
+        let split = Split::new(backend, &source, Some(tensor), channels, format)?;
+        let finer = (embeds && format == Format::Q4)
+            .then(|| backend.pack(&split.centring.rest_of(&source), Format::BlockQ8, Some(tensor), "finer rest"));
         Ok(Self::Split(split, finer.transpose()?))
     }
 

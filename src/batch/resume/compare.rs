@@ -97,7 +97,7 @@ impl Batch<'_> {
 
     /// The plan's settings as the first release stored them, if it took other defaults: it read none from `config.json`.
     fn first_release_settings(&self, given: &[&Settings], plan: &Plan) -> Option<Value> {
-        if self.runtime.checkpoint.files.generation_config.is_some() {
+        if self.runtime.checkpoint.place().files.generation_config.is_some() {
             return None;
         }
         let defaults = Settings { max_tokens: plan.settings.max_tokens, ..Settings::default() };

@@ -1,4 +1,4 @@
-//! The two requests that the hub is sent: what a file is, and its bytes.
+//! The requests that the hub is sent: which files a model has, what one of them is, and its bytes.
 //!
 //! Redirects are followed here and not by `ureq`, because each address decides anew whether the token goes along and
 //! which proxy is used.
@@ -61,6 +61,12 @@ pub struct Listing {
     pub size: Option<u64>,
 }
 
+/// The files of one commit.
+pub struct Contents {
+    pub commit: String,
+    pub names: Vec<String>,
+}
+
 /// A file's bytes as they arrive.
 pub struct Body {
     pub bytes: Box<dyn Read>,
@@ -111,6 +117,20 @@ impl Client {
         let length = header(&answer, "content-length").filter(|_| answer.status().is_success());
         let size = header(&answer, "x-linked-size").or(length).and_then(|size| size.parse().ok());
         Ok(Listing { commit: commit.into(), etag: etag.into(), size })
+    }
+
+    /// `path` is `api/models/owner/name/revision/revision`.
+    pub fn contents(&self, path: &str) -> Result<Contents, Failure> {
+        const LIMIT: u64 = 16 << 20;
+        let mut body = Vec::new();
+        self.read(path, 0)?.bytes.take(LIMIT).read_to_end(&mut body).map_err(ureq::Error::from)?;
+        let model: serde_json::Value = serde_json::from_slice(&body).map_err(|_| Failure::NotAHub)?;
+        let commit = model["sha"].as_str().filter(|commit| is_commit(commit)).ok_or(Failure::NotAHub)?;
+        let names = model["siblings"].as_array().into_iter().flatten().filter_map(|file| file["rfilename"].as_str());
+        Ok(Contents {
+            commit: commit.into(),
+            names: names.filter(|name| is_plain_path(name)).map(String::from).collect(),
+        })
     }
 
     /// The file's bytes from `start` on.

@@ -12,18 +12,20 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use client::{Client, Listing, Settings};
+use client::{Client, Contents, Listing, Settings};
 use failure::Failure;
 use retry::Policy;
 use verify::is_whole;
 
-use super::cache::{CONFIG, Entry, RepositoryCache, Snapshot, is_weights};
+use super::cache::{Entry, RepositoryCache, Snapshot, is_weights};
+use super::files::{ADAPTER_CONFIG, CONFIG, Files, Role, Wanted};
+use super::gguf::file_names;
 use super::location::Repository;
-use super::{Files, Vet};
 use crate::error::{Error, Result, fault};
 
 /// How long a model that could run from the cache waits for a silent hub.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
+const FILE_LIST: &str = "the list of files";
 const TOKEN_REJECTED: &str = "the hub rejected the token (401)";
 const RENEW_TOKEN: &str = "renew HF_TOKEN, or run 'hf auth login'";
 
@@ -61,32 +63,65 @@ impl<'a> Download<'a> {
     }
 
     /// Checks every file against the commit that the revision stands for now, and fetches the missing or damaged.
-    pub fn latest(mut self, vet: Vet, warnings: &mut Vec<String>) -> Result<Snapshot> {
-        let repository = self.repository;
-        let commit = match self.describe(&repository.revision, CONFIG) {
-            Ok(listing) => listing.commit,
-            Err(failure) => return Err(self.explain(CONFIG, &failure)),
+    pub fn latest(mut self, wanted: Wanted, warnings: &mut Vec<String>) -> Result<Snapshot> {
+        let place = self.repository.to_string();
+        let (commit, files) = if let Some(variant) = &self.repository.variant {
+            let Contents { commit, names } = self.contents().map_err(|failure| self.explain(FILE_LIST, &failure))?;
+            let name = file_names::choose(&names, variant, &self.repository.id)?;
+            let files = Files::search_gguf(&place, &mut |name| self.fetch(&commit, name), name)??;
+            (commit, files)
+        } else {
+            let commit = self.current_commit(wanted)?;
+            let files = Files::search(&place, &mut |name| self.fetch(&commit, name), wanted)??;
+            (commit, files)
         };
-        let files = Files::search(&repository.to_string(), |name| self.fetch(&commit, name), vet)??;
         self.cache.set_commit(&commit).map_err(|why| self.explain("the ref", &Failure::Disk(why)))?;
         Ok(self.finish(commit, files, warnings))
     }
 
+    /// The commit that the revision stands for. The hub tells it with any file, and nearly all have the first one tried.
+    fn current_commit(&self, wanted: Wanted) -> Result<String> {
+        let Repository { id, revision, .. } = self.repository;
+        let usual = if wanted.role == Role::Adapter { ADAPTER_CONFIG } else { CONFIG };
+        let failure = match self.describe(revision, usual) {
+            Ok(listing) => return Ok(listing.commit),
+            Err(failure) if failure.is_absent_file() => failure,
+            Err(failure) => return Err(self.explain(usual, &failure)),
+        };
+        let other = if wanted.role == Role::Tokenizer { "tokenizer_config.json" } else { ADAPTER_CONFIG };
+        if let Ok(listing) = self.describe(revision, other) {
+            return Ok(listing.commit);
+        }
+        let names = self.contents().map(|contents| contents.names).unwrap_or_default();
+        Err(match file_names::variants(&names).join(", ") {
+            variants if variants.is_empty() => self.explain(usual, &failure),
+            variants => fault!(Model, "{id} holds GGUF files; name one as {id}:TYPE, where TYPE is one of {variants}"),
+        })
+    }
+
+    fn contents(&self) -> Result<Contents, Failure> {
+        let Repository { id, revision, .. } = self.repository;
+        let address = format!("api/models/{id}/revision/{}", revision.replace('/', "%2F"));
+        Policy::PATIENT.retry(FILE_LIST, self.observer, || 0, || self.client.contents(&address))
+    }
+
     /// Asks only for the optional files that the cache knows nothing about, and stays at the cached commit.
-    pub fn complete(mut self, commit: &str, vet: Vet, warnings: &mut Vec<String>) -> Result<Snapshot> {
+    pub fn complete(mut self, cached: &Snapshot, wanted: Wanted, warnings: &mut Vec<String>) -> Result<Snapshot> {
+        let commit = &*cached.commit;
+        let known = cached.files.all().next().and_then(|path| path.file_name()?.to_str()).unwrap_or(CONFIG);
         // This gives up early on a hub that is down. It also proves that the hub has the commit, without which a 404
         // would not mean that one file is absent.
-        let probe = || self.client.describe(&self.address(commit, CONFIG), Some(PROBE_TIMEOUT));
-        let outcome = Policy::BRIEF.retry(CONFIG, self.observer, || 0, probe);
+        let probe = || self.client.describe(&self.address(commit, known), Some(PROBE_TIMEOUT));
+        let outcome = Policy::BRIEF.retry(known, self.observer, || 0, probe);
         outcome.map_err(|failure| fault!(Hub, "{}", failure.cause()))?;
 
         let place = self.repository.to_string();
-        let find = |name: &str| match self.cache.entry(commit, name) {
+        let mut find = |name: &str| match self.cache.entry(commit, name) {
             Entry::Present(path) => Ok(Some(path)),
             Entry::Unknown if !is_weights(name) => self.fetch(commit, name),
             Entry::Unknown | Entry::Absent => Ok(None),
         };
-        let files = Files::search(&place, find, vet)??;
+        let files = Files::search(&place, &mut find, wanted)??;
         Ok(self.finish(commit.to_owned(), files, warnings))
     }
 
@@ -108,7 +143,7 @@ impl<'a> Download<'a> {
                 "cannot fetch {name} of {repository}: {TOKEN_REJECTED}, and without it {cause}; \
                  {RENEW_TOKEN}, and check the model's spelling"
             ),
-            _ if name == CONFIG && failure.is_not_found() => {
+            _ if [CONFIG, ADAPTER_CONFIG, FILE_LIST].contains(&name) && failure.is_not_found() => {
                 fault!(Hub, "{repository} is not a folder here, and {cause}; {}", failure.advice())
             }
             _ => fault!(Hub, "cannot fetch {name} of {repository}: {cause}; {}", failure.advice()),

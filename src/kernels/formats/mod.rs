@@ -1,7 +1,7 @@
 //! How weights are stored, and the innermost loop of the matrix product for each way.
 //!
 //! Every layout lets decoding read its bytes in address order. On Zen 4, even a detour within 2 KiB costs a third of
-//! the memory's rate. The [`rotated`] formats have a layout of their own, and the others are made of *slabs*:
+//! the memory's rate. The [`rotated`] and [`quant`] formats have layouts of their own. The others are made of *slabs*:
 //!
 //! ```text
 //!               outputs 0..16   16..32    32..48    48..64     64..80
@@ -13,13 +13,12 @@
 //!         ⋮   └───────────────────────────────────────────┘└──────────
 //! ```
 
-mod block_q4;
 mod block_q8;
 mod float;
+pub mod quant;
 pub mod rotated;
 mod rounding;
 
-pub use block_q4::BlockQ4;
 pub use block_q8::BlockQ8;
 use bytemuck::Pod;
 pub use float::{Element, Float};
@@ -28,6 +27,7 @@ pub use rounding::rounding_error;
 use super::prefetch::Prefetch;
 use super::simd::{Features, LANES, Lanes, Simd};
 use super::tile::{TILE_ROWS, TILE_VECTORS};
+use crate::checkpoint::tensors::Stored;
 
 pub const SLAB_INPUTS: usize = 32;
 pub const SLAB_OUTPUTS: usize = TILE_VECTORS * LANES;
@@ -104,8 +104,8 @@ pub enum Format {
     Q4,
     /// Eight bits, with a scale for each 32 inputs.
     BlockQ8,
-    /// Four bits, with a scale and a floor for each 32 inputs.
-    BlockQ4,
+    /// The quantized types of a GGUF file, as they are.
+    Quant,
 }
 
 impl Format {
@@ -117,7 +117,16 @@ impl Format {
             Self::Q8 => "q8",
             Self::Q4 => "q4",
             Self::BlockQ8 => "block-q8",
-            Self::BlockQ4 => "block-q4",
+            Self::Quant => "quant",
+        }
+    }
+
+    /// The floats that hold such a tensor.
+    pub fn of_floats(stored: Stored) -> Self {
+        match stored {
+            Stored::F32 => Self::F32,
+            Stored::F16 | Stored::Quant(_) => Self::F16,
+            Stored::Bf16 => Self::Bf16,
         }
     }
 
@@ -132,16 +141,18 @@ impl Format {
 
 /// Runs the body for a format's kind, with `F` as its type: a [`Slab`], or a [`Rotated`](rotated::Rotated).
 macro_rules! with_format {
-    ($format:expr, |$type:ident| slabs: $slabs:expr, rotated: $rotated:expr $(,)?) => {
-        with_format!($format, |$type| floats: $slabs, blocks: $slabs, rotated: $rotated)
+    ($format:expr, |$type:ident| slabs: $slabs:expr, rotated: $rotated:expr, quant: $quant:expr $(,)?) => {
+        with_format!($format, |$type| floats: $slabs, blocks: $slabs, rotated: $rotated, quant: $quant)
     };
-    ($format:expr, |$type:ident| floats: $floats:expr, blocks: $blocks:expr, rotated: $rotated:expr $(,)?) => {{
-        use $crate::kernels::formats::{BlockQ4, BlockQ8, Float, Format};
+    ($format:expr, |$type:ident| floats: $floats:expr, blocks: $blocks:expr, rotated: $rotated:expr,
+        quant: $quant:expr $(,)?) => {{
+        use $crate::kernels::formats::{BlockQ8, Float, Format};
         with_format!(@ $format, $type,
             F32: Float<f32> => $floats, F16: Float<half::f16> => $floats, Bf16: Float<half::bf16> => $floats,
-            BlockQ8: BlockQ8 => $blocks, BlockQ4: BlockQ4 => $blocks,
+            BlockQ8: BlockQ8 => $blocks,
             Q8: $crate::kernels::formats::rotated::Q8 => $rotated,
-            Q4: $crate::kernels::formats::rotated::Q4 => $rotated)
+            Q4: $crate::kernels::formats::rotated::Q4 => $rotated,
+            Quant: () => $quant)
     }};
     (@ $format:expr, $alias:ident, $($variant:ident: $type:ty => $body:expr),+) => {
         match $format {

@@ -15,8 +15,10 @@ pub struct Rounded {
     pub quads: Quads,
     /// NaN if any activation is.
     pub scale: f32,
-    /// Of the multiples.
+    /// The sum of the multiples.
     pub sum: f32,
+    /// For each half of the block, that sum over the first two bytes of each quad, and over the last two.
+    pub pair_sums: [[i32; 2]; 2],
 }
 
 #[inline(always)]
@@ -26,9 +28,20 @@ pub fn round_activations<S: Simd>(s: S, activations: &[f32; SLAB_INPUTS]) -> Rou
     let largest = s.max_lane(s.max(s.max(low, high), s.sub(s.zero(), s.min(low, high))));
     let inverse = s.splat(if largest < TINY { 0.0 } else { 127.0 / largest });
     let (low, high) = (s.mul_add(low, inverse, rounder), s.mul_add(high, inverse, rounder));
-    let sum = s.sum_lanes(s.add(s.sub(low, rounder), s.sub(high, rounder)));
+    let multiples = [s.sub(low, rounder), s.sub(high, rounder)];
+    let sum = s.sum_lanes(s.add(multiples[0], multiples[1]));
+    let pair_sums = [pair_sums(s, multiples[0]), pair_sums(s, multiples[1])];
     let quads = bytemuck::cast::<_, Quads>([s.low_bytes(low), s.low_bytes(high)]).map(i32::from_le);
-    Rounded { quads, scale: if sum.is_nan() { sum } else { largest * (1.0 / 127.0) }, sum }
+    Rounded { quads, scale: if sum.is_nan() { sum } else { largest * (1.0 / 127.0) }, sum, pair_sums }
+}
+
+#[inline(always)]
+fn pair_sums<S: Simd>(s: S, multiples: S::Vector) -> [i32; 2] {
+    let eight = s.add(multiples, s.swap_lanes(multiples, 8));
+    let four = s.add(eight, s.swap_lanes(eight, 4));
+    let sums = s.lanes(s.add(s.add(four, s.swap_lanes(four, 1)), s.splat(ROUNDER)));
+    // The low 16 bits hold the sum. Those of a NaN mean nothing, but cannot overflow anything either.
+    [(sums[0].to_bits() as i16).into(), (sums[2].to_bits() as i16).into()]
 }
 
 /// The length of the vector by which rounding moves a row.

@@ -6,6 +6,7 @@
 
 mod finish;
 mod group;
+mod quant;
 mod rotated;
 mod slabs;
 
@@ -92,10 +93,16 @@ pub struct Product<'a> {
     weights: &'a Matrix,
     rows: usize,
     packed: Scratch,
-    /// `None` for the formats that are made of slabs.
-    route: Option<rotated::Route>,
+    route: Route,
     /// For each row, and then each 64 outputs, whether they are wanted. The others may be left as they are.
     pub wanted: Option<&'a [bool]>,
+}
+
+#[derive(Clone, Copy)]
+enum Route {
+    Slabs,
+    Rotated(rotated::Route),
+    Quant(quant::Route),
 }
 
 impl<'a> Product<'a> {
@@ -103,11 +110,15 @@ impl<'a> Product<'a> {
         let rows = input.values.len() / weights.inputs;
         assert!(rows > 0 && input.values.len() == rows * weights.inputs);
         let (packed, route) = with_format!(weights.format, |F|
-            floats: (dispatch!(cpu.isa, |s| slabs::pack::<F, _>(s, s, cpu, input, weights))?, None),
-            blocks: (dispatch_dot!(cpu.isa, |d| slabs::pack::<F, _>(d, super::simd::Dot::floats(d), cpu, input, weights))?, None),
+            floats: (dispatch!(cpu.isa, |s| slabs::pack::<F, _>(s, s, cpu, input, weights))?, Route::Slabs),
+            blocks: (dispatch_dot!(cpu.isa, |d| slabs::pack::<F, _>(d, super::simd::Dot::floats(d), cpu, input, weights))?, Route::Slabs),
             rotated: dispatch_dot!(cpu.isa, |d| {
                 let route = rotated::Route::new::<F, _>(d, weights, rows);
-                rotated::pack(d, cpu, input, weights, route).map(|packed| (packed, Some(route)))
+                rotated::pack(d, cpu, input, weights, route).map(|packed| (packed, Route::Rotated(route)))
+            })?,
+            quant: dispatch_dot!(cpu.isa, |d| {
+                let route = quant::Route::new(d, weights, rows);
+                quant::pack(d, cpu, input, weights, route).map(|packed| (packed, Route::Quant(route)))
             })?,
         );
         Ok(Self { cpu, weights, rows, packed, route, wanted: None })
@@ -115,7 +126,11 @@ impl<'a> Product<'a> {
 
     /// A window that is computed must start at a multiple of this many outputs.
     pub fn alignment(&self) -> usize {
-        if self.route.is_some_and(|route| !route.is_by_group) { LANES } else { SLAB_OUTPUTS }
+        match self.route {
+            Route::Rotated(route) if !route.is_by_group => LANES,
+            Route::Quant(route) if !route.is_by_group => LANES,
+            _ => SLAB_OUTPUTS,
+        }
     }
 
     /// The widest windows that keep the threads about as evenly busy as the narrowest would.
@@ -131,8 +146,9 @@ impl<'a> Product<'a> {
         assert_eq!(output.len(), self.rows * width);
         let least_bands = self.cpu.pool.threads().div_ceil(width.div_ceil(window_width));
         let row_cuts = match self.route {
-            Some(route) => route.row_cuts(self.rows, least_bands),
-            None => slabs::row_cuts(self.rows, least_bands),
+            Route::Rotated(route) => route.row_cuts(self.rows, least_bands),
+            Route::Quant(_) => quant::row_cuts(self.rows, least_bands),
+            Route::Slabs => slabs::row_cuts(self.rows, least_bands),
         };
         self.cpu.pool.for_each_window(output, width, (&row_cuts, window_width), task);
     }
@@ -146,6 +162,7 @@ impl<'a> Product<'a> {
                 floats: dispatch!(self.cpu.isa, |s| slabs::compute::<F, _>(s, self, finish, window)),
                 blocks: dispatch_dot!(self.cpu.isa, |d| slabs::compute::<F, _>(d, self, finish, window)),
                 rotated: dispatch_dot!(self.cpu.isa, |d| rotated::compute::<F, _>(d, self, finish, window)),
+                quant: dispatch_dot!(self.cpu.isa, |d| quant::compute(d, self, finish, window)),
             );
         }
     }

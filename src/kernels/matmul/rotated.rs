@@ -70,7 +70,7 @@ pub fn pack<D: Dot>(d: D, cpu: &Cpu, input: Input, weights: &Matrix, Route { lay
 
 /// `window` has at most 64 columns.
 pub fn compute<F: Rotated, D: Dot>(d: D, product: &Product, finish: Finish, window: &mut Window) {
-    let route = product.route.expect("a rotated matrix has a route");
+    let super::Route::Rotated(route) = product.route else { unreachable!("the matrix is rotated") };
     let isa = product.cpu.isa;
     let layout = &product.weights.panel_layout;
     let count = if route.is_by_group { TILE_VECTORS } else { window.columns().len().div_ceil(LANES) };

@@ -45,6 +45,8 @@ impl Simd for Avx2 {
             let widened = _mm256_cvtepu16_epi32(_mm_loadu_si128(values.as_ptr().add(8 * h).cast()));
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(widened))
         });
+        load_i8(values: &[i8; LANES]) -> Pair =
+            halves!(|h| _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(values.as_ptr().add(8 * h).cast()))));
         store(vector: Pair, into: &mut Lanes) = {
             _mm256_storeu_ps(into.as_mut_ptr(), vector[0]);
             _mm256_storeu_ps(into.as_mut_ptr().add(8), vector[1]);
@@ -111,10 +113,13 @@ macro_rules! integers {
                 _mm256_add_epi16(_mm256_mullo_epi16(centred, in_both_halves(multipliers[h])), _mm256_set1_epi8(i8::MIN))
             }));
             to_floats(sums: IntPair) -> Pair = halves!(|h| _mm256_cvtepi32_ps(sums[h]));
-            load_nibbles(codes: &Codes, half: usize) -> IntPair = halves!(|h| {
-                let bytes = _mm256_loadu_si256(codes.as_ptr().add(8 * h).cast());
-                _mm256_and_si256(if half == 0 { bytes } else { _mm256_srli_epi32::<4>(bytes) }, _mm256_set1_epi8(15))
+            load_bits(codes: &Codes, shift: u32, mask: u8) -> IntPair = halves!(|h| {
+                let words = _mm256_loadu_si256(codes.as_ptr().add(8 * h).cast());
+                let shifted = _mm256_srl_epi32(words, _mm_cvtsi32_si128(shift.cast_signed()));
+                _mm256_and_si256(shifted, _mm256_set1_epi8(mask.cast_signed()))
             });
+            look_up(nibbles: IntPair, table: &[u8; 16]) -> IntPair =
+                halves!(|h| _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytemuck::cast(*table)), nibbles[h]));
         }
     };
 }
@@ -135,9 +140,9 @@ impl Dot for Avx2 {
         });
         add_byte_products(sums: IntPair, bytes: IntPair, word: i32) -> IntPair =
             halves!(|h| pinned(_mm256_add_epi32(sums[h], _mm256_madd_epi16(bytes[h], _mm256_set1_epi32(word)))));
-        add_nibble_products(sums: IntPair, nibbles: IntPair, quad: i32) -> IntPair =
+        add_small_products(sums: IntPair, nibbles: IntPair, quad: i32) -> IntPair =
             halves!(|h| pinned(_mm256_add_epi16(sums[h], _mm256_maddubs_epi16(nibbles[h], _mm256_set1_epi32(quad)))));
-        end_nibble_sums(sums: IntPair) -> IntPair = halves!(|h| _mm256_madd_epi16(sums[h], _mm256_set1_epi16(1)));
+        end_small_sums(sums: IntPair) -> IntPair = halves!(|h| _mm256_madd_epi16(sums[h], _mm256_set1_epi16(1)));
         load_multipliers(words: &Multipliers, field: usize) -> IntPair =
             halves!(|h| signed_field(spread_twice(words, h), field));
         add_multiplied(totals: IntPair, run: IntPair, multipliers: IntPair) -> IntPair =
@@ -159,7 +164,7 @@ impl Dot for Avx2Vnni {
             halves!(|h| _mm256_loadu_si256(codes.as_ptr().add(8 * h).cast()));
         add_byte_products(sums: IntPair, bytes: IntPair, quad: i32) -> IntPair =
             halves!(|h| _mm256_dpbusd_avx_epi32(sums[h], bytes[h], _mm256_set1_epi32(quad)));
-        add_nibble_products(sums: IntPair, nibbles: IntPair, quad: i32) -> IntPair =
+        add_small_products(sums: IntPair, nibbles: IntPair, quad: i32) -> IntPair =
             halves!(|h| pinned(_mm256_dpbusd_avx_epi32(sums[h], nibbles[h], _mm256_set1_epi32(quad))));
         load_multipliers(words: &Multipliers, field: usize) -> IntPair = halves!(|h| signed_field(spread(words, h), field));
         add_multiplied(totals: IntPair, run: IntPair, multipliers: IntPair) -> IntPair =

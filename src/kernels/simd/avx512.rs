@@ -25,6 +25,7 @@ impl Simd for Avx512 {
             let widened = _mm512_cvtepu16_epi32(_mm256_loadu_si256(values.as_ptr().cast()));
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(widened))
         };
+        load_i8(values: &[i8; LANES]) -> __m512 = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(bytemuck::cast(*values)));
         store(vector: __m512, into: &mut Lanes) = _mm512_storeu_ps(into.as_mut_ptr(), vector);
         store_f16(vector: __m512, into: &mut [f16; LANES]) =
             _mm256_storeu_si256(into.as_mut_ptr().cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector));
@@ -82,10 +83,13 @@ macro_rules! integers {
                 _mm512_storeu_si512(into.as_mut_ptr().cast(), bytes);
             };
             to_floats(sums: __m512i) -> __m512 = _mm512_cvtepi32_ps(sums);
-            load_nibbles(codes: &Codes, half: usize) -> __m512i = {
-                let bytes = _mm512_loadu_si512(codes.as_ptr().cast());
-                _mm512_and_si512(if half == 0 { bytes } else { _mm512_srli_epi32::<4>(bytes) }, _mm512_set1_epi8(15))
+            load_bits(codes: &Codes, shift: u32, mask: u8) -> __m512i = {
+                let words = _mm512_loadu_si512(codes.as_ptr().cast());
+                let shifted = _mm512_srl_epi32(words, _mm_cvtsi32_si128(shift.cast_signed()));
+                _mm512_and_si512(shifted, _mm512_set1_epi8(mask.cast_signed()))
             };
+            look_up(nibbles: __m512i, table: &[u8; 16]) -> __m512i =
+                _mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytemuck::cast(*table)), nibbles);
         }
     };
 }
@@ -106,9 +110,9 @@ impl Dot for Avx512 {
         };
         add_byte_products(sums: __m512i, bytes: __m512i, word: i32) -> __m512i =
             pinned(_mm512_add_epi32(sums, _mm512_madd_epi16(bytes, _mm512_set1_epi32(word))));
-        add_nibble_products(sums: __m512i, nibbles: __m512i, quad: i32) -> __m512i =
+        add_small_products(sums: __m512i, nibbles: __m512i, quad: i32) -> __m512i =
             pinned(_mm512_add_epi16(sums, _mm512_maddubs_epi16(nibbles, _mm512_set1_epi32(quad))));
-        end_nibble_sums(sums: __m512i) -> __m512i = _mm512_madd_epi16(sums, _mm512_set1_epi16(1));
+        end_small_sums(sums: __m512i) -> __m512i = _mm512_madd_epi16(sums, _mm512_set1_epi16(1));
         load_multipliers(words: &Multipliers, field: usize) -> __m512i = signed_field(in_both_halves(spread(words)), field);
         add_multiplied(totals: __m512i, run: __m512i, multipliers: __m512i) -> __m512i =
             pinned(_mm512_add_epi32(totals, _mm512_madd_epi16(run, multipliers)));

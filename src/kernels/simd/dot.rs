@@ -46,14 +46,22 @@ pub trait Dot: Features + 'static {
     fn add_byte_products(self, sums: Self::Ints, bytes: Self::Ints, word: i32) -> Self::Ints;
 
     /// The low (0) or the high (1) half of each byte.
-    fn load_nibbles(self, codes: &Codes, half: usize) -> Self::Ints;
-    /// Starts from 0, and may be called [`QUADS`] times before [`end_nibble_sums`](Self::end_nibble_sums).
     #[inline(always)]
-    fn add_nibble_products(self, sums: Self::Ints, nibbles: Self::Ints, quad: i32) -> Self::Ints {
-        self.add_byte_products(sums, nibbles, quad)
+    fn load_nibbles(self, codes: &Codes, half: usize) -> Self::Ints {
+        self.load_bits(codes, 4 * half as u32, 15)
+    }
+    /// Shifts each word right, and keeps the bits of `mask` in each byte.
+    fn load_bits(self, codes: &Codes, shift: u32, mask: u8) -> Self::Ints;
+    /// Replaces each byte, which must be below 16, with that entry of the table.
+    fn look_up(self, nibbles: Self::Ints, table: &[u8; 16]) -> Self::Ints;
+    /// Adds the products of codes below 64. With two [parts](Self::Parts), each half of a word is a sum of its own, which
+    /// must be within 16 bits when [`end_small_sums`](Self::end_small_sums) is called.
+    #[inline(always)]
+    fn add_small_products(self, sums: Self::Ints, codes: Self::Ints, quad: i32) -> Self::Ints {
+        self.add_byte_products(sums, codes, quad)
     }
     #[inline(always)]
-    fn end_nibble_sums(self, sums: Self::Ints) -> Self::Ints {
+    fn end_small_sums(self, sums: Self::Ints) -> Self::Ints {
         sums
     }
 

@@ -54,6 +54,7 @@ pub trait Simd: Features {
     fn load(self, values: &Lanes) -> Self::Vector;
     fn load_f16(self, values: &[f16; LANES]) -> Self::Vector;
     fn load_bf16(self, values: &[bf16; LANES]) -> Self::Vector;
+    fn load_i8(self, values: &[i8; LANES]) -> Self::Vector;
     fn store(self, vector: Self::Vector, into: &mut Lanes);
     /// Rounds to the nearest, and a tie to the even one.
     fn store_f16(self, vector: Self::Vector, into: &mut [f16; LANES]);

@@ -46,6 +46,10 @@ impl Simd for Neon {
         });
         load_bf16(values: &[bf16; LANES]) -> Four =
             quarters!(|q| vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(values.as_ptr().add(4 * q).cast()))));
+        load_i8(values: &[i8; LANES]) -> Four = quarters!(|q| {
+            let words = vmovl_s8(vld1_s8(values.as_ptr().add(q / 2 * 8)));
+            vcvtq_f32_s32(if q % 2 == 0 { vmovl_s16(vget_low_s16(words)) } else { vmovl_high_s16(words) })
+        });
         store(vector: Four, into: &mut Lanes) = _ = quarters!(|q| vst1q_f32(into.as_mut_ptr().add(4 * q), vector[q]));
         store_f16(vector: Four, into: &mut [f16; LANES]) = _ = quarters!(|q| {
             let narrow: uint16x4_t;
@@ -133,9 +137,12 @@ macro_rules! dot {
                 add_byte_products(sums: IntFour, bytes: IntFour, quad: i32) -> IntFour = quarters!(|q| {
                     $add(sums[q], vreinterpretq_s8_s32(bytes[q]), vreinterpretq_s8_s32(vdupq_n_s32(quad)))
                 });
-                load_nibbles(codes: &Codes, half: usize) -> IntFour = quarters!(|q| {
-                    let bytes = vld1q_u8(codes.as_ptr().add(4 * q).cast());
-                    vreinterpretq_s32_u8(if half == 0 { vandq_u8(bytes, vdupq_n_u8(15)) } else { vshrq_n_u8::<4>(bytes) })
+                load_bits(codes: &Codes, shift: u32, mask: u8) -> IntFour = quarters!(|q| {
+                    let shifted = vshlq_u32(vld1q_u32(codes.as_ptr().add(4 * q)), vdupq_n_s32(-shift.cast_signed()));
+                    vreinterpretq_s32_u8(vandq_u8(vreinterpretq_u8_u32(shifted), vdupq_n_u8(mask)))
+                });
+                look_up(nibbles: IntFour, table: &[u8; 16]) -> IntFour = quarters!(|q| {
+                    vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr()), vreinterpretq_u8_s32(nibbles[q])))
                 });
             }
         }

@@ -55,6 +55,11 @@ impl Simd for Portable {
     }
 
     #[inline]
+    fn load_i8(self, values: &[i8; LANES]) -> Lanes {
+        values.map(f32::from)
+    }
+
+    #[inline]
     fn store(self, vector: Lanes, into: &mut Lanes) {
         *into = vector;
     }
@@ -144,8 +149,13 @@ impl Dot for Portable {
     }
 
     #[inline]
-    fn load_nibbles(self, codes: &Codes, half: usize) -> Self::Ints {
-        codes.map(|word| (word >> (4 * half) & 0x0f0f_0f0f).cast_signed())
+    fn load_bits(self, codes: &Codes, shift: u32, mask: u8) -> Self::Ints {
+        codes.map(|word| (word >> shift & u32::from_le_bytes([mask; 4])).cast_signed())
+    }
+
+    #[inline]
+    fn look_up(self, nibbles: Self::Ints, table: &[u8; 16]) -> Self::Ints {
+        nibbles.map(|word| i32::from_le_bytes(word.to_le_bytes().map(|nibble| table[usize::from(nibble)])))
     }
 
     #[inline]

@@ -6,7 +6,7 @@ pub use config::Config;
 
 use super::Family;
 use super::ends::Ends;
-use crate::backend::{Activation, Attention, Backend, Layout, Logits, Normed, Part};
+use crate::backend::{Activation, Attention, Backend, Logits, Normed, Part};
 use crate::checkpoint::tensors::Tensors;
 use crate::error::{Result, fail};
 use crate::step::Step;
@@ -75,8 +75,8 @@ impl<B: Backend> Gpt2<B> {
             )
         };
         let linear = |name: &str, inputs: usize, outputs: usize| {
-            let (weights, bias) = (get(name, "weight", &[inputs, outputs])?, get(name, "bias", &[outputs])?);
-            backend.load_linear(weights, Layout::InputsFirst, Some(bias))
+            let (weights, layout) = tensors.get_inputs_first(&format!("{prefix}{name}.weight"), inputs, outputs)?;
+            backend.load_linear(weights, layout, Some(get(name, "bias", &[outputs])?))
         };
 
         let embeddings = (&*format!("{prefix}wte.weight"), config.tie_word_embeddings);

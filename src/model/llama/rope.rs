@@ -21,6 +21,8 @@ pub struct Rope {
     low_freq_factor: Option<f32>,
     high_freq_factor: Option<f32>,
     original_max_position_embeddings: Option<f32>,
+    /// GGUF has Llama 3's scaling as one number for each pair, by which its frequency is divided.
+    gguf_divisors: Option<Vec<f32>>,
 }
 
 impl Rope {
@@ -57,7 +59,7 @@ impl Rope {
         let theta = self.rope_theta.unwrap_or(10_000.0);
         let plain = (0..head_size / 2).map(|pair| 1.0 / libm::powf(theta, (2 * pair) as f32 / head_size as f32));
         let numbers = [self.factor, self.low_freq_factor, self.high_freq_factor, self.original_max_position_embeddings];
-        let frequencies: Vec<_> = match (kind, numbers) {
+        let mut frequencies: Vec<_> = match (kind, numbers) {
             // Dynamic scaling starts only past max_position_embeddings, where our context ends.
             ("default" | "dynamic", _) => plain.collect(),
             ("yarn", [Some(1.0), ..]) if self.attention_factor.is_none_or(|factor| factor == 1.0) => plain.collect(),
@@ -76,6 +78,9 @@ impl Rope {
                 fail!(Model, "rope_type {other:?} is not supported; those that are: default, dynamic, linear, llama3")
             }
         };
+        for (frequency, divisor) in frequencies.iter_mut().zip(self.gguf_divisors.iter().flatten()) {
+            *frequency /= divisor;
+        }
         if !frequencies.iter().all(|frequency| frequency.is_finite()) {
             fail!(Model, "rope_theta and the factors of its scaling must be above 0");
         }

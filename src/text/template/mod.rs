@@ -13,7 +13,6 @@ use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, ErrorKind, Value};
 
 use super::TokenizerConfig;
-use crate::checkpoint::Files;
 use crate::checkpoint::config::{Json, read_checkpoint_text};
 use crate::encoding::MIB;
 use crate::error::{Result, fail, fault};
@@ -28,12 +27,13 @@ pub struct Template {
     environment: Environment<'static>,
     /// Whether it uses `bos_token`.
     pub writes_start_token: bool,
+    /// The template as the model has it.
+    pub source: String,
 }
 
 impl Template {
-    pub fn load(model: &str, files: &Files, config: &TokenizerConfig) -> Result<Self> {
-        let (path, source) = match (&files.chat_template, files.tokenizer_config.as_ref().zip(inline(&config.options)))
-        {
+    pub fn load(model: &str, config: &TokenizerConfig) -> Result<Self> {
+        let (path, source) = match (&config.template_file, config.options_file.as_ref().zip(inline(&config.options))) {
             (Some(path), _) => (path, read_checkpoint_text(path, LIMIT_MIB)?),
             (_, Some((path, source))) => (path, source.to_owned()),
             _ => fail!(
@@ -55,6 +55,7 @@ impl Template {
         let broken =
             |why| fault!(Model, "the chat template in {} is broken ({why}); mend it or get it again", path.display());
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(broken)?;
+        let original = source.to_owned();
         // Jinja reads every line end as LF.
         let source = rewrite::rewrite(&source.replace("\r\n", "\n").replace('\r', "\n"), &syntax).map_err(broken)?;
         let writes_start_token = source.contains("bos_token");
@@ -79,7 +80,7 @@ impl Template {
         });
         environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_template_owned(NAME, source).map_err(broken)?;
-        Ok(Self { environment, writes_start_token })
+        Ok(Self { environment, writes_start_token, source: original })
     }
 
     /// The conversation, and then the start of the assistant's turn. `arguments` are further variables, such as

@@ -10,7 +10,7 @@ use crate::checkpoint::config::{Json, is_truthy};
 
 /// GPT-2's and Qwen's end token.
 pub const END_OF_TEXT: &str = "<|endoftext|>";
-const QWEN_WORDS: &str =
+pub const QWEN_WORDS: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -8,14 +8,14 @@
 //! A name that no file mentions has the default of the tokenizer's class.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 use tokenizers::AddedToken;
 
 use super::class::Class;
 use super::pipeline::Pipeline;
-use crate::checkpoint::Files;
+use crate::checkpoint::TokenizerFiles;
 use crate::checkpoint::config::{Json, invalid, is_on, is_truthy, read_optional_config};
 use crate::error::{Result, fail};
 
@@ -35,20 +35,37 @@ pub struct TokenizerConfig {
     extra_tokens: Vec<AddedToken>,
     /// By id. Those of `tokenizer.json` are not among them.
     listed_tokens: BTreeMap<u32, AddedToken>,
+    /// The file that `options` come from.
+    pub options_file: Option<PathBuf>,
+    /// A chat template in a file of its own. It wins over one in `options`.
+    pub template_file: Option<PathBuf>,
 }
 
 impl TokenizerConfig {
+    /// For a tokenizer whose steps and added tokens are all in its pipeline.
+    pub(super) fn plain(file: &Path, options: Json, named_tokens: Vec<(String, AddedToken)>) -> Self {
+        Self {
+            options,
+            class: Class::AsSaved,
+            named_tokens,
+            extra_tokens: Vec::new(),
+            listed_tokens: BTreeMap::new(),
+            options_file: Some(file.to_owned()),
+            template_file: None,
+        }
+    }
+
     /// `model_config` is `config.json`.
     pub(super) fn read(
-        files: &Files,
+        files: &TokenizerFiles,
         model_config: &Json,
         pipeline: &Pipeline,
         warnings: &mut Vec<String>,
     ) -> Result<Self> {
-        let mut options = read_optional_config(files.tokenizer_config.as_deref())?;
-        let path = files.special_tokens_map.as_ref().or(files.tokenizer_config.as_ref()).unwrap_or(&files.config);
+        let mut options = read_optional_config(files.config.as_deref())?;
+        let path = files.special_tokens_map.as_deref().or(files.config.as_deref()).unwrap_or(files.vocabulary.path());
         if is_on(&options, "fast_tokenizer_files") {
-            let path = files.tokenizer_config.as_ref().unwrap_or(path).display();
+            let path = files.config.as_deref().unwrap_or(path).display();
             fail!(Model, "{path}: fast_tokenizer_files is not supported; save that file as tokenizer.json instead");
         }
         if !is_on(&options, EXTRA) {
@@ -74,13 +91,15 @@ impl TokenizerConfig {
             extra_tokens: extra.map(|token| extra_token(token, path)).collect::<Result<_>>()?,
             listed_tokens: BTreeMap::new(),
             options,
+            options_file: files.config.clone(),
+            template_file: files.chat_template.clone(),
         };
         config.listed_tokens = config.read_listed_tokens(files)?;
         Ok(config)
     }
 
-    fn read_listed_tokens(&self, files: &Files) -> Result<BTreeMap<u32, AddedToken>> {
-        if let Some((listed, path)) = self.options.get("added_tokens_decoder").zip(files.tokenizer_config.as_ref()) {
+    fn read_listed_tokens(&self, files: &TokenizerFiles) -> Result<BTreeMap<u32, AddedToken>> {
+        if let Some((listed, path)) = self.options.get("added_tokens_decoder").zip(files.config.as_ref()) {
             let entry = |(id, token): (&String, &Value)| {
                 let id = id.parse().map_err(|_| invalid(path, format!("{id:?} in added_tokens_decoder is no id")))?;
                 Ok((id, token_of(token, None, path)?))

@@ -1,4 +1,4 @@
-//! Builds the tokenizer that `AutoTokenizer` builds from the same files.
+//! Builds the tokenizer that `AutoTokenizer` builds from the same files, or the one that a GGUF file lists.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -8,20 +8,19 @@ use super::class::{Class, END_OF_TEXT};
 use super::pipeline::Pipeline;
 use super::{Spelling, Tokenizer, TokenizerConfig};
 use crate::checkpoint::config::{Json, invalid, is_on};
-use crate::checkpoint::{Files, TokenizerFiles};
+use crate::checkpoint::source::SavedTokenizer;
+use crate::checkpoint::{TokenizerFiles, VocabularyFiles};
 use crate::error::{Result, fail};
 
 impl Tokenizer {
     /// `model_config` is `config.json`.
-    pub fn load(files: &Files, model_config: &Json, warnings: &mut Vec<String>) -> Result<Self> {
-        let (TokenizerFiles::Whole(path) | TokenizerFiles::Parts { vocabulary: path, .. }) = &files.tokenizer;
-        let mut pipeline = Pipeline::read(&files.tokenizer, warnings)?;
-        let config = TokenizerConfig::read(files, model_config, &pipeline, warnings)?;
-        let is_in_parts = matches!(files.tokenizer, TokenizerFiles::Parts { .. });
-        if is_in_parts && config.class.spelling() != Some(Spelling::ByteLevel) {
-            let path = path.display();
-            fail!(Model, "{path} needs tokenizer.json beside it, or a tokenizer_class of GPT-2, GPT-NeoX or Qwen2");
-        }
+    pub fn load(saved: &SavedTokenizer, model_config: &Json, warnings: &mut Vec<String>) -> Result<Self> {
+        let (path, (mut pipeline, config)) = match saved {
+            SavedTokenizer::Files(files) => (files.vocabulary.path(), read_files(files, model_config, warnings)?),
+            SavedTokenizer::List(list) => (&*list.path, super::list::read(list, warnings)?),
+        };
+        let has_post_processor =
+            matches!(saved, SavedTokenizer::Files(TokenizerFiles { vocabulary: VocabularyFiles::Whole(_), .. }));
         let listed = config.tokens_with_ids(&pipeline.added_tokens);
         config.class.impose(&mut pipeline, &config.options);
         let Some(spelling) = pipeline.spelling() else {
@@ -43,7 +42,7 @@ impl Tokenizer {
 
         let [start_token, end_token] =
             ["bos_token", "eos_token"].map(|name| inner.token_to_id(config.token(name).unwrap_or(END_OF_TEXT)));
-        let (prefix, suffix) = if is_in_parts {
+        let (prefix, suffix) = if !has_post_processor {
             let added = |option: &str, name: &str| {
                 let token = config.token(name).filter(|_| is_on(&config.options, option));
                 token.and_then(|token| inner.token_to_id(token)).into_iter().collect()
@@ -62,11 +61,27 @@ impl Tokenizer {
             suffix,
             drops_first_space,
             adds_space: false,
+            has_plain_added_tokens: matches!(saved, SavedTokenizer::List(_)),
         };
         let first_word = tokenizer.split("a", None)?.get_tokens().concat();
         tokenizer.adds_space = first_word.starts_with(['▁', 'Ġ']);
         Ok(tokenizer)
     }
+}
+
+fn read_files(
+    files: &TokenizerFiles,
+    model_config: &Json,
+    warnings: &mut Vec<String>,
+) -> Result<(Pipeline, TokenizerConfig)> {
+    let pipeline = Pipeline::read(&files.vocabulary, warnings)?;
+    let config = TokenizerConfig::read(files, model_config, &pipeline, warnings)?;
+    let is_in_parts = matches!(files.vocabulary, VocabularyFiles::Parts { .. });
+    if is_in_parts && config.class.spelling() != Some(Spelling::ByteLevel) {
+        let path = files.vocabulary.path().display();
+        fail!(Model, "{path} needs tokenizer.json beside it, or a tokenizer_class of GPT-2, GPT-NeoX or Qwen2");
+    }
+    Ok((pipeline, config))
 }
 
 /// A token that the vocabulary lacks gets the next free id, whatever id it is listed with.

@@ -2,8 +2,10 @@
 
 mod class;
 mod config;
+mod list;
 mod load;
 mod pipeline;
+mod saved_model;
 mod sections;
 
 pub use config::TokenizerConfig;
@@ -26,6 +28,8 @@ pub struct Tokenizer {
     adds_space: bool,
     /// Whether decoding takes one away.
     drops_first_space: bool,
+    /// Whether an added token is plain text even if the vocabulary has it, as in GGUF.
+    has_plain_added_tokens: bool,
 }
 
 /// How a vocabulary writes bytes.
@@ -47,6 +51,17 @@ impl Tokenizer {
     pub fn encode_first(&self, text: &str, count: usize) -> Result<Vec<u32>> {
         let body = encode_in_sections(text, count, |section, is_start| self.section(section, is_start, None))?;
         Ok(self.prefix.iter().chain(&body).chain(&self.suffix).copied().take(count).collect())
+    }
+
+    /// The tokens that go before every text.
+    pub fn prefix(&self) -> &[u32] {
+        &self.prefix
+    }
+
+    /// One more than its highest id.
+    pub fn size(&self) -> usize {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().keys();
+        added.map(|&id| id as usize + 1).fold(self.inner.get_model().get_vocab_size(), usize::max)
     }
 
     /// The tokens of a text that follows another.
@@ -112,7 +127,7 @@ impl Tokenizer {
         let (added, byte_of) = (self.inner.get_added_tokens_decoder(), byte_level_alphabet());
         let mut vocabulary = Vocabulary::new((0..size as u32).map(|id| {
             let own = self.inner.get_model().id_to_token(id);
-            let is_own = own.is_some();
+            let is_own = own.is_some() && !(self.has_plain_added_tokens && added.contains_key(&id));
             let spelling = added.get(&id).map(|token| token.content.clone()).or(own)?;
             if self.spelling == Spelling::SentencePiece {
                 let byte =

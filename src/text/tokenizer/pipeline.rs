@@ -9,7 +9,7 @@ use tokenizers::models::bpe::{BPE, Merges, Vocab};
 use tokenizers::{AddedToken, ModelWrapper, PostProcessorWrapper};
 
 use super::Spelling;
-use crate::checkpoint::TokenizerFiles;
+use crate::checkpoint::VocabularyFiles;
 use crate::checkpoint::config::{VOCABULARY_LIMIT_MIB, read_checkpoint_text, read_vocabulary};
 use crate::error::{Result, fault};
 
@@ -22,6 +22,7 @@ pub struct Pipeline {
     pub normalizer: Value,
     #[serde(default)]
     pub pre_tokenizer: Value,
+    #[serde(deserialize_with = "super::saved_model::deserialize")]
     pub model: ModelWrapper,
     pub post_processor: Option<PostProcessorWrapper>,
     #[serde(default)]
@@ -39,10 +40,10 @@ fn by_id<'de, D: serde::Deserializer<'de>>(json: D) -> Result<BTreeMap<u32, Adde
 }
 
 impl Pipeline {
-    pub fn read(files: &TokenizerFiles, warnings: &mut Vec<String>) -> Result<Self> {
+    pub fn read(files: &VocabularyFiles, warnings: &mut Vec<String>) -> Result<Self> {
         let mut pipeline = match files {
-            TokenizerFiles::Whole(path) => read_vocabulary(path)?,
-            TokenizerFiles::Parts { vocabulary, merges } => Self {
+            VocabularyFiles::Whole(path) => read_vocabulary(path)?,
+            VocabularyFiles::Parts { vocabulary, merges } => Self {
                 added_tokens: BTreeMap::new(),
                 normalizer: Value::Null,
                 pre_tokenizer: Value::Null,

@@ -199,7 +199,7 @@ impl Rotated for Q4 {
                 unrolled!(for quad in [0, 1, 2, 3] {
                     let nibbles = d.load_nibbles(&run[quad / 2], quad % 2);
                     for row in 0..R {
-                        sums[row] = d.add_nibble_products(sums[row], nibbles, quads[row][index][quad]);
+                        sums[row] = d.add_small_products(sums[row], nibbles, quads[row][index][quad]);
                     }
                 });
                 let multipliers = d.load_multipliers(multipliers, field);
@@ -269,7 +269,7 @@ impl Rotated for Q4 {
                 for row in 0..R {
                     for p in 0..P {
                         let nibbles = d.load_ints(&pairs[p][index][quad]);
-                        sums[row][p] = d.add_nibble_products(sums[row][p], nibbles, quads[row][index][quad]);
+                        sums[row][p] = d.add_small_products(sums[row][p], nibbles, quads[row][index][quad]);
                     }
                 }
             });

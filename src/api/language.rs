@@ -1,0 +1,85 @@
+//! All of a checkpoint but its weights: the tokenizer, the chat template, and what it says about decoding.
+
+use super::generation_config::GenerationConfig;
+use crate::checkpoint::Checkpoint;
+use crate::checkpoint::config::{Document, Json};
+use crate::checkpoint::source::SavedTokenizer;
+use crate::decode::Language;
+use crate::error::{ErrorKind, Result, contain, fail, fault};
+use crate::kernels::simd::Isa;
+use crate::model::Shape;
+use crate::text::{Template, Tokenizer};
+
+/// What turns prompts and conversations into tokens.
+pub struct Text {
+    pub tokenizer: Tokenizer,
+    /// A template that is missing or broken stops only chat.
+    pub template: Result<Template>,
+    pub warnings: Vec<String>,
+}
+
+impl Text {
+    /// It reads no weights, and takes a model of any architecture.
+    pub fn load(checkpoint: &Checkpoint) -> Result<Self> {
+        let saved = checkpoint.source.tokenizer()?;
+        let model_config = match saved {
+            SavedTokenizer::Files(_) => checkpoint.source.config()?.json,
+            SavedTokenizer::List(_) => Json::new(),
+        };
+        let mut warnings = Vec::new();
+        // The `tokenizers` crate panics on some damaged vocabularies.
+        let tokenizer = contain(|| Tokenizer::load(&saved, &model_config, &mut warnings)).ok_or_else(|| {
+            let place = checkpoint.tokenizer_place();
+            fault!(Model, "the tokenizer of {} is damaged; {}", place.name, place.remedy)
+        })??;
+        let template = match Template::load(&checkpoint.tokenizer_place().name, &tokenizer.config) {
+            // This may pass, and must not be remembered as the template's fault.
+            Err(why) if why.kind() == ErrorKind::Io => return Err(why),
+            template => template,
+        };
+        Ok(Self { tokenizer, template, warnings })
+    }
+
+    /// Also gives what decoding must know of the model that has this `config` and `shape`.
+    pub fn load_for(checkpoint: &Checkpoint, config: &Document, shape: Shape, isa: Isa) -> Result<(Self, Language)> {
+        let generation = GenerationConfig::new(checkpoint.source.generation_config()?, config);
+        let mut text = Self::load(checkpoint)?;
+        text.warnings.splice(0..0, generation.warnings());
+        if checkpoint.borrows_tokenizer() {
+            text.check_fit(checkpoint, shape.vocabulary)?;
+        }
+        let Self { tokenizer, template, .. } = &text;
+
+        let exists = |&token: &u32| (token as usize) < shape.vocabulary;
+        let mut end_tokens: Vec<_> =
+            generation.tokens("eos_token_id").chain(tokenizer.end_token).filter(exists).collect();
+        end_tokens.sort_unstable();
+        end_tokens.dedup();
+        let mut vocabulary = tokenizer.vocabulary(shape.vocabulary);
+        if vocabulary.sequence_start.is_empty() && template.as_ref().is_ok_and(|template| template.writes_start_token) {
+            vocabulary.sequence_start.extend(tokenizer.start_token);
+        }
+        let language = Language {
+            vocabulary,
+            context: shape.context,
+            start_token: generation.tokens("bos_token_id").chain(tokenizer.start_token).find(exists),
+            end_tokens,
+            defaults: generation.defaults()?,
+            isa,
+            grammars: Default::default(),
+        };
+        Ok((text, language))
+    }
+
+    /// A model's table is often padded a little, and a tokenizer may have a few tokens that the model never learnt.
+    fn check_fit(&mut self, checkpoint: &Checkpoint, vocabulary: usize) -> Result<()> {
+        let (size, name) = (self.tokenizer.size(), &checkpoint.tokenizer_place().name);
+        let misfit = format!("the tokenizer of {name} has {size} tokens, but {} has {vocabulary}", checkpoint.name);
+        if size > vocabulary + vocabulary / 100 {
+            fail!(Model, "{misfit}; give `tokenizer` the one that the model was trained with");
+        } else if size < vocabulary - vocabulary / 50 {
+            self.warnings.push(format!("{misfit}; if it is not the model's own, the output will be nonsense"));
+        }
+        Ok(())
+    }
+}

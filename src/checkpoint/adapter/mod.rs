@@ -1,0 +1,231 @@
+//! A LoRA adapter (Hu et al., 2021) as peft saves it, over any other source.
+//!
+//! The result is that of peft's `merge_and_unload()` in f32. The tensors that the adapter saves whole take the place of
+//! the base's, and then each adapted module's weights become `W + scale * B × A`.
+
+mod config;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+pub(super) use config::AdapterConfig;
+use serde_json::Value;
+
+use super::config::Document;
+use super::folder::read_weights;
+use super::place::Place;
+use super::source::{SavedTokenizer, Source};
+use super::tensors::{Entry, HEAD, Stored, Tensor, Tensors};
+use crate::error::{Error, Result, fail, fault};
+
+const EMBEDDINGS: [&str; 2] = ["transformer.wte.weight", "model.embed_tokens.weight"];
+
+pub(super) struct Adapter {
+    pub base: Box<dyn Source>,
+    pub place: Arc<Place>,
+    pub config: AdapterConfig,
+}
+
+/// The tensors of the adapter's file.
+#[derive(Default)]
+struct Saved {
+    /// By the name of the tensor that each replaces.
+    whole: BTreeMap<String, Tensor>,
+    /// By the name of the module.
+    updates: BTreeMap<String, Update>,
+}
+
+#[derive(Default)]
+struct Update {
+    a: Option<Tensor>,
+    b: Option<Tensor>,
+    bias: Option<Tensor>,
+    is_of_a_table: bool,
+}
+
+impl Source for Adapter {
+    /// An adapter that was trained with more tokens saves the larger tables.
+    fn config(&self) -> Result<Document> {
+        let mut config = self.base.config()?;
+        let saved = self.read()?.whole;
+        let table = EMBEDDINGS.into_iter().chain([HEAD]).find_map(|name| saved.get(name)?.shape.first());
+        config.json.extend(table.map(|&tokens| ("vocab_size".into(), tokens.into())));
+        Ok(config)
+    }
+
+    fn generation_config(&self) -> Result<Option<Document>> {
+        self.base.generation_config()
+    }
+
+    fn tokenizer(&self) -> Result<SavedTokenizer<'_>> {
+        self.place.files.tokenizer.as_ref().map_or_else(|| self.base.tokenizer(), |own| Ok(SavedTokenizer::Files(own)))
+    }
+
+    fn tensors(&self) -> Result<Tensors> {
+        let (tensors, saved) = (self.base.tensors()?, self.read()?);
+        let mut merger = Merger { adapter: self, tensors, shared_table: None };
+        merger.settle_tables(&saved)?;
+        for (name, tensor) in saved.whole {
+            merger.replace(&name, tensor)?;
+        }
+        for (module, update) in saved.updates {
+            merger.update(&module, update)?;
+        }
+        Ok(merger.tensors)
+    }
+}
+
+impl Adapter {
+    fn read(&self) -> Result<Saved> {
+        let mut saved = Saved::default();
+        for (key, entry) in BTreeMap::from_iter(read_weights(&self.place)?) {
+            let tensor = entry.usable(&key)?;
+            // These parts name peft's wrappers, and the adapter among several in one model.
+            let is_wrapper = |part: &&str| ["base_layer", "modules_to_save", "default"].contains(part);
+            let parts: Vec<_> =
+                key.trim_start_matches("base_model.model.").split('.').filter(|part| !is_wrapper(part)).collect();
+            let Some(at) = parts.iter().position(|part| part.starts_with("lora_")) else {
+                saved.whole.insert(parts.join("."), tensor);
+                continue;
+            };
+            let update = saved.updates.entry(parts[..at].join(".")).or_default();
+            update.is_of_a_table |= parts[at].starts_with("lora_embedding");
+            *match parts[at..] {
+                ["lora_A", "weight"] | ["lora_embedding_A"] => &mut update.a,
+                ["lora_B", "weight"] | ["lora_embedding_B"] => &mut update.b,
+                ["lora_B", "bias"] => &mut update.bias,
+                _ => fail!(
+                    Model,
+                    "{} has {key:.100}, which is no part of plain LoRA; merge it with peft",
+                    self.place.name
+                ),
+            } = Some(tensor);
+        }
+        if saved.whole.is_empty() && saved.updates.is_empty() && !self.place.files.weights.is_empty() {
+            fail!(Model, "{} holds no tensors; save the adapter again", self.place.files.weights[0].display());
+        }
+        Ok(saved)
+    }
+
+    fn misfit(&self, why: String) -> Error {
+        let base = self.config.base().map(|base| format!(", which it calls {base:.200}")).unwrap_or_default();
+        let name = &self.place.name;
+        fault!(Model, "the adapter {name} does not fit this model ({why}); give the one that it was trained on{base}")
+    }
+}
+
+/// The base's tensors, on their way to being the merged model's.
+struct Merger<'a> {
+    adapter: &'a Adapter,
+    tensors: Tensors,
+    /// The name of the embeddings, if they are also the head.
+    shared_table: Option<String>,
+}
+
+impl Merger<'_> {
+    /// The base's name for a tensor. A model that was saved without its head has no prefix.
+    fn base_name(&self, name: &str) -> Option<String> {
+        let bare = name.split_once('.').filter(|(prefix, _)| ["model", "transformer"].contains(prefix));
+        let shared = self.shared_table.as_deref().filter(|_| name == HEAD);
+        let names = [shared, Some(name), bare.map(|(_, bare)| bare)];
+        names.into_iter().flatten().find(|name| self.tensors.contains(name)).map(String::from)
+    }
+
+    fn entry(&self, name: &str) -> Result<(String, Entry)> {
+        let name = self.base_name(name).ok_or_else(|| self.adapter.misfit(format!("there is no {name:.100}")))?;
+        let entry = self.tensors.entries[&name].clone();
+        Ok((name, entry))
+    }
+
+    /// Leaves tied tables as one tensor, or makes them two if the adapter trained them apart.
+    fn settle_tables(&mut self, saved: &Saved) -> Result<()> {
+        let module = |name: &'static str| name.trim_end_matches(".weight");
+        let is_updated = |name| saved.updates.contains_key(module(name));
+        let mut tables = EMBEDDINGS.into_iter().chain([HEAD]);
+        let config = self.adapter.base.config()?.json;
+        let is_tied =
+            config.get("tie_word_embeddings").and_then(Value::as_bool).unwrap_or(config["model_type"] == "gpt2");
+        if !is_tied || !tables.clone().any(|name| is_updated(name) || saved.whole.contains_key(name)) {
+            return Ok(());
+        }
+        let own_name = EMBEDDINGS[usize::from(config["model_type"] != "gpt2")];
+        let (embeddings, entry) =
+            self.entry(own_name).or_else(|why| Ok((own_name.into(), self.entry(HEAD).map_err(|_| why)?.1)))?;
+        let head = self.tensors.entries.entry(HEAD.into()).or_insert(entry.clone()).usable(HEAD)?;
+        let stays_tied =
+            !tables.any(|name| self.adapter.config.unties(module(name))) && head.equals(&entry.usable(&embeddings)?);
+        self.tensors.entries.insert(embeddings.clone(), entry);
+        if stays_tied {
+            self.tensors.entries.remove(HEAD);
+            self.shared_table = Some(embeddings);
+        }
+        if stays_tied && (is_updated(own_name) || is_updated(HEAD)) {
+            self.tensors.warnings.push(format!(
+                "{} adapts the embeddings or the head, which are tied; as in peft's merge_and_unload(), each update \
+                 changes both, so the answers differ from those in training",
+                self.adapter.place.name
+            ));
+        }
+        Ok(())
+    }
+
+    fn replace(&mut self, name: &str, tensor: Tensor) -> Result<()> {
+        let is_table = name == HEAD || EMBEDDINGS.contains(&name);
+        let (name, entry) = self.entry(name)?;
+        let mut shape = entry.usable(&name)?.shape;
+        if entry.is_transposed {
+            shape.reverse();
+        }
+        // A table may have more tokens than the base's.
+        let fixed_axes = usize::from(is_table)..;
+        if tensor.shape.get(fixed_axes.clone()) != shape.get(fixed_axes) {
+            return Err(self.adapter.misfit(format!("its {name} has the shape {:?}, not {shape:?}", tensor.shape)));
+        }
+        if tensor.shape.len() == 2 {
+            self.tensors.floats = self.tensors.floats.common(tensor.stored());
+        }
+        let file = self.adapter.place.files.weights[0].clone();
+        self.tensors.entries.insert(name, Entry { file, tensor: Ok(tensor), is_transposed: false });
+        Ok(())
+    }
+
+    fn update(&mut self, module: &str, Update { a, b, bias, is_of_a_table }: Update) -> Result<()> {
+        let Adapter { place, config, .. } = self.adapter;
+        let damaged = |why: &str| place.damaged(&place.files.weights[0], format!("{module:.100} {why}"));
+        let (a, b) = a.zip(b).ok_or_else(|| damaged("has only one of its two matrices"))?;
+        let rank = match (&a.shape[..], &b.shape[..]) {
+            (&[rank, _], &[_, same]) if rank == same && rank > 0 => rank,
+            _ => return Err(damaged("has matrices that cannot be multiplied")),
+        };
+        if rank as f64 != config.rank(module) {
+            let (path, listed) = (config.document.path.display(), config.rank(module));
+            fail!(
+                Model,
+                "{module:.100} has rank {rank}, but {path} says {listed}; use the config that was saved with it"
+            );
+        }
+        let weights = format!("{module}.weight");
+        // GPT-2's matrices have their inputs first, and so has a table, whose input is an id.
+        let has_inputs_first = is_of_a_table || module.contains(".c_") && !self.entry(&weights)?.1.is_transposed;
+        let factors = if has_inputs_first { [a.transposed(), b.transposed()] } else { [b, a] };
+        self.add(&weights, config.scale(module), factors)?;
+        let Some(bias) = bias else { return Ok(()) };
+        let column = Tensor::from_values(bias.to_vec(), &[bias.element_count(), 1]);
+        self.add(&format!("{module}.bias"), config.scale(module), [column, Tensor::from_values(vec![1.0], &[1, 1])])
+    }
+
+    /// Adds `scale` times the product of the factors to a tensor.
+    fn add(&mut self, name: &str, scale: f32, factors: [Tensor; 2]) -> Result<()> {
+        let (name, entry) = self.entry(name)?;
+        let tensor = entry.usable(&name)?;
+        let shape = [factors[0].shape[0], factors[1].shape[1]];
+        if tensor.shape != shape && [&tensor.shape[..], &[1]].concat() != shape {
+            return Err(self.adapter.misfit(format!("it updates {name} as {shape:?}, which is {:?}", tensor.shape)));
+        }
+        // Sixteen bits would lose much of a small update, but less than a quantized model has lost already.
+        let stored = if self.tensors.quantization.is_some() { Stored::F16 } else { Stored::F32 };
+        self.tensors.floats = self.tensors.floats.common(stored);
+        self.tensors.entries.insert(name, Entry { tensor: Ok(tensor.updated(scale, factors, stored)), ..entry });
+        Ok(())
+    }
+}

@@ -1,0 +1,68 @@
+//! `nextok tokenize`.
+
+use clap::Args;
+use nextok::internal::api::Prompt;
+use nextok::internal::api::language::Text;
+use nextok::internal::api::load::open_tokenizer;
+use nextok::internal::api::runtime::refuse_huge_prompt;
+use nextok::internal::explain::table::visible;
+use serde_json::json;
+
+use super::exit::Outcome;
+use super::options::{Source, print_warnings};
+use super::prompt::PromptOptions;
+use super::table::Table;
+use super::terminal;
+
+#[derive(Args)]
+#[command(
+    allow_negative_numbers = true,
+    mut_arg("text", |text| text.value_name("TEXT").help("The text to split; without one, standard input is read"))
+)]
+pub struct Arguments {
+    #[command(flatten)]
+    prompt: PromptOptions,
+
+    /// Leave out the token that the model expects at the start of a text, if it has one
+    #[arg(long)]
+    no_start_token: bool,
+
+    /// Print one line of JSON, with token_ids and tokens
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    source: Source,
+}
+
+pub fn run(mut arguments: Arguments) -> Outcome {
+    arguments.source.is_for_chat = arguments.prompt.chat.is_on();
+    let prompt = arguments.prompt.read()?;
+    refuse_huge_prompt(&prompt)?;
+    let checkpoint = open_tokenizer(&arguments.source.model(), &arguments.source.load_options())?;
+    let Text { tokenizer, template, warnings } = Text::load(&checkpoint)?;
+    print_warnings(checkpoint.warnings.iter().chain(&warnings));
+
+    let (ids, start) = match &prompt {
+        Prompt::Text(text) => (tokenizer.encode(text)?, tokenizer.prefix()),
+        Prompt::Messages(messages) => {
+            let template = template?;
+            let written = if template.writes_start_token { tokenizer.start_token.as_slice() } else { &[] };
+            (tokenizer.encode_chat(&template, messages, &Default::default())?, written)
+        }
+    };
+    let ids = ids.strip_prefix(start).filter(|_| arguments.no_start_token).unwrap_or(&ids);
+    let vocabulary = tokenizer.vocabulary(ids.iter().max().map_or(0, |&id| id as usize + 1));
+    if arguments.json {
+        let tokens: Vec<_> = ids.iter().map(|&id| vocabulary.text(&[id])).collect();
+        let bytes: Vec<_> = ids.iter().map(|&id| vocabulary.bytes(id)).collect();
+        return terminal::print_json(&json!({"token_ids": ids, "tokens": tokens, "bytes": bytes}));
+    }
+    let mut table = Table::new(["id", "token"]).with_text_in(1);
+    ids.iter().for_each(|&id| table.push([id.to_string(), visible(vocabulary.bytes(id))]));
+    terminal::print(&table.plain())?;
+    if !arguments.source.quiet {
+        terminal::note(&format!("{} token{}", ids.len(), if ids.len() == 1 { "" } else { "s" }));
+    }
+    Ok(())
+}
