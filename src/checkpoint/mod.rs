@@ -18,6 +18,7 @@ pub mod mapping;
 pub mod packed;
 mod place;
 pub mod source;
+mod stored;
 mod tensor;
 pub mod tensors;
 

@@ -3,46 +3,13 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
-
 use super::mapping::Mapped;
 use super::packed::PackedCopy;
+use super::stored::Stored;
 use crate::error::Result;
-use crate::quant::Quant;
 
 /// Bytes that are in memory or mapped from a file.
 pub type SharedBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
-
-/// The encoding of a stored tensor.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Stored {
-    F32,
-    F16,
-    Bf16,
-    Quant(Quant),
-}
-
-impl Stored {
-    /// The bytes of this many values, counting only whole units of a quantized type.
-    pub(super) fn bytes(self, values: usize) -> usize {
-        match self {
-            Self::F32 => 4 * values,
-            Self::F16 | Self::Bf16 => 2 * values,
-            Self::Quant(quant) => values / quant.unit_weights() * quant.unit_bytes(),
-        }
-    }
-
-    /// The floats that hold such values well. f16 rounds a quantized weight far less than its quantizing did.
-    pub fn as_floats(self) -> Self {
-        if matches!(self, Self::Quant(_)) { Self::F16 } else { self }
-    }
-
-    /// The floats that hold values of both encodings well.
-    pub(super) fn common(self, other: Self) -> Self {
-        if self.as_floats() == other.as_floats() { self.as_floats() } else { Self::F32 }
-    }
-}
 
 /// Which axis of a stored matrix comes first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -55,6 +22,8 @@ pub enum Layout {
 #[derive(Clone)]
 pub struct Tensor {
     pub shape: Vec<usize>,
+    /// The values along all axes but the first.
+    row_len: usize,
     stored: Stored,
     values: Values,
     /// The model's packed copy, and this tensor's name in it.
@@ -65,7 +34,7 @@ pub struct Tensor {
 enum Values {
     Mapped(Mapped),
     Owned(Arc<Vec<f32>>),
-    /// Each part with the index of its first value.
+    /// Each part with the index of its first row.
     Stacked(Vec<(usize, Tensor)>),
     /// The distance between neighbours along each axis is not that of row-major order.
     Strided(Box<Tensor>, Vec<usize>),
@@ -84,7 +53,7 @@ struct LowRank {
 
 impl Tensor {
     fn new(shape: &[usize], stored: Stored, values: Values) -> Self {
-        Self { shape: shape.to_vec(), stored, values, copy: None }
+        Self { shape: shape.to_vec(), row_len: shape.iter().skip(1).product(), stored, values, copy: None }
     }
 
     pub fn from_values(values: Vec<f32>, shape: &[usize]) -> Self {
@@ -105,10 +74,10 @@ impl Tensor {
         let copy = parts[0].copy.clone();
         let mut count = 0;
         let place = |part: Tensor| {
-            count += part.element_count();
-            (count - part.element_count(), part)
+            count += part.shape[0];
+            (count - part.shape[0], part)
         };
-        Self { shape, stored, values: Values::Stacked(parts.into_iter().map(place).collect()), copy }
+        Self { copy, ..Self::new(&shape, stored, Values::Stacked(parts.into_iter().map(place).collect())) }
     }
 
     pub(super) fn strided(self, strides: Vec<usize>) -> Self {
@@ -167,31 +136,27 @@ impl Tensor {
         self.shape.iter().product()
     }
 
-    fn row_len(&self) -> usize {
-        self.shape[1..].iter().product()
-    }
-
     /// One row as the file has it. `None` if its values must be computed.
+    #[inline(always)]
     pub fn stored_row(&self, mut row: usize) -> Option<(Stored, &[u8])> {
-        match &self.values {
-            Values::Mapped(bytes) => {
-                let len = self.stored.bytes(self.row_len());
-                Some((self.stored, &bytes.as_ref()[row * len..][..len]))
-            }
-            Values::Owned(values) => {
-                Some((Stored::F32, bytemuck::cast_slice(&values[row * self.row_len()..][..self.row_len()])))
-            }
-            Values::Stacked(parts) => {
-                for (_, part) in parts {
-                    match row.checked_sub(part.shape[0]) {
-                        Some(later) => row = later,
-                        None => return part.stored_row(row),
-                    }
+        let mut tensor = self;
+        loop {
+            let bytes = match &tensor.values {
+                Values::Mapped(bytes) => bytes.as_ref(),
+                Values::Owned(values) => bytemuck::cast_slice(values),
+                Values::Stacked(parts) => {
+                    let (first, part) = parts.iter().rfind(|(first, _)| *first <= row)?;
+                    (tensor, row) = (part, row - first);
+                    continue;
                 }
-                None
-            }
-            Values::Deinterleaved(inner, head_size) => inner.stored_row(interleaved(row, *head_size)),
-            Values::Strided(..) | Values::Updated(..) => None,
+                Values::Deinterleaved(inner, head_size) => {
+                    (tensor, row) = (inner, interleaved(row, *head_size));
+                    continue;
+                }
+                Values::Strided(..) | Values::Updated(..) => return None,
+            };
+            let len = tensor.stored.bytes(tensor.row_len);
+            return Some((tensor.stored, &bytes[row * len..][..len]));
         }
     }
 
@@ -199,7 +164,7 @@ impl Tensor {
     #[inline]
     pub fn read(&self, start: usize, into: &mut [f32]) {
         match &self.values {
-            Values::Mapped(bytes) => widen(self.stored, bytes.as_ref(), start, into),
+            Values::Mapped(bytes) => self.stored.widen(bytes.as_ref(), start, into),
             Values::Owned(values) => into.copy_from_slice(&values[start..][..into.len()]),
             _ => self.read_view(start, into),
         }
@@ -224,7 +189,7 @@ impl Tensor {
                 }
             }
             Values::Deinterleaved(inner, head_size) => self.for_each_row(start, into, |row, column, into| {
-                inner.read(interleaved(row, *head_size) * self.row_len() + column, into);
+                inner.read(interleaved(row, *head_size) * self.row_len + column, into);
             }),
             Values::Updated(inner, update) => {
                 inner.read(start, into);
@@ -235,7 +200,7 @@ impl Tensor {
 
     /// Cuts the values from `start` on at the ends of rows. `task` gets each piece with its row and its first column.
     fn for_each_row(&self, mut start: usize, mut values: &mut [f32], task: impl Fn(usize, usize, &mut [f32])) {
-        let len = self.row_len();
+        let len = self.row_len;
         while !values.is_empty() {
             let (piece, rest) = values.split_at_mut(values.len().min(len - start % len));
             task(start / len, start % len, piece);
@@ -304,35 +269,9 @@ fn interleaved(row: usize, head_size: usize) -> usize {
 
 /// The parts that hold some of `values`: the index of each one's first, and which of its own those are.
 fn overlaps(parts: &[(usize, Tensor)], values: Range<usize>) -> impl Iterator<Item = (usize, &Tensor, Range<usize>)> {
-    parts.iter().filter_map(move |(first, part)| {
-        let own = values.start.saturating_sub(*first)..values.end.saturating_sub(*first).min(part.element_count());
-        (!own.is_empty()).then_some((*first, part, own))
+    parts.iter().filter_map(move |(first_row, part)| {
+        let first = first_row * part.row_len;
+        let own = values.start.saturating_sub(first)..values.end.saturating_sub(first).min(part.element_count());
+        (!own.is_empty()).then_some((first, part, own))
     })
-}
-
-/// Fills `into` with the values of `bytes` from index `start` on.
-#[inline]
-fn widen(stored: Stored, bytes: &[u8], start: usize, into: &mut [f32]) {
-    let floats = |count: usize| &bytes[stored.bytes(start)..][..stored.bytes(count)];
-    match stored {
-        Stored::F32 => {
-            let floats = floats(into.len());
-            bytemuck::cast_slice_mut(into).copy_from_slice(floats);
-        }
-        Stored::F16 => widen_halves::<f16>(floats(into.len()), into),
-        Stored::Bf16 => widen_halves::<bf16>(floats(into.len()), into),
-        Stored::Quant(quant) => quant.widen(bytes, start, into),
-    }
-}
-
-fn widen_halves<T: bytemuck::Pod>(bytes: &[u8], into: &mut [f32])
-where
-    [T]: HalfFloatSliceExt,
-{
-    let mut aligned = [T::zeroed(); 64];
-    for (bytes, into) in bytes.chunks(size_of_val(&aligned)).zip(into.chunks_mut(aligned.len())) {
-        let aligned = &mut aligned[..into.len()];
-        bytemuck::cast_slice_mut(aligned).copy_from_slice(bytes);
-        aligned.convert_to_f32_slice(into);
-    }
 }

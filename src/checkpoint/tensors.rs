@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::packed::PackedCopy;
-pub use super::tensor::{Layout, SharedBytes, Stored, Tensor};
+pub use super::stored::Stored;
+pub use super::tensor::{Layout, SharedBytes, Tensor};
 use crate::error::{Result, fail, fault};
 
 pub const HEAD: &str = "lm_head.weight";

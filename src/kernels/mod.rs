@@ -18,7 +18,7 @@ pub mod matrix_unit;
 pub mod memory;
 pub mod norm;
 pub mod pool;
-mod prefetch;
+pub mod prefetch;
 pub mod rowwise;
 pub mod scan;
 pub mod simd;

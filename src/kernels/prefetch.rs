@@ -26,6 +26,18 @@ static WANTS_STREAMS: LazyLock<bool> = LazyLock::new(|| {
     false
 });
 
+/// Asks for some bytes at once, from code that has no [`Simd`]. Any address is allowed.
+#[inline(always)]
+#[allow(unsafe_code)]
+pub fn span(_start: *const u8, _bytes: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for offset in (0.._bytes).step_by(CACHE_LINE) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: every x86-64 has this instruction, and it reads nothing.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(_start.wrapping_add(offset).cast()) };
+    }
+}
+
 /// Spreads some number of requests evenly over some amount of work.
 #[derive(Clone, Copy)]
 pub struct Pace {

@@ -9,6 +9,7 @@ use crate::error::Result;
 use crate::kernels::formats::{Format, SLAB_INPUTS, SLAB_OUTPUTS, Staging};
 use crate::kernels::matmul::GATE_RUN;
 use crate::kernels::matrix::Source;
+use crate::kernels::prefetch;
 use crate::kernels::simd::LANES;
 use crate::quant::Quant;
 
@@ -51,6 +52,17 @@ impl<'a> TensorSource<'a> {
         (0..self.outputs()).map(|output| self.stored_output(output).map_or(0.0, |stored| values[stored])).collect()
     }
 
+    /// Reads a few values of one of the tensor's rows. The reads jump about too much for the hardware to foresee them,
+    /// so this also asks for the values that lie `ahead` of these.
+    #[inline(always)]
+    fn read_row(&self, row: usize, first: usize, into: &mut [f32], ahead: usize) {
+        let Some((stored, bytes)) = self.tensor.stored_row(row) else {
+            return self.tensor.read(row * self.tensor.shape[1] + first, into);
+        };
+        prefetch::span(bytes.as_ptr().wrapping_add(stored.bytes(first + ahead)), stored.bytes(into.len()));
+        stored.widen(bytes, first, into);
+    }
+
     /// Which of the tensor's outputs a packed output is. `None` for the padding of a gate's last runs.
     fn stored_output(&self, output: usize) -> Option<usize> {
         if !self.is_gated {
@@ -74,35 +86,24 @@ impl Source for TensorSource<'_> {
     }
 
     fn read(&self, inputs: Range<usize>, outputs: Range<usize>, staging: &mut Staging) {
-        let stride = self.tensor.shape[1];
         if self.layout == Layout::InputsFirst {
             for (input, row) in inputs.zip(staging) {
-                self.tensor.read(input * stride + outputs.start, &mut row[..outputs.len()]);
+                self.read_row(input, outputs.start, &mut row[..outputs.len()], SLAB_INPUTS * self.outputs());
             }
             return;
         }
-        staging[..inputs.len()].iter_mut().for_each(|row| row[outputs.len()..].fill(0.0));
-        let mut others = [0.0; SLAB_INPUTS];
-        for (lane, output) in outputs.enumerate().take(SLAB_OUTPUTS) {
-            let column = staging[..inputs.len()].iter_mut().map(|row| &mut row[lane]);
-            let Some(output) = self.stored_output(output) else {
-                column.for_each(|weight| *weight = 0.0);
-                continue;
-            };
-            // f32 and bf16 need no arithmetic, so each weight goes straight to its place.
-            match self.tensor.stored_row(output) {
-                Some((Stored::F32, row)) => {
-                    let stored = &row.as_chunks().0[inputs.clone()];
-                    column.zip(stored).for_each(|(weight, &bytes)| *weight = f32::from_le_bytes(bytes));
+        // A few outputs are turned at a time, which lets the compiler store them as one vector.
+        const TOGETHER: usize = 4;
+        let mut by_output = [[0.0; SLAB_INPUTS]; TOGETHER];
+        for first in (0..SLAB_OUTPUTS).step_by(TOGETHER) {
+            for (output, row) in (outputs.start + first..).zip(&mut by_output) {
+                match self.stored_output(output).filter(|_| output < outputs.end) {
+                    Some(output) => self.read_row(output, inputs.start, &mut row[..inputs.len()], 2 * SLAB_INPUTS),
+                    None => row.fill(0.0),
                 }
-                Some((Stored::Bf16, row)) => {
-                    let widen = |bytes| f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16);
-                    column.zip(&row.as_chunks().0[inputs.clone()]).for_each(|(weight, &bytes)| *weight = widen(bytes));
-                }
-                _ => {
-                    self.tensor.read(output * stride + inputs.start, &mut others[..inputs.len()]);
-                    column.zip(others).for_each(|(weight, value)| *weight = value);
-                }
+            }
+            for (input, row) in staging[..inputs.len()].iter_mut().enumerate() {
+                row.as_chunks_mut().0[first / TOGETHER] = by_output.each_ref().map(|row| row[input]);
             }
         }
     }

@@ -9,6 +9,7 @@ use tokenizers::models::bpe::{BPE, Merges, Vocab};
 use super::TokenizerConfig;
 use super::class::QWEN_WORDS;
 use super::pipeline::Pipeline;
+use super::texts::TokenTexts;
 use crate::checkpoint::config::{Json, invalid};
 use crate::checkpoint::source::{Token, TokenKind, TokenList};
 use crate::error::{Result, fail};
@@ -68,7 +69,9 @@ pub fn read(list: &TokenList, warnings: &mut Vec<String>) -> Result<(Pipeline, T
         ),
     };
     let in_use = || (0..).zip(&list.tokens).filter(|(_, token)| token.kind != TokenKind::Unused);
-    let ids: Vocab = in_use().map(|(id, token)| (token.text.to_owned(), id)).collect();
+    let tokens: Vec<_> = in_use().map(|(id, token)| (token.text.to_owned(), id)).collect();
+    let texts = TokenTexts::of(&tokens);
+    let ids = Vocab::from_iter(tokens);
     let merges = if list.model == "llama" { merges_by_score(&list.tokens, &ids) } else { listed_merges(list)? };
     let model =
         BPE::builder().vocab_and_merges(ids, merges).byte_fallback(!is_byte_level).ignore_merges(steps.ignores_merges);
@@ -81,6 +84,7 @@ pub fn read(list: &TokenList, warnings: &mut Vec<String>) -> Result<(Pipeline, T
         model: model.build().map_err(|why| invalid(&list.path, why))?.into(),
         post_processor: None,
         decoder: Value::Null,
+        texts,
     };
     let options = [
         ("add_bos_token", list.adds_start.unwrap_or(steps.adds_start).into()),

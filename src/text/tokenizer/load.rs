@@ -28,6 +28,7 @@ impl Tokenizer {
         };
         let drops_first_space = pipeline.drops_first_space();
 
+        let texts = std::mem::take(&mut pipeline.texts);
         let mut inner = pipeline.build().map_err(|why| invalid(path, why))?;
         add_tokens(&mut inner, &config, &listed).map_err(|why| invalid(path, why))?;
         inner.set_encode_special_tokens(is_on(&config.options, "split_special_tokens"));
@@ -53,6 +54,7 @@ impl Tokenizer {
         };
         let mut tokenizer = Self {
             inner,
+            texts,
             config,
             spelling,
             start_token,

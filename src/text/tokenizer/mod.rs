@@ -5,11 +5,13 @@ mod config;
 mod list;
 mod load;
 mod pipeline;
-mod saved_model;
+mod saved_bpe;
 mod sections;
+mod texts;
 
 pub use config::TokenizerConfig;
 pub use sections::{Section, encode_in_sections};
+use texts::TokenTexts;
 use tokenizers::{Encoding, Model, ModelWrapper, OffsetType, PreTokenizer};
 
 use super::Vocabulary;
@@ -17,6 +19,7 @@ use crate::error::{Result, fault};
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
+    texts: TokenTexts,
     pub config: TokenizerConfig,
     pub spelling: Spelling,
     pub start_token: Option<u32>,
@@ -61,7 +64,7 @@ impl Tokenizer {
     /// One more than its highest id.
     pub fn size(&self) -> usize {
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().keys();
-        added.map(|&id| id as usize + 1).fold(self.inner.get_model().get_vocab_size(), usize::max)
+        added.map(|&id| id as usize + 1).fold(self.texts.count(), usize::max)
     }
 
     /// The tokens of a text that follows another.
@@ -126,9 +129,9 @@ impl Tokenizer {
     pub fn vocabulary(&self, size: usize) -> Vocabulary {
         let (added, byte_of) = (self.inner.get_added_tokens_decoder(), byte_level_alphabet());
         let mut vocabulary = Vocabulary::new((0..size as u32).map(|id| {
-            let own = self.inner.get_model().id_to_token(id);
+            let own = self.texts.get(id);
             let is_own = own.is_some() && !(self.has_plain_added_tokens && added.contains_key(&id));
-            let spelling = added.get(&id).map(|token| token.content.clone()).or(own)?;
+            let spelling = added.get(&id).map(|token| &*token.content).or(own)?;
             if self.spelling == Spelling::SentencePiece {
                 let byte =
                     spelling.strip_prefix("<0x").and_then(|hex| u8::from_str_radix(hex.strip_suffix('>')?, 16).ok());
@@ -138,7 +141,7 @@ impl Tokenizer {
                 spelling.chars().map(|letter| byte_of.get(letter as usize).copied().flatten()).collect();
             // An added word such as "café" is plain text, although each of its letters could also stand for a byte.
             let bytes = bytes.filter(|bytes| is_own || str::from_utf8(bytes).is_ok());
-            Some(bytes.unwrap_or_else(|| spelling.into_bytes()))
+            Some(bytes.unwrap_or_else(|| spelling.into()))
         }))
         .with_controls(self.controls().map(|(id, _)| id).collect());
         vocabulary.drops_first_space = self.drops_first_space;

@@ -6,27 +6,31 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::Value;
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
-use tokenizers::{AddedToken, ModelWrapper, PostProcessorWrapper};
+use tokenizers::{AddedToken, Model, ModelWrapper, PostProcessorWrapper};
 
 use super::Spelling;
+use super::saved_bpe::SavedBpe;
+use super::texts::TokenTexts;
 use crate::checkpoint::VocabularyFiles;
-use crate::checkpoint::config::{VOCABULARY_LIMIT_MIB, read_checkpoint_text, read_vocabulary};
+use crate::checkpoint::config::{VOCABULARY_LIMIT_MIB, invalid, read_checkpoint_text, read_vocabulary};
 use crate::error::{Result, fault};
 
 /// The members of `tokenizer.json`. Its padding and truncation are left from training, and are not read.
 #[derive(Deserialize)]
-pub struct Pipeline {
+pub struct Pipeline<Model = ModelWrapper> {
     #[serde(default, deserialize_with = "by_id")]
     pub added_tokens: BTreeMap<u32, AddedToken>,
     #[serde(default)]
     pub normalizer: Value,
     #[serde(default)]
     pub pre_tokenizer: Value,
-    #[serde(deserialize_with = "super::saved_model::deserialize")]
-    pub model: ModelWrapper,
+    pub model: Model,
     pub post_processor: Option<PostProcessorWrapper>,
     #[serde(default)]
     pub decoder: Value,
+    /// The tokens of the model by id.
+    #[serde(skip)]
+    pub texts: TokenTexts,
 }
 
 fn by_id<'de, D: serde::Deserializer<'de>>(json: D) -> Result<BTreeMap<u32, AddedToken>, D::Error> {
@@ -41,8 +45,14 @@ fn by_id<'de, D: serde::Deserializer<'de>>(json: D) -> Result<BTreeMap<u32, Adde
 
 impl Pipeline {
     pub fn read(files: &VocabularyFiles, warnings: &mut Vec<String>) -> Result<Self> {
-        let mut pipeline = match files {
-            VocabularyFiles::Whole(path) => read_vocabulary(path)?,
+        let mut pipeline: Self = match files {
+            VocabularyFiles::Whole(path) => {
+                let text = read_checkpoint_text(path, VOCABULARY_LIMIT_MIB)?;
+                if let Some(pipeline) = Self::of_bpe(&text) {
+                    return Ok(pipeline);
+                }
+                serde_json::from_str(&text).map_err(|why| invalid(path, why))?
+            }
             VocabularyFiles::Parts { vocabulary, merges } => Self {
                 added_tokens: BTreeMap::new(),
                 normalizer: Value::Null,
@@ -50,13 +60,31 @@ impl Pipeline {
                 model: read_parts(vocabulary, merges, warnings)?.into(),
                 post_processor: None,
                 decoder: Value::Null,
+                texts: TokenTexts::default(),
             },
         };
         // Dropout skips merges at random, which is for training only.
         if let ModelWrapper::BPE(bpe) = &mut pipeline.model {
             bpe.dropout = None;
         }
+        pipeline.texts = TokenTexts::of(&Vec::from_iter(pipeline.model.get_vocab()));
         Ok(pipeline)
+    }
+
+    /// `None` if the model is of another kind, or the file has a mistake, which the crate's own reader then names.
+    fn of_bpe(json: &str) -> Option<Self> {
+        let saved: Pipeline<SavedBpe> = serde_json::from_str(json).ok()?;
+        let Pipeline { added_tokens, normalizer, pre_tokenizer, model, post_processor, decoder, .. } = saved;
+        let texts = TokenTexts::of(&model.vocab);
+        Some(Self {
+            added_tokens,
+            normalizer,
+            pre_tokenizer,
+            model: model.build()?.into(),
+            post_processor,
+            decoder,
+            texts,
+        })
     }
 
     /// The steps that make tokens say how they are spelled. Failing those, the decoder does.

@@ -1,30 +1,22 @@
-//! The `model` of `tokenizer.json`.
+//! The `model` of `tokenizer.json`, if it is of the usual kind.
 //!
 //! The `tokenizers` crate copies the whole of it several times while it finds out which kind it is, which would be most
-//! of a start. So the usual kind, BPE, is read here in one pass. Anything else, and any mistake, is left to the crate.
+//! of a start. This reads it in one pass.
 
 use std::fmt;
 
 use serde::de::{Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
-use serde_json::value::RawValue;
-use tokenizers::ModelWrapper;
+use serde_with::{As, Map, Same};
 use tokenizers::models::bpe::{BPE, Vocab};
-
-pub fn deserialize<'de, D: Deserializer<'de>>(json: D) -> Result<ModelWrapper, D::Error> {
-    let text = <&RawValue>::deserialize(json)?.get();
-    match serde_json::from_str(text).ok().and_then(SavedBpe::build) {
-        Some(bpe) => Ok(bpe.into()),
-        None => serde_json::from_str(text).map_err(Error::custom),
-    }
-}
 
 /// Its dropout is only for training, and is not read.
 #[derive(Deserialize)]
-struct SavedBpe {
+pub struct SavedBpe {
     #[serde(rename = "type")]
     kind: Option<String>,
-    vocab: Vocab,
+    #[serde(with = "As::<Map<Same, Same>>")]
+    pub vocab: Vec<(String, u32)>,
     merges: Vec<Merge>,
     unk_token: Option<String>,
     continuing_subword_prefix: Option<String>,
@@ -35,12 +27,12 @@ struct SavedBpe {
 }
 
 impl SavedBpe {
-    fn build(self) -> Option<BPE> {
+    pub fn build(self) -> Option<BPE> {
         if self.kind.is_some_and(|kind| kind != "BPE") {
             return None;
         }
         let mut bpe = BPE::builder()
-            .vocab_and_merges(self.vocab, self.merges.into_iter().map(|Merge(pair)| pair).collect())
+            .vocab_and_merges(Vocab::from_iter(self.vocab), self.merges.into_iter().map(|Merge(pair)| pair).collect())
             .fuse_unk(self.fuse_unk.unwrap_or(false))
             .byte_fallback(self.byte_fallback.unwrap_or(false))
             .ignore_merges(self.ignore_merges.unwrap_or(false));
