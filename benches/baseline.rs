@@ -15,16 +15,14 @@ const STEPS: usize = 16;
 fn llama(criterion: &mut Criterion) {
     let options = LoadOptions::default().device(Device::Cpu).weights(Weights::F32);
     let runtime = Runtime::load("smollm2-135m-instruct", &options).unwrap();
-    let (blocks, files) = (Vec::from_iter(0..blocks_for(PROMPT)), &runtime.checkpoint.files);
+    let (blocks, files) = (Vec::from_iter(0..blocks_for(PROMPT)), &runtime.checkpoint.place().files);
     let mut forward = runtime.network.clone().start(blocks.len());
     let ours: baseline::Baseline = Box::new(move |tokens, position| {
         let mut step = Step::default();
         step.push(tokens, position, &blocks, 1);
         (*forward(&step).unwrap()).as_ref().to_vec()
     });
-    for (name, mut model) in
-        [("nextok", ours), ("candle-transformers", baseline::load_baseline(&files.config, &files.weights))]
-    {
+    for (name, mut model) in [("nextok", ours), ("candle-transformers", baseline::load_baseline(files))] {
         let mut group = criterion.benchmark_group(name);
         group.sample_size(10).throughput(Throughput::Elements(PROMPT as u64));
         group.bench_function("prefill", |bencher| bencher.iter(|| model(&[100; PROMPT], 0)));

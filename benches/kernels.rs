@@ -29,7 +29,7 @@ fn products(criterion: &mut Criterion) {
     let (cpu, mut group, outputs) = (cpu(), criterion.benchmark_group("matmul"), 4 * WIDTH);
     let tensor = Tensor::from_values(values(WIDTH * outputs), &[WIDTH, outputs]);
     let source = TensorSource::new(&tensor, Layout::InputsFirst);
-    for format in [Format::F32, Format::F16, Format::Bf16, Format::Q8, Format::Q4, Format::BlockQ8, Format::BlockQ4] {
+    for format in [Format::F32, Format::F16, Format::Bf16, Format::Q8, Format::Q4, Format::BlockQ8] {
         let weights = Matrix::pack(&cpu, &mut Arena::default(), &source, format).unwrap();
         for rows in [1, 4, 8, 32, 512] {
             let (x, mut y) = (values(rows * WIDTH), vec![0.0; rows * outputs]);

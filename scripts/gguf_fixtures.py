@@ -47,7 +47,10 @@ def amended_copy(name: str, scratch: Path, **config: Any) -> Path:
 def convert_tiny_models(scratch: Path) -> None:
     convert(amended_copy("tiny-gpt2", scratch, n_ctx=128), GGUF / "tiny-gpt2.gguf", "gpt-2", "--outtype", "f32")
     convert(FIXTURES / "tiny-llama", GGUF / "tiny-llama.gguf", "default", "--outtype", "bf16")
-    convert(FIXTURES / "tiny-qwen2", GGUF / "tiny-qwen2.gguf", "qwen2", "--outtype", "f16")
+    with_defaults = amended_copy("tiny-qwen2", scratch)
+    sampling = {"do_sample": True, "temperature": 0.6, "top_k": 20, "repetition_penalty": 1.05}
+    (with_defaults / "generation_config.json").write_text(json.dumps(sampling))
+    convert(with_defaults, GGUF / "tiny-qwen2.gguf", "qwen2", "--outtype", "f16")
     in_parts = ["--split-max-tensors", "14"]
     convert(FIXTURES / "tiny-qwen3", GGUF / "tiny-qwen3.gguf", "gpt-2", "--outtype", "bf16", *in_parts)
     # GGUF has no word for this model's activation.
@@ -92,7 +95,8 @@ def make_quantized(family: str, types: Json, quantize: str, scratch: Path, **siz
     tensors = widen_into(model, path)
     tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(STORY).ids
     logits = [round(logit, 5) for logit in model(torch.tensor([tokens[:20]])).logits[0, -1].tolist()]
-    whole_text = perplexity(model, tokens, 16)
+    scored = perplexity(model, tokens, 16)
+    whole_text = {"tokens_scored": scored["tokens"], "perplexity": scored["perplexity"]}
     record(path.stem, {"tensors": tensors, "tokens": tokens[:20], "logits": logits, "text": STORY, **whole_text})
 
 

@@ -10,6 +10,9 @@ import pytest
 REQUIRED = {"gpt2", "distilgpt2"}
 NOT_RUN = "NOT RUN"
 
+# Tests leave no packed copies in the user's cache.
+os.environ["NEXTOK_CACHE_LIMIT"] = "0"
+
 
 @functools.cache
 def pull(name):

@@ -64,10 +64,24 @@ fn every_instruction_set_and_thread_count_gives_the_stored_bits() {
             let got = widths().map(|weights| {
                 let runtimes = FAMILIES.map(|name| at_width(name, weights, threads, isa));
                 let logits = |runtime| all_logits(&runtime, EngineOptions::default(), &[tokens(70, 0)]).remove(0);
-                (runtimes[0].format.name(), runtimes.map(|runtime| digest(bytemuck::cast_slice(&logits(runtime)))))
+                (runtimes[0].width.name, runtimes.map(|runtime| digest(bytemuck::cast_slice(&logits(runtime)))))
             });
             let stored = stored.map(|(width, digests)| (width, digests.map(String::from)));
             assert_eq!(got.collect::<Vec<_>>(), stored, "{} on {threads} threads", isa.name());
+        }
+    }
+}
+
+#[test]
+fn quantized_gguf_files_give_the_stored_bits_however_they_are_run() {
+    for (name, stored) in [("gguf/quantized-gpt2.gguf", "GPT2_DIGEST"), ("gguf/quantized-llama.gguf", "LLAMA_DIGEST")] {
+        let schedules = [(1, 512), (2, 1), (5, 7), (3, 14)].into_iter();
+        let on_the_best = schedules.clone().map(|schedule| (best_isa(), schedule));
+        for (isa, (threads, step_tokens)) in every_isa().into_iter().zip(schedules.cycle()).chain(on_the_best) {
+            let options = EngineOptions { step_tokens, step_logits: 512, ..EngineOptions::default() };
+            let logits =
+                all_logits(&at_width(name, Weights::Auto, threads, isa), options, &[tokens(30, 0), tokens(5, 1)]);
+            assert_eq!(digest(bytemuck::cast_slice(&logits[0])), stored, "{name} on {}", isa.name());
         }
     }
 }

@@ -83,12 +83,12 @@ fn the_config_may_name_the_file_of_weights() {
 }
 
 #[test]
-fn an_adapter_is_refused_by_name_wherever_it_is() {
+fn an_adapter_that_cannot_be_applied_is_never_passed_over() {
     let folder = Folder::copy_of("tiny-gpt2");
     folder.write("adapter_config.json", json!({"peft_type": "LORA"}).to_string());
-    assert_mentions(folder.load_error(), &["adapter_config.json", "merge_and_unload"]);
+    assert_mentions(folder.load_error(), &["adapter_model.safetensors"]);
     folder.remove("config.json");
-    assert_mentions(folder.load_error(), &["adapter_config.json"]);
+    assert_mentions(folder.load_error(), &["adapter_model.safetensors"]);
 
     let name = "transformer.h.0.attn.c_attn.lora_A.default.weight";
     let folder = edited(|tensors| _ = tensors.insert(name.into(), (vec![1, 48], vec![1.0; 48])));
@@ -141,7 +141,7 @@ fn sixteen_bit_checkpoints_keep_their_width() {
         let folder = Folder::copy_of("tiny-gpt2");
         folder.save_tensors(WEIGHTS, &folder.tensors(), dtype);
         let runtime = folder.load().unwrap();
-        assert_eq!(runtime.format.name(), name);
+        assert_eq!(runtime.width.name, name);
         assert_close(&logits(&runtime), &logits(&tiny()), tolerance);
         let widened = nextok::LoadOptions::default().weights(nextok::Weights::F32);
         assert_eq!(logits(&runtime), logits(&Runtime::load(folder.path().to_str().unwrap(), &widened).unwrap()));

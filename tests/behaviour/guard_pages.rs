@@ -49,7 +49,7 @@ impl Guard {
 fn every_kernel(cpu: &Cpu, guard: Guard, rows: usize, size: usize) -> Vec<f32> {
     let (x, mut results) = (&*guard.noise(rows * 2 * size), Vec::new());
     let norm = LayerNorm { gain: noise(1, 2 * size), bias: Some(noise(2, 2 * size)), epsilon: 0.1 };
-    for format in [Format::F32, Format::F16, Format::Bf16, Format::Q8, Format::Q4, Format::BlockQ8, Format::BlockQ4] {
+    for format in [Format::F32, Format::F16, Format::Bf16, Format::Q8, Format::Q4, Format::BlockQ8] {
         let (weights, y) =
             (pack(cpu, &noise(1, 2 * size * size), 2 * size, Layout::OutputsFirst, format), guard.noise(rows * size));
         matmul(

@@ -1,4 +1,4 @@
-//! The integer formats with a scale for each 32, and the split of the output head that keeps rounding's damage small.
+//! The integer format with a scale for each 32, and the split of the output head that keeps rounding's damage small.
 
 use nextok::internal::backend::Layout;
 use nextok::internal::kernels::Cpu;
@@ -6,7 +6,6 @@ use nextok::internal::kernels::formats::Format;
 use nextok::internal::kernels::matmul::{Finish, Input, matmul};
 use nextok::{LoadOptions, Model, Weights};
 use proptest::prelude::*;
-use proptest::sample::select;
 use serde_json::json;
 
 use crate::kernels::{dot, everywhere, pack};
@@ -14,7 +13,7 @@ use crate::support::folder::Folder;
 use crate::support::{assert_close, assert_mentions, best_isa, last_logits, load, noise, seeded};
 
 const GROUP: usize = 32;
-const FORMATS: [Format; 2] = [Format::BlockQ8, Format::BlockQ4];
+const FORMAT: Format = Format::BlockQ8;
 
 /// The weights as the format holds them.
 pub fn stored(weights: &[f32], inputs: usize, layout: Layout, format: Format) -> Vec<f32> {
@@ -37,7 +36,7 @@ pub fn largest(values: &[f32]) -> f32 {
 }
 
 /// Each group to 255 levels.
-fn rounded(row: &[f32]) -> Vec<f32> {
+pub fn rounded(row: &[f32]) -> Vec<f32> {
     let round =
         |value: f32, top: f32| (f64::from(value) * f64::from(127.0 / top)).round_ties_even() as f32 * top / 127.0;
     row.chunks(GROUP).flat_map(|group| group.iter().map(|&value| round(value, largest(group)))).collect()
@@ -53,13 +52,12 @@ proptest! {
     #[test]
     fn products_are_those_of_the_rounded_weights_and_activations(
         (rows, inputs, outputs) in prop_oneof![(1..15usize, 1..140usize, 1..140usize), (1..8usize, 760..1700usize, 1..20usize)],
-        format in select(&FORMATS),
     ) {
         let (x, weights) = (noise(1, rows * inputs), noise(2, outputs * inputs));
-        let stored = stored(&weights, inputs, Layout::OutputsFirst, format);
+        let stored = stored(&weights, inputs, Layout::OutputsFirst, FORMAT);
         let expected: Vec<_> =
             x.chunks(inputs).map(rounded).flat_map(|x| stored.chunks(inputs).map(move |weights| dot(&x, weights))).collect();
-        assert_close(&everywhere(|cpu| product(cpu, &x, &weights, inputs, format)), &expected, 1e-4);
+        assert_close(&everywhere(|cpu| product(cpu, &x, &weights, inputs, FORMAT)), &expected, 1e-4);
     }
 
     #[test]
@@ -72,31 +70,20 @@ proptest! {
             assert_close(&stored, given, f64::from(largest(given)) / 254.0 * (1.0 + 1.0 / 128.0));
         }
     }
-
-    #[test]
-    fn q4_loses_less_than_levels_between_the_extremes(seed in 0..1000u64, shift in -1f32..1.0) {
-        let weights: Vec<_> = noise(seed, 64 * GROUP).iter().map(|weight| weight.powi(3) + shift).collect();
-        let between_extremes = weights.chunks(GROUP).flat_map(|group| {
-            let [low, high] = [f32::min, f32::max].map(|pick| group.iter().copied().reduce(pick).unwrap());
-            group.iter().map(move |weight| low + ((weight - low) / (high - low) * 15.0).round() * (high - low) / 15.0)
-        });
-        let ours = squared_error(&weights, &stored(&weights, GROUP, Layout::InputsFirst, Format::BlockQ4));
-        prop_assert!(ours < squared_error(&weights, &between_extremes.collect::<Vec<_>>()));
-    }
 }
 
 #[test]
 fn the_largest_codes_do_not_overflow() {
-    for (format, sign) in FORMATS.into_iter().flat_map(|format| [(format, 1.0), (format, -1.0)]) {
+    for sign in [1.0, -1.0] {
         let weights: Vec<f32> = (0..GROUP).map(|input| if input == 0 { -1.0 } else { 1.0 }).collect();
-        assert_close(&everywhere(|cpu| product(cpu, &[sign; GROUP], &weights, GROUP, format)), &[30.0 * sign], 0.3);
+        assert_close(&everywhere(|cpu| product(cpu, &[sign; GROUP], &weights, GROUP, FORMAT)), &[30.0 * sign], 0.3);
     }
 }
 
 #[test]
 fn zeros_and_constants_survive_and_a_non_number_is_never_rounded_away() {
     let cpu = Cpu::new(best_isa(), 1).unwrap();
-    for format in FORMATS.into_iter().chain([Format::Q8, Format::Q4]) {
+    for format in [FORMAT, Format::Q8, Format::Q4] {
         let run = |x: [f32; 2], weights: [f32; 2]| product(&cpu, &x.repeat(16), &weights.repeat(16), GROUP, format)[0];
         assert_eq!([run([0.0; 2], [1.0, 2.0]), run([1.0, 2.0], [0.0; 2])], [0.0; 2]);
         assert_close(&[run([1.0; 2], [0.5; 2]), run([1e-40; 2], [1e-40; 2])], &[16.0, 0.0], 0.07);

@@ -3,7 +3,8 @@
 
 use std::process::Command;
 
-use nextok::internal::api::memory::refuse_if_too_large;
+use nextok::internal::api::load::Width;
+use nextok::internal::api::memory::{refuse_unless_it_fits, weight_bytes};
 use nextok::internal::kernels::formats::Format;
 use serde_json::json;
 
@@ -74,8 +75,8 @@ fn a_header_that_claims_too_much_is_refused() {
 
 #[test]
 fn a_model_too_large_for_the_machine_is_refused_with_the_width_that_would_fit() {
-    let refusal =
-        |gib: usize| refuse_if_too_large("big", 8 << 30, Format::F32, gib << 30).err().map(|why| why.to_string());
+    let (need, width) = (|format| weight_bytes(8 << 30, format), Width { format: Format::F32, name: "f32" });
+    let refusal = |gib: usize| refuse_unless_it_fits("big", need, &width, gib << 30).err().map(|why| why.to_string());
     assert_eq!(refusal(32), None);
     for (gib, fix) in
         [(31, "f16 would fit, in 16.0 GiB"), (16, "q8 would fit"), (8, "q4 would fit"), (4, "smaller model")]

@@ -20,7 +20,7 @@ const TOKENS: [u32; 7] = [1, 300, 17, 280, 330, 5, 299];
 fn logits_match_candle_transformers() {
     for name in ["tiny-llama", "tiny-qwen2", "tiny-qwen3"] {
         let (runtime, tokens) = (load(&fixture(name), LoadOptions::default(), best_isa()), TOKENS.repeat(9));
-        let mut theirs = load_baseline(&runtime.checkpoint.files.config, &runtime.checkpoint.files.weights);
+        let mut theirs = load_baseline(&runtime.checkpoint.place().files);
         assert_close(&last_logits(&runtime, &tokens), &theirs(&tokens, 0), 1e-4);
     }
 }
@@ -30,14 +30,14 @@ fn shards_of_bf16_stay_16_bits_and_every_parameter_is_counted() {
     for name in ["tiny-llama", "odd-llama", "tiny-qwen2", "tiny-qwen3"] {
         let [stored, widened] = [Weights::Auto, Weights::F32]
             .map(|weights| load(&fixture(name), LoadOptions::default().weights(weights), best_isa()));
-        assert_eq!((stored.format.name(), last_logits(&stored, &TOKENS)), ("bf16", last_logits(&widened, &TOKENS)));
-        let files = &stored.checkpoint.files;
+        assert_eq!((stored.width.name, last_logits(&stored, &TOKENS)), ("bf16", last_logits(&widened, &TOKENS)));
+        let files = &stored.checkpoint.place().files;
         let tensors = files
             .weights
             .iter()
             .flat_map(|file| candle_core::safetensors::load(file, &candle_core::Device::Cpu).unwrap());
         assert_eq!(
-            Architecture::read(&files.config).unwrap().shape().parameters,
+            Architecture::of(&stored.checkpoint.source.config().unwrap()).unwrap().shape().parameters,
             tensors.map(|(_, tensor)| tensor.elem_count()).sum::<usize>()
         );
     }

@@ -2,6 +2,7 @@
 
 mod support;
 
+mod adapters;
 mod attention;
 mod batch;
 mod batch_files;
@@ -20,6 +21,7 @@ mod engine;
 mod explain;
 mod filters;
 mod generate;
+mod gguf;
 mod guard_pages;
 mod hub;
 mod integer_weights;
@@ -30,6 +32,7 @@ mod library;
 mod limits;
 mod llama;
 mod long_texts;
+mod packed_copies;
 mod reference;
 mod released;
 mod rotated;
@@ -39,5 +42,6 @@ mod settings;
 mod shortcut;
 mod stopping;
 mod templates;
+mod tokenize;
 mod tokenizers;
 mod wide_models;

@@ -6,7 +6,7 @@ use crate::support::assert_mentions;
 use crate::support::folder::Folder;
 use crate::support::program::{command, finish, json_lines, run};
 
-const COMMANDS: [&str; 13] = [
+const COMMANDS: [&str; 15] = [
     "",
     "generate",
     "chat",
@@ -15,9 +15,11 @@ const COMMANDS: [&str; 13] = [
     "explain",
     "bench",
     "serve",
+    "tokenize",
     "models list",
     "models pull",
     "models info",
+    "models rm",
     "completions",
     "man",
 ];
@@ -69,6 +71,7 @@ fn json_shapes() {
         "bench -m . -p 1 -n 1 -r 1 --format json --weights q8 --profile",
         "models info . --json",
         "models list --json",
+        "tokenize a --json",
     ];
     let shapes = commands
         .map(|arguments| format!("# {arguments}\n{}", shape("", &json_lines(&folder.run(arguments).stdout)[0])));

@@ -96,7 +96,11 @@ proptest! {
         let weights: Vec<_> = noise(seed, 16 * 256).iter().enumerate().map(|(at, weight)| if at % 41 == 0 { 30.0 * weight } else { *weight }).collect();
         let error = |format| squared_error(&weights, &stored(&weights, 256, Layout::InputsFirst, format));
         prop_assert!(error(Format::Q8) < error(Format::BlockQ8));
-        prop_assert!(error(Format::Q4) < error(Format::BlockQ4));
+        let sixteen_levels = weights.chunks(32).flat_map(|block| {
+            let [low, high] = [f32::min, f32::max].map(|pick| block.iter().copied().reduce(pick).unwrap());
+            block.iter().map(move |weight| low + ((weight - low) / (high - low) * 15.0).round() * (high - low) / 15.0)
+        });
+        prop_assert!(error(Format::Q4) < squared_error(&weights, &sixteen_levels.collect::<Vec<_>>()));
     }
 }
 

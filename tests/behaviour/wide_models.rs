@@ -56,6 +56,6 @@ fn every_instruction_set_gives_the_stored_bits() {
 fn the_long_sums_match_candle_transformers() {
     let (folder, tokens) = (seeded_model::qwen3(64, 1568, 12), tokens(100));
     let runtime = load(folder.path(), LoadOptions::default(), best_isa());
-    let mut theirs = load_baseline(&runtime.checkpoint.files.config, &runtime.checkpoint.files.weights);
+    let mut theirs = load_baseline(&runtime.checkpoint.place().files);
     assert_close(&last_logits(&runtime, &tokens), &theirs(&tokens, 0), 1e-4);
 }

@@ -5,6 +5,7 @@ mod cache;
 mod locks;
 mod proxies;
 mod retries;
+mod sources;
 
 use crate::support::assert_mentions;
 use crate::support::folder::{Folder, WEIGHTS};

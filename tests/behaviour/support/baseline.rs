@@ -1,6 +1,6 @@
 //! The Llama family of candle-transformers, as a second oracle and a baseline for speed.
 
-use std::path::{Path, PathBuf};
+use nextok::internal::checkpoint::Files;
 
 use candle_core::{DType, Device, Tensor};
 use candle_nn::VarBuilder;
@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 pub type Baseline = Box<dyn FnMut(&[u32], usize) -> Vec<f32>>;
 type Forward = Box<dyn FnMut(&Tensor, usize) -> Tensor>;
 
-pub fn load_baseline(config: &Path, weights: &[PathBuf]) -> Baseline {
+pub fn load_baseline(files: &Files) -> Baseline {
+    let (config, weights) = (files.config.as_ref().unwrap(), &files.weights);
     let tensors = weights.iter().flat_map(|file| candle_core::safetensors::load(file, &Device::Cpu).unwrap());
     let weights = VarBuilder::from_tensors(tensors.collect(), DType::F32, &Device::Cpu);
     // It knows only the older spelling of these.

@@ -58,7 +58,11 @@ impl Folder {
     }
 
     pub fn tensors(&self) -> TensorMap {
-        let bytes = self.read(WEIGHTS);
+        self.tensors_in(WEIGHTS)
+    }
+
+    pub fn tensors_in(&self, name: &str) -> TensorMap {
+        let bytes = self.read(name);
         let values = |view: &TensorView| view.data().as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
         let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter();
         tensors.map(|(name, view)| (name, (view.shape().to_vec(), values(&view)))).collect()

@@ -141,7 +141,9 @@ fn answer(connection: TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
     let usual_path = path.replace("/renamed/", "/tiny/");
     let name = places.iter().map(String::as_str).chain(["/store/"]).find_map(|at| usual_path.strip_prefix(at));
     let file = name.and_then(|name| std::fs::read(fixture(model).join(name)).ok());
-    let etag = file.as_ref().map(|file| blob_name(name.unwrap(), file)).unwrap_or_default();
+    let is_listing = ["main", COMMIT].iter().any(|at| path == format!("/api/models/acme/tiny/revision/{at}"));
+    let file = if is_listing { Some(listing(model)) } else { file };
+    let etag = file.as_ref().map(|file| blob_name(name.unwrap_or_default(), file)).unwrap_or_default();
     if is_redirecting && name == Some(WEIGHTS) && !path.starts_with("/store/") {
         let (port, size) = (connection.local_addr()?.port(), file.unwrap().len());
         let linked = format!("X-Linked-ETag: \"{etag}\"\r\nX-Linked-Size: {size}\r\nX-Repo-Commit: {COMMIT}");
@@ -177,6 +179,12 @@ fn answer(connection: TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
     }
     let headers = format!("Content-Length: {length}\r\nETag: W/\"{etag}\"\r\nX-Repo-Commit: {COMMIT}");
     respond(connection, status, &headers, &body)
+}
+
+fn listing(model: &str) -> Vec<u8> {
+    let names = std::fs::read_dir(fixture(model)).unwrap().map(|file| file.unwrap().file_name().into_string().unwrap());
+    let files: Vec<_> = names.map(|name| serde_json::json!({"rfilename": name})).collect();
+    serde_json::json!({"sha": COMMIT, "siblings": files}).to_string().into()
 }
 
 fn respond(mut connection: TcpStream, status: u16, headers: &str, body: &[u8]) -> std::io::Result<()> {

@@ -26,6 +26,7 @@ pub fn command(folder: &Folder, arguments: &str) -> Command {
     }
     command.current_dir(folder.path()).args(arguments.split_whitespace()).env("NEXTOK_MODEL", fixture("tiny-gpt2"));
     command.env("HF_HOME", folder.path().join("hf")).env("HF_HUB_OFFLINE", "1");
+    command.env("NEXTOK_CACHE", folder.path().join("cache")).env("NEXTOK_CACHE_LIMIT", "0");
     command
 }
 
