@@ -10,8 +10,8 @@ pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures").join(name)
 }
 
-pub fn load(folder: &Path) -> nextok::Result<Runtime> {
-    Runtime::load(&folder.to_string_lossy(), &LoadOptions::default().threads(1))
+pub fn load(model: &Path) -> nextok::Result<Runtime> {
+    Runtime::load(&model.to_string_lossy(), &LoadOptions::default().threads(1))
 }
 
 pub static GPT2: LazyLock<Runtime> = LazyLock::new(|| load(&fixture("tiny-gpt2")).unwrap());
