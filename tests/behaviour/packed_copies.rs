@@ -79,7 +79,7 @@ fn a_copy_of_any_source_gives_the_same_bits_and_has_the_bytes_of_its_layout() {
         let [copy] = &files(&folder)[..] else { panic!("{model} left {:?}", files(&folder)) };
         all.update(&records(copy));
     }
-    assert_eq!((LAYOUT, &all.finalize().to_hex()[..16]), (1, "LAYOUT_DIGEST"));
+    assert_eq!((LAYOUT, &all.finalize().to_hex()[..16]), (1, "425f08266cdbdd7a"));
 }
 
 #[test]

@@ -122,7 +122,7 @@ fn a_quantized_file_has_the_perplexity_of_its_widened_weights() {
             let got = windows.score(&runtime, None, &mut |_| ()).unwrap();
             assert_eq!(got.tokens, expected["tokens_scored"]);
             assert_close(&[got.perplexity / expected["perplexity"].as_f64().unwrap()], &[1.0], tolerance);
-            // The logits spread over about ±4, and activations of 8 bits move them by a few hundredths.
+            // The logits spread over about ±4, and activations of 8 bits move them by up to a tenth.
             assert_close(&last_logits(&runtime, &tokens), &logits, if weights == Weights::Auto { 0.2 } else { 1e-4 });
         }
     }
