@@ -15,6 +15,11 @@ pub const CACHE_LINE: usize = 64;
 const LARGE_PAGE: usize = 2 << 20;
 const ARENA_MAPPING: usize = 64 << 20;
 
+/// Starts a local value on a cache line. That aligns the function's whole stack frame, so the vectors that it spills
+/// never straddle two lines, which would make a tight loop's speed depend on its callers.
+#[repr(C, align(64))]
+pub struct LineAligned<T>(pub T);
+
 /// Bytes that start on a cache line and are zero at first.
 pub struct Region {
     mapping: Arc<MmapRaw>,

@@ -14,6 +14,7 @@ use half::bf16;
 
 use super::{BLOCK_INPUTS, GroupInputs, Prefetch, Q8, Rotated, Vector, WIDE_LINES, keeps_nibbles, largest_magnitudes};
 use crate::kernels::formats::rounding::{ROUNDER, TINY, from_bf16, insert, inverse, to_bf16};
+use crate::kernels::memory::LineAligned;
 use crate::kernels::simd::{Codes, Dot, LANES, Lanes, MULTIPLIER_BITS, Multipliers, Portable, QUADS, Simd, Sums};
 use crate::kernels::tile::unrolled;
 
@@ -258,8 +259,8 @@ impl Rotated for Q4 {
             starts[row] = &inputs[row].run_starts.as_flattened().as_chunks::<2>().0[..count];
         }
         // The sums of a pair take all the registers, so the totals stay in memory.
-        let mut totals = [[[0; LANES]; P]; R];
-        let totals = std::hint::black_box(&mut totals);
+        let mut totals = LineAligned([[[0; LANES]; P]; R]);
+        let totals = std::hint::black_box(&mut totals.0);
         for index in 0..count {
             let mut sums = [[d.splat_int(0); P]; R];
             for row in 0..R {
