@@ -30,7 +30,9 @@ ADAPTERS: dict[str, tuple[str, Json]] = {
     "saved-head": ("tiny-llama", QUERIES | {"modules_to_save": ["lm_head", "norm"]}),
     "saved-embeddings": ("tiny-llama", QUERIES | {"modules_to_save": ["embed_tokens"]}),
     "saved-tied": ("tiny-llama", QUERIES | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    "saved-wte": ("tiny-gpt2", {"target_modules": ["c_attn"], "modules_to_save": ["wte"], "ensure_weight_tying": True}),
     "resized": ("tiny-llama", QUERIES),
+    "resized-saved": ("tiny-llama", QUERIES | {"modules_to_save": ["embed_tokens", "lm_head"]}),
     "tables": ("tiny-qwen2", {"target_modules": ["embed_tokens", "lm_head"]}),
     "tied-head": ("tiny-llama", {"target_modules": ["lm_head"]}),
     "tied-tables": ("tiny-llama", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
@@ -43,7 +45,7 @@ def train(name: str, base: str, options: Json) -> Any:
     folder, base = FIXTURES / "adapters" / name, f"tests/fixtures/{base}"
     tokenizer = PreTrainedTokenizerFast.from_pretrained(base)
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-    if name == "resized":
+    if name.startswith("resized"):
         tokenizer.add_tokens(NEW_TOKENS)
         tokenizer.save_pretrained(folder)
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
@@ -54,7 +56,7 @@ def train(name: str, base: str, options: Json) -> Any:
         optimizer.zero_grad()
         model(tokens, labels=tokens).loss.backward()
         optimizer.step()
-    model.save_pretrained(folder, save_embedding_layers=name in ("resized", "tied-head"))
+    model.save_pretrained(folder, save_embedding_layers=name.startswith(("resized", "tied-head")))
     (folder / "README.md").unlink()
     return tokenizer
 

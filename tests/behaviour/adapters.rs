@@ -37,7 +37,7 @@ fn edit_tensors(folder: &Folder, edit: impl FnOnce(&mut TensorMap)) {
 
 #[test]
 fn every_kind_of_adapter_matches_the_merged_model_on_the_base_that_it_names() {
-    assert_eq!(answers().len(), 10);
+    assert_eq!(answers().len(), 12);
     for (name, answers) in answers() {
         for device in [Device::Cpu, Device::CandleCpu] {
             println!("{name} on {device:?}");
@@ -53,7 +53,11 @@ fn every_kind_of_adapter_matches_the_merged_model_on_the_base_that_it_names() {
 #[test]
 fn an_adapter_fits_the_gguf_file_of_its_base() {
     for (name, answers) in answers().into_iter().filter(|(name, _)| !["biases", "tables"].contains(&name.as_str())) {
-        let base = path(if name == "patterns" { "gguf/tiny-gpt2.gguf" } else { "gguf/tiny-llama.gguf" });
+        let base = path(if ["patterns", "saved-wte"].contains(&name.as_str()) {
+            "gguf/tiny-gpt2.gguf"
+        } else {
+            "gguf/tiny-llama.gguf"
+        });
         let options = LoadOptions::default().adapter(path(&format!("adapters/{name}")));
         answers.check_searches(&Model::load_with(&base, &options).unwrap(), 1e-4);
     }
@@ -146,4 +150,11 @@ fn a_wrong_or_missing_base_and_a_damaged_adapter_are_named() {
     assert_mentions(folder.load_error(), &["no tensors"]);
     folder.write(WEIGHTS, &whole[..whole.len() - 1]);
     assert_mentions(folder.load_error(), &[WEIGHTS, "cut short"]);
+}
+
+#[test]
+fn a_resized_table_is_refused_without_the_other_one() {
+    let folder = copy_of("resized-saved", "tiny-llama");
+    edit_tensors(&folder, |tensors| tensors.retain(|name, _| !name.contains("lm_head")));
+    assert_mentions(folder.load_error(), &["333 tokens", "head 331", "modules_to_save"]);
 }

@@ -74,7 +74,9 @@ fn every_instruction_set_and_thread_count_gives_the_stored_bits() {
 
 #[test]
 fn quantized_gguf_files_give_the_stored_bits_however_they_are_run() {
-    for (name, stored) in [("gguf/quantized-gpt2.gguf", "6e57d5beab077a7a"), ("gguf/quantized-llama.gguf", "8be6f9d71500ed83")] {
+    for (name, stored) in
+        [("gguf/quantized-gpt2.gguf", "6e57d5beab077a7a"), ("gguf/quantized-llama.gguf", "8be6f9d71500ed83")]
+    {
         let schedules = [(1, 512), (2, 1), (5, 7), (3, 14)].into_iter();
         let on_the_best = schedules.clone().map(|schedule| (best_isa(), schedule));
         for (isa, (threads, step_tokens)) in every_isa().into_iter().zip(schedules.cycle()).chain(on_the_best) {

@@ -81,11 +81,14 @@ impl AdapterConfig {
         (self.alpha.of(module) / if is_on(&self.document.json, "use_rslora") { rank.sqrt() } else { rank }) as f32
     }
 
-    /// Whether peft trained a copy of this module that is no longer tied to any other.
-    pub fn unties(&self, module: &str) -> bool {
+    /// Whether peft trained a copy of this whole module.
+    pub fn saves(&self, module: &str) -> bool {
         let saved = self.document.json.get("modules_to_save").and_then(Value::as_array).into_iter().flatten();
-        let is_saved = saved.filter_map(Value::as_str).any(|end| module.ends_with(end));
-        is_saved && !is_on(&self.document.json, "ensure_weight_tying")
+        saved.filter_map(Value::as_str).any(|end| module.ends_with(end))
+    }
+
+    pub fn asks_for_tied_tables(&self) -> bool {
+        is_on(&self.document.json, "ensure_weight_tying")
     }
 }
 

@@ -71,6 +71,7 @@ impl Source for Adapter {
         for (module, update) in saved.updates {
             merger.update(&module, update)?;
         }
+        merger.refuse_uneven_tables()?;
         Ok(merger.tensors)
     }
 }
@@ -78,7 +79,10 @@ impl Source for Adapter {
 impl Adapter {
     fn read(&self) -> Result<Saved> {
         let mut saved = Saved::default();
-        for (key, entry) in BTreeMap::from_iter(read_weights(&self.place)?) {
+        let mut entries = BTreeMap::from_iter(read_weights(&self.place)?);
+        // Beside a trained table, peft may save the untrained one that it replaces.
+        entries.retain(|key, _| !key.contains(".original_module."));
+        for (key, entry) in entries {
             let tensor = entry.usable(&key)?;
             // These parts name peft's wrappers, and the adapter among several in one model.
             let is_wrapper = |part: &&str| ["base_layer", "modules_to_save", "default"].contains(part);
@@ -152,8 +156,11 @@ impl Merger<'_> {
         let (embeddings, entry) =
             self.entry(own_name).or_else(|why| Ok((own_name.into(), self.entry(HEAD).map_err(|_| why)?.1)))?;
         let head = self.tensors.entries.entry(HEAD.into()).or_insert(entry.clone()).usable(HEAD)?;
-        let stays_tied =
-            !tables.any(|name| self.adapter.config.unties(module(name))) && head.equals(&entry.usable(&embeddings)?);
+        // peft ties the trained copies only if it knows the embeddings by their name, which is not so for GPT-2.
+        let has_tied_copies = self.adapter.config.asks_for_tied_tables()
+            && saved.whole.get(HEAD).zip(saved.whole.get(own_name)).is_some_and(|(head, own)| head.equals(own));
+        let has_copies = tables.any(|name| self.adapter.config.saves(module(name)));
+        let stays_tied = (has_tied_copies || !has_copies) && head.equals(&entry.usable(&embeddings)?);
         self.tensors.entries.insert(embeddings.clone(), entry);
         if stays_tied {
             self.tensors.entries.remove(HEAD);
@@ -167,6 +174,20 @@ impl Merger<'_> {
             ));
         }
         Ok(())
+    }
+
+    /// When an adapter resizes one table and does not save the other, the other's new rows are lost.
+    fn refuse_uneven_tables(&self) -> Result<()> {
+        let tokens = |name| self.entry(name).ok()?.1.tensor.ok()?.shape.first().copied();
+        match EMBEDDINGS.into_iter().find_map(tokens).zip(tokens(HEAD)) {
+            Some((embeddings, head)) if embeddings != head => fail!(
+                Model,
+                "with the adapter {}, the embeddings have {embeddings} tokens and the head {head}; save it again with \
+                 both in modules_to_save",
+                self.adapter.place.name
+            ),
+            _ => Ok(()),
+        }
     }
 
     fn replace(&mut self, name: &str, tensor: Tensor) -> Result<()> {
