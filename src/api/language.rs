@@ -23,7 +23,7 @@ impl Text {
     pub fn load(checkpoint: &Checkpoint) -> Result<Self> {
         let saved = checkpoint.source.tokenizer()?;
         let model_config = match saved {
-            SavedTokenizer::Files(_) => checkpoint.source.config()?.json,
+            SavedTokenizer::Files(_) => checkpoint.tokenizer_model_config()?.json,
             SavedTokenizer::List(_) => Json::new(),
         };
         let mut warnings = Vec::new();
@@ -74,7 +74,8 @@ impl Text {
     /// A model's table is often padded a little, and a tokenizer may have a few tokens that the model never learnt.
     fn check_fit(&mut self, checkpoint: &Checkpoint, vocabulary: usize) -> Result<()> {
         let (size, name) = (self.tokenizer.size(), &checkpoint.tokenizer_place().name);
-        let misfit = format!("the tokenizer of {name} has {size} tokens, but {} has {vocabulary}", checkpoint.name);
+        let model = &checkpoint.places()[0].name;
+        let misfit = format!("the tokenizer of {name} has {size} tokens, but {model} has {vocabulary}");
         if size > vocabulary + vocabulary / 100 {
             fail!(Model, "{misfit}; give `tokenizer` the one that the model was trained with");
         } else if size < vocabulary - vocabulary / 50 {

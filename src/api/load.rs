@@ -31,13 +31,7 @@ pub fn open_checkpoint(name: &str, options: &LoadOptions, access: HubAccess) -> 
 
 /// Finds only the files of a model's tokenizer.
 pub fn open_tokenizer(name: &str, options: &LoadOptions) -> Result<Checkpoint> {
-    let opening = opening(name, options, HubAccess::IfNotCached);
-    Checkpoint::open(opening.tokenizer.map_or(opening, |model| Opening {
-        model,
-        adapter: None,
-        tokenizer: None,
-        ..opening
-    }))
+    Checkpoint::open(opening(name, options, HubAccess::IfNotCached))
 }
 
 fn opening<'a>(model: &'a str, options: &'a LoadOptions, access: HubAccess) -> Opening<'a> {

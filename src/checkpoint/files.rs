@@ -12,6 +12,9 @@ use crate::error::{Error, Result, fault};
 
 pub const CONFIG: &str = "config.json";
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+const GENERATION_CONFIG: &str = "generation_config.json";
+/// What a tokenizer has beside its vocabulary.
+pub const TOKENIZER_SETTINGS: [&str; 2] = ["tokenizer_config.json", "chat_template.jinja"];
 pub const WEIGHT_FILES: [&str; 4] =
     ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
 const ADAPTER_FILES: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
@@ -84,7 +87,7 @@ impl Files {
         }
         let is_adapter = files.adapter_config.is_some() && wanted.role != Role::Base;
         match (&files.config, wanted.weights) {
-            _ if is_adapter => files.config = None,
+            _ if is_adapter => (files.config, files.generation_config) = (None, find(GENERATION_CONFIG)?),
             _ if wanted.role == Role::Adapter => {
                 return missing("adapter_config.json, so it is not a PEFT adapter; check `adapter`");
             }
@@ -94,7 +97,7 @@ impl Files {
             (None, Some(_)) => return missing("config.json, so it is not a transformers checkpoint; check `model`"),
             (Some(config), Some(vet)) => {
                 vet(config)?;
-                files.generation_config = find("generation_config.json")?;
+                files.generation_config = find(GENERATION_CONFIG)?;
             }
             (_, None) => {}
         }
@@ -159,7 +162,7 @@ impl Files {
 
 impl TokenizerFiles {
     fn search(find: Find) -> Result<Option<Self>> {
-        let (config, chat_template) = (find("tokenizer_config.json")?, find("chat_template.jinja")?);
+        let (config, chat_template) = (find(TOKENIZER_SETTINGS[0])?, find(TOKENIZER_SETTINGS[1])?);
         let vocabulary = if let Some(whole) = find("tokenizer.json")? {
             VocabularyFiles::Whole(whole)
         } else if let (Some(vocabulary), Some(merges)) = (find("vocab.json")?, find("merges.txt")?) {

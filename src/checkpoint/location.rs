@@ -95,7 +95,7 @@ impl Location {
             closest.filter(|preset| similarity(preset) > 0.8).map(|preset| format!(" (did you mean {preset}?)"));
         fail!(
             Model,
-            "unknown model {model:?}{}; give a preset from 'nextok models list', a hub id such as owner/name, or a folder",
+            "unknown {option} {model:?}{}; give a preset from 'nextok models list', a hub id such as owner/name, or a folder",
             guess.unwrap_or_default()
         )
     }

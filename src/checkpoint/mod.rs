@@ -25,6 +25,7 @@ pub mod tensors;
 use std::sync::{Arc, OnceLock};
 
 use adapter::{Adapter, AdapterConfig};
+use config::Document;
 pub use files::{Files, TokenizerFiles, Vet, VocabularyFiles};
 use files::{Role, Wanted};
 pub use hub::DownloadObserver;
@@ -39,7 +40,7 @@ use crate::error::{Result, error, fail};
 pub struct Opening<'a> {
     /// It may be an adapter, whose configuration then names the base.
     pub model: &'a str,
-    /// If it is the same as `model`, its configuration names the base too.
+    /// To merge into `model`. Naming it in both fields is the same as naming it only in `model`.
     pub adapter: Option<&'a str>,
     pub tokenizer: Option<&'a str>,
     /// It sees `config.json` before anything large is downloaded. `None` if only the tokenizer is needed.
@@ -102,9 +103,14 @@ impl Checkpoint {
         self.places.iter().rfind(has_tokenizer).unwrap_or(&self.places[0])
     }
 
-    /// Whether the tokenizer was named apart from the model.
+    /// The `config.json` that decides the tokenizer's class: the one beside it, or else the model's.
+    pub fn tokenizer_model_config(&self) -> Result<Document> {
+        self.tokenizer_place().files.config.as_deref().map_or_else(|| self.source.config(), Document::read)
+    }
+
+    /// Whether the tokenizer comes from another place than the model's weights.
     pub fn borrows_tokenizer(&self) -> bool {
-        self.places.len() > 1 && !self.tokenizer_place().has_weights_in_use
+        !std::ptr::eq(self.tokenizer_place(), &*self.places[0])
     }
 }
 
@@ -119,7 +125,8 @@ impl Opening<'_> {
     }
 
     fn names_the_base(self) -> bool {
-        self.adapter.is_some_and(|adapter| adapter != self.model)
+        let is_model = |adapter| adapter == self.model || same_file::is_same_file(adapter, self.model).unwrap_or(false);
+        self.adapter.is_some_and(|adapter| !is_model(adapter))
     }
 
     /// The model under an adapter. As in transformers, a folder that holds both is its own base.

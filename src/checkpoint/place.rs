@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::cache::{RepositoryCache, Snapshot};
 use super::environment;
-use super::files::{CONFIG, Files, Role, WEIGHT_FILES, Wanted, names_in};
+use super::files::{CONFIG, Files, Role, TOKENIZER_SETTINGS, WEIGHT_FILES, Wanted, names_in};
 use super::gguf::file_names;
 use super::hub::{Download, DownloadObserver};
 use super::identity::Version;
@@ -52,6 +52,12 @@ impl Place {
         }?;
         if place.files.is_gguf && wanted.role == Role::Adapter {
             fail!(Model, "{name} is a GGUF file, but `adapter` takes the folder that peft saved");
+        }
+        if wanted.tokenizer && place.files.tokenizer.is_none() && !place.files.is_gguf {
+            let unused = TOKENIZER_SETTINGS.into_iter().filter(|file| place.folder.join(file).is_file());
+            place.warnings.extend(unused.map(|file| {
+                format!("{name} has {file} but no vocabulary, so the base's tokenizer and template are used; add tokenizer.json")
+            }));
         }
         place.has_weights_in_use = wanted.weights.is_some();
         Ok(place)

@@ -7,8 +7,8 @@ pub fn report_as_error() {
     use std::sync::atomic::{AtomicBool, Ordering};
 
     extern "C" fn report(_: libc::c_int) {
-        const MESSAGE: &str = "error: the model's weights were cut short, or their disk failed, while they were \
-                               in use; run this again once they are saved\n";
+        const MESSAGE: &str = "error: the model's weights or their packed copy were cut short, or their disk failed, \
+                               while they were in use; run this again once they are saved\n";
         static IS_REPORTED: AtomicBool = AtomicBool::new(false);
         // Several threads read the weights. All but the first wait here for the exit.
         while IS_REPORTED.swap(true, Ordering::SeqCst) {

@@ -67,6 +67,14 @@ pub struct Source {
 }
 
 impl Source {
+    /// For a command that needs no weights, a tokenizer is enough.
+    pub fn model_or_tokenizer(&self) -> String {
+        self.tokenizer
+            .clone()
+            .filter(|_| self.model.is_empty() && self.adapter.is_none())
+            .unwrap_or_else(|| self.model())
+    }
+
     pub fn model(&self) -> String {
         let from_environment = || std::env::var("NEXTOK_MODEL").ok().filter(|name| !name.is_empty());
         (self.model.first().or(self.adapter.as_ref()).cloned())

@@ -39,7 +39,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     arguments.source.is_for_chat = arguments.prompt.chat.is_on();
     let prompt = arguments.prompt.read()?;
     refuse_huge_prompt(&prompt)?;
-    let checkpoint = open_tokenizer(&arguments.source.model(), &arguments.source.load_options())?;
+    let checkpoint = open_tokenizer(&arguments.source.model_or_tokenizer(), &arguments.source.load_options())?;
     let Text { tokenizer, template, warnings } = Text::load(&checkpoint)?;
     print_warnings(checkpoint.warnings.iter().chain(&warnings));
 

@@ -107,6 +107,7 @@ fn the_adapter_is_part_of_the_checkpoint_however_it_is_named() {
     let base = format!("-m {}", path("tiny-gpt2"));
     let adapted = generate("-m .");
     assert_eq!([generate("--adapter ."), generate(&format!("{base} --adapter ."))], [adapted.clone(), adapted.clone()]);
+    assert_eq!(generate("-m ./ --adapter ."), adapted);
     assert_ne!(generate(&base)[0], adapted[0]);
     folder.amend(CONFIG, json!({"lora_alpha": 6}));
     assert_ne!(generate("-m .")[0], adapted[0]);
@@ -157,4 +158,28 @@ fn a_resized_table_is_refused_without_the_other_one() {
     let folder = copy_of("resized-saved", "tiny-llama");
     edit_tensors(&folder, |tensors| tensors.retain(|name, _| !name.contains("lm_head")));
     assert_mentions(folder.load_error(), &["333 tokens", "head 331", "modules_to_save"]);
+}
+
+#[test]
+fn an_adapter_for_fewer_layers_gets_a_warning_unless_it_picked_them() {
+    let folder = copy_of("saved-wte", "tiny-gpt2");
+    edit_tensors(&folder, |tensors| tensors.retain(|name, _| !name.contains(".h.1.")));
+    assert_mentions(folder.run("generate a -n 1 -m .").stderr, &["warning", "only 1 of 2 layers"]);
+    folder.amend(CONFIG, json!({"layers_to_transform": 0}));
+    assert_eq!(folder.run("generate a -n 1 -q -m .").stderr, "");
+}
+
+#[test]
+fn the_other_files_beside_an_adapter_are_used_checked_or_named_in_a_warning() {
+    let folder = copy_of("patterns", "tiny-gpt2");
+    folder.write("generation_config.json", r#"{"eos_token_id": [17], "do_sample": true, "temperature": 0.1}"#);
+    let info = folder.run("models info . --json").json();
+    assert_eq!([&info["end_tokens"], &info["sampling_defaults"]], [&json!([0, 17]), &json!({"temperature": 0.1})]);
+
+    folder.write("chat_template.jinja", "{{ messages[0].content }}");
+    assert_mentions(folder.run("generate a -n 1 -m .").stderr, &["warning", "chat_template.jinja", "tokenizer.json"]);
+
+    folder.write("tokenizer.json", std::fs::read(fixture("tiny-gpt2/tokenizer.json")).unwrap());
+    folder.write("added_tokens.json", json!({"<a>": 331, "<b>": 332, "<c>": 333, "<d>": 334, "<e>": 335}).to_string());
+    folder.run("generate a -m .").fails(1, &["336 tokens", "tiny-gpt2 has 331"]);
 }

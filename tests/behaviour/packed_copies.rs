@@ -176,9 +176,13 @@ fn a_disk_that_takes_no_copy_loses_only_the_speed() {
     let folder = Folder::copy_of("tiny-gpt2");
     let (program, mut shell) = (keeping(&folder, &format!("{GENERATE} .")), Command::new("sh"));
     shell.args(["-c", "ulimit -f 100; exec \"$0\" \"$@\""]).arg(program.get_program()).args(program.get_args());
-    shell.current_dir(folder.path()).env("NEXTOK_CACHE", "cache").env_remove("NEXTOK_CACHE_LIMIT");
+    shell.current_dir(folder.path()).env("NEXTOK_CACHE", "cache");
+    // The limit has room for only one copy, but a copy that cannot be written must not push out another.
+    with_a_copy(&folder, ". --weights f16");
+    let other = files(&folder);
+    shell.env("NEXTOK_CACHE_LIMIT", "400kB");
     assert_eq!(finish(shell, "").json()["choices"], without(&folder, "."));
-    assert!(files(&folder).is_empty());
+    assert_eq!(files(&folder), other);
 
     let mut blocked = keeping(&folder, &format!("{GENERATE} ."));
     blocked.env("NEXTOK_CACHE", "config.json/cache");
@@ -229,9 +233,11 @@ fn a_run_that_is_killed_while_it_writes_changes_no_later_output() {
 fn rm_removes_copies_and_never_a_file_of_the_user() {
     let folder = Folder::copy_of("gguf");
     let own = folder.write("cache/packed/notes.txt", "mine");
-    for model in ["tiny-gpt2.gguf", "tiny-gpt2.gguf --weights q8", "tiny-llama.gguf"] {
+    for model in ["tiny-gpt2.gguf", "tiny-gpt2.gguf --weights q8", "tiny-llama.gguf", "odd-llama.gguf"] {
         with_a_copy(&folder, model);
     }
+    folder.remove("odd-llama.gguf");
+    assert_mentions(run(&folder, "models rm odd-llama.gguf").ok(), &["1 packed copy"]);
     assert_mentions(run(&folder, "models list").ok(), &["packed copies: 3", "at most 10000 MB", "cache/packed"]);
     assert_mentions(run(&folder, "models rm tiny-gpt2.gguf").ok(), &["2 packed copies", "its own files stay"]);
     assert!(folder.path().join("tiny-gpt2.gguf").exists());

@@ -43,7 +43,22 @@ fn it_needs_no_weights_and_no_supported_architecture() {
     folder.amend("config.json", json!({"model_type": "mamba"}));
     assert_eq!(folder.run("tokenize lamp -m .").ok(), run("tokenize lamp").ok());
     folder.remove("config.json");
-    assert_eq!(folder.run("tokenize lamp -m nothing --tokenizer .").ok(), run("tokenize lamp").ok());
+    assert_eq!(folder.run("tokenize lamp --tokenizer .").ok(), run("tokenize lamp").ok());
+    folder.run("tokenize lamp -m nothing --tokenizer .").fails(1, &["nothing"]);
+}
+
+/// Qwen2's class joins a letter with its accent, and GPT-2's does not.
+#[test]
+fn a_borrowed_tokenizer_gets_its_class_from_its_own_config_or_else_from_the_model() {
+    let folder = Folder::copy_of("tiny-gpt2");
+    let counts = || {
+        let arguments = format!("e\u{301} --json -m {} --tokenizer .", fixture("tiny-qwen2").display());
+        let tokens = folder.run(&format!("tokenize {arguments}")).json()["token_ids"].as_array().unwrap().len();
+        json!([tokens, folder.run(&format!("generate -n 1 {arguments}")).json()["prompt_tokens"]])
+    };
+    assert_eq!(counts(), json!([3, 3]));
+    folder.remove("config.json");
+    assert_eq!(counts(), json!([2, 2]));
 }
 
 #[test]

@@ -53,7 +53,9 @@ pub fn differences(stored: &Stored, expected: &Stored, line: u64) -> Option<Stri
     flags.dedup();
     // Another model may have other defaults, so it comes before the settings.
     let first = field("model").or_else(|| Some(all.first()?.description.clone()))?;
-    Some(if flags.is_empty() { first } else { format!("{first}; the options that differ: {}", flags.join(", ")) })
+    let has_other_files = field("checkpoint").is_some() && field("model").is_none();
+    let note = if has_other_files { " (the checkpoint also covers any `adapter` and `tokenizer`)" } else { "" };
+    Some(if flags.is_empty() { first } else { format!("{first}; the options that differ: {}{note}", flags.join(", ")) })
 }
 
 impl Difference {

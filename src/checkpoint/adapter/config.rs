@@ -87,6 +87,17 @@ impl AdapterConfig {
         saved.filter_map(Value::as_str).any(|end| module.ends_with(end))
     }
 
+    /// False if it may pick among the layers, by their numbers or by a pattern.
+    pub fn targets_every_layer(&self) -> bool {
+        let json = &self.document.json;
+        let is_given = |option| json.get(option).is_some_and(|value| !value.is_null());
+        let is_plain = |name: &Value| name.as_str().is_some_and(|name| !name.contains(|c: char| c.is_ascii_digit()));
+        let targets = json.get("target_modules").and_then(Value::as_array);
+        targets.is_some_and(|names| names.iter().all(is_plain))
+            && !is_given("layers_to_transform")
+            && !is_given("exclude_modules")
+    }
+
     pub fn asks_for_tied_tables(&self) -> bool {
         is_on(&self.document.json, "ensure_weight_tying")
     }

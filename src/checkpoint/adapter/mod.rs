@@ -54,7 +54,10 @@ impl Source for Adapter {
     }
 
     fn generation_config(&self) -> Result<Option<Document>> {
-        self.base.generation_config()
+        match &self.place.files.generation_config {
+            Some(own) => Document::read(own).map(Some),
+            None => self.base.generation_config(),
+        }
     }
 
     fn tokenizer(&self) -> Result<SavedTokenizer<'_>> {
@@ -65,6 +68,7 @@ impl Source for Adapter {
         let (tensors, saved) = (self.base.tensors()?, self.read()?);
         let mut merger = Merger { adapter: self, tensors, shared_table: None };
         merger.settle_tables(&saved)?;
+        merger.warn_of_unadapted_layers(&saved);
         for (name, tensor) in saved.whole {
             merger.replace(&name, tensor)?;
         }
@@ -174,6 +178,20 @@ impl Merger<'_> {
             ));
         }
         Ok(())
+    }
+
+    /// An adapter for a shallower model of the same width fits, but changes only the first layers.
+    fn warn_of_unadapted_layers(&mut self, saved: &Saved) {
+        fn layers<'a>(names: impl Iterator<Item = &'a String>) -> Option<usize> {
+            names.filter_map(|name| name.split('.').find_map(|part| part.parse::<usize>().ok())).max()?.checked_add(1)
+        }
+        if let Some((adapted, all)) = layers(saved.updates.keys()).zip(layers(self.tensors.entries.keys()))
+            && adapted < all
+            && self.adapter.config.targets_every_layer()
+        {
+            let why = format!("it has weights for only {adapted} of {all} layers");
+            self.tensors.warnings.push(self.adapter.misfit(why).to_string());
+        }
     }
 
     /// When an adapter resizes one table and does not save the other, the other's new rows are lost.

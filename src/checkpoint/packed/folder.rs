@@ -67,7 +67,9 @@ impl CopyFolder {
 
     /// The copies that were made from a file at or below one of `paths`.
     pub fn copies_of(&self, paths: &[PathBuf]) -> Vec<Listed> {
-        let paths: Vec<_> = paths.iter().map(|path| path.canonicalize().unwrap_or_else(|_| path.clone())).collect();
+        // The files may be gone while their copies remain.
+        let resolved = |path: &PathBuf| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+        let paths: Vec<_> = paths.iter().filter_map(resolved).collect();
         let mut copies = self.copies();
         copies.retain(|copy| CopyFile::open(&copy.path).is_some_and(|file| file.comes_from(&paths)));
         copies
@@ -77,7 +79,7 @@ impl CopyFolder {
     pub fn damaged_copies(&self, paths: &[PathBuf]) -> Vec<Listed> {
         let (mut own, mut others) = (self.copies_of(paths), self.copies());
         own.retain(|copy| CopyFile::open(&copy.path).is_some_and(|file| !file.is_whole()));
-        others.retain(|copy| CopyFile::open(&copy.path).is_none());
+        others.retain(|copy| !is_forbidden(&copy.path) && CopyFile::open(&copy.path).is_none());
         own.into_iter().chain(others).collect()
     }
 
@@ -109,15 +111,15 @@ impl CopyFolder {
         let is_ours =
             |file: &Listed| file.path.file_name().is_some_and(|own| own.to_string_lossy().starts_with(&*name));
         let is_written = || CopyFile::open(path).is_some_and(|file| *file.origin() == origin && file.is_untouched());
-        if self.remove_abandoned().iter().any(is_ours) || is_written() {
+        if self.remove_abandoned().iter().any(is_ours) || is_written() || is_forbidden(path) {
             return Ok(());
         }
         let bytes = file::size(records);
         fs::remove_file(path).ok();
-        self.shrink_to(self.limit.saturating_sub(bytes));
         if free_bytes(&self.path, SPARE_BYTES) < bytes {
             return Err(io::ErrorKind::StorageFull.into());
         }
+        self.shrink_to(self.limit.saturating_sub(bytes));
         let draft =
             tempfile::Builder::new().prefix(&*name).suffix(&format!(".{UNFINISHED}")).tempfile_in(&self.path)?;
         draft.as_file().lock().ok();
@@ -127,6 +129,11 @@ impl CopyFolder {
         self.shrink_to(self.limit);
         Ok(())
     }
+}
+
+/// A copy holds weights that may be private, so only the user who wrote it can read it.
+fn is_forbidden(path: &Path) -> bool {
+    File::open(path).is_err_and(|why| why.kind() == io::ErrorKind::PermissionDenied)
 }
 
 impl Listed {

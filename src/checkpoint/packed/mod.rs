@@ -1,8 +1,8 @@
 //! Packed copies: what a backend derived from a model's tensors, kept on the disk and mapped by later runs.
 //!
-//! A copy is a source over another source. Its tensors are that one's, but whatever is
-//! [derived](super::tensors::Tensor::derived) from them is found in the copy, so their values are never read. If there is
-//! no valid copy, what is derived is gathered, and a [`Writer`] stores it. Any failure here only loses the speed-up.
+//! A copy is attached to the tensors of any source. Whatever a backend then [derives](super::tensors::Tensor::derived)
+//! from a tensor is taken from the copy, so the tensor's values are never read. If there is no valid copy, what is
+//! derived is gathered, and a [`Writer`] stores it. Any failure here only loses the speed-up.
 
 mod file;
 mod folder;

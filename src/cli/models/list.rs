@@ -4,11 +4,12 @@ use nextok::LoadOptions;
 use nextok::internal::api::load::open_checkpoint;
 use nextok::internal::checkpoint::cache::{cache_folder, cached_names};
 use nextok::internal::checkpoint::catalog::presets;
-use nextok::internal::checkpoint::packed::{CopyFolder, Listed};
+use nextok::internal::checkpoint::packed::CopyFolder;
 use nextok::internal::checkpoint::{Checkpoint, HubAccess};
 use nextok::internal::model::Architecture;
 use serde::Serialize;
 
+use super::{megabytes, total};
 use crate::cli::exit::Outcome;
 use crate::cli::table::Table;
 use crate::cli::terminal;
@@ -24,14 +25,6 @@ struct Row {
     packed_mb: u64,
     #[serde(skip)]
     about: String,
-}
-
-fn megabytes(bytes: u64) -> u64 {
-    bytes.div_ceil(1_000_000)
-}
-
-fn total(copies: &[Listed]) -> u64 {
-    copies.iter().map(|copy| copy.bytes).sum()
 }
 
 /// `None` for what cannot be run from the cache alone.

@@ -7,7 +7,7 @@ mod remove;
 use clap::{Args, Subcommand};
 use nextok::internal::api::load::open_checkpoint;
 use nextok::internal::checkpoint::HubAccess;
-use nextok::internal::checkpoint::packed::CopyFolder;
+use nextok::internal::checkpoint::packed::{CopyFolder, Listed};
 
 use super::exit::Outcome;
 use super::options::{Source, print_warnings};
@@ -65,17 +65,26 @@ pub fn run(command: Command) -> Outcome {
     }
 }
 
+fn megabytes(bytes: u64) -> u64 {
+    bytes.div_ceil(1_000_000)
+}
+
+fn total(copies: &[Listed]) -> u64 {
+    copies.iter().map(|copy| copy.bytes).sum()
+}
+
 fn pull(name: &str, source: &Source) -> Outcome {
     let copies = CopyFolder::from_environment()?;
     let checkpoint = open_checkpoint(name, &source.load_options(), HubAccess::Always)?;
     print_warnings(&checkpoint.warnings);
+    // Listing the tensors finds a file that is cut short.
+    checkpoint.source.tensors()?;
     let paths: Vec<_> = checkpoint.places().iter().map(|place| place.path().to_owned()).collect();
     for copy in copies.damaged_copies(&paths) {
-        copy.remove()?;
-        terminal::warn(&format!(
-            "removed the damaged packed copy {}; the next run makes a new one",
-            copy.path.display()
-        ));
+        terminal::warn(&match copy.remove() {
+            Ok(()) => format!("removed the damaged packed copy {}; the next run makes a new one", copy.path.display()),
+            Err(why) => format!("a packed copy is damaged, and {why}; set NEXTOK_CACHE to another folder"),
+        });
     }
     terminal::print(&format!("{}\n", checkpoint.place().path().display()))
 }

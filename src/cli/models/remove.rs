@@ -6,9 +6,9 @@ use nextok::ErrorKind;
 use nextok::internal::checkpoint::cache::RepositoryCache;
 use nextok::internal::checkpoint::location::{Location, Repository};
 use nextok::internal::checkpoint::packed::{CopyFolder, Listed};
-use nextok::internal::error::{byte_size, error};
+use nextok::internal::error::error;
 
-use super::Removal;
+use super::{Removal, megabytes, total};
 use crate::cli::exit::{Outcome, Stop};
 use crate::cli::terminal;
 
@@ -33,10 +33,11 @@ pub fn run(Removal { names, packed }: &Removal) -> Outcome {
         let removed = remove_copies(&copies.copies_of(&paths))?;
         let line = match download {
             _ if *packed => format!("removed {removed}"),
-            None => format!("removed {removed}; its own files stay"),
+            None if paths[0].exists() => format!("removed {removed}; its own files stay"),
+            None => format!("removed {removed}"),
             Some(cache) => {
                 let bytes = cache.remove(|| terminal::note(&format!("waiting for a download of {name} to finish")))?;
-                format!("removed its download ({}) and {removed}", byte_size(bytes))
+                format!("removed its download ({} MB) and {removed}", megabytes(bytes))
             }
         };
         terminal::print(&format!("{name}: {line}\n"))?;
@@ -46,6 +47,10 @@ pub fn run(Removal { names, packed }: &Removal) -> Outcome {
 
 impl<'a> Target<'a> {
     fn of(name: &'a str, copies: &CopyFolder) -> Outcome<Self> {
+        let deleted = vec![PathBuf::from(name)];
+        if !deleted[0].exists() && !copies.copies_of(&deleted).is_empty() {
+            return Ok(Self { name, paths: deleted, download: None });
+        }
         let repository = match Location::of(name, "model")? {
             Location::Folder(path) | Location::Gguf(path) => {
                 return Ok(Self { name, paths: vec![path], download: None });
@@ -56,13 +61,12 @@ impl<'a> Target<'a> {
             return Err(Stop::usage(&format!("revisions share their files; name {} to remove all", repository.name())));
         }
         let cache = RepositoryCache::of(&repository);
-        let paths = cache.downloads();
-        if paths.is_empty() && copies.copies_of(&[cache.folder()]).is_empty() {
+        // Another program may have removed the download, and left its copies.
+        let paths = if repository.variant.is_none() { vec![cache.folder()] } else { cache.downloads() };
+        if cache.downloads().is_empty() && copies.copies_of(&paths).is_empty() {
             let message = format!("{name} is not in the cache at {}; see 'nextok models list'", cache.root().display());
             return Err(error(ErrorKind::Model, message).into());
         }
-        // Another program may have removed the download, and left its copies.
-        let paths = if repository.variant.is_none() { vec![cache.folder()] } else { paths };
         Ok(Self { name, paths, download: Some(cache) })
     }
 }
@@ -70,10 +74,10 @@ impl<'a> Target<'a> {
 /// Says what was removed.
 fn remove_copies(copies: &[Listed]) -> Outcome<String> {
     copies.iter().try_for_each(Listed::remove)?;
-    let bytes = byte_size(copies.iter().map(|copy| copy.bytes).sum::<u64>());
+    let size = megabytes(total(copies));
     Ok(match copies.len() {
         0 => "no packed copies".into(),
-        1 => format!("1 packed copy ({bytes})"),
-        count => format!("{count} packed copies ({bytes})"),
+        1 => format!("1 packed copy ({size} MB)"),
+        count => format!("{count} packed copies ({size} MB)"),
     })
 }

@@ -38,7 +38,8 @@ impl Template {
             (_, Some((path, source))) => (path, source.to_owned()),
             _ => fail!(
                 Model,
-                "{model} has no chat template, so it can only continue text; for chat, try `model` smollm2-360m-instruct"
+                "{model} has no chat template, so it can only continue text; for chat, try `model` smollm2-360m-instruct, \
+                 or name a `tokenizer` that has one"
             ),
         };
         let mut template = Self::compile(&source, path)?;

@@ -40,6 +40,9 @@ fn a_file_that_is_cut_anywhere_is_refused() {
     for len in (0..40).chain((40..bytes.len()).step_by(331)).chain([bytes.len() - 1]) {
         assert_mentions(load_bytes(&bytes[..len]).err().unwrap(), &["model.gguf", "cut short", "download it again"]);
     }
+    let folder = Folder::empty();
+    folder.write("model.gguf", &bytes[..bytes.len() - 1]);
+    folder.run("models pull model.gguf").fails(1, &["cut short"]);
 }
 
 #[test]

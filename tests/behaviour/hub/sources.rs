@@ -81,8 +81,9 @@ fn several_models_are_pulled_listed_and_removed_with_their_copies() {
     assert_eq!(cached(), json!([["acme/tiny:qwen2", 1], ["acme/tiny:qwen3", 1]]));
     assert_mentions(keeping("models list"), &["cached models: 2", "hf/hub", "packed copies: 2"]);
 
-    assert_mentions(keeping("models rm acme/tiny:qwen3"), &["its download (127.8 KiB)", "1 packed copy"]);
+    assert_mentions(keeping("models rm acme/tiny:qwen3"), &["its download (1 MB)", "1 packed copy"]);
     assert_eq!(cached(), json!([["acme/tiny:qwen2", 1]]));
+    hub.run(&home, "models rm acme/tiny:qwen3").fails(1, &["not in the cache"]);
     keeping("models rm --packed acme/tiny");
     assert_eq!(cached(), json!([["acme/tiny:qwen2", 0]]));
     hub.run(&home, "models rm acme/tiny@v1").fails(2, &["revisions share"]);
