@@ -61,10 +61,9 @@ def train(name: str, base: str, options: Json) -> Any:
     return tokenizer
 
 
-@torch.no_grad()
 def answers(name: str, tokenizer: Any) -> Json:
     model = AutoPeftModelForCausalLM.from_pretrained(FIXTURES / "adapters" / name, dtype=torch.float32)
-    merged = model.merge_and_unload().eval()
+    merged = model.merge_and_unload().eval().requires_grad_(False)
     cases = []
     for prompt in (PROMPTS[0], f"The{NEW_TOKENS[0]} read it"):
         tokens = tokenizer.encode(prompt)
