@@ -13,7 +13,7 @@ use crate::error::{Error, Result, fault};
 pub const CONFIG: &str = "config.json";
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
-/// What a tokenizer has beside its vocabulary.
+/// The files of a tokenizer's options and of its chat template.
 pub const TOKENIZER_SETTINGS: [&str; 2] = ["tokenizer_config.json", "chat_template.jinja"];
 pub const WEIGHT_FILES: [&str; 4] =
     ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
@@ -162,7 +162,8 @@ impl Files {
 
 impl TokenizerFiles {
     fn search(find: Find) -> Result<Option<Self>> {
-        let (config, chat_template) = (find(TOKENIZER_SETTINGS[0])?, find(TOKENIZER_SETTINGS[1])?);
+        let [config, chat_template] = TOKENIZER_SETTINGS;
+        let (config, chat_template) = (find(config)?, find(chat_template)?);
         let vocabulary = if let Some(whole) = find("tokenizer.json")? {
             VocabularyFiles::Whole(whole)
         } else if let (Some(vocabulary), Some(merges)) = (find("vocab.json")?, find("merges.txt")?) {

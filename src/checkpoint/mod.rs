@@ -43,7 +43,7 @@ pub struct Opening<'a> {
     /// To merge into `model`. Naming it in both fields is the same as naming it only in `model`.
     pub adapter: Option<&'a str>,
     pub tokenizer: Option<&'a str>,
-    /// It sees `config.json` before anything large is downloaded. `None` if only the tokenizer is needed.
+    /// A check of `config.json`, which runs before the weights are downloaded. `None` if no weights are needed.
     pub weights: Option<Vet<'a>>,
     pub access: HubAccess,
     pub observer: &'a DownloadObserver,
@@ -75,7 +75,7 @@ impl Checkpoint {
             Some(path) => {
                 let config = AdapterConfig::read(path)?;
                 let base = opening.base_of(&first, &config, borrowed.is_none() && first.files.tokenizer.is_none())?;
-                let adapter = Adapter { base: source_of(&base)?, place: Arc::clone(&first), config };
+                let adapter = Adapter::open(source_of(&base)?, Arc::clone(&first), config)?;
                 (Box::new(adapter) as Box<dyn Source>, vec![base, first])
             }
         };

@@ -21,9 +21,10 @@ use crate::error::{Error, Result, fail, fault};
 const EMBEDDINGS: [&str; 2] = ["transformer.wte.weight", "model.embed_tokens.weight"];
 
 pub(super) struct Adapter {
-    pub base: Box<dyn Source>,
-    pub place: Arc<Place>,
-    pub config: AdapterConfig,
+    base: Box<dyn Source>,
+    place: Arc<Place>,
+    config: AdapterConfig,
+    saved: Saved,
 }
 
 /// The tensors of the adapter's file.
@@ -35,7 +36,7 @@ struct Saved {
     updates: BTreeMap<String, Update>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Update {
     a: Option<Tensor>,
     b: Option<Tensor>,
@@ -47,8 +48,7 @@ impl Source for Adapter {
     /// An adapter that was trained with more tokens saves the larger tables.
     fn config(&self) -> Result<Document> {
         let mut config = self.base.config()?;
-        let saved = self.read()?.whole;
-        let table = EMBEDDINGS.into_iter().chain([HEAD]).find_map(|name| saved.get(name)?.shape.first());
+        let table = EMBEDDINGS.into_iter().chain([HEAD]).find_map(|name| self.saved.whole.get(name)?.shape.first());
         config.json.extend(table.map(|&tokens| ("vocab_size".into(), tokens.into())));
         Ok(config)
     }
@@ -65,15 +65,14 @@ impl Source for Adapter {
     }
 
     fn tensors(&self) -> Result<Tensors> {
-        let (tensors, saved) = (self.base.tensors()?, self.read()?);
-        let mut merger = Merger { adapter: self, tensors, shared_table: None };
-        merger.settle_tables(&saved)?;
-        merger.warn_of_unadapted_layers(&saved);
-        for (name, tensor) in saved.whole {
-            merger.replace(&name, tensor)?;
+        let mut merger = Merger { adapter: self, tensors: self.base.tensors()?, shared_table: None };
+        merger.settle_tables()?;
+        merger.warn_of_unadapted_layers();
+        for (name, tensor) in &self.saved.whole {
+            merger.replace(name, tensor.clone())?;
         }
-        for (module, update) in saved.updates {
-            merger.update(&module, update)?;
+        for (module, update) in &self.saved.updates {
+            merger.update(module, update.clone())?;
         }
         merger.refuse_uneven_tables()?;
         Ok(merger.tensors)
@@ -81,9 +80,21 @@ impl Source for Adapter {
 }
 
 impl Adapter {
-    fn read(&self) -> Result<Saved> {
-        let mut saved = Saved::default();
-        let mut entries = BTreeMap::from_iter(read_weights(&self.place)?);
+    pub fn open(base: Box<dyn Source>, place: Arc<Place>, config: AdapterConfig) -> Result<Self> {
+        Ok(Self { saved: Saved::read(&place)?, base, place, config })
+    }
+
+    fn misfit(&self, why: String) -> Error {
+        let base = self.config.base().map(|base| format!(", which it calls {base:.200}")).unwrap_or_default();
+        let name = &self.place.name;
+        fault!(Model, "the adapter {name} does not fit this model ({why}); give the one that it was trained on{base}")
+    }
+}
+
+impl Saved {
+    fn read(place: &Place) -> Result<Self> {
+        let mut saved = Self::default();
+        let mut entries = BTreeMap::from_iter(read_weights(place)?);
         // Beside a trained table, peft may save the untrained one that it replaces.
         entries.retain(|key, _| !key.contains(".original_module."));
         for (key, entry) in entries {
@@ -102,23 +113,13 @@ impl Adapter {
                 ["lora_A", "weight"] | ["lora_embedding_A"] => &mut update.a,
                 ["lora_B", "weight"] | ["lora_embedding_B"] => &mut update.b,
                 ["lora_B", "bias"] => &mut update.bias,
-                _ => fail!(
-                    Model,
-                    "{} has {key:.100}, which is no part of plain LoRA; merge it with peft",
-                    self.place.name
-                ),
+                _ => fail!(Model, "{} has {key:.100}, which is no part of plain LoRA; merge it with peft", place.name),
             } = Some(tensor);
         }
-        if saved.whole.is_empty() && saved.updates.is_empty() && !self.place.files.weights.is_empty() {
-            fail!(Model, "{} holds no tensors; save the adapter again", self.place.files.weights[0].display());
+        if saved.whole.is_empty() && saved.updates.is_empty() && !place.files.weights.is_empty() {
+            fail!(Model, "{} holds no tensors; save the adapter again", place.files.weights[0].display());
         }
         Ok(saved)
-    }
-
-    fn misfit(&self, why: String) -> Error {
-        let base = self.config.base().map(|base| format!(", which it calls {base:.200}")).unwrap_or_default();
-        let name = &self.place.name;
-        fault!(Model, "the adapter {name} does not fit this model ({why}); give the one that it was trained on{base}")
     }
 }
 
@@ -146,7 +147,8 @@ impl Merger<'_> {
     }
 
     /// Leaves tied tables as one tensor, or makes them two if the adapter trained them apart.
-    fn settle_tables(&mut self, saved: &Saved) -> Result<()> {
+    fn settle_tables(&mut self) -> Result<()> {
+        let saved = &self.adapter.saved;
         let module = |name: &'static str| name.trim_end_matches(".weight");
         let is_updated = |name| saved.updates.contains_key(module(name));
         let mut tables = EMBEDDINGS.into_iter().chain([HEAD]);
@@ -181,11 +183,11 @@ impl Merger<'_> {
     }
 
     /// An adapter for a shallower model of the same width fits, but changes only the first layers.
-    fn warn_of_unadapted_layers(&mut self, saved: &Saved) {
+    fn warn_of_unadapted_layers(&mut self) {
         fn layers<'a>(names: impl Iterator<Item = &'a String>) -> Option<usize> {
             names.filter_map(|name| name.split('.').find_map(|part| part.parse::<usize>().ok())).max()?.checked_add(1)
         }
-        if let Some((adapted, all)) = layers(saved.updates.keys()).zip(layers(self.tensors.entries.keys()))
+        if let Some((adapted, all)) = layers(self.adapter.saved.updates.keys()).zip(layers(self.tensors.entries.keys()))
             && adapted < all
             && self.adapter.config.targets_every_layer()
         {

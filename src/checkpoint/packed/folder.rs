@@ -67,9 +67,7 @@ impl CopyFolder {
 
     /// The copies that were made from a file at or below one of `paths`.
     pub fn copies_of(&self, paths: &[PathBuf]) -> Vec<Listed> {
-        // The files may be gone while their copies remain.
-        let resolved = |path: &PathBuf| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
-        let paths: Vec<_> = paths.iter().filter_map(resolved).collect();
+        let paths = absolute(paths);
         let mut copies = self.copies();
         copies.retain(|copy| CopyFile::open(&copy.path).is_some_and(|file| file.comes_from(&paths)));
         copies
@@ -77,10 +75,13 @@ impl CopyFolder {
 
     /// Hashes the copies of `paths`. Gives those that are damaged, and any file too damaged to say whose copy it is.
     pub fn damaged_copies(&self, paths: &[PathBuf]) -> Vec<Listed> {
-        let (mut own, mut others) = (self.copies_of(paths), self.copies());
-        own.retain(|copy| CopyFile::open(&copy.path).is_some_and(|file| !file.is_whole()));
-        others.retain(|copy| !is_forbidden(&copy.path) && CopyFile::open(&copy.path).is_none());
-        own.into_iter().chain(others).collect()
+        let paths = absolute(paths);
+        let mut copies = self.copies();
+        copies.retain(|copy| match CopyFile::open(&copy.path) {
+            Some(file) => file.comes_from(&paths) && !file.is_whole(),
+            None => !is_forbidden(&copy.path),
+        });
+        copies
     }
 
     /// Removes what the runs that were killed left behind. Gives the files that other runs are still writing.
@@ -129,6 +130,11 @@ impl CopyFolder {
         self.shrink_to(self.limit);
         Ok(())
     }
+}
+
+/// The paths as a copy records them. A file may be gone while its copies remain.
+fn absolute(paths: &[PathBuf]) -> Vec<PathBuf> {
+    paths.iter().filter_map(|path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok()).collect()
 }
 
 /// A copy holds weights that may be private, so only the user who wrote it can read it.

@@ -61,9 +61,11 @@ impl<'a> Target<'a> {
             return Err(Stop::usage(&format!("revisions share their files; name {} to remove all", repository.name())));
         }
         let cache = RepositoryCache::of(&repository);
+        let downloads = cache.downloads();
+        let is_cached = !downloads.is_empty();
         // Another program may have removed the download, and left its copies.
-        let paths = if repository.variant.is_none() { vec![cache.folder()] } else { cache.downloads() };
-        if cache.downloads().is_empty() && copies.copies_of(&paths).is_empty() {
+        let paths = if repository.variant.is_none() { vec![cache.folder()] } else { downloads };
+        if !is_cached && copies.copies_of(&paths).is_empty() {
             let message = format!("{name} is not in the cache at {}; see 'nextok models list'", cache.root().display());
             return Err(error(ErrorKind::Model, message).into());
         }

@@ -20,7 +20,7 @@ use crate::kernels::prefetch::{Gather, Prefetch};
 use crate::kernels::simd::{Codes, Dot, LANES, QUADS, enabled};
 use crate::kernels::tile::{TILE_VECTORS, even_part};
 use crate::kernels::window::Window;
-use crate::quant::{BLOCK_WEIGHTS, Quant};
+use crate::quant::Quant;
 
 const MOST_ROWS_BY_PANEL: usize = 12;
 /// The most rows of a tile on that route.
@@ -53,11 +53,12 @@ fn has_byte_levels(quant: Quant) -> bool {
     with_packing!(quant, |P| !matches!(P::LEVELS, Levels::Small { .. }))
 }
 
-pub fn pack<D: Dot>(d: D, cpu: &Cpu, input: Input, weights: &Matrix, Route { layout, .. }: Route) -> Result<Scratch> {
+pub fn pack<D: Dot>(d: D, cpu: &Cpu, input: Input, weights: &Matrix, route: Route) -> Result<Scratch> {
+    let Route { is_by_group, layout } = route;
     let rows = input.values.len() / weights.inputs;
     let mut packed = cpu.scratch.take::<Codes>((rows + 2 * GROUP_TILE_ROWS) * layout.lines)?;
     let (used, spare) = packed.get_mut::<Codes>().split_at_mut(rows * layout.lines);
-    if rows > MOST_ROWS_BY_PANEL {
+    if is_by_group {
         // Arbitrary bits could be subnormal numbers, which are slow to multiply.
         spare.fill([0; LANES]);
     }
@@ -84,7 +85,7 @@ pub fn compute<D: Dot>(d: D, product: &Product, finish: Finish, window: &mut Win
         *panel = product.weights.quant_panel(output);
         product.cpu.pool.report_read(size_of_val(panel.1));
     }
-    let blocks = product.weights.inputs / BLOCK_WEIGHTS;
+    let blocks = product.weights.depth();
     let pass = Pass { d, panels, blocks, packed: product.packed.get(), layout: route.layout, rows: rows.clone() };
 
     with_thread_buffer(rows.len().next_multiple_of(GROUP_TILE_ROWS), |totals: &mut [Totals]| {
@@ -160,7 +161,7 @@ impl<D: Dot> Pass<'_, D> {
         let (d, (quant, lines)) = (self.d, self.panels[panel]);
         let totals = totals.first_chunk_mut::<R>().expect("the tile has this many rows");
         enabled!(d, {
-            // A copy can stay in registers.
+            // Behind its reference the prefetcher would be stored at each step. A local copy stays in registers.
             let mut copy = ahead.as_deref().copied().unwrap_or(Prefetch::NONE);
             for group in Group::all(quant, self.blocks) {
                 let (header, codes) = group.split(lines);

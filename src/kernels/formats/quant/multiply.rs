@@ -19,10 +19,10 @@ use crate::quant::BLOCK_WEIGHTS;
 struct Inputs {
     quads: Quads,
     scale: f32,
-    /// Of the rounded activations: the whole block's, and then each half's.
+    /// The sums of the rounded activations: the whole block's, and then each half's.
     sums: [f32; 3],
-    /// What the integer sums of five-bit codes start from, and then those of each half for six bits. It takes away what
-    /// the codes' centre adds, which also keeps the sums within 16 bits.
+    /// Codes are stored with a centre added, so each integer sum starts from minus the centre times the activations' sum.
+    /// That also keeps it within 16 bits. The first is for five-bit codes, and the others for the halves of six-bit ones.
     starts: [i32; 3],
     /// The same for whole bytes.
     byte_start: i32,
