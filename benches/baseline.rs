@@ -2,12 +2,13 @@
 
 #[path = "../tests/behaviour/support/baseline.rs"]
 mod baseline;
+#[path = "../tests/behaviour/support/sequence.rs"]
+mod sequence;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use nextok::internal::api::runtime::Runtime;
-use nextok::internal::kv::blocks_for;
-use nextok::internal::step::Step;
 use nextok::{Device, LoadOptions, Weights};
+use sequence::Sequence;
 
 const PROMPT: usize = 128;
 const STEPS: usize = 16;
@@ -15,12 +16,13 @@ const STEPS: usize = 16;
 fn llama(criterion: &mut Criterion) {
     let options = LoadOptions::default().device(Device::Cpu).weights(Weights::F32);
     let runtime = Runtime::load("smollm2-135m-instruct", &options).unwrap();
-    let (blocks, files) = (Vec::from_iter(0..blocks_for(PROMPT)), &runtime.checkpoint.place().files);
-    let mut forward = runtime.network.clone().start(blocks.len());
+    let (groups, files) = (runtime.network.shape().cache.groups.clone(), &runtime.checkpoint.place().files);
+    let (mut forward, mut sequence) = (runtime.network.clone().start(usize::MAX), Sequence::new(&groups));
     let ours: baseline::Baseline = Box::new(move |tokens, position| {
-        let mut step = Step::default();
-        step.push(tokens, position, &blocks, 1);
-        (*forward(&step).unwrap()).as_ref().to_vec()
+        if position == 0 {
+            sequence = Sequence::new(&groups);
+        }
+        (*forward(&sequence.step(tokens, 1)).unwrap()).as_ref().to_vec()
     });
     for (name, mut model) in [("nextok", ours), ("candle-transformers", baseline::load_baseline(files))] {
         let mut group = criterion.benchmark_group(name);

@@ -51,12 +51,12 @@ fn attention_with<T: Entry>(criterion: &mut Criterion, name: &str, entry: T) {
     let vector = values(HEAD_SIZE);
     let pages = vec![vec![[[entry; 16]; 16]; page_len(HEAD_SIZE)]; 512 / PAGE_TOKENS];
     let pages: Vec<_> = pages.iter().map(Vec::as_slice).collect();
-    let context = Context { pages: &pages, upcoming: &[], scale: 0.125 };
+    let context = Context { pages: &pages, first_page: 0, upcoming: &[], scale: 0.125 };
     let mut group = criterion.benchmark_group(name);
     for count in [1, 96] {
-        let queries: Vec<_> = (513 - count..=512).map(|visible| Query { vector: &vector, visible }).collect();
+        let queries: Vec<_> = (513 - count..=512).map(|end| Query { vector: &vector, visible: 0..end }).collect();
         group.throughput(Throughput::Elements(
-            queries.iter().map(|query| 4 * HEAD_SIZE * query.visible).sum::<usize>() as u64,
+            queries.iter().map(|query| 4 * HEAD_SIZE * query.visible.len()).sum::<usize>() as u64,
         ));
         group.bench_function(count.to_string(), |bench| {
             bench.iter(|| attend(isa, &queries, context, &mut |_, result| _ = std::hint::black_box(result)));

@@ -1,6 +1,6 @@
 """Makes the tiny checkpoints in tests/fixtures, and records what transformers answers for them and for real models.
 
-Run it from anywhere with torch and transformers installed, naming a family: gpt2 or llama. It downloads the real ones.
+Run it from anywhere with torch and transformers installed, naming gpt2, llama or others. It downloads the real ones.
 With the name variants, it records the answers for the other ways in which the tiny ones can be saved.
 """
 
@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import family_fixtures
 import torch
 import variant_fixtures
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -33,6 +34,11 @@ PROMPTS = ["The lighthouse keeper found", "", "Café ☕ 1,234\n\n  don't", STOR
 REAL_MODELS = {
     "gpt2": {"gpt2": "openai-community/gpt2", "distilgpt2": "distilbert/distilgpt2"},
     "llama": {f"smollm2-{size}m-instruct": f"HuggingFaceTB/SmolLM2-{size}M-Instruct" for size in (135, 360)},
+    "others": {
+        "pythia-160m": "EleutherAI/pythia-160m",
+        "gpt-neo-125m": "EleutherAI/gpt-neo-125m",
+        "granite-4.0-350m": "ibm-granite/granite-4.0-350m",
+    },
 }
 CONVERSATIONS = [
     [{"role": "user", "content": "Café ☕ <b>&\n"}],
@@ -136,8 +142,14 @@ def random_model(seed: int, **options: Any) -> Any:
     return randomise(GPT2LMHeadModel(GPT2Config(bos_token_id=0, eos_token_id=0, n_positions=128, **options)))
 
 
+def end_tokens(model: Any) -> list[int]:
+    """Those of both configurations end an output in nextok."""
+    given = [model.config.get_text_config().eos_token_id, model.generation_config.eos_token_id]
+    return [token for ids in given if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
+
+
 def search(model: Any, tokens: list[int], ours: Json, theirs: Json, ends: list[int]) -> Json:
-    all_ends = [model.config.eos_token_id, *ends]
+    all_ends = [*end_tokens(model), *ends]
     output = model.generate(
         torch.tensor([tokens]),
         attention_mask=torch.ones(1, len(tokens), dtype=torch.long),
@@ -161,7 +173,13 @@ def search(model: Any, tokens: list[int], ours: Json, theirs: Json, ends: list[i
 
 
 def logprobs(model: Any, tokens: list[int], first: int) -> list[float]:
-    rows = model(torch.tensor([tokens[:-1] or tokens])).logits[0].double().log_softmax(-1)
+    logits = model(torch.tensor([tokens[:-1] or tokens])).logits[0]
+    rope = getattr(model.config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # As when it generates, a token is predicted with the frequencies for the length of the text before it.
+        short = rope["original_max_position_embeddings"]
+        logits = torch.cat([model(torch.tensor([tokens[:short]])).logits[0], logits[short:]])
+    rows = logits.double().log_softmax(-1)
     return [rows[at - 1, tokens[at]].item() for at in range(first, len(tokens))]
 
 
@@ -169,7 +187,7 @@ def perplexity(model: Any, tokens: list[int], stride: int) -> Json:
     scores: list[float] = []
     reached = 0
     for start in range(0, len(tokens), stride):
-        window = tokens[start : start + model.config.max_position_embeddings]
+        window = tokens[start : start + model.config.get_text_config().max_position_embeddings]
         scores += logprobs(model, window, max(1, reached - start))
         reached = start + len(window)
     return {"stride": stride, "tokens": len(scores), "perplexity": math.exp(-sum(scores) / len(scores))}
@@ -178,7 +196,7 @@ def perplexity(model: Any, tokens: list[int], stride: int) -> Json:
 def answers(model: Any, tokenizer: Tokenizer, with_logits: bool) -> Json:
     cases = []
     for prompt in PROMPTS:
-        tokens = tokenizer.encode(prompt).ids or [model.config.bos_token_id]
+        tokens = tokenizer.encode(prompt).ids or [model.config.get_text_config().bos_token_id]
         logits = model(torch.tensor([tokens])).logits[0, -1]
         # A likely token as an extra end token makes beams finish at different lengths.
         ends = [logits.topk(3).indices[2].item()]
@@ -286,6 +304,18 @@ def make_gpt2s() -> None:
     record("odd-gpt2", answers(odd, tokenizer, with_logits=True))
 
 
+def make_others() -> None:
+    byte_level, sentencepiece = train_tokenizer("<|im_start|>"), sentencepiece_tokenizer()
+    for name in family_fixtures.CHECKPOINTS:
+        tokenizer = sentencepiece if name.split("-")[1].startswith(("gemma", "mistral", "phi")) else byte_level
+        family_fixtures.save(name, FIXTURES / name)
+        tokenizer.save(str(FIXTURES / name / "tokenizer.json"), pretty=False)
+        tokens = {"bos_token": tokenizer.id_to_token(1), "eos_token": tokenizer.id_to_token(0)}
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", **tokens}
+        (FIXTURES / name / "tokenizer_config.json").write_text(json.dumps(config) + "\n")
+        record_saved(name, str(FIXTURES / name), is_tiny=True)
+
+
 def make_variants() -> None:
     variant_fixtures.save_pytorch_files()
     record("variants", variant_fixtures.all_answers())
@@ -293,7 +323,7 @@ def make_variants() -> None:
 
 def main(family: str) -> None:
     torch.set_grad_enabled(False)
-    {"gpt2": make_gpt2s, "llama": make_llamas, "variants": make_variants}[family]()
+    {"gpt2": make_gpt2s, "llama": make_llamas, "others": make_others, "variants": make_variants}[family]()
     for name, repository in REAL_MODELS.get(family, {}).items():
         record_saved(name, repository, is_tiny=False)
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::kv::{BlockCopy, BlockId};
+use crate::kv::{BlockCopy, BlockRun, BlockTable};
 
 #[derive(Debug, Default)]
 pub struct Step {
@@ -34,19 +34,22 @@ pub struct Shortlist {
 #[derive(Debug)]
 pub struct Span {
     pub rows: Range<usize>,
-    /// The position of the first of them. The cache holds all that come before.
+    /// The position of the first of them. The cache holds all earlier ones that they attend to.
     pub start: usize,
-    /// The sequence's blocks, with room for these tokens.
-    pub blocks: Vec<BlockId>,
+    /// The sequence's blocks for each group of layers, with room for these tokens.
+    pub blocks: Vec<BlockRun>,
+    /// Whether LongRoPE treats the sequence as a long one.
+    pub is_long: bool,
 }
 
 impl Step {
-    /// Adds `tokens` at position `start`, and asks for the logits of the last `logits` of them.
-    pub fn push(&mut self, tokens: &[u32], start: usize, blocks: &[BlockId], logits: usize) {
+    /// Adds the `tokens` by which `table` has just grown, and asks for the logits of the last `logits` of them.
+    pub fn push(&mut self, tokens: &[u32], table: &BlockTable, logits: usize) {
+        let start = table.cached() - tokens.len();
         let rows = self.tokens.len()..self.tokens.len() + tokens.len();
         self.tokens.extend(tokens);
         self.positions.extend((start as u32..).take(tokens.len()));
         self.logit_rows.extend(rows.end - logits..rows.end);
-        self.spans.push(Span { rows, start, blocks: blocks.to_vec() });
+        self.spans.push(Span { rows, start, blocks: table.runs().to_vec(), is_long: table.is_long() });
     }
 }

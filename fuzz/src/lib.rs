@@ -1,6 +1,12 @@
 //! What the targets share.
 
+#[path = "../../tests/behaviour/support/sequence.rs"]
+pub mod sequence;
+
 use std::path::{Path, PathBuf};
+#[path = "../../tests/behaviour/support/sequence.rs"]
+pub mod sequence;
+
 use std::sync::LazyLock;
 
 use nextok::LoadOptions;

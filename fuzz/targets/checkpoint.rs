@@ -4,17 +4,21 @@
 use std::fs;
 
 use nextok::internal::error::hush_contained_panics;
-use nextok::internal::step::Step;
+use nextok_fuzz::sequence::Sequence;
 use nextok_fuzz::{fixture, load};
 
 /// The first byte picks one.
-const FILES: [(&str, &str); 6] = [
+const FILES: [(&str, &str); 10] = [
     ("tiny-gpt2", "config.json"),
     ("tiny-qwen3", "config.json"),
     ("tiny-llama", "config.json"),
     ("tiny-qwen3", "model.safetensors.index.json"),
     ("tiny-gpt2", "model.safetensors"),
     ("odd-gpt2", "pytorch_model.bin"),
+    ("tiny-gemma4", "config.json"),
+    ("tiny-phi3", "config.json"),
+    ("tiny-gpt-neo", "config.json"),
+    ("tiny-smollm3", "config.json"),
 ];
 
 libfuzzer_sys::fuzz_target!(init: hush_contained_panics(), |bytes: &[u8]| {
@@ -29,8 +33,7 @@ libfuzzer_sys::fuzz_target!(init: hush_contained_panics(), |bytes: &[u8]| {
     fs::write(folder.path().join(name), [start, rest].concat()).unwrap();
 
     if let Ok(runtime) = load(folder.path()) {
-        let mut step = Step::default();
-        step.push(&[0], 0, &[0], 1);
-        runtime.network.start(1)(&step).unwrap();
+        let step = Sequence::new(&runtime.network.shape().cache.groups).step(&[0], 1);
+        runtime.network.start(usize::MAX)(&step).unwrap();
     }
 });

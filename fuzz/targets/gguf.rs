@@ -6,7 +6,7 @@ use std::fs;
 use nextok::internal::api::language::Text;
 use nextok::internal::api::load::open_tokenizer;
 use nextok::internal::error::hush_contained_panics;
-use nextok::internal::step::Step;
+use nextok_fuzz::sequence::Sequence;
 use nextok_fuzz::{fixture, load};
 
 /// The first byte picks the file whose start the other bytes replace.
@@ -25,8 +25,7 @@ libfuzzer_sys::fuzz_target!(init: hush_contained_panics(), |bytes: &[u8]| {
         text.tokenizer.encode("The café's 1234 <s> lamps\n").ok();
     }
     if let Ok(runtime) = load(&path) {
-        let mut step = Step::default();
-        step.push(&[0], 0, &[0], 1);
-        runtime.network.start(1)(&step).unwrap();
+        let step = Sequence::new(&runtime.network.shape().cache.groups).step(&[0], 1);
+        runtime.network.start(usize::MAX)(&step).unwrap();
     }
 });

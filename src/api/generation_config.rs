@@ -89,7 +89,8 @@ impl<'a> GenerationConfig<'a> {
 
     /// The ids under a name such as `eos_token_id`, from this file and then from `config.json`.
     pub fn tokens(&self, name: &str) -> impl Iterator<Item = u32> {
-        let given = [self.options.get(name), self.model_config.get(name)].into_iter().flatten();
+        let of_text_model = self.model_config.get("text_config").and_then(|config| config.get(name));
+        let given = [self.options.get(name), self.model_config.get(name).or(of_text_model)].into_iter().flatten();
         let ids = given.flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
         ids.filter_map(|id| id.as_u64()?.try_into().ok())
     }

@@ -41,7 +41,7 @@ impl Text {
     }
 
     /// Also gives what decoding must know of the model that has this `config` and `shape`.
-    pub fn load_for(checkpoint: &Checkpoint, config: &Document, shape: Shape, isa: Isa) -> Result<(Self, Language)> {
+    pub fn load_for(checkpoint: &Checkpoint, config: &Document, shape: &Shape, isa: Isa) -> Result<(Self, Language)> {
         let generation = GenerationConfig::new(checkpoint.source.generation_config()?, config);
         let mut text = Self::load(checkpoint)?;
         text.warnings.splice(0..0, generation.warnings());

@@ -14,14 +14,14 @@ use crate::backend::candle::{Accelerator, CandleBackend};
 use crate::backend::cpu::CpuBackend;
 use crate::checkpoint::config::Document;
 use crate::checkpoint::packed::{CopyFolder, PackedCopy};
-use crate::checkpoint::tensors::{HEAD, Tensors};
+use crate::checkpoint::tensors::{HEAD, Tensor, Tensors};
 use crate::checkpoint::{Checkpoint, HubAccess, Opening};
 use crate::error::Result;
 use crate::kernels::Cpu;
 use crate::kernels::formats::Format;
 use crate::kernels::pool::available_threads;
 use crate::kernels::simd::Isa;
-use crate::model::{Architecture, Shape};
+use crate::model::Architecture;
 
 /// Finds a model's files, downloading them as `access` allows, unless its configuration is one that we cannot run.
 pub fn open_checkpoint(name: &str, options: &LoadOptions, access: HubAccess) -> Result<Checkpoint> {
@@ -74,13 +74,21 @@ fn rounding_warning(model: &str, tensors: &Tensors, width: &Width) -> Option<Str
 }
 
 /// About what the weights take at each format.
-fn bytes_needed(shape: Shape, tensors: &Tensors, accelerator: Option<&Accelerator>, format: Format) -> u64 {
-    let in_tables = shape.vocabulary * shape.width * if tensors.contains(HEAD) { 2 } else { 1 };
+fn bytes_needed(model: &Architecture, tensors: &Tensors, accelerator: Option<&Accelerator>, format: Format) -> u64 {
+    let (shape, mapped) = (model.shape(KvFormat::F32), model.mapped_tables(tensors));
+    let in_mapped: usize = tensors.matching(|name| mapped.contains(name)).map(Tensor::element_count).sum();
+    let parameters = shape.parameters.saturating_sub(in_mapped);
+    let stored_bytes = || {
+        let loaded = tensors.matching(|name| !mapped.contains(name));
+        loaded.map(|tensor| tensor.stored().bytes(tensor.element_count()) as u64).sum::<u64>()
+    };
+    let tables = if tensors.contains(HEAD) && model.rounds_embeddings() { 2 } else { 1 };
+    let in_tables = tables * shape.vocabulary * shape.hidden_size;
     match (accelerator, format) {
-        (None, Format::Quant) => tensors.stored_bytes() as u64,
-        (None, _) => weight_bytes(shape.parameters, format),
-        (Some(gpu), Format::Quant) => tensors.stored_bytes() as u64 + gpu.weight_bytes(in_tables, in_tables, format),
-        (Some(gpu), _) => gpu.weight_bytes(shape.parameters, in_tables, format),
+        (None, Format::Quant) => stored_bytes(),
+        (None, _) => weight_bytes(parameters, format),
+        (Some(gpu), Format::Quant) => stored_bytes() + gpu.weight_bytes(in_tables, in_tables, format),
+        (Some(gpu), _) => gpu.weight_bytes(parameters, in_tables, format),
     }
 }
 
@@ -106,7 +114,6 @@ impl Runtime {
         let started = Instant::now();
         let config = checkpoint.source.config()?;
         let architecture = Architecture::of(&config)?;
-        let shape = architecture.shape();
         let mut tensors = checkpoint.source.tensors()?;
         let width = width_of(options.weights, &tensors);
         let kv = match options.kv {
@@ -115,13 +122,13 @@ impl Runtime {
             Kv::F16 => KvFormat::F16,
         };
         let memory = accelerator.as_ref().and_then(|accelerator| accelerator.memory).unwrap_or_else(machine_memory);
-        let need = |format| bytes_needed(shape, &tensors, accelerator.as_ref(), format);
+        let need = |format| bytes_needed(&architecture, &tensors, accelerator.as_ref(), format);
         refuse_unless_it_fits(&checkpoint.name, need, &width, memory)?;
         let weight_bytes = need(width.format);
         let copies = (options.packed_copies && accelerator.is_none()).then(CopyFolder::from_environment).transpose()?;
 
         let (copy, network, text) = std::thread::scope(|scope| {
-            let text = scope.spawn(|| Text::load_for(&checkpoint, &config, shape, isa));
+            let text = scope.spawn(|| Text::load_for(&checkpoint, &config, &architecture.shape(kv), isa));
             let copy = copies.and_then(|folder| PackedCopy::open(&folder, &checkpoint, width.name)).map(Arc::new);
             copy.iter().for_each(|copy| tensors.keep_in(copy));
             let network = match accelerator.clone() {
@@ -139,7 +146,9 @@ impl Runtime {
             network = Arc::new(WritesCopy { network, writer });
         }
         let rounding = rounding_warning(&checkpoint.name, &tensors, &width);
-        checkpoint.warnings.extend(architecture.warnings().chain(tensors.warnings).chain(rounding).chain(warnings));
+        checkpoint
+            .warnings
+            .extend(architecture.warnings().iter().cloned().chain(tensors.warnings).chain(rounding).chain(warnings));
         Ok(Self {
             checkpoint,
             tokenizer,

@@ -13,7 +13,7 @@ pub struct WritesCopy {
 }
 
 impl Network for WritesCopy {
-    fn shape(&self) -> Shape {
+    fn shape(&self) -> &Shape {
         self.network.shape()
     }
 

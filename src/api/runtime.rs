@@ -15,7 +15,7 @@ use crate::encoding::MIB;
 use crate::engine::{Engine, EngineOptions};
 use crate::error::{Error, Result, fail};
 use crate::kernels::Cpu;
-use crate::kv::BLOCK_TOKENS;
+use crate::kv::Budget;
 use crate::model::Network;
 use crate::text::{Message, Template, Tokenizer};
 
@@ -60,7 +60,7 @@ impl Runtime {
     }
 
     pub fn numerics(&self) -> Numerics {
-        let mut numerics = Numerics { kv: self.network.shape().attention.kv, ..Numerics::default() };
+        let mut numerics = Numerics { kv: self.network.shape().cache.kv, ..Numerics::default() };
         if self.width.format.is_rotated() && self.accelerator.is_none() {
             numerics.arithmetic = Numerics::ROTATED;
         }
@@ -86,26 +86,26 @@ impl Runtime {
         self.tokenizer.encode_chat(self.template()?, messages, arguments)
     }
 
-    /// How many blocks the cache's budget holds.
-    pub fn cache_blocks(&self) -> usize {
-        self.cache_bytes / self.network.shape().attention.cache_bytes_per_block()
+    pub fn cache_budget(&self) -> Budget<'_> {
+        let cache = &self.network.shape().cache;
+        Budget { blocks: self.cache_bytes / cache.bytes_per_block(), groups: &cache.groups }
     }
 
     /// The longest sequence that both the context and the cache's budget allow.
     pub fn reach(&self) -> usize {
-        self.language.context.min(self.cache_blocks() * BLOCK_TOKENS)
+        self.language.context.min(self.cache_budget().longest(1, 0))
     }
 
     /// `given` is the user's layers of settings, highest precedence first.
     pub fn plan(&self, prompt: &Prompt, given: &[&Settings]) -> Result<Arc<Plan>> {
-        self.plan_within(prompt, given, self.cache_blocks())
+        self.plan_within(prompt, given, self.cache_budget())
     }
 
-    /// `cache_blocks` bounds a reply.
-    pub fn plan_within(&self, prompt: &Prompt, given: &[&Settings], cache_blocks: usize) -> Result<Arc<Plan>> {
+    /// `cache` bounds a reply.
+    pub fn plan_within(&self, prompt: &Prompt, given: &[&Settings], cache: Budget) -> Result<Arc<Plan>> {
         match prompt {
             Prompt::Text(text) => Plan::new(&self.language, self.encode(text)?, given),
-            Prompt::Messages(messages) => Plan::reply(&self.language, self.encode_chat(messages)?, given, cache_blocks),
+            Prompt::Messages(messages) => Plan::reply(&self.language, self.encode_chat(messages)?, given, cache),
         }
     }
 

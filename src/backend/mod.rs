@@ -1,98 +1,92 @@
 //! The operations that a transformer is written in. Activations are always `[tokens, width]`.
 
+mod cache_shape;
 pub mod candle;
 pub mod cpu;
 mod equalise;
 mod meter;
 
+use std::ops::Range;
+
+pub use cache_shape::{CacheLayer, CacheShape, KvFormat, KvShape};
 pub use meter::{Cost, Meter, Part, Usage, Usages};
 
 pub use crate::checkpoint::tensors::Layout;
 use crate::checkpoint::tensors::Tensor;
 use crate::error::Result;
 pub use crate::kernels::math::Activation;
-use crate::kv::BLOCK_TOKENS;
-use crate::step::{Shortlist, Step};
+use crate::kv::first_visible;
+use crate::step::{Shortlist, Span, Step};
 
 /// `[rows, vocabulary]`, in the host's memory.
 pub type Logits = Box<dyn AsRef<[f32]> + Send + Sync>;
 
-/// The type in which keys and values are cached.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum KvFormat {
-    #[default]
-    F32,
-    F16,
-}
-
-impl KvFormat {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::F32 => "f32",
-            Self::F16 => "f16",
-        }
-    }
-
-    pub fn bytes(self) -> usize {
-        match self {
-            Self::F32 => 4,
-            Self::F16 => 2,
-        }
-    }
-}
-
+/// How the outputs of the product that makes queries, keys and values are cut into heads.
 #[derive(Debug, Clone, Copy)]
-pub struct AttentionShape {
-    pub layers: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_size: usize,
-    pub kv: KvFormat,
+pub struct Heads {
+    pub queries: usize,
+    /// How many heads of keys there are, and as many of values. It is 0 in a layer that reads those of another.
+    pub kv: usize,
+    pub size: usize,
 }
 
-impl AttentionShape {
-    pub fn cache_bytes_per_token(&self) -> usize {
-        self.layers * self.kv_heads * self.head_size * 2 * self.kv.bytes()
-    }
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Query,
+    Key,
+    Value,
+}
 
-    pub fn cache_bytes_per_block(&self) -> usize {
-        BLOCK_TOKENS * self.cache_bytes_per_token()
+impl Heads {
+    /// The outputs that each role has.
+    pub fn columns(self) -> [(Role, Range<usize>); 3] {
+        let keys = self.queries * self.size;
+        let values = keys + self.kv * self.size;
+        [(Role::Query, 0..keys), (Role::Key, keys..values), (Role::Value, values..values + self.kv * self.size)]
     }
+}
+
+/// What happens to one layer's queries, keys and values after their product.
+pub struct Qkv<'a, B: Backend> {
+    pub heads: Heads,
+    /// By [`Role`]. A norm takes one head at a time or all of them, as its length says.
+    pub norms: &'a [Option<B::Norm>; 3],
+    /// The cosines and the sines, `[tokens, pairs]`. They turn the first `2 * pairs` elements of each query and key.
+    pub angles: Option<&'a [B::Rows; 2]>,
 }
 
 /// One layer's attention within a step.
 #[derive(Clone, Copy)]
 pub struct Attention<'a> {
     pub step: &'a Step,
-    pub layer: usize,
+    pub layer: CacheLayer,
+    pub query_heads: usize,
     pub scale: f32,
-    /// The rows whose results are wanted, ascending.
+    /// The step's rows whose results are wanted, ascending.
     pub rows: &'a [usize],
 }
 
 impl Attention<'_> {
-    fn cost(&self, shape: AttentionShape) -> Cost {
-        let cached: usize = self.step.spans.iter().map(|span| span.start + span.rows.len()).sum();
-        let pairs: u64 = self.rows.iter().map(|&row| u64::from(self.step.positions[row]) + 1).sum();
+    /// The positions that a row of the step attends to.
+    fn visible(&self, row: usize) -> Range<usize> {
+        let position = self.step.positions[row] as usize;
+        first_visible(self.layer.shape.window, position)..position + 1
+    }
+
+    fn cost(&self, kv: KvFormat) -> Cost {
+        let read = |span: &Span| self.visible(span.rows.start).len() + span.rows.len() - 1;
+        let cached: usize = self.step.spans.iter().map(read).sum();
+        let pairs: u64 = self.rows.iter().map(|&row| self.visible(row).len() as u64).sum();
         Cost {
-            bytes: (cached * shape.cache_bytes_per_token() / shape.layers) as u64,
-            float_operations: 4 * pairs * (shape.heads * shape.head_size) as u64,
+            bytes: (cached * self.layer.shape.elements() * kv.bytes()) as u64,
+            float_operations: 4 * pairs * (self.query_heads * self.layer.shape.head_size) as u64,
             integer_operations: 0,
         }
     }
 }
 
-/// One layer's rotary positions within a step.
-pub struct Rotation<'a, B: Backend> {
-    /// The cosines and the sines, `[tokens, head_size / 2]`.
-    pub angles: &'a [B::Rows; 2],
-    /// For each head of the queries and of the keys, applied first.
-    pub norms: Option<&'a [B::Norm; 2]>,
-}
-
-/// Rows, and the norm that a product applies to them first.
-pub struct Normed<'a, B: Backend>(pub &'a B::Norm, pub &'a B::Rows);
+/// Rows, and the norm that an operation applies to them first, if any.
+pub struct Normed<'a, B: Backend>(pub Option<&'a B::Norm>, pub &'a B::Rows);
 
 pub trait Backend: Sized + Send + Sync + 'static {
     /// Activations.
@@ -108,7 +102,7 @@ pub trait Backend: Sized + Send + Sync + 'static {
     /// Vectors that are kept exactly.
     fn load_exact_table(&self, vectors: Tensor) -> Result<Self::Table>;
     /// The output head, whose input comes from `norm`. If it `embeds`, it is also the table of token vectors.
-    fn load_head(&self, vectors: Tensor, norm: &Self::Norm, embeds: bool) -> Result<Self::Table>;
+    fn load_head(&self, vectors: Tensor, norm: Option<&Self::Norm>, embeds: bool) -> Result<Self::Table>;
     fn load_linear(&self, weights: Tensor, layout: Layout, bias: Option<Tensor>) -> Result<Self::Linear>;
     /// The outputs-first weights of a gate, and then those of the values that it multiplies.
     fn load_gated(&self, weights: Tensor, bias: Option<Tensor>) -> Result<Self::Linear>;
@@ -127,31 +121,43 @@ pub trait Backend: Sized + Send + Sync + 'static {
         work()
     }
 
-    fn new_cache(&self, shape: AttentionShape, most_blocks: usize) -> Self::Cache;
+    fn new_cache(&self, shape: &CacheShape, most_blocks: usize) -> Self::Cache;
     /// Allocates the step's new blocks and makes its copies.
     fn prepare_cache(&self, cache: &mut Self::Cache, step: &Step) -> Result<()>;
 
     fn rows_from(&self, values: Vec<f32>, width: usize) -> Result<Self::Rows>;
-    /// Each row is the sum of one vector from each table.
-    fn embed(&self, lookups: &[(&Self::Table, &[u32])]) -> Result<Self::Rows>;
+    fn look_up(&self, table: &Self::Table, ids: &[u32]) -> Result<Self::Rows>;
+    /// Keeps only these rows of `x`. They are ascending, and there is at least one.
+    fn keep_rows(&self, x: &mut Self::Rows, rows: &[usize]) -> Result<()>;
+
+    /// `x = norm(x)`. Rows that are longer than the norm are normalised in runs of its length.
+    fn normalise(&self, norm: &Self::Norm, x: &mut Self::Rows) -> Result<()>;
+    /// `x *= factor`.
+    fn scale(&self, factor: f32, x: &mut Self::Rows) -> Result<()>;
+    /// `x *= factors`, which are as many columns as `x` has, from `first_column` on.
+    fn multiply(&self, factors: &Self::Rows, first_column: usize, x: &mut Self::Rows) -> Result<()>;
+    /// `x += factor * y`.
+    fn add(&self, factor: f32, y: &Self::Rows, x: &mut Self::Rows) -> Result<()>;
+
     /// `activation(linear(norm(x)))`.
     fn project(&self, linear: &Self::Linear, x: Normed<Self>, activation: Activation) -> Result<Self::Rows>;
     /// The activation of the gate's outputs, times the values. `linear` comes from [`load_gated`](Self::load_gated).
     fn project_gated(&self, linear: &Self::Linear, x: Normed<Self>, activation: Activation) -> Result<Self::Rows>;
-    /// Gives each row's queries, keys and values, side by side, and stores the last two in a layer of the cache.
+    /// Gives each row's queries, keys and values, side by side, and stores the last two in a layer of the cache. If
+    /// there are any to store, `x` has all the rows of the step.
     fn project_qkv(
         &self,
         linear: &Self::Linear,
         x: Normed<Self>,
-        rotation: Option<Rotation<Self>>,
-        cache_layer: (&mut Self::Cache, usize),
+        qkv: Qkv<Self>,
+        cache_layer: (&mut Self::Cache, CacheLayer),
     ) -> Result<Self::Rows>;
     /// `residual += linear(x)`.
     fn project_onto(&self, linear: &Self::Linear, x: Self::Rows, residual: &mut Self::Rows) -> Result<()>;
-    /// There is at least one row to attend for.
+    /// `qkv` has only the rows that `attention` wants, and there is at least one.
     fn attend(&self, cache: &mut Self::Cache, attention: Attention, qkv: Self::Rows) -> Result<Self::Rows>;
-    /// `rows` are ascending, and there is at least one.
-    fn select(&self, x: Self::Rows, rows: &[usize]) -> Result<Self::Rows>;
     /// `shortlists` are [`Step::shortlists`].
     fn logits(&self, head: &Self::Table, x: Normed<Self>, shortlists: Option<&[Shortlist]>) -> Result<Logits>;
+    /// `cap * tanh(logits / cap)`. It takes no shortlists, since capping can make a logit that was left out tie with the best.
+    fn capped_logits(&self, head: &Self::Table, x: Normed<Self>, cap: f32) -> Result<Logits>;
 }

@@ -23,6 +23,7 @@ use crate::api::{Completion, Prompt};
 use crate::decode::{Constraint, Plan, Plugins, Settings, Strategy};
 use crate::engine::Done;
 use crate::error::Result;
+use crate::kv::Budget;
 use crate::rows::{Cell, Extra, Row, Rules};
 
 pub struct Batch<'a> {
@@ -83,7 +84,8 @@ impl<'a> Batch<'a> {
 
     fn plan(&self, request: &Sorted) -> Result<(Arc<Plan>, Box<dyn Strategy>)> {
         // A reply is not limited to what the cache holds, or the result would depend on the cache's budget.
-        let plan = self.runtime.plan_within(&request.prompt, &[&request.settings, &self.defaults], usize::MAX)?;
+        let plan =
+            self.runtime.plan_within(&request.prompt, &[&request.settings, &self.defaults], Budget::UNLIMITED)?;
         let strategy = plan.strategy(Plugins::default())?;
         Ok((plan, strategy))
     }

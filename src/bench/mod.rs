@@ -112,7 +112,8 @@ impl Case {
         let shared_tokens = self.depth + self.prompt_tokens;
         let tokens = shared_tokens + self.decode_steps + BLOCK_TOKENS;
         let each = Footprint { sequences: self.beams, tokens, shared_tokens }.sharing(self.kv_cache);
-        let need = self.batch * each.blocks() * runtime.network.shape().attention.cache_bytes_per_block();
+        let cache = &runtime.network.shape().cache;
+        let need = self.batch * each.blocks(&cache.groups) * cache.bytes_per_block();
         if need > runtime.cache_bytes {
             let [need, budget] = [need, runtime.cache_bytes].map(byte_size);
             fail!(Memory, "a case needs {need} of KV cache, but the budget is {budget}; raise `cache_size`");

@@ -79,7 +79,7 @@ impl<'a> Conversation<'a> {
             fail!(Input, "this message makes {} tokens, but there is room for {reach}; {fix}", prompt.len());
         }
         Ok(Turn {
-            plan: Plan::reply(&self.runtime.language, prompt, &[settings], self.runtime.cache_blocks())?,
+            plan: Plan::reply(&self.runtime.language, prompt, &[settings], self.runtime.cache_budget())?,
             dropped: start - system,
             messages_rendered,
         })

@@ -4,41 +4,55 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use memmap2::Mmap;
 
 use super::config::refuse_lfs_pointer;
-use crate::error::{Result, cannot};
+use crate::error::{Result, cannot, fail};
 
 /// Some bytes of a file.
 #[derive(Clone)]
 pub struct Mapped {
     map: Arc<Mmap>,
     range: Range<usize>,
+    /// Only for a model's own files.
+    origin: Option<Arc<Origin>>,
+}
+
+struct Origin {
+    path: PathBuf,
+    file: File,
+    modified: Option<SystemTime>,
+}
+
+fn modified(file: &File) -> Option<SystemTime> {
+    file.metadata().and_then(|facts| facts.modified()).ok()
 }
 
 impl Mapped {
     /// A whole file of weights.
     pub fn open(path: &Path) -> Result<Self> {
-        let mapped = Self::of(&File::open(path).map_err(cannot("read", path))?).map_err(cannot("map", path))?;
+        let file = File::open(path).map_err(cannot("read", path))?;
+        let mapped = Self::of(&file).map_err(cannot("map", path))?;
         refuse_lfs_pointer(path, mapped.as_ref())?;
-        Ok(mapped)
+        Ok(Self { origin: Some(Arc::new(Origin { path: path.to_owned(), modified: modified(&file), file })), ..mapped })
     }
 
     pub fn of(file: &File) -> io::Result<Self> {
         // SAFETY: the map is only read, as bytes. If a model's file is rewritten meanwhile, the values are wrong, and
-        // the load is refused when it ends. A packed copy is replaced only by renaming. If a file is cut short, a read
+        // the load is refused when it ends, as is any later lookup. A packed copy is replaced only by renaming. If a file is cut short, a read
         // raises SIGBUS, which the program reports.
         let map = unsafe { Mmap::map(file) }?;
-        Ok(Self { range: 0..map.len(), map: Arc::new(map) })
+        Ok(Self { range: 0..map.len(), map: Arc::new(map), origin: None })
     }
 
     /// `None` if `range` reaches past the end.
     pub fn part(&self, range: Range<usize>) -> Option<Self> {
         self.as_ref().get(range.clone())?;
-        Some(Self { map: Arc::clone(&self.map), range: self.range.start + range.start..self.range.start + range.end })
+        Some(Self { range: self.range.start + range.start..self.range.start + range.end, ..self.clone() })
     }
 
     /// Lets the system take back the pages of these bytes, which count as the program's memory while they are mapped.
@@ -51,6 +65,18 @@ impl Mapped {
             let end = (self.range.start + _bytes.end + NEIGHBOURS).min(self.map.len());
             // SAFETY: the map is a read-only view of a file, so a later read brings the same bytes back.
             unsafe { self.map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, end - start) }.ok();
+        }
+    }
+
+    pub fn release_file(&self) {
+        Self { range: 0..self.map.len(), ..self.clone() }.release(0..self.map.len());
+    }
+
+    /// A file that was deleted, or replaced by renaming, is still whole in the mapping, and is not refused.
+    pub fn refuse_if_rewritten(&self) -> Result<()> {
+        match self.origin.as_ref().filter(|origin| modified(&origin.file) != origin.modified) {
+            Some(origin) => fail!(Model, "{} changed while the model was in use; load it again", origin.path.display()),
+            None => Ok(()),
         }
     }
 

@@ -15,6 +15,7 @@ pub mod hub;
 mod identity;
 pub mod location;
 pub mod mapping;
+mod names;
 pub mod packed;
 mod place;
 pub mod source;

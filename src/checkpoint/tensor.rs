@@ -38,8 +38,8 @@ enum Values {
     Stacked(Vec<(usize, Tensor)>),
     /// The distance between neighbours along each axis is not that of row-major order.
     Strided(Box<Tensor>, Vec<usize>),
-    /// In each head of this many rows, the even ones come first and then the odd ones.
-    Deinterleaved(Box<Tensor>, usize),
+    /// See [`Tensor::regrouped`].
+    Regrouped(Box<Tensor>, [usize; 3]),
     Updated(Box<Tensor>, Arc<LowRank>),
 }
 
@@ -67,7 +67,10 @@ impl Tensor {
     }
 
     /// Joins tensors along their first axis, without copying.
-    pub fn stack(parts: Vec<Tensor>) -> Self {
+    pub fn stack(mut parts: Vec<Tensor>) -> Self {
+        if parts.len() == 1 {
+            return parts.remove(0);
+        }
         let mut shape = parts[0].shape.clone();
         shape[0] = parts.iter().map(|part| part.shape[0]).sum();
         let stored = parts.iter().fold(parts[0].stored, |stored, part| stored.common(part.stored));
@@ -90,9 +93,11 @@ impl Tensor {
         Self::new(&[columns, rows], self.stored, Values::Strided(Box::new(self), vec![1, columns]))
     }
 
-    /// The rows must be a whole number of heads of an even size.
-    pub(super) fn deinterleaved(self, head_size: usize) -> Self {
-        Self::new(&self.shape.clone(), self.stored, Values::Deinterleaved(Box::new(self), head_size))
+    /// Takes the rows as stretches of `[a, b, run]`, and makes each of those `[b, a, run]`. With `[2, 3, 1]`, the rows
+    /// `q k v q k v` become `q q k k v v`. The rows must be a whole number of stretches.
+    pub fn regrouped(self, axes: [usize; 3]) -> Self {
+        let copy = self.copy.clone();
+        Self { copy, ..Self::new(&self.shape.clone(), self.stored, Values::Regrouped(Box::new(self), axes)) }
     }
 
     /// This plus `scale * left × right`. `stored` is the encoding that the sum counts as having.
@@ -149,8 +154,8 @@ impl Tensor {
                     (tensor, row) = (part, row - first);
                     continue;
                 }
-                Values::Deinterleaved(inner, head_size) => {
-                    (tensor, row) = (inner, interleaved(row, *head_size));
+                Values::Regrouped(inner, axes) => {
+                    (tensor, row) = (inner, before_regrouping(row, *axes));
                     continue;
                 }
                 Values::Strided(..) | Values::Updated(..) => return None,
@@ -188,8 +193,8 @@ impl Tensor {
                     inner.read(place, std::slice::from_mut(value));
                 }
             }
-            Values::Deinterleaved(inner, head_size) => self.for_each_row(start, into, |row, column, into| {
-                inner.read(interleaved(row, *head_size) * self.row_len + column, into);
+            Values::Regrouped(inner, axes) => self.for_each_row(start, into, |row, column, into| {
+                inner.read(before_regrouping(row, *axes) * self.row_len + column, into);
             }),
             Values::Updated(inner, update) => {
                 inner.read(start, into);
@@ -223,8 +228,28 @@ impl Tensor {
             Values::Owned(_) => {}
             Values::Stacked(parts) => overlaps(parts, values).for_each(|(_, part, values)| part.release(values)),
             Values::Strided(inner, _) => inner.release(0..inner.element_count()),
-            Values::Deinterleaved(inner, _) | Values::Updated(inner, _) => inner.release(values),
+            Values::Regrouped(inner, _) | Values::Updated(inner, _) => inner.release(values),
         }
+    }
+
+    /// The mapping that its first values come from.
+    fn mapping(&self) -> Option<&Mapped> {
+        match &self.values {
+            Values::Mapped(bytes) => Some(bytes),
+            Values::Owned(_) => None,
+            Values::Stacked(parts) => parts[0].1.mapping(),
+            Values::Strided(inner, _) | Values::Regrouped(inner, _) | Values::Updated(inner, _) => inner.mapping(),
+        }
+    }
+
+    /// Lets the system take back all pages of its file.
+    pub fn release_file(&self) {
+        self.mapping().into_iter().for_each(Mapped::release_file);
+    }
+
+    /// For a tensor that is still read after the model has loaded.
+    pub fn refuse_if_rewritten(&self) -> Result<()> {
+        self.mapping().map_or(Ok(()), Mapped::refuse_if_rewritten)
     }
 
     pub fn equals(&self, other: &Tensor) -> bool {
@@ -261,10 +286,11 @@ impl LowRank {
     }
 }
 
-/// Where a row of a [deinterleaved](Values::Deinterleaved) tensor is stored.
-fn interleaved(row: usize, head_size: usize) -> usize {
-    let (within, half) = (row % head_size, head_size / 2);
-    row - within + within % half * 2 + within / half
+/// Where a row of a [regrouped](Tensor::regrouped) tensor is stored.
+fn before_regrouping(row: usize, [a, b, run]: [usize; 3]) -> usize {
+    let within = row % (a * b * run);
+    let (in_b, in_a) = (within / run / a, within / run % a);
+    row - within + (in_a * b + in_b) * run + within % run
 }
 
 /// The parts that hold some of `values`: the index of each one's first, and which of its own those are.

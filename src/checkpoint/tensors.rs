@@ -4,12 +4,11 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+pub use super::names::HEAD;
 use super::packed::PackedCopy;
 pub use super::stored::Stored;
 pub use super::tensor::{Layout, SharedBytes, Tensor};
 use crate::error::{Result, fail, fault};
-
-pub const HEAD: &str = "lm_head.weight";
 
 #[derive(Clone)]
 pub(super) struct Entry {
@@ -49,10 +48,14 @@ impl Tensors {
         self.entries.contains_key(name)
     }
 
-    /// What they take in their own encodings.
-    pub fn stored_bytes(&self) -> usize {
-        let tensors = self.entries.values().filter_map(|entry| entry.tensor.as_ref().ok());
-        tensors.map(|tensor| tensor.stored().bytes(tensor.element_count())).sum()
+    /// The first name of a weight that starts with `prefix`.
+    pub fn weight_under(&self, prefix: &str) -> Option<&String> {
+        self.entries.keys().filter(|name| name.starts_with(prefix) && name.ends_with(".weight")).min()
+    }
+
+    /// Those whose names `is_wanted` accepts.
+    pub fn matching(&self, is_wanted: impl Fn(&String) -> bool) -> impl Iterator<Item = &Tensor> {
+        self.entries.iter().filter(move |(name, _)| is_wanted(name)).filter_map(|(_, entry)| entry.tensor.as_ref().ok())
     }
 
     /// The tensor `name`, which must have the shape that the configuration implies.

@@ -8,7 +8,7 @@ use super::samples::Samples;
 use super::{Chain, Constraint, Context, Draft, FinishReason, Grammars, Plugins, Settings, Strategy};
 use crate::error::{Cause, Result, fail, fault};
 use crate::kernels::simd::Isa;
-use crate::kv::Footprint;
+use crate::kv::{Budget, Footprint};
 use crate::text::{TextStream, Vocabulary};
 
 /// What decoding knows of a model.
@@ -73,15 +73,10 @@ impl Plan {
         Self::resolved(language, language.check_prompt(prompt)?, settings, language.context).map(Arc::new)
     }
 
-    /// A reply in a conversation. It may go on until the context is full, or a cache of `cache_blocks` is.
-    pub fn reply(
-        language: &Arc<Language>,
-        prompt: Vec<u32>,
-        given: &[&Settings],
-        cache_blocks: usize,
-    ) -> Result<Arc<Self>> {
+    /// A reply in a conversation. It may go on until the context is full, or the cache's budget is spent.
+    pub fn reply(language: &Arc<Language>, prompt: Vec<u32>, given: &[&Settings], cache: Budget) -> Result<Arc<Self>> {
         let settings = Settings::resolve(given, &language.defaults)?;
-        let longest = Footprint::filling(cache_blocks, settings.beams.unwrap_or(1), prompt.len()).tokens;
+        let longest = cache.longest(settings.beams.unwrap_or(1), prompt.len());
         let plan = Self::resolved(language, language.check_prompt(prompt)?, settings, language.context.min(longest))?;
         Ok(Arc::new(Self { is_reply: true, ..plan }))
     }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use super::scheduler::Owner;
 use super::{EngineOptions, GroupId, Request};
-use crate::kv::blocks_for;
+use crate::kv::{BlockPool, LayerGroups};
 
 /// After this many steps without room, the oldest request is guaranteed what it needs, even beyond its group's share.
 const STARVATION_STEPS: usize = 256;
@@ -69,17 +69,17 @@ impl Fairness {
     }
 }
 
-/// Splits the sequences into those that are guaranteed room in a cache of `capacity` blocks, and the others. Both are
+/// Splits the sequences into those that are guaranteed room in the cache, and the others. Both are
 /// oldest first. A group that is alone needs no guarantee.
-pub fn split_by_guarantee(requests: &[Request], groups: usize, capacity: usize) -> (Vec<Owner>, Vec<Owner>) {
+pub fn split_by_guarantee(requests: &[Request], groups: usize, pool: &BlockPool) -> (Vec<Owner>, Vec<Owner>) {
     let (mut guaranteed, mut others) = (Vec::new(), Vec::new());
-    let mut to_share = capacity;
+    let mut to_share = pool.capacity();
     let mut claimed = BTreeMap::<GroupId, usize>::new();
     for (index, request) in requests.iter().enumerate() {
         let owners: Vec<_> = (0..request.tables.len()).map(|sequence| Owner { request: index, sequence }).collect();
         // Beams wait for each other, so they are guaranteed together or not at all.
         for unit in owners.chunks(request.footprint.sequences) {
-            let blocks: usize = unit.iter().map(|owner| own_blocks(request, owner.sequence)).sum();
+            let blocks: usize = unit.iter().map(|owner| own_blocks(request, owner.sequence, pool.groups())).sum();
             let is_starved = index == 0 && unit[0].sequence == 0 && request.steps_without_room >= STARVATION_STEPS;
             let claim = claimed.entry(request.group).or_default();
             *claim += blocks;
@@ -96,7 +96,7 @@ pub fn split_by_guarantee(requests: &[Request], groups: usize, capacity: usize) 
 }
 
 /// The blocks that a sequence's tokens take. Those of the prompt count only for the request's first sequence.
-fn own_blocks(request: &Request, sequence: usize) -> usize {
-    let shared = if sequence == 0 { 0 } else { request.footprint.shared_blocks() };
-    blocks_for(request.strategy.need(sequence).tokens.len()) - shared
+fn own_blocks(request: &Request, sequence: usize, layers: &LayerGroups) -> usize {
+    let shared = if sequence == 0 { 0 } else { request.footprint.shared_blocks(layers) };
+    layers.blocks_for(request.strategy.need(sequence).tokens.len()) - shared
 }

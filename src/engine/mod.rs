@@ -22,11 +22,13 @@ use crate::backend::Meter;
 use crate::decode::{Choice, Report, Row, Strategy};
 use crate::error::{Result, byte_size, fail};
 use crate::kernels::Cpu;
-use crate::kv::{BlockPool, BlockTable};
+use crate::kv::{BlockPool, BlockTable, LayerGroups, Limits, blocks_for};
 use crate::model::{Forward, Network};
 
 /// A decoding step waits for the weights to come from memory, and about this many rows share that wait.
 const CHEAP_ROWS: usize = 12;
+/// Under a sliding window, a prompt can reuse the one before it if they part within this many tokens of that one's end.
+const BRANCHING_TOKENS: usize = 512;
 
 /// The time since some fixed moment.
 pub type Clock = Arc<dyn Fn() -> Duration + Send + Sync>;
@@ -76,6 +78,16 @@ impl EngineOptions {
     pub fn with_room_for(self, sequences: usize) -> Self {
         Self { step_tokens: self.step_tokens.max(sequences), step_logits: self.step_logits.max(sequences), ..self }
     }
+
+    fn limits(&self, groups: &LayerGroups, block_bytes: usize) -> Limits {
+        let capacity = self.cache_bytes / block_bytes;
+        let retained = capacity.min(self.retained_bytes / block_bytes);
+        // A later prompt can branch off only where a whole window is still there, so the end of the last prompt is kept.
+        let prompt_end = groups.windows.iter().flatten().map(|window| blocks_for(window + BRANCHING_TOKENS)).sum();
+        // One conversation has no use for more, and its memory should level off.
+        let for_others = if self.hand_over { 0 } else { retained / 2 };
+        Limits { capacity, retained, past_windows: for_others.max(prompt_end) }
+    }
 }
 
 /// Counts up from 0.
@@ -112,19 +124,16 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(network: &Arc<dyn Network>, cpu: &Arc<Cpu>, options: EngineOptions) -> Self {
-        let block_bytes = network.shape().attention.cache_bytes_per_block();
-        let most_blocks = options.cache_bytes / block_bytes;
+        let cache = &network.shape().cache;
+        let block_bytes = cache.bytes_per_block();
+        let limits = options.limits(&cache.groups, block_bytes);
         Self {
             network: Arc::clone(network),
-            forward: Arc::clone(network).start(most_blocks),
+            forward: Arc::clone(network).start(limits.capacity),
             cpu: Arc::clone(cpu),
             vocabulary: network.shape().vocabulary,
             block_bytes,
-            blocks: BlockPool::new(
-                most_blocks,
-                options.prefix_cache && options.keep_cache,
-                options.retained_bytes / block_bytes,
-            ),
+            blocks: BlockPool::new(cache.groups.clone(), limits, options.prefix_cache && options.keep_cache),
             options,
             requests: VecDeque::new(),
             fairness: Fairness::default(),
@@ -140,13 +149,15 @@ impl Engine {
 
     pub fn submit_in(&mut self, group: GroupId, strategy: Box<dyn Strategy>) -> Result<RequestId> {
         let footprint = strategy.footprint().sharing(self.options.keep_cache);
-        if footprint.blocks() > self.blocks.capacity() {
-            let [need, budget] = [footprint.blocks() * self.block_bytes, self.options.cache_bytes].map(byte_size);
+        let blocks = footprint.blocks(self.blocks.groups());
+        if blocks > self.blocks.capacity() {
+            let [need, budget] = [blocks * self.block_bytes, self.options.cache_bytes].map(byte_size);
             fail!(Memory, "one prompt needs {need} of KV cache, but the budget is {budget}; raise `cache_size`");
         }
         let mut request = Request {
             id: self.next_id,
             group,
+            prompt_tokens: strategy.need(0).logits_from,
             strategy,
             tables: vec![BlockTable::default()],
             footprint,

@@ -13,6 +13,8 @@ pub struct Request {
     /// One for each of the strategy's sequences.
     pub tables: Vec<BlockTable>,
     pub footprint: Footprint,
+    /// How many tokens come before its first row of logits.
+    pub prompt_tokens: usize,
     /// The steps in which it was the oldest request, and yet held no block.
     pub steps_without_room: usize,
     pub stopwatch: Stopwatch,
@@ -32,17 +34,29 @@ impl Request {
         if need.is_waiting() || table.cached() == need.tokens.len() {
             return 0;
         }
-        let shared = if sequence == 0 { 0 } else { self.footprint.shared_blocks() };
-        blocks.needed(table, need.tokens.len()) - shared.saturating_sub(table.blocks().len())
+        let shared = if sequence == 0 { 0 } else { self.footprint.shared_blocks(blocks.groups()) };
+        blocks.lacks(table, need.tokens.len()) - shared.saturating_sub(blocks.groups().blocks_for(table.cached()))
+    }
+
+    /// Gives back the blocks that no later step will read.
+    pub fn drop_stale_blocks(&mut self, blocks: &mut BlockPool) {
+        for (sequence, table) in self.tables.iter_mut().enumerate() {
+            let need = self.strategy.need(sequence);
+            if !need.is_waiting() {
+                blocks.choose_keys(table, need.logits_from);
+            }
+            blocks.slide(table, self.prompt_tokens);
+        }
     }
 
     /// A sequence that lost its blocks takes the prompt's from a sibling, so that they are never held twice.
     pub fn catch_up(&mut self, sequence: usize, blocks: &mut BlockPool) {
-        let shared_blocks = self.footprint.shared_blocks();
+        let shared_blocks = self.footprint.shared_blocks(blocks.groups());
         let shared = |table: &&BlockTable| shared_blocks.min(table.cached() / BLOCK_TOKENS);
-        let own = shared(&&self.tables[sequence]);
-        if own < shared_blocks
-            && let Some(ahead) = self.tables.iter().filter(|table| shared(table) > own).max_by_key(shared)
+        let own = &self.tables[sequence];
+        let is_ahead = |table: &&BlockTable| shared(table) > shared(&own) && table.is_long() == own.is_long();
+        if shared(&own) < shared_blocks
+            && let Some(ahead) = self.tables.iter().filter(is_ahead).max_by_key(shared)
         {
             let borrowed = blocks.fork(ahead, shared(&ahead) * BLOCK_TOKENS);
             blocks.release(&mut std::mem::replace(&mut self.tables[sequence], borrowed));
@@ -74,6 +88,7 @@ impl Request {
         let need = self.strategy.need(0);
         let common = kept.tokens.iter().zip(&need.tokens[..need.logits_from]).take_while(|(a, b)| a == b).count();
         self.tables[0] = blocks.fork(&kept.table, common);
+        blocks.choose_keys(&mut self.tables[0], need.logits_from);
         let cached = self.tables[0].cached();
         self.stopwatch.count(cached..cached);
         kept.release(blocks);

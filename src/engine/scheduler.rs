@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 
 use super::fairness::{Fairness, Work, split_by_guarantee};
 use super::{EngineOptions, GroupId, Request};
-use crate::kv::{BlockPool, blocks_for};
+use crate::kv::BlockPool;
 use crate::step::Step;
 
 /// The indexes of a request and of one of its sequences.
@@ -48,8 +48,9 @@ impl<'a> Scheduler<'a> {
         fairness: &mut Fairness,
         options: &'a EngineOptions,
     ) -> (Step, Vec<Owner>) {
+        requests.iter_mut().for_each(|request| request.drop_stale_blocks(blocks));
         let turns = fairness.turns(requests, options);
-        let (guaranteed, others) = split_by_guarantee(requests, turns.len(), blocks.capacity());
+        let (guaranteed, others) = split_by_guarantee(requests, turns.len(), blocks);
         let ranked = [&guaranteed[..], &others].concat();
         let mut order: Vec<_> = (0..ranked.len()).collect();
         order.sort_by_cached_key(|&rank| turns[&requests[ranked[rank].request].group]);
@@ -76,7 +77,7 @@ impl<'a> Scheduler<'a> {
         }
         fairness.settle(&this.given, options);
         if let Some(oldest) = this.requests.first_mut() {
-            oldest.steps_without_room += usize::from(oldest.tables.iter().all(|table| table.blocks().is_empty()));
+            oldest.steps_without_room += usize::from(oldest.tables.iter().all(|table| table.cached() == 0));
         }
         let shortlist = |owner: &Owner| this.requests[owner.request].strategy.shortlist(owner.sequence);
         this.step.shortlists = this.owners.iter().map(shortlist).collect();
@@ -87,7 +88,7 @@ impl<'a> Scheduler<'a> {
         let owner = self.ranked[rank];
         let request = &mut self.requests[owner.request];
         let is_guaranteed = rank < self.reservations.len();
-        let is_starting = request.tables[owner.sequence].blocks().is_empty();
+        let is_starting = request.tables[owner.sequence].cached() == 0;
         if request.strategy.need(owner.sequence).is_waiting()
             || (self.prefill_only && request.stopwatch.has_prefilled())
             || (is_starting && rank > self.first_waiting)
@@ -106,7 +107,8 @@ impl<'a> Scheduler<'a> {
 
         // Starting without room for the whole prompt, and for those under way to grow, would be work thrown away.
         let reserved: usize = if is_guaranteed { 0 } else { self.reservations.iter().sum() };
-        let to_start = blocks_for(length) - table.blocks().len() + self.step.spans.len() + reserved;
+        let to_grow = self.step.spans.len() * self.blocks.groups().windows.len();
+        let to_start = self.blocks.lacks(table, length) + to_grow + reserved;
         let must_run = self.step.tokens.is_empty() && (owner.request == self.ranked[0].request || self.prefill_only);
         if is_starting && !is_guaranteed && !must_run && to_start > self.blocks.available() {
             self.blocks.release(table);
@@ -118,6 +120,8 @@ impl<'a> Scheduler<'a> {
             .min(self.options.pause_at)
             .min(start.saturating_add(self.options.step_tokens - self.step.tokens.len()))
             .min(logits_from.saturating_add(self.options.step_logits - self.owners.len()));
+        let reserved_by_others = self.reservations.iter().sum::<usize>() - self.reservations.get(rank).unwrap_or(&0);
+        let end = self.blocks.step_end(table, end, self.blocks.available().saturating_sub(reserved_by_others));
         if !self.make_room(rank, end, reserved) {
             self.first_waiting = self.first_waiting.min(rank);
             return;
@@ -128,7 +132,7 @@ impl<'a> Scheduler<'a> {
         let table = &mut request.tables[owner.sequence];
         let logit_rows = end.saturating_sub(logits_from);
         self.step.copies.extend(self.blocks.extend(table, tokens));
-        self.step.push(&tokens[start..], start, table.blocks(), logit_rows);
+        self.step.push(&tokens[start..], table, logit_rows);
         self.owners.extend(std::iter::repeat_n(owner, logit_rows));
         self.is_in_step[rank] = true;
         request.stopwatch.count(start..end);

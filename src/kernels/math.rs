@@ -28,12 +28,20 @@ pub fn exp<S: Simd>(s: S, x: S::Vector) -> S::Vector {
     s.if_less(x, s.splat(EXP_FLOOR), s.zero(), s.mul(series, s.low_bits_to_exponent(rounded)))
 }
 
+/// The normal distribution function is `sigmoid(x * p(x^2))` to within 7e-8, where `p` has these coefficients, highest
+/// first. They are a minimax fit from 0 to 6, and beyond that the sigmoid is flat.
+const NORMAL_LOGIT: [f32; 7] =
+    [3.618_161_5e-9, -2.672_71e-7, 7.945_896e-6, -1.105_537_1e-4, -6.591_604e-5, 7.266_783e-2, 1.595_768_9];
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Activation {
     Identity,
     /// GELU as GPT-2 approximates it, with tanh.
     GeluTanh,
+    /// GELU itself, to within a unit or two in the last place of its input.
     GeluErf,
+    /// The same through `libm`, which is several times slower.
+    GeluErfLibm,
     Relu,
     Silu,
 }
@@ -57,7 +65,16 @@ impl Activation {
                 let slope = s.mul_add(s.mul(x, x), s.splat(LINEAR * 0.044715), s.splat(LINEAR));
                 times_sigmoid(s, x, s.mul(x, slope))
             }),
-            Self::GeluErf => each!(|x| s.load(&s.lanes(x).map(|x| 0.5 * x * (1.0 + libm::erff(x * FRAC_1_SQRT_2))))),
+            Self::GeluErf => each!(|x| {
+                let (square, mut slope) = (s.mul(x, x), s.splat(NORMAL_LOGIT[0]));
+                for coefficient in &NORMAL_LOGIT[1..] {
+                    slope = s.mul_add(slope, square, s.splat(*coefficient));
+                }
+                times_sigmoid(s, x, s.mul(x, slope))
+            }),
+            Self::GeluErfLibm => {
+                each!(|x| s.load(&s.lanes(x).map(|x| 0.5 * x * (1.0 + libm::erff(x * FRAC_1_SQRT_2)))))
+            }
             Self::Relu => each!(|x| s.max(s.zero(), x)),
             Self::Silu => each!(|x| times_sigmoid(s, x, x)),
         }

@@ -10,6 +10,15 @@ pub struct LayerNorm {
 }
 
 impl LayerNorm {
+    /// Normalises each run of `x` that is as long as the gain. `room` must be as long too.
+    #[inline(always)]
+    pub fn apply_in_place<S: Simd>(&self, s: S, x: &mut [f32], room: &mut [f32]) {
+        for run in x.chunks_mut(room.len()) {
+            room.copy_from_slice(run);
+            self.apply(s, room, run);
+        }
+    }
+
     /// Normalises the row `x` into `y`.
     #[inline(always)]
     pub fn apply<S: Simd>(&self, s: S, x: &[f32], y: &mut [f32]) {

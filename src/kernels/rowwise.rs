@@ -1,13 +1,13 @@
-//! What the Llama family does to a product's outputs on their way out: rotary positions, and the MLP's gate.
+//! What happens to a product's outputs on their way out: rotary positions, the MLP's gate, and the cap on logits.
 
-use super::math::Activation;
+use super::math::{Activation, exp};
 use super::matmul::GATE_RUN;
 use super::simd::{LANES, Lanes, Simd};
 
-/// Turns element `i` of a head's first half with element `i` of its second, by angle `i`.
+/// With `n` angles, turns element `i` of a head with element `n + i`, by angle `i`. Any later elements stay as they are.
 #[inline(always)]
 pub fn rotate<S: Simd>(s: S, head: &mut [f32], cosines: &[f32], sines: &[f32]) {
-    let (first, second) = head.split_at_mut(cosines.len());
+    let (first, second) = head[..2 * cosines.len()].split_at_mut(cosines.len());
     for at in (0..cosines.len()).step_by(LANES) {
         let a = s.load_padded(&first[at..], 0.0);
         let b = s.load_padded(&second[at..], 0.0);
@@ -32,5 +32,14 @@ pub fn gate<S: Simd>(
     activation.apply(s, &mut gates);
     for ((gates, values), output) in gates.into_iter().zip(values.as_chunks().0).zip(output.chunks_mut(LANES)) {
         s.store_clipped(s.mul(gates, s.load(values)), output);
+    }
+}
+
+/// `x = cap * tanh(x / cap)`, where `tanh(u)` is `1 - 2 / (1 + exp(2u))`.
+#[inline(always)]
+pub fn soft_cap<S: Simd>(s: S, values: &mut [f32], cap: f32) {
+    for values in values.chunks_mut(LANES) {
+        let growth = exp(s, s.mul(s.load_padded(values, 0.0), s.splat(2.0 / cap)));
+        s.store_clipped(s.sub(s.splat(cap), s.div(s.splat(2.0 * cap), s.add(s.splat(1.0), growth))), values);
     }
 }

@@ -1,6 +1,6 @@
 //! How many blocks a request can come to hold.
 
-use super::{BLOCK_TOKENS, blocks_for};
+use super::{BLOCK_TOKENS, LayerGroups};
 
 /// The most that one request must have in the cache at once.
 #[derive(Debug, Clone, Copy)]
@@ -13,24 +13,47 @@ pub struct Footprint {
 }
 
 impl Footprint {
-    /// The longest sequences that fit in `blocks`.
-    pub fn filling(blocks: usize, sequences: usize, shared_tokens: usize) -> Self {
-        let shared = shared_tokens / BLOCK_TOKENS;
-        let tokens = (shared + blocks.saturating_sub(shared) / sequences).saturating_mul(BLOCK_TOKENS);
-        Self { sequences, tokens, shared_tokens }
-    }
-
     /// Without a cache that lasts from step to step, nothing is shared.
     pub fn sharing(self, shares: bool) -> Self {
         Self { shared_tokens: if shares { self.shared_tokens } else { 0 }, ..self }
     }
 
-    /// Those that are held only once.
-    pub fn shared_blocks(self) -> usize {
-        self.shared_tokens / BLOCK_TOKENS
+    /// Those that are sure to be held only once. Under a window none is: a sequence that was preempted cannot borrow
+    /// the prompt from a sibling whose window has moved on.
+    pub fn shared_blocks(self, groups: &LayerGroups) -> usize {
+        if groups.have_a_window() {
+            0
+        } else {
+            groups.blocks_for(self.shared_tokens - self.shared_tokens % BLOCK_TOKENS)
+        }
     }
 
-    pub fn blocks(self) -> usize {
-        self.shared_blocks() + self.sequences * (blocks_for(self.tokens) - self.shared_blocks())
+    pub fn blocks(self, groups: &LayerGroups) -> usize {
+        let shared = self.shared_blocks(groups);
+        shared + self.sequences * (groups.blocks_for(self.tokens) - shared)
+    }
+}
+
+/// The blocks that a cache may have, and the layers that use them.
+#[derive(Clone, Copy)]
+pub struct Budget<'a> {
+    pub blocks: usize,
+    pub groups: &'a LayerGroups,
+}
+
+impl Budget<'_> {
+    pub const UNLIMITED: Budget<'static> =
+        Budget { blocks: usize::MAX, groups: &LayerGroups { windows: Vec::new(), long_after: None } };
+
+    /// The most tokens that each of so many sequences can have. It is never less than the full blocks that they share.
+    pub fn longest(self, sequences: usize, shared_tokens: usize) -> usize {
+        const MORE_THAN_ANY_CONTEXT: usize = 1 << 30;
+        let (mut fitting, mut too_many) = (shared_tokens / BLOCK_TOKENS, MORE_THAN_ANY_CONTEXT / BLOCK_TOKENS);
+        while fitting + 1 < too_many {
+            let middle = fitting.midpoint(too_many);
+            let footprint = Footprint { sequences, tokens: middle * BLOCK_TOKENS, shared_tokens };
+            *if footprint.blocks(self.groups) <= self.blocks { &mut fitting } else { &mut too_many } = middle;
+        }
+        fitting * BLOCK_TOKENS
     }
 }

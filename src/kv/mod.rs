@@ -1,16 +1,22 @@
 //! Which cache blocks belong to which sequence. Integers only: the backend holds the keys and values.
 //!
 //! Blocks are reference-counted. A fork copies block ids, and a sequence that must write into a shared block gets a
-//! copy of it first. A full block can be found again by its tokens, which is the prefix cache. A block that nobody
-//! holds stays findable until its memory is needed. The pool grows to remember such blocks only as far as it is told to.
+//! copy of it first. A full block can be found again by its tokens, which is the prefix cache. A sequence has a run of
+//! blocks for each [group of layers](LayerGroups), and all of them come from one pool.
 
+mod allocator;
 mod footprint;
+mod groups;
 mod prefix;
+mod table;
 
-use std::collections::BTreeMap;
-
-pub use footprint::Footprint;
-use prefix::{PrefixId, PrefixIndex};
+pub use allocator::Limits;
+use allocator::{Allocator, Reason};
+pub use footprint::{Budget, Footprint};
+pub use groups::{LayerGroups, Window, first_visible};
+use groups::{first_kept, most_held};
+use prefix::Prefix;
+pub use table::{BlockRun, BlockTable};
 
 pub const BLOCK_TOKENS: usize = 32;
 
@@ -18,23 +24,6 @@ pub type BlockId = usize;
 
 pub fn blocks_for(tokens: usize) -> usize {
     tokens.div_ceil(BLOCK_TOKENS)
-}
-
-/// The blocks of one sequence, and how many of its tokens they hold.
-#[derive(Debug, Default)]
-pub struct BlockTable {
-    blocks: Vec<BlockId>,
-    cached: usize,
-}
-
-impl BlockTable {
-    pub fn blocks(&self) -> &[BlockId] {
-        &self.blocks
-    }
-
-    pub fn cached(&self) -> usize {
-        self.cached
-    }
 }
 
 /// The first `tokens` entries of `from` must be copied to `to` before anything is written there.
@@ -45,152 +34,196 @@ pub struct BlockCopy {
     pub tokens: usize,
 }
 
-#[derive(Default)]
-struct Block {
-    holders: usize,
-    /// Set once the block is full: names every token up to its end.
-    prefix: Option<PrefixId>,
-    released_at: u64,
-}
-
 pub struct BlockPool {
-    capacity: usize,
-    /// While the pool has fewer blocks than this, it makes a new one rather than evict one that can still be found.
-    retained: usize,
-    blocks: Vec<Block>,
-    /// Unheld blocks that nobody can ask for again.
-    blank: Vec<BlockId>,
-    /// Unheld blocks that the index can still find, oldest first.
-    remembered: BTreeMap<u64, BlockId>,
-    releases: u64,
-    index: Option<PrefixIndex>,
+    groups: LayerGroups,
+    blocks: Allocator,
+    has_prefix_cache: bool,
 }
 
 impl BlockPool {
-    pub fn new(capacity: usize, prefix_cache: bool, retained: usize) -> Self {
-        Self {
-            capacity,
-            retained: retained.min(capacity),
-            blocks: Vec::new(),
-            blank: Vec::new(),
-            remembered: BTreeMap::new(),
-            releases: 0,
-            index: prefix_cache.then(PrefixIndex::default),
-        }
+    pub fn new(groups: LayerGroups, limits: Limits, has_prefix_cache: bool) -> Self {
+        Self { groups, blocks: Allocator::new(limits), has_prefix_cache }
+    }
+
+    pub fn groups(&self) -> &LayerGroups {
+        &self.groups
     }
 
     pub fn capacity(&self) -> usize {
-        self.capacity
+        self.blocks.limits.capacity
     }
 
     pub fn in_use(&self) -> usize {
-        self.blocks.len() - self.blank.len() - self.remembered.len()
+        self.blocks.in_use()
     }
 
     pub fn available(&self) -> usize {
-        self.capacity - self.in_use()
+        self.capacity() - self.in_use()
     }
 
     /// How many blocks [`extend`](Self::extend) takes to hold `tokens` tokens.
     pub fn needed(&self, table: &BlockTable, tokens: usize) -> usize {
-        blocks_for(tokens) - table.blocks.len() + usize::from(self.shared_tail(table).is_some())
+        (blocks_for(tokens) - blocks_for(table.cached)) * self.groups.windows.len() + self.shared_tails(table)
     }
 
-    /// Takes over the full blocks that already hold the next of `tokens`. One may replace a partly filled last block.
-    pub fn reuse_prefix(&mut self, table: &mut BlockTable, tokens: &[u32]) {
-        while let full = table.cached / BLOCK_TOKENS
-            && let Some(next) = tokens.get(full * BLOCK_TOKENS..).and_then(<[u32]>::first_chunk)
-            && let Some(index) = &self.index
-            && let Some(id) = index.find(self.prefix_before(table, full), next)
-        {
-            self.hold(id);
-            table.blocks.splice(full.., [id]).for_each(|partial| self.unhold(partial));
-            table.cached = (full + 1) * BLOCK_TOKENS;
+    /// How many more blocks a table must hold at once on its way to `tokens`, if it may take several steps.
+    pub fn lacks(&self, table: &BlockTable, tokens: usize) -> usize {
+        let lacking = self.groups.windows.iter().enumerate().map(|(group, &window)| {
+            let held = table.held(group);
+            (blocks_for(tokens) - held.start).min(most_held(window)).saturating_sub(held.len())
+        });
+        lacking.sum::<usize>() + self.shared_tails(table)
+    }
+
+    /// How far towards `tokens` a table should grow in one step, when `free` blocks are to be had. A window's blocks come
+    /// back after each step, so shorter steps need fewer.
+    pub fn step_end(&self, table: &BlockTable, tokens: usize, free: usize) -> usize {
+        let mut end = self.groups.long_after.filter(|_| !table.is_long).map_or(tokens, |short| short.min(tokens));
+        let least = table.cached + BLOCK_TOKENS;
+        while self.groups.have_a_window() && end > least && self.needed(table, end) > free {
+            end = least.max(end - BLOCK_TOKENS);
         }
+        end
+    }
+
+    /// Empties the table if its keys are not those from which the logits at `position` must come.
+    pub fn choose_keys(&mut self, table: &mut BlockTable, position: usize) {
+        let is_long = self.groups.long_after.is_some_and(|short| position >= short);
+        if table.is_long != is_long {
+            self.release(table);
+            table.is_long = is_long;
+        }
+    }
+
+    /// Gives back the blocks that have left their windows. No step may still have to read them.
+    pub fn slide(&mut self, table: &mut BlockTable, prompt_tokens: usize) {
+        let mut left = Vec::new();
+        for (run, &window) in table.runs.iter_mut().zip(&self.groups.windows) {
+            let count = first_kept(window, table.cached).saturating_sub(run.first);
+            left.extend((run.first..).zip(run.ids.drain(..count)));
+            run.first += count;
+        }
+        left.sort_unstable();
+        for (block, id) in left {
+            let is_of_prompt = block * BLOCK_TOKENS < prompt_tokens;
+            self.blocks.let_go(id, if is_of_prompt { Reason::PromptLeftWindow } else { Reason::OutputLeftWindow });
+        }
+    }
+
+    /// Takes over the full blocks that already hold the next of `tokens`. They may replace a partly filled last block.
+    pub fn reuse_prefix(&mut self, table: &mut BlockTable, tokens: &[u32]) {
+        let found = self.findable(table, tokens);
+        if found.is_empty() {
+            return;
+        }
+        let own = table.prefixes.len();
+        let prefixes = [&table.prefixes[..], &found].concat();
+        let cached = prefixes.len() * BLOCK_TOKENS;
+        let run = |(group, &window): (usize, &Window)| {
+            let id = |block: usize| match block < own {
+                true => table.runs[group].at(block * BLOCK_TOKENS),
+                false => self.blocks.index.find((prefixes[block], group)).expect("it was findable"),
+            };
+            let first = first_kept(window, cached);
+            BlockRun { first, ids: (first..prefixes.len()).map(id).collect() }
+        };
+        let runs = self.groups.windows.iter().enumerate().map(run).collect();
+        let longer = self.hold(BlockTable { runs, prefixes, cached, is_long: table.is_long });
+        self.release(&mut std::mem::replace(table, longer));
+    }
+
+    /// The prefixes of the blocks after the table's full ones, up to the last at which every group can go on. A group
+    /// with a window needs only the blocks within it.
+    fn findable(&self, table: &BlockTable, tokens: &[u32]) -> Vec<Prefix> {
+        let own = table.cached / BLOCK_TOKENS;
+        if !self.has_prefix_cache || own >= tokens.len() / BLOCK_TOKENS {
+            return Vec::new();
+        }
+        let windows = &self.groups.windows;
+        // For each group, the block from which there is no gap.
+        let mut unbroken_from: Vec<_> = (0..windows.len()).map(|group| table.held(group).start).collect();
+        let (mut prefixes, mut usable) = (Vec::new(), 0);
+        let mut prefix = table.last_prefix();
+        'blocks: for (block, content) in tokens.as_chunks().0.iter().enumerate().skip(own) {
+            prefix = prefix.followed_by(content);
+            prefixes.push(prefix);
+            for group in (0..windows.len()).filter(|&group| self.blocks.index.find((prefix, group)).is_none()) {
+                match windows[group] {
+                    Some(_) => unbroken_from[group] = block + 1,
+                    None => break 'blocks,
+                }
+            }
+            let end = (block + 1) * BLOCK_TOKENS;
+            if windows.iter().zip(&unbroken_from).all(|(&window, &from)| from <= first_kept(window, end)) {
+                usable = prefixes.len();
+            }
+        }
+        prefixes.truncate(usable);
+        prefixes
     }
 
     /// Makes room for all of `tokens`, which the next forward pass will write. The blocks that this fills can be
     /// reused at once, even within that pass: each layer stores all its keys before any is read.
-    pub fn extend(&mut self, table: &mut BlockTable, tokens: &[u32]) -> Option<BlockCopy> {
+    pub fn extend(&mut self, table: &mut BlockTable, tokens: &[u32]) -> Vec<BlockCopy> {
         assert!(self.needed(table, tokens.len()) <= self.available(), "the scheduler checks for room first");
-        let copy = self.shared_tail(table).map(|from| {
-            let to = self.take();
-            self.blocks[from].holders -= 1;
-            table.blocks[table.cached / BLOCK_TOKENS] = to;
-            BlockCopy { from, to, tokens: table.cached % BLOCK_TOKENS }
-        });
-        // A block that was filled with wrong guesses is about to lose the contents that it is known by.
-        if let (Some(index), Some(&tail)) = (&mut self.index, table.blocks.get(table.cached / BLOCK_TOKENS)) {
-            index.forget(tail);
+        table.runs.resize_with(self.groups.windows.len(), BlockRun::default);
+        let mut copies = Vec::new();
+        let in_tail = table.cached % BLOCK_TOKENS;
+        for run in &mut table.runs {
+            if let Some(tail) = run.ids.last_mut().filter(|_| in_tail > 0) {
+                if self.blocks.is_shared(*tail) {
+                    let from = std::mem::replace(tail, self.blocks.take());
+                    self.blocks.let_go(from, Reason::SequenceEnded);
+                    copies.push(BlockCopy { from, to: *tail, tokens: in_tail });
+                }
+                // A block that was filled with wrong guesses is about to lose the contents that it is known by.
+                self.blocks.index.forget(*tail);
+            }
+            run.ids.resize_with(blocks_for(tokens.len()) - run.first, || self.blocks.take());
         }
-        table.blocks.resize_with(blocks_for(tokens.len()), || self.take());
-        for (at, content) in tokens.as_chunks().0.iter().enumerate().skip(table.cached / BLOCK_TOKENS) {
-            let (before, id) = (self.prefix_before(table, at), table.blocks[at]);
-            self.blocks[id].prefix = self.index.as_mut().map(|index| index.publish(before, content, id));
+        if self.has_prefix_cache {
+            for (block, content) in tokens.as_chunks().0.iter().enumerate().skip(table.prefixes.len()) {
+                let prefix = table.last_prefix().followed_by(content);
+                table.prefixes.push(prefix);
+                for (group, run) in table.runs.iter().enumerate() {
+                    self.blocks.index.publish((prefix, group), run.at(block * BLOCK_TOKENS));
+                }
+            }
         }
         table.cached = tokens.len();
-        copy
+        copies
     }
 
-    /// Shares at most the table's first `tokens`.
+    /// Shares at most the table's first `tokens`, and none if a window has moved too far to go on from there.
     pub fn fork(&mut self, table: &BlockTable, tokens: usize) -> BlockTable {
-        let cached = table.cached.min(tokens);
-        let blocks = table.blocks[..blocks_for(cached)].to_vec();
-        blocks.iter().for_each(|&id| self.hold(id));
-        BlockTable { blocks, cached }
+        let mut fork = BlockTable { cached: table.cached.min(tokens), ..table.clone() };
+        fork.prefixes.truncate(fork.cached / BLOCK_TOKENS);
+        for (run, &window) in fork.runs.iter_mut().zip(&self.groups.windows) {
+            if run.first * BLOCK_TOKENS > first_visible(window, fork.cached) {
+                return BlockTable::default();
+            }
+            run.ids.truncate(blocks_for(fork.cached) - run.first);
+        }
+        self.hold(fork)
     }
 
     /// Empties the table. Its last blocks are the first to be forgotten, since they are useless without the rest.
     pub fn release(&mut self, table: &mut BlockTable) {
-        table.cached = 0;
-        table.blocks.drain(..).rev().for_each(|id| self.unhold(id));
+        while table.runs.iter().any(|run| !run.ids.is_empty()) {
+            let last = table.runs.iter_mut().filter_map(|run| run.ids.pop());
+            last.for_each(|id| self.blocks.let_go(id, Reason::SequenceEnded));
+        }
+        *table = BlockTable { is_long: table.is_long, ..BlockTable::default() };
     }
 
-    fn shared_tail(&self, table: &BlockTable) -> Option<BlockId> {
-        let &last = table.blocks.last()?;
-        (!table.cached.is_multiple_of(BLOCK_TOKENS) && self.blocks[last].holders > 1).then_some(last)
+    fn hold(&mut self, table: BlockTable) -> BlockTable {
+        table.runs.iter().flat_map(BlockRun::ids).for_each(|&id| self.blocks.hold(id));
+        table
     }
 
-    fn prefix_before(&self, table: &BlockTable, block: usize) -> Option<PrefixId> {
-        self.blocks[table.blocks[block.checked_sub(1)?]].prefix
-    }
-
-    fn hold(&mut self, id: BlockId) {
-        let block = &mut self.blocks[id];
-        if block.holders == 0 {
-            self.remembered.remove(&block.released_at);
-        }
-        block.holders += 1;
-    }
-
-    fn unhold(&mut self, id: BlockId) {
-        let block = &mut self.blocks[id];
-        block.holders -= 1;
-        if block.holders > 0 {
-            return;
-        }
-        if self.index.as_ref().is_some_and(|index| index.holds(id)) {
-            self.releases += 1;
-            block.released_at = self.releases;
-            self.remembered.insert(self.releases, id);
-        } else {
-            self.blank.push(id);
-        }
-    }
-
-    fn take(&mut self) -> BlockId {
-        let mut unheld = self.blank.pop();
-        if unheld.is_none() && self.blocks.len() >= self.retained {
-            unheld = self.remembered.pop_first().map(|(_, oldest)| oldest);
-        }
-        let id = unheld.unwrap_or_else(|| {
-            self.blocks.push(Block::default());
-            self.blocks.len() - 1
-        });
-        if let Some(index) = &mut self.index {
-            index.forget(id);
-        }
-        self.blocks[id] = Block { holders: 1, ..Block::default() };
-        id
+    /// How many of the table's last blocks must be copied before it writes into them.
+    fn shared_tails(&self, table: &BlockTable) -> usize {
+        let tails = table.runs.iter().filter_map(|run| run.ids.last());
+        tails.filter(|&&id| !table.cached.is_multiple_of(BLOCK_TOKENS) && self.blocks.is_shared(id)).count()
     }
 }

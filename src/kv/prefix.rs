@@ -1,36 +1,45 @@
-//! Finds a full block by its tokens and everything before them. Keys are compared whole, so there are no collisions.
+//! Finds a full block by its tokens and everything before them.
 
 use std::collections::HashMap;
 
 use super::{BLOCK_TOKENS, BlockId};
 
-/// Stands for one exact run of tokens from the start of a sequence. Never reused.
+/// Stands for one run of tokens from the start of a sequence. It is a cryptographic hash, so no prompt can be made to
+/// collide with another, and a block can be found even when the blocks before it are gone.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct PrefixId(u64);
+pub struct Prefix([u8; 32]);
 
-type Key = (Option<PrefixId>, [u32; BLOCK_TOKENS]);
+impl Prefix {
+    /// The same tokens have other keys in a long sequence, so the two kinds start from different values.
+    pub fn empty(is_long: bool) -> Self {
+        Self([is_long.into(); 32])
+    }
+
+    pub fn followed_by(self, tokens: &[u32; BLOCK_TOKENS]) -> Self {
+        Self(blake3::keyed_hash(&self.0, bytemuck::cast_slice(tokens)).into())
+    }
+}
+
+/// The tokens up to a block's end, and its group of layers.
+pub type Content = (Prefix, usize);
 
 #[derive(Default)]
 pub struct PrefixIndex {
-    by_content: HashMap<Key, (PrefixId, BlockId)>,
-    by_block: HashMap<BlockId, Key>,
-    published: u64,
+    by_content: HashMap<Content, BlockId>,
+    by_block: HashMap<BlockId, Content>,
 }
 
 impl PrefixIndex {
-    pub fn find(&self, before: Option<PrefixId>, tokens: &[u32; BLOCK_TOKENS]) -> Option<BlockId> {
-        self.by_content.get(&(before, *tokens)).map(|&(_, block)| block)
+    pub fn find(&self, content: Content) -> Option<BlockId> {
+        self.by_content.get(&content).copied()
     }
 
     /// If another block already has this content, that one stays the findable one.
-    pub fn publish(&mut self, before: Option<PrefixId>, tokens: &[u32; BLOCK_TOKENS], block: BlockId) -> PrefixId {
-        let key = (before, *tokens);
-        let entry = self.by_content.entry(key).or_insert_with(|| {
-            self.published += 1;
-            self.by_block.insert(block, key);
-            (PrefixId(self.published), block)
+    pub fn publish(&mut self, content: Content, block: BlockId) {
+        self.by_content.entry(content).or_insert_with(|| {
+            self.by_block.insert(block, content);
+            block
         });
-        entry.0
     }
 
     pub fn holds(&self, block: BlockId) -> bool {
@@ -38,8 +47,8 @@ impl PrefixIndex {
     }
 
     pub fn forget(&mut self, block: BlockId) {
-        if let Some(key) = self.by_block.remove(&block) {
-            self.by_content.remove(&key);
+        if let Some(content) = self.by_block.remove(&block) {
+            self.by_content.remove(&content);
         }
     }
 }

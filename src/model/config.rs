@@ -1,119 +1,203 @@
-//! What every family's `config.json` is checked for.
+//! Reads the options of a `config.json`, with a family's defaults. An error names the option.
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::backend::Activation;
+use crate::backend::{Activation, Heads};
 use crate::checkpoint::config::{Json, is_on};
 use crate::error::{Result, fail, fault};
+use crate::kv::Window;
 
-/// Options that other code may act on, and that transformers' code for our families never applies to a plain prompt.
-/// Each stands with the value at which it does nothing anywhere.
-const UNUSED_OPTIONS: [(&str, f64); 3] =
-    [("add_cross_attention", 0.0), ("partial_rotary_factor", 1.0), ("rope_interleaved", 0.0)];
+const LARGEST_SIZE: usize = 1 << 20;
+const MOST_LAYERS: usize = 1 << 10;
 
-/// A null counts as absent.
-pub fn deserialize<T: DeserializeOwned>(mut json: Json) -> Result<T> {
-    json.retain(|_, value| !value.is_null());
-    serde_path_to_error::deserialize(Value::Object(json)).map_err(|why| fault!(Model, "{why}"))
+pub struct Config {
+    given: Json,
+    defaults: Json,
+    /// The usual name of an option, and the family's own.
+    spellings: &'static [(&'static str, &'static str)],
 }
 
-/// Refuses options that would change the maths, unless they are null, false or empty.
-pub fn refuse_options(config: &Json, options: &[&str]) -> Result<()> {
-    match options.iter().find(|option| is_on(config, option)) {
-        Some(option) => fail!(Model, "{option} is not supported; use a checkpoint without it"),
-        None => Ok(()),
+impl Config {
+    pub fn new(given: Json) -> Self {
+        Self { given, defaults: Json::new(), spellings: &[] }
     }
-}
 
-/// The options that are set and that have no effect, here or in transformers.
-pub fn unused_options(config: &Json) -> impl Iterator<Item = &'static str> {
-    let places = [Some(config), config.get("rope_parameters").and_then(Value::as_object)];
-    let number = |value: &Value| value.as_f64().or(value.as_bool().map(f64::from));
-    UNUSED_OPTIONS.into_iter().filter_map(move |(option, neutral)| {
-        let mut values = places.into_iter().flatten().filter_map(|place| number(place.get(option)?));
-        values.any(|value| value != neutral).then_some(option)
-    })
-}
-
-/// Refuses a classifier and the like, and a model that needs code of its own. `generators` are the family's classes
-/// that we run, the usual one first.
-///
-/// transformers chooses the code by `model_type` alone, so the class of a wrapper, such as `FSDPQwen2ForCausalLM` or
-/// `OptimizedModule`, is no obstacle.
-pub fn refuse_other_classes(config: &Json, generators: &[&str]) -> Result<()> {
-    let classes = config.get("architectures").and_then(Value::as_array).into_iter().flatten();
-    let classes: Vec<_> = classes.filter_map(Value::as_str).collect();
-    if classes.iter().any(|class| generators.iter().any(|generator| class.ends_with(generator))) {
-        return Ok(());
+    pub fn given(&self) -> &Json {
+        &self.given
     }
-    // transformers names a class for a task ModelForTask.
-    let has_other_task = |class: &str| {
-        let task = class.rsplit_once("For").map_or("", |(_, task)| task);
-        task.starts_with(char::is_uppercase) && !task.starts_with("CausalLM")
-    };
-    match classes.first() {
-        Some(class) if has_other_task(class) => {
-            let family = |generator: &&&str| generator.split_once("For").is_some_and(|(name, _)| class.contains(name));
-            fail!(
-                Model,
-                "{class} does not generate text; use a {}",
-                generators.iter().find(family).unwrap_or(&generators[0])
-            )
+
+    /// `defaults` is an object. A default that is already there stays, so a family can build on another.
+    pub fn add_defaults(&mut self, defaults: Value) {
+        for (option, value) in defaults.as_object().into_iter().flatten() {
+            self.defaults.entry(option).or_insert_with(|| value.clone());
         }
-        Some(class) if is_on(config, "auto_map") => {
-            fail!(Model, "{class} needs the code that auto_map names, which we cannot run; use a {}", generators[0])
-        }
-        _ => Ok(()),
     }
-}
 
-/// A limit on how far back attention reaches.
-#[derive(Debug, Clone, Copy)]
-pub struct Window {
-    pub option: &'static str,
-    pub tokens: usize,
-}
+    /// Lets options be asked for by their usual names. A file may use either, and the usual one wins.
+    pub fn set_spellings(&mut self, spellings: &'static [(&'static str, &'static str)]) {
+        self.spellings = spellings;
+        for (usual, own) in spellings {
+            self.given.remove(*usual).map(|value| self.given.insert((*own).into(), value));
+        }
+    }
 
-impl Window {
-    /// The window of the layers that have one, as the cache of transformers finds it.
-    pub fn of(config: &Json) -> Result<Option<Self>> {
-        let window = |option| Some(Self { option, tokens: config.get(option)?.as_u64()? as usize });
-        let Some(kinds) = config.get("layer_types").and_then(Value::as_array) else {
-            return Ok(window("sliding_window").or(window("attention_chunk_size")));
-        };
-        let mut found = None;
-        for kind in kinds {
-            match (kind.as_str(), window("sliding_window")) {
-                (Some("full_attention" | "attention"), _) => {}
-                (Some("sliding_attention"), Some(window)) => found = Some(window),
-                _ => fail!(Model, "{kind} in layer_types is not supported; only full_attention is"),
+    /// Takes an option out, once the family has dealt with it.
+    pub fn remove(&mut self, option: &str) -> Option<Value> {
+        self.given.remove(option)
+    }
+
+    /// Goes on with the text model within a multimodal one. The outer one says whether the head is tied.
+    pub fn enter_text_model(&mut self) -> Result<()> {
+        self.refuse(&["quantization_config"])?;
+        let mut text_model: Json = self.optional("text_config")?.unwrap_or_default();
+        text_model.insert("tie_word_embeddings".into(), self.remove("tie_word_embeddings").into());
+        self.given = text_model;
+        Ok(())
+    }
+
+    fn spelled<'a>(&self, option: &'a str) -> &'a str {
+        self.spellings.iter().find(|(usual, _)| *usual == option).map_or(option, |(_, own)| own)
+    }
+
+    /// `None` if it is null, or absent and without a default.
+    pub fn optional<T: DeserializeOwned>(&self, option: &str) -> Result<Option<T>> {
+        let own = self.spelled(option);
+        let value = self.given.get(own).or(self.defaults.get(option)).unwrap_or(&Value::Null);
+        deserialize(own, value)
+    }
+
+    /// A null counts as absent.
+    pub fn get<T: DeserializeOwned>(&self, option: &str) -> Result<T> {
+        let default = || deserialize(option, self.defaults.get(option).unwrap_or(&Value::Null));
+        self.optional(option)?.map_or_else(default, Ok)
+    }
+
+    pub fn size(&self, option: &str) -> Result<usize> {
+        check_size(self.spelled(option), self.get(option)?)
+    }
+
+    pub fn optional_size(&self, option: &str) -> Result<Option<usize>> {
+        self.optional(option)?.map(|size| check_size(self.spelled(option), size)).transpose()
+    }
+
+    /// A number that multiplies or divides.
+    pub fn factor(&self, option: &str) -> Result<f32> {
+        match self.get::<f32>(option)? {
+            factor if factor.is_normal() => Ok(factor),
+            other => fail!(Model, "{option} must be a number other than 0, not {other}"),
+        }
+    }
+
+    pub fn layer_count_option(&self) -> &'static str {
+        self.spelled("num_hidden_layers")
+    }
+
+    pub fn layer_count(&self) -> Result<usize> {
+        match self.size("num_hidden_layers")? {
+            count @ ..=MOST_LAYERS => Ok(count),
+            count => fail!(Model, "{} must be at most {MOST_LAYERS}, not {count}", self.layer_count_option()),
+        }
+    }
+
+    /// A list with an entry for each layer.
+    pub fn for_each_layer<T: DeserializeOwned>(&self, option: &str) -> Result<Option<Vec<T>>> {
+        let layers = self.layer_count()?;
+        match self.optional::<Vec<T>>(option)? {
+            Some(list) if list.len() < layers => {
+                fail!(Model, "{option} is for {} layers, but {} is {layers}", list.len(), self.layer_count_option())
             }
+            list => Ok(list.map(|list| list.into_iter().take(layers).collect())),
         }
-        Ok(found)
+    }
+
+    /// `sliding_window`. Some converters write 0 for none.
+    pub fn window(&self) -> Result<Window> {
+        Ok(self.optional("sliding_window")?.filter(|&tokens| tokens > 0))
+    }
+
+    /// Each layer's window. `layer_types` says which layers have one of `tokens`, and without it `slides` does.
+    pub fn windows(&self, tokens: Window, slides: impl Fn(usize) -> bool) -> Result<Vec<Window>> {
+        let Some(kinds) = self.for_each_layer::<String>("layer_types")? else {
+            return Ok((0..self.layer_count()?).map(|layer| tokens.filter(|_| slides(layer))).collect());
+        };
+        let window = |kind: &String| match kind.as_str() {
+            "full_attention" | "attention" => Ok(None),
+            "sliding_attention" if tokens.is_some() => Ok(tokens),
+            "sliding_attention" => fail!(Model, "layer_types has sliding_attention, but no sliding_window is in force"),
+            other => {
+                fail!(Model, "{other:?} in layer_types is not supported; full_attention and sliding_attention are")
+            }
+        };
+        kinds.iter().map(window).collect()
+    }
+
+    /// Heads that cut the hidden size into equal parts, each with keys and values of its own.
+    pub fn equal_heads(&self) -> Result<Heads> {
+        let (hidden, heads) = (self.size("hidden_size")?, self.size("num_attention_heads")?);
+        if !hidden.is_multiple_of(heads) {
+            let [hidden_option, heads_option] =
+                ["hidden_size", "num_attention_heads"].map(|option| self.spelled(option));
+            fail!(Model, "{hidden_option} ({hidden}) must be a multiple of {heads_option} ({heads})");
+        }
+        Ok(Heads { queries: heads, kv: heads, size: hidden / heads })
+    }
+
+    /// Heads of any even size, of which several may share keys and values.
+    pub fn grouped_heads(&self) -> Result<Heads> {
+        let queries = self.size("num_attention_heads")?;
+        let kv = self.optional_size("num_key_value_heads")?.unwrap_or(queries);
+        let size = self.get::<Option<usize>>("head_dim")?.unwrap_or(self.size("hidden_size")? / queries);
+        check_heads(Heads { queries, kv, size })
+    }
+
+    pub fn activation(&self, option: &str) -> Result<Activation> {
+        match self.get::<String>(option)?.as_str() {
+            // These differ only in how the same formula is written.
+            "gelu_new" | "gelu_pytorch_tanh" | "gelu_fast" | "gelu_accurate" | "gelu_python_tanh" => {
+                Ok(Activation::GeluTanh)
+            }
+            "gelu" | "gelu_python" => Ok(Activation::GeluErf),
+            "relu" => Ok(Activation::Relu),
+            "silu" | "swish" => Ok(Activation::Silu),
+            name => fail!(
+                Model,
+                "{} {name:?} is not supported; those that are: gelu_new, gelu_pytorch_tanh, gelu, relu, silu",
+                self.spelled(option)
+            ),
+        }
+    }
+
+    /// Refuses options that would change the maths, unless they are null, false or empty.
+    pub fn refuse(&self, options: &[&str]) -> Result<()> {
+        match options.iter().find(|option| is_on(&self.given, option)) {
+            Some(option) => fail!(Model, "{option} is not supported; use a checkpoint without it"),
+            None => Ok(()),
+        }
     }
 }
 
-pub fn check_sizes(sizes: &[(&str, usize)]) -> Result<()> {
-    const LARGEST: usize = 1 << 20;
-    match sizes.iter().find(|(_, size)| !(1..=LARGEST).contains(size)) {
-        Some((name, size)) => fail!(Model, "{name} must be from 1 to {LARGEST}, not {size}"),
-        None => Ok(()),
+/// `option` is what an error calls the value.
+pub fn deserialize<T: DeserializeOwned>(option: &str, value: &Value) -> Result<T> {
+    serde_path_to_error::deserialize(value).map_err(|why| fault!(Model, "{option}: {why}"))
+}
+
+pub fn check_size(option: &str, size: usize) -> Result<usize> {
+    match size {
+        1..=LARGEST_SIZE => Ok(size),
+        _ => fail!(Model, "{option} must be from 1 to {LARGEST_SIZE}, not {size}"),
     }
 }
 
-pub fn activation(option: &str, name: &str) -> Result<Activation> {
-    match name {
-        // These differ only in how the same formula is written.
-        "gelu_new" | "gelu_pytorch_tanh" | "gelu_fast" | "gelu_accurate" | "gelu_python_tanh" => {
-            Ok(Activation::GeluTanh)
-        }
-        "gelu" | "gelu_python" => Ok(Activation::GeluErf),
-        "relu" => Ok(Activation::Relu),
-        "silu" | "swish" => Ok(Activation::Silu),
-        _ => fail!(
-            Model,
-            "{option} {name:?} is not supported; those that are: gelu_new, gelu_pytorch_tanh, gelu, relu, silu"
-        ),
+pub fn check_heads(heads: Heads) -> Result<Heads> {
+    let Heads { queries, kv, size } = heads;
+    check_size("num_key_value_heads", kv)?;
+    check_size("num_attention_heads times head_dim", queries * check_size("head_dim", size)?)?;
+    if !queries.is_multiple_of(kv) {
+        fail!(Model, "num_attention_heads ({queries}) must be a multiple of num_key_value_heads ({kv})");
     }
+    if !size.is_multiple_of(2) {
+        fail!(Model, "head_dim must be even, not {size}");
+    }
+    Ok(heads)
 }

@@ -70,7 +70,7 @@ impl Order {
             let settings = fields.into_settings()?;
             check_choices(1, &settings)?;
             let prompt = runtime.encode_chat_with(&messages, &template_arguments)?;
-            order.plans.push(Plan::reply(&runtime.language, prompt, &[&settings], runtime.cache_blocks())?);
+            order.plans.push(Plan::reply(&runtime.language, prompt, &[&settings], runtime.cache_budget())?);
             return Ok(order);
         }
         let prompts = match fields.take("prompt")?.unwrap_or(Prompts::One(Given::Text(String::new()))) {

@@ -160,7 +160,7 @@ fn the_oldest_turns_go_and_the_system_message_stays() {
 fn a_reply_ends_where_a_small_cache_is_full_and_one_stopped_before_a_word_is_no_message() {
     let folder = Folder::copy_of("tiny-qwen2");
     let mut runtime = folder.load().unwrap();
-    runtime.cache_bytes = 96 * runtime.network.shape().attention.cache_bytes_per_token();
+    runtime.cache_bytes = 96 * runtime.network.shape().cache.bytes_per_token();
     for (options, reach) in
         [(json!({"max_tokens": 99, "ignore_eos": true}), 96), (json!({"beams": 3, "ignore_eos": true}), 32)]
     {

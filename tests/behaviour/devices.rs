@@ -4,15 +4,14 @@ use nextok::internal::api::runtime::Runtime;
 use nextok::internal::backend::candle::{Accelerator, explain};
 use nextok::internal::decode::Plan;
 use nextok::internal::engine::{Engine, EngineOptions, Event};
-use nextok::internal::kv::BLOCK_TOKENS;
 use nextok::internal::score::Damage;
-use nextok::internal::step::Step;
 use nextok::{Choice, Device, ErrorKind, Kv, LoadOptions, Weights};
 use serde_json::{Value, json};
 
 use crate::support::fake::run_together;
 use crate::support::folder::Folder;
 use crate::support::program::run;
+use crate::support::sequence::Sequence;
 use crate::support::{assert_close, assert_mentions, best_isa, fixture, last_logits, load, settings, tiny};
 
 fn on_candle(folder: &std::path::Path, weights: Weights) -> Runtime {
@@ -33,7 +32,7 @@ fn generate(runtime: &Runtime, options: EngineOptions, rows: &[(Vec<u32>, Value)
 
 #[test]
 fn uneven_rows_forks_and_evictions_give_the_cpus_answers() {
-    ["tiny-gpt2", "tiny-qwen3"].into_iter().for_each(check_mixed_rows);
+    ["tiny-gpt2", "tiny-qwen3", "tiny-phi3", "tiny-gemma4", "multimodal-gemma4"].into_iter().for_each(check_mixed_rows);
 }
 
 fn check_mixed_rows(name: &str) {
@@ -46,10 +45,15 @@ fn check_mixed_rows(name: &str) {
     ];
     let expected = generate(&load(&fixture(name), LoadOptions::default(), best_isa()), Default::default(), &rows);
     let runtime = on_candle(&fixture(name), Weights::Auto);
-    let block = BLOCK_TOKENS * runtime.network.shape().attention.cache_bytes_per_token();
-    for (step_tokens, blocks) in [(512, 99), (17, 99), (40, 7)] {
-        let got =
-            generate(&runtime, EngineOptions { step_tokens, cache_bytes: blocks * block, ..Default::default() }, &rows);
+    let cache = &runtime.network.shape().cache;
+    // Under a window, each of the three beams needs room for the prompt.
+    let fewest_blocks = if cache.groups.have_a_window() { 9 * cache.groups.windows.len() } else { 7 };
+    for (step_tokens, blocks) in [(512, 99), (17, 99), (40, fewest_blocks)] {
+        let got = generate(
+            &runtime,
+            EngineOptions { step_tokens, cache_bytes: blocks * cache.bytes_per_block(), ..Default::default() },
+            &rows,
+        );
         assert_eq!(got.len(), expected.len());
         for (got, expected) in got.iter().zip(&expected) {
             assert_eq!(got.token_ids, expected.token_ids);
@@ -131,8 +135,8 @@ fn a_nan_never_reaches_the_tokens_before_it() {
         let runtime = load(folder.path(), LoadOptions::default().device(device), best_isa());
         let expected = last_logits(&runtime, &tokens(32, 0));
         for length in 33..40 {
-            let mut step = Step::default();
-            step.push(&tokens(length, 0), 0, &[0, 1], length as usize - 31);
+            let mut sequence = Sequence::new(&runtime.network.shape().cache.groups);
+            let step = sequence.step(&tokens(length, 0), length as usize - 31);
             let logits = runtime.network.clone().start(usize::MAX)(&step).unwrap();
             let (before, after) = (*logits).as_ref().split_at(expected.len());
             assert_close(before, &expected, 1e-4);

@@ -78,10 +78,13 @@ fn every_kernel(cpu: &Cpu, guard: Guard, rows: usize, size: usize) -> Vec<f32> {
 
     let page = |_| bytemuck::cast_slice::<_, attention::Strip<f32>>(guard.noise(page_len(size) * PAGE_TOKENS * LANES));
     let pages: Vec<_> = (0..(2 * rows).div_ceil(PAGE_TOKENS)).map(page).collect();
-    let queries: Vec<_> = (1..).zip(x.chunks(size)).map(|(visible, vector)| Query { vector, visible }).collect();
-    attention::attend(cpu.isa, &queries, Context { pages: &pages, upcoming: &[], scale: 0.5 }, &mut |_, result| {
-        results.extend(result)
-    });
+    let queries: Vec<_> = (1..).zip(x.chunks(size)).map(|(end, vector)| Query { vector, visible: 0..end }).collect();
+    attention::attend(
+        cpu.isa,
+        &queries,
+        Context { pages: &pages, first_page: 0, upcoming: &[], scale: 0.5 },
+        &mut |_, result| results.extend(result),
+    );
     results
 }
 

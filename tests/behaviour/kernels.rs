@@ -51,14 +51,20 @@ fn activate(activation: Activation, x: f64) -> f64 {
         Activation::GeluTanh => {
             0.5 * x * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())
         }
-        Activation::GeluErf => 0.5 * x * (1.0 + libm::erf(x / 2f64.sqrt())),
+        Activation::GeluErf | Activation::GeluErfLibm => 0.5 * x * (1.0 + libm::erf(x / 2f64.sqrt())),
         Activation::Relu => x.max(0.0),
         Activation::Silu => x / (1.0 + (-x).exp()),
     }
 }
 
-const ACTIVATIONS: [Activation; 5] =
-    [Activation::Identity, Activation::GeluTanh, Activation::GeluErf, Activation::Relu, Activation::Silu];
+const ACTIVATIONS: [Activation; 6] = [
+    Activation::Identity,
+    Activation::GeluTanh,
+    Activation::GeluErf,
+    Activation::GeluErfLibm,
+    Activation::Relu,
+    Activation::Silu,
+];
 
 proptest! {
     #![proptest_config(seeded(60))]

@@ -34,7 +34,7 @@ fn an_f16_cache_is_half_the_size_and_moves_the_logits_only_a_little() {
         for device in [Device::Cpu, Device::CandleCpu] {
             let [full, half] = [Kv::F32, Kv::F16]
                 .map(|kv| load(&fixture(name), LoadOptions::default().device(device).kv(kv), best_isa()));
-            let sizes = [&full, &half].map(|runtime| runtime.network.shape().attention.cache_bytes_per_token());
+            let sizes = [&full, &half].map(|runtime| runtime.network.shape().cache.bytes_per_token());
             assert_eq!(sizes[0], 2 * sizes[1]);
             let [expected, got] = [&full, &half].map(|runtime| last_logits(runtime, &tokens()));
             assert_close(&got, &expected, 0.02);

@@ -37,7 +37,7 @@ fn shards_of_bf16_stay_16_bits_and_every_parameter_is_counted() {
             .iter()
             .flat_map(|file| candle_core::safetensors::load(file, &candle_core::Device::Cpu).unwrap());
         assert_eq!(
-            Architecture::of(&stored.checkpoint.source.config().unwrap()).unwrap().shape().parameters,
+            Architecture::of(&stored.checkpoint.source.config().unwrap()).unwrap().parameters(),
             tensors.map(|(_, tensor)| tensor.elem_count()).sum::<usize>()
         );
     }

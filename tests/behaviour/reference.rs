@@ -4,19 +4,20 @@ use nextok::{Device, LoadOptions, Model};
 use serde_json::Value;
 
 use crate::support::answers::{Answers, recorded};
-use crate::support::{assert_close, best_isa, fixture, last_logits, load};
+use crate::support::{LATER_FAMILIES, assert_close, best_isa, fixture, last_logits, load};
 
 const CHECKPOINTS: [&str; 6] = ["tiny-gpt2", "odd-gpt2", "tiny-llama", "odd-llama", "tiny-qwen2", "tiny-qwen3"];
 const TOLERANCE: f64 = 1e-4;
 
 fn everywhere() -> impl Iterator<Item = (&'static str, LoadOptions)> {
-    let devices = [Device::Cpu, Device::CandleCpu].into_iter();
-    devices.flat_map(|device| CHECKPOINTS.map(|name| (name, LoadOptions::default().device(device))))
+    let names = CHECKPOINTS.into_iter().chain(LATER_FAMILIES);
+    names.flat_map(|name| [Device::Cpu, Device::CandleCpu].map(|device| (name, LoadOptions::default().device(device))))
 }
 
 #[test]
 fn logits_match() {
     for (name, options) in everywhere() {
+        println!("{name} with {options:?}");
         let runtime = load(&fixture(name), options, best_isa());
         for case in recorded::<Value>(name)["cases"].as_array().unwrap() {
             let tokens: Vec<u32> = serde_json::from_value(case["tokens"].clone()).unwrap();

@@ -23,14 +23,14 @@ fn both_ways(vectors: Vec<f32>, rows: &[f32], format: Format, shortlist: &Shortl
     let channels = vectors.len() / SIZE;
     let [gain, bias] = [1, 2].map(|seed| Tensor::from_values(noise(seed, channels), &[channels]));
     let norm = backend.load_norm(gain, Some(bias), 1e-5).unwrap();
-    let head = backend.load_head(Tensor::from_values(vectors, &[SIZE, channels]), &norm, false).unwrap();
+    let head = backend.load_head(Tensor::from_values(vectors, &[SIZE, channels]), Some(&norm), false).unwrap();
     let table =
         backend.load_exact_table(Tensor::from_values(rows.to_vec(), &[rows.len() / channels, channels])).unwrap();
-    let x = backend.embed(&[(&table, &(0..(rows.len() / channels) as u32).collect::<Vec<_>>())]).unwrap();
+    let x = backend.look_up(&table, &(0..(rows.len() / channels) as u32).collect::<Vec<_>>()).unwrap();
     let shortlists = vec![shortlist.clone(); rows.len() / channels];
     let run = |shortlists| {
         let before = backend.meter().total();
-        let logits = backend.logits(&head, Normed(&norm, &x), shortlists).unwrap();
+        let logits = backend.logits(&head, Normed(Some(&norm), &x), shortlists).unwrap();
         ((*logits).as_ref().to_vec(), (backend.meter().total() - before).bytes as f64)
     };
     // The first steps do without.

@@ -4,11 +4,10 @@
 //! least one of those sums differently.
 
 use nextok::internal::api::runtime::Runtime;
-use nextok::internal::kv::blocks_for;
-use nextok::internal::step::Step;
 use nextok::{LoadOptions, Weights};
 
 use crate::support::baseline::load_baseline;
+use crate::support::sequence::Sequence;
 use crate::support::{assert_close, best_isa, every_isa, last_logits, load, seeded_model};
 
 fn tokens(count: u32) -> Vec<u32> {
@@ -18,11 +17,10 @@ fn tokens(count: u32) -> Vec<u32> {
 /// A digest of the logits of a prompt's last seven tokens, and then of one more token that is decoded alone.
 fn digest(runtime: &Runtime, tokens: &[u32]) -> String {
     let (mut forward, mut hasher) = (runtime.network.clone().start(usize::MAX), blake3::Hasher::new());
-    let blocks: Vec<_> = (0..blocks_for(tokens.len())).collect();
+    let mut sequence = Sequence::new(&runtime.network.shape().cache.groups);
     let (prompt, last) = tokens.split_at(tokens.len() - 1);
-    for (tokens, start, logits) in [(prompt, 0, 7), (last, prompt.len(), 1)] {
-        let mut step = Step::default();
-        step.push(tokens, start, &blocks[..blocks_for(start + tokens.len())], logits);
+    for (tokens, logits) in [(prompt, 7), (last, 1)] {
+        let step = sequence.step(tokens, logits);
         hasher.update(bytemuck::cast_slice((*forward(&step).unwrap()).as_ref()));
     }
     hasher.finalize().to_hex()[..16].to_owned()

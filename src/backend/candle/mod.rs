@@ -3,18 +3,19 @@
 //! That device accepts more than the GPUs do. So every tensor here is f32 unless it is a weight, ids are u32, nothing
 //! empty is computed, and what goes into a product, a norm, a softmax, a gather or a scatter is contiguous.
 
+mod batches;
 mod cache;
 mod device;
 mod weights;
 
-use cache::{Cache, ids};
-use candle_core::Tensor;
+use cache::Cache;
+use candle_core::{Device, Tensor};
 use candle_nn::ops::{layer_norm, rms_norm};
 use candle_nn::rotary_emb::rope_thd;
 pub use device::{Accelerator, explain};
 use weights::{Linear, Table, upload};
 
-use super::{Activation, Attention, AttentionShape, Backend, Layout, Logits, Meter, Normed, Part, Rotation};
+use super::{Activation, Attention, Backend, CacheLayer, CacheShape, Layout, Logits, Meter, Normed, Part, Qkv, Role};
 use crate::checkpoint::tensors::Tensor as Stored;
 use crate::error::Result;
 use crate::kernels::formats::Format;
@@ -34,18 +35,24 @@ pub struct Norm {
 
 impl Norm {
     fn apply(&self, x: &Tensor) -> candle_core::Result<Tensor> {
-        match &self.bias {
-            Some(bias) => layer_norm(&x.contiguous()?, &self.gain, bias, self.epsilon),
-            None => rms_norm(&x.contiguous()?, &self.gain, self.epsilon),
-        }
+        let runs = x.reshape(((), self.gain.elem_count()))?;
+        let normed = match &self.bias {
+            Some(bias) => layer_norm(&runs, &self.gain, bias, self.epsilon),
+            None => rms_norm(&runs, &self.gain, self.epsilon),
+        };
+        normed?.reshape(x.shape())
     }
+}
+
+fn ids(values: impl IntoIterator<Item = usize>, device: &Device) -> candle_core::Result<Tensor> {
+    Tensor::from_iter(values.into_iter().map(|value| value as u32), device)
 }
 
 fn activate(x: Tensor, activation: Activation) -> candle_core::Result<Tensor> {
     match activation {
         Activation::Identity => Ok(x),
         Activation::GeluTanh => x.gelu(),
-        Activation::GeluErf => x.gelu_erf(),
+        Activation::GeluErf | Activation::GeluErfLibm => x.gelu_erf(),
         Activation::Relu => x.relu(),
         Activation::Silu => x.silu(),
     }
@@ -57,18 +64,37 @@ impl CandleBackend {
     }
 }
 
-/// Gives the queries and keys of `qkv` their positions.
-fn rotate(qkv: &Tensor, shape: AttentionShape, rotation: Rotation<CandleBackend>) -> candle_core::Result<Tensor> {
-    let Rotation { angles: [cos, sin], norms } = rotation;
-    let AttentionShape { heads, kv_heads, head_size, .. } = shape;
-    let by_head = qkv.reshape((1, qkv.dim(0)?, (), head_size))?;
-    let part = |first: usize, count: usize| by_head.narrow(2, first, count);
-    let turned = match norms {
-        Some([q, k]) => Tensor::cat(&[q.apply(&part(0, heads)?)?, k.apply(&part(heads, kv_heads)?)?], 2)?,
-        None => part(0, heads + kv_heads)?,
-    };
-    let values = part(heads + kv_heads, kv_heads)?.contiguous()?;
-    Tensor::cat(&[rope_thd(&turned.contiguous()?, cos, sin)?, values], 2)?.reshape(qkv.shape())
+/// Gives the heads in `x` their norms and their positions.
+fn finish_heads(x: Tensor, Qkv { heads, norms, angles }: Qkv<CandleBackend>) -> candle_core::Result<Tensor> {
+    if angles.is_none() && norms.iter().all(Option::is_none) {
+        return Ok(x);
+    }
+    let mut parts = Vec::new();
+    for (role, columns) in heads.columns().into_iter().filter(|(_, columns)| !columns.is_empty()) {
+        let mut part = x.narrow(1, columns.start, columns.len())?.contiguous()?;
+        if let Some(norm) = &norms[role as usize] {
+            part = norm.apply(&part)?;
+        }
+        if let Some(angles) = angles.filter(|_| role != Role::Value) {
+            part = rotate(&part, heads.size, angles)?;
+        }
+        parts.push(part);
+    }
+    Tensor::cat(&parts, 1)
+}
+
+fn rotate(x: &Tensor, head_size: usize, [cos, sin]: &[Tensor; 2]) -> candle_core::Result<Tensor> {
+    let by_head = x.reshape((1, x.dim(0)?, (), head_size))?;
+    let rotated_size = 2 * cos.dim(1)?;
+    let mut turned = rope_thd(&by_head.narrow(3, 0, rotated_size)?.contiguous()?, cos, sin)?;
+    if rotated_size < head_size {
+        turned = Tensor::cat(&[turned, by_head.narrow(3, rotated_size, head_size - rotated_size)?.contiguous()?], 3)?;
+    }
+    turned.reshape(x.shape())
+}
+
+fn normed(Normed(norm, x): Normed<CandleBackend>) -> candle_core::Result<Tensor> {
+    norm.map_or_else(|| Ok(x.clone()), |norm| norm.apply(x))
 }
 
 impl Backend for CandleBackend {
@@ -86,7 +112,7 @@ impl Backend for CandleBackend {
         Table::load(self, &vectors, Format::F32).map_err(explain)
     }
 
-    fn load_head(&self, vectors: Stored, _: &Norm, _: bool) -> Result<Table> {
+    fn load_head(&self, vectors: Stored, _: Option<&Norm>, _: bool) -> Result<Table> {
         Table::load_head(self, &vectors).map_err(explain)
     }
 
@@ -125,7 +151,7 @@ impl Backend for CandleBackend {
         self.accelerator.run_to_completion(work)
     }
 
-    fn new_cache(&self, shape: AttentionShape, most_blocks: usize) -> Cache {
+    fn new_cache(&self, shape: &CacheShape, most_blocks: usize) -> Cache {
         Cache::new(shape, most_blocks, &self.accelerator.device)
     }
 
@@ -137,13 +163,41 @@ impl Backend for CandleBackend {
         self.accelerator.run(|device| Tensor::from_vec(values, ((), width), device))
     }
 
-    fn embed(&self, lookups: &[(&Table, &[u32])]) -> Result<Tensor> {
-        let vectors = lookups.iter().map(|(table, ids)| table.look_up(ids));
-        vectors.reduce(|sum, more| sum? + more?).expect("a model has a table").map_err(explain)
+    fn look_up(&self, table: &Table, ids: &[u32]) -> Result<Tensor> {
+        table.look_up(ids).map_err(explain)
+    }
+
+    fn keep_rows(&self, x: &mut Tensor, rows: &[usize]) -> Result<()> {
+        *x = self.accelerator.run(|device| x.index_select(&ids(rows.iter().copied(), device)?, 0))?;
+        Ok(())
+    }
+
+    fn normalise(&self, norm: &Norm, x: &mut Tensor) -> Result<()> {
+        *x = norm.apply(x).map_err(explain)?;
+        Ok(())
+    }
+
+    fn scale(&self, factor: f32, x: &mut Tensor) -> Result<()> {
+        *x = (&*x * f64::from(factor)).map_err(explain)?;
+        Ok(())
+    }
+
+    fn multiply(&self, factors: &Tensor, first_column: usize, x: &mut Tensor) -> Result<()> {
+        *x = self.accelerator.run(|_| &*x * factors.narrow(1, first_column, x.dim(1)?)?)?;
+        Ok(())
+    }
+
+    fn add(&self, factor: f32, y: &Tensor, x: &mut Tensor) -> Result<()> {
+        *x = if factor == 1.0 { &*x + y } else { &*x + y * f64::from(factor) }.map_err(explain)?;
+        Ok(())
     }
 
     fn project(&self, linear: &Linear, Normed(norm, x): Normed<Self>, activation: Activation) -> Result<Tensor> {
-        self.accelerator.run(|_| activate(linear.apply(self, &norm.apply(x)?)?, activation))
+        let y = match norm {
+            Some(norm) => norm.apply(x).and_then(|x| linear.apply(self, &x)),
+            None => linear.apply_to_any_size(self, x),
+        };
+        y.and_then(|y| activate(y, activation)).map_err(explain)
     }
 
     fn project_gated(&self, linear: &Linear, x: Normed<Self>, activation: Activation) -> Result<Tensor> {
@@ -155,15 +209,15 @@ impl Backend for CandleBackend {
         &self,
         linear: &Linear,
         x: Normed<Self>,
-        rotation: Option<Rotation<Self>>,
-        (cache, layer): (&mut Cache, usize),
+        qkv: Qkv<Self>,
+        (cache, layer): (&mut Cache, CacheLayer),
     ) -> Result<Tensor> {
-        let mut qkv = self.project(linear, x, Activation::Identity)?;
-        if let Some(rotation) = rotation {
-            qkv = rotate(&qkv, cache.shape, rotation).map_err(explain)?;
+        let heads = qkv.heads;
+        let y = finish_heads(self.project(linear, x, Activation::Identity)?, qkv).map_err(explain)?;
+        if heads.kv > 0 {
+            cache.store(layer, heads, &y).map_err(explain)?;
         }
-        cache.store(layer, &qkv).map_err(explain)?;
-        Ok(qkv)
+        Ok(y)
     }
 
     fn project_onto(&self, linear: &Linear, x: Tensor, residual: &mut Tensor) -> Result<()> {
@@ -172,26 +226,25 @@ impl Backend for CandleBackend {
     }
 
     fn attend(&self, cache: &mut Cache, attention: Attention, qkv: Tensor) -> Result<Tensor> {
-        self.meter.count(attention.cost(cache.shape));
-        cache.attend(attention, &self.select(qkv, attention.rows)?).map_err(explain)
+        self.meter.count(attention.cost(cache.kv));
+        cache.attend(attention, &qkv).map_err(explain)
     }
 
-    fn select(&self, x: Tensor, rows: &[usize]) -> Result<Tensor> {
-        self.accelerator.run(|device| match rows.len() == x.dim(0)? {
-            true => Ok(x),
-            false => x.index_select(&ids(rows.iter().copied(), device)?, 0),
-        })
-    }
-
-    fn logits(&self, head: &Table, Normed(norm, x): Normed<Self>, shortlists: Option<&[Shortlist]>) -> Result<Logits> {
+    fn logits(&self, head: &Table, x: Normed<Self>, shortlists: Option<&[Shortlist]>) -> Result<Logits> {
         let wants_winner = |list: &Shortlist| list.count == 1 && list.demoted.is_empty();
         let logits = self.accelerator.run(|_| {
-            let logits = head.logits(self, &norm.apply(x)?)?;
+            let logits = head.logits(self, &normed(x)?)?;
             match shortlists.is_some_and(|lists| lists.iter().all(wants_winner)) {
                 true => head.winners(&logits),
                 false => logits.flatten_all()?.to_vec1(),
             }
         })?;
         Ok(Box::new(logits))
+    }
+
+    fn capped_logits(&self, head: &Table, x: Normed<Self>, cap: f32) -> Result<Logits> {
+        let cap = f64::from(cap);
+        let capped = self.accelerator.run(|_| (head.logits(self, &normed(x)?)? / cap)?.tanh()? * cap)?;
+        Ok(Box::new(capped.flatten_all().and_then(|logits| logits.to_vec1::<f32>()).map_err(explain)?))
     }
 }

@@ -43,8 +43,26 @@ impl Linear {
     }
 
     pub fn apply(&self, backend: &CandleBackend, x: &Tensor) -> Result<Tensor> {
+        self.add_bias(self.product(backend, x)?)
+    }
+
+    /// For rows that no norm has bounded. Gemma's pass the range of f16, in which a GPU takes the inputs of a product and
+    /// gives its outputs. So each row is divided down to a safe size first, and its outputs are multiplied back.
+    pub fn apply_to_any_size(&self, backend: &CandleBackend, x: &Tensor) -> Result<Tensor> {
+        const LARGEST_INPUT: f64 = 16.0;
+        if backend.accelerator.arithmetic(backend.format) == DType::F32 && !backend.format.is_integer() {
+            return self.apply(backend, x);
+        }
+        let divisors = x.abs()?.max_keepdim(1)?.affine(1.0 / LARGEST_INPUT, 1e-20)?;
+        self.add_bias(self.product(backend, &x.broadcast_div(&divisors)?)?.broadcast_mul(&divisors)?)
+    }
+
+    fn product(&self, backend: &CandleBackend, x: &Tensor) -> Result<Tensor> {
         let parts = self.matrices.iter().map(|matrix| matrix.apply(backend, x)).collect::<Result<Vec<_>>>()?;
-        let y = Tensor::cat(&parts, 1)?;
+        Tensor::cat(&parts, 1)
+    }
+
+    fn add_bias(&self, y: Tensor) -> Result<Tensor> {
         self.bias.as_ref().map_or_else(|| Ok(y.clone()), |bias| y.broadcast_add(bias))
     }
 }

@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use super::Rows;
 use super::cache::Cache;
-use crate::backend::{Attention, KvFormat};
+use crate::backend::{Attention, KvFormat, KvShape};
 use crate::error::Result;
 use crate::kernels::Cpu;
-use crate::kernels::attention::{self, Context, Entry, PAGE_TOKENS, PAGES_AHEAD, Page, Query, partial_len};
+use crate::kernels::attention::{self, Context, Entry, PAGE_TOKENS, PAGES_AHEAD, Page, Query, partial_len, segments};
 use crate::kernels::simd::Lanes;
 use crate::kernels::window::Window;
 use crate::step::Span;
@@ -19,7 +19,7 @@ const QUERIES_PER_TASK: usize = 96;
 const TASKS_PER_THREAD: usize = 4;
 
 pub fn attend(cpu: &Cpu, cache: &Cache, attention: Attention, qkv: &Rows, output: &mut Rows) -> Result<()> {
-    match cache.shape.kv {
+    match cache.kv {
         KvFormat::F32 => Layer::<f32>::new(cpu, cache, attention, qkv).attend(output),
         KvFormat::F16 => Layer::<half::f16>::new(cpu, cache, attention, qkv).attend(output),
     }
@@ -29,6 +29,7 @@ struct Layer<'a, T> {
     cpu: &'a Cpu,
     cache: &'a Cache,
     attention: Attention<'a>,
+    shape: KvShape,
     qkv: &'a Rows,
     bands: Vec<Band<'a>>,
     /// How many queries share a key-value head.
@@ -39,10 +40,10 @@ struct Layer<'a, T> {
 /// Some of the wanted rows, all of one sequence. A task is one band and one key-value head.
 struct Band<'a> {
     span: &'a Span,
-    /// Its places among the wanted rows, which are also its rows of the output.
+    /// Its places among the wanted rows, which are also its rows of the queries and of the output.
     wanted: Range<usize>,
-    /// How many positions its last row sees.
-    visible: usize,
+    /// The positions that any of its rows sees.
+    visible: Range<usize>,
 }
 
 /// One key-value head of one band.
@@ -54,7 +55,8 @@ struct Head<'a, T> {
 
 impl<'a, T: Entry> Layer<'a, T> {
     fn new(cpu: &'a Cpu, cache: &'a Cache, attention: Attention<'a>, qkv: &'a Rows) -> Self {
-        let group = cache.shape.heads / cache.shape.kv_heads;
+        let shape = attention.layer.shape;
+        let group = attention.query_heads / shape.kv_heads;
         let mut bands = Vec::new();
         let mut first = 0;
         for span in &attention.step.spans {
@@ -62,21 +64,21 @@ impl<'a, T: Entry> Layer<'a, T> {
             while first < end {
                 let wanted = first..end.min(first + QUERIES_PER_TASK.div_ceil(group));
                 first = wanted.end;
-                let visible = attention.step.positions[attention.rows[first - 1]] as usize + 1;
-                bands.push(Band { span, wanted, visible });
+                let [earliest, latest] = [wanted.start, first - 1].map(|row| attention.visible(attention.rows[row]));
+                bands.push(Band { span, wanted, visible: earliest.start..latest.end });
             }
         }
-        Self { cpu, cache, attention, qkv, bands, group, entry: PhantomData }
+        Self { cpu, cache, attention, shape, qkv, bands, group, entry: PhantomData }
     }
 
     fn attend(&self, output: &mut Rows) -> Result<()> {
         let is_decoding = self.bands.iter().all(|band| band.wanted.len() == 1);
-        let has_few_tasks = self.bands.len() * self.cache.shape.kv_heads < TASKS_PER_THREAD * self.cpu.pool.threads();
+        let has_few_tasks = self.bands.len() * self.shape.kv_heads < TASKS_PER_THREAD * self.cpu.pool.threads();
         if is_decoding && has_few_tasks && self.bands.iter().any(|band| self.segments(band) > 1) {
             return self.attend_by_segment(output);
         }
         let cuts: Vec<_> = [0].into_iter().chain(self.bands.iter().map(|band| band.wanted.end)).collect();
-        let width = self.group * self.cache.shape.head_size;
+        let width = self.group * self.shape.head_size;
         self.cpu.pool.for_each_window(output.values.get_mut(), output.width, (&cuts, width), |mut window| {
             self.attend_in(&mut window);
         });
@@ -84,42 +86,43 @@ impl<'a, T: Entry> Layer<'a, T> {
     }
 
     fn segments(&self, band: &Band) -> usize {
-        band.visible.div_ceil(PAGE_TOKENS).div_ceil(T::SEGMENT_PAGES)
+        segments::<T>(band.visible.clone()).count()
     }
 
     fn queries(&self, band: &Band, head: usize) -> Vec<Query<'a>> {
-        let size = self.cache.shape.head_size;
+        let size = self.shape.head_size;
         let mut queries = Vec::with_capacity(band.wanted.len() * self.group);
-        for &row in &self.attention.rows[band.wanted.clone()] {
-            let visible = self.attention.step.positions[row] as usize + 1;
+        for row in band.wanted.clone() {
+            let visible = self.attention.visible(self.attention.rows[row]);
             let vectors = self.qkv.row(row).chunks(size).skip(head * self.group).take(self.group);
-            queries.extend(vectors.map(|vector| Query { vector, visible }));
+            queries.extend(vectors.map(|vector| Query { vector, visible: visible.clone() }));
         }
         queries
     }
 
     fn pages(&self, band: &Band<'a>, head: usize) -> impl Iterator<Item = Page<'a, T>> + use<'a, T> {
-        self.cache.pages(band.span, self.attention.layer, head, band.visible)
+        self.cache.pages(band.span, self.attention.layer, head, band.visible.clone())
     }
 
     fn report_read(&self, positions: usize) {
-        self.cpu.pool.report_read(positions * 2 * self.cache.shape.head_size * size_of::<T>());
+        self.cpu.pool.report_read(positions * 2 * self.shape.head_size * size_of::<T>());
     }
 
     fn attend_in(&self, window: &mut Window) {
-        let size = self.cache.shape.head_size;
+        let size = self.shape.head_size;
         let band = &self.bands[window.band()];
         let head = window.columns().start / (self.group * size);
         let queries = self.queries(band, head);
         let pages: Vec<_> = self.pages(band, head).collect();
-        let heads = self.cache.shape.kv_heads;
+        let heads = self.shape.kv_heads;
         let task = window.band() * heads + head;
         let mut upcoming = Vec::new();
         if self.cpu.pool.has_successor(self.bands.len() * heads, task) {
             upcoming.extend(self.pages(&self.bands[(task + 1) / heads], (task + 1) % heads).take(PAGES_AHEAD));
         }
-        let context = Context { pages: &pages, upcoming: &upcoming, scale: self.attention.scale };
-        self.report_read(band.visible);
+        let first_page = band.visible.start / PAGE_TOKENS;
+        let context = Context { pages: &pages, first_page, upcoming: &upcoming, scale: self.attention.scale };
+        self.report_read(band.visible.len());
 
         let mut write = |query: usize, result: &[f32]| {
             window.row(band.wanted.start + query / self.group)[query % self.group * size..][..size]
@@ -132,7 +135,7 @@ impl<'a, T: Entry> Layer<'a, T> {
                 suspects.push(query);
             }
         });
-        // The kernel gives the later tokens of a query's tile a weight of zero, but zero times NaN is NaN. A good
+        // The kernel gives the tokens that a query does not see a weight of zero, but zero times NaN is NaN. A good
         // token must not pick that up, since other requests may share its block, so it is computed again alone.
         for query in suspects {
             attention::attend(self.cpu.isa, &queries[query..=query], context, &mut |_, result| write(query, result));
@@ -141,9 +144,9 @@ impl<'a, T: Entry> Layer<'a, T> {
 
     /// A task is one segment of one head, and the caller merges their partial results. Each band is one row.
     fn attend_by_segment(&self, output: &mut Rows) -> Result<()> {
-        let size = self.cache.shape.head_size;
+        let size = self.shape.head_size;
         let len = partial_len(size);
-        let heads = self.bands.iter().flat_map(|band| (0..self.cache.shape.kv_heads).map(move |head| (band, head)));
+        let heads = self.bands.iter().flat_map(|band| (0..self.shape.kv_heads).map(move |head| (band, head)));
         let heads: Vec<_> = heads
             .map(|(band, head)| Head {
                 band,
@@ -152,17 +155,21 @@ impl<'a, T: Entry> Layer<'a, T> {
             })
             .collect();
         let segments =
-            heads.iter().flat_map(|head| head.pages.chunks(T::SEGMENT_PAGES).zip(0..).map(move |part| (head, part)));
+            heads.iter().flat_map(|head| segments::<T>(head.band.visible.clone()).map(move |pages| (head, pages)));
         let segments: Vec<_> = segments.collect();
+        let pages_of = |task: usize| {
+            let (head, pages) = &segments[task];
+            &head.pages[pages.start - head.band.visible.start / PAGE_TOKENS..][..pages.len()]
+        };
         let mut partials = self.cpu.scratch.take::<Lanes>(segments.len() * self.group * len)?;
 
         self.cpu.pool.for_each(partials.get_mut().chunks_mut(self.group * len).enumerate(), |(task, partials)| {
-            let (head, (pages, segment)) = segments[task];
-            let start = segment * T::SEGMENT_PAGES * PAGE_TOKENS;
-            let upcoming = if self.cpu.pool.has_successor(segments.len(), task) { segments[task + 1].1.0 } else { &[] };
-            self.report_read((head.band.visible - start).min(pages.len() * PAGE_TOKENS));
-            let context = Context { pages, upcoming, scale: self.attention.scale };
-            attention::attend_segment(self.cpu.isa, &head.queries, context, start, partials);
+            let (head, pages) = &segments[task];
+            let upcoming = if self.cpu.pool.has_successor(segments.len(), task) { pages_of(task + 1) } else { &[] };
+            self.report_read((head.band.visible.end - pages.start * PAGE_TOKENS).min(pages.len() * PAGE_TOKENS));
+            let context =
+                Context { pages: pages_of(task), first_page: pages.start, upcoming, scale: self.attention.scale };
+            attention::attend_segment(self.cpu.isa, &head.queries, context, partials);
         });
 
         let mut by_segment: &[Lanes] = partials.get();

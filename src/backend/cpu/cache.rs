@@ -1,29 +1,33 @@
 //! The keys and values of every block.
 //!
-//! A block is one region, laid out by layer, then key-value head, then page.
+//! A block is one region, laid out by the layers of its group, then key-value head, then page.
 
 use std::ops::Range;
 
 use parking_lot::Mutex;
 
-use crate::backend::{AttentionShape, KvFormat};
+use crate::backend::{CacheLayer, CacheShape, KvFormat, KvShape};
 use crate::error::Result;
 use crate::kernels::Cpu;
 use crate::kernels::attention::{self, Entry, PAGE_TOKENS, Page, Strip, page_len};
 use crate::kernels::memory::{Arena, Region};
 use crate::kernels::simd::{LANES, Simd};
 use crate::kernels::window::Window;
-use crate::kv::{BLOCK_TOKENS, BlockId};
+use crate::kv::{BLOCK_TOKENS, BlockCopy, BlockId, BlockRun};
 use crate::step::{Span, Step};
 
 const PAGES_PER_BLOCK: usize = BLOCK_TOKENS / PAGE_TOKENS;
 
 pub struct Cache {
-    pub shape: AttentionShape,
+    pub kv: KvFormat,
+    lanes: usize,
+    lane_bytes: usize,
     arena: Arena,
     blocks: Vec<Region>,
-    /// Where this step's keys and values go, in the order of the blocks.
-    writes: Vec<Write>,
+    /// For each group of layers, where this step's keys and values go, in the order of the blocks.
+    writes: Vec<Vec<Write>>,
+    /// The bytes of a page, if all layers have the same.
+    page_bytes: Option<usize>,
 }
 
 /// Consecutive rows of a step that go to consecutive slots of one block.
@@ -33,91 +37,101 @@ struct Write {
     rows: Range<usize>,
 }
 
+fn page_bytes(layer: &CacheLayer, kv: KvFormat) -> usize {
+    page_len(layer.shape.head_size) * PAGE_TOKENS * LANES * kv.bytes()
+}
+
 impl Cache {
-    pub fn new(shape: AttentionShape) -> Self {
-        Self { shape, arena: Arena::default(), blocks: Vec::new(), writes: Vec::new() }
-    }
-
-    fn page_bytes(&self) -> usize {
-        page_len(self.shape.head_size) * PAGE_TOKENS * LANES * self.shape.kv.bytes()
-    }
-
-    /// What one head has in one layer of a block.
-    fn head_bytes(&self) -> usize {
-        PAGES_PER_BLOCK * self.page_bytes()
-    }
-
-    fn layer_bytes(&self) -> usize {
-        self.shape.kv_heads * self.head_bytes()
+    pub fn new(shape: &CacheShape) -> Self {
+        let page_bytes = |layer| page_bytes(layer, shape.kv);
+        let layer_bytes = shape.layers.iter().map(|layer| layer.shape.kv_heads * PAGES_PER_BLOCK * page_bytes(layer));
+        let first = page_bytes(&shape.layers[0]);
+        Self {
+            kv: shape.kv,
+            lanes: shape.lanes,
+            lane_bytes: layer_bytes.max().unwrap_or(0),
+            arena: Arena::default(),
+            blocks: Vec::new(),
+            writes: shape.groups.windows.iter().map(|_| Vec::new()).collect(),
+            page_bytes: shape.layers.iter().all(|layer| page_bytes(layer) == first).then_some(first),
+        }
     }
 
     pub fn prepare(&mut self, cpu: &Cpu, step: &Step) -> Result<()> {
-        let head_bytes = self.head_bytes();
-        let layer_bytes = self.layer_bytes();
-        let highest = step.spans.iter().flat_map(|span| &span.blocks).max();
+        let highest = step.spans.iter().flat_map(|span| &span.blocks).flat_map(BlockRun::ids).max();
         while highest.is_some_and(|&id| id >= self.blocks.len()) {
-            self.blocks.push(self.arena.take(self.shape.layers * layer_bytes)?);
+            self.blocks.push(self.arena.take(self.lanes * self.lane_bytes)?);
         }
-        for copy in &step.copies {
-            let filled = copy.tokens.div_ceil(PAGE_TOKENS) * self.page_bytes();
-            let [from, to] = self.blocks.get_disjoint_mut([copy.from, copy.to]).expect("a copy joins two blocks");
-            let layers = from.get::<u8>().chunks(layer_bytes).zip(to.get_mut::<u8>().chunks_mut(layer_bytes));
-            cpu.pool.for_each(layers, |(from, to)| {
-                for (from, to) in from.chunks(head_bytes).zip(to.chunks_mut(head_bytes)) {
-                    to[..filled].copy_from_slice(&from[..filled]);
-                }
-            });
-        }
+        step.copies.iter().for_each(|copy| self.copy(cpu, copy));
 
-        self.writes.clear();
-        for span in &step.spans {
-            let mut row = span.rows.start;
-            while row < span.rows.end {
-                let position = span.start + row - span.rows.start;
-                let first_slot = position % BLOCK_TOKENS;
-                let rows = row..span.rows.end.min(row + BLOCK_TOKENS - first_slot);
-                row = rows.end;
-                self.writes.push(Write { block: span.blocks[position / BLOCK_TOKENS], first_slot, rows });
+        for (group, writes) in self.writes.iter_mut().enumerate() {
+            writes.clear();
+            for span in &step.spans {
+                let mut row = span.rows.start;
+                while row < span.rows.end {
+                    let position = span.start + row - span.rows.start;
+                    let first_slot = position % BLOCK_TOKENS;
+                    let rows = row..span.rows.end.min(row + BLOCK_TOKENS - first_slot);
+                    row = rows.end;
+                    writes.push(Write { block: span.blocks[group].at(position), first_slot, rows });
+                }
             }
+            writes.sort_by_key(|write| write.block);
         }
-        self.writes.sort_by_key(|write| write.block);
         Ok(())
     }
 
-    /// Lets the tasks of a product store this step's keys and values for one layer.
-    pub fn writer(&mut self, layer: usize) -> Writer<'_> {
-        let head_bytes = self.head_bytes();
-        let layer_bytes = self.layer_bytes();
-        let mut heads = Vec::with_capacity(self.writes.len() * self.shape.kv_heads);
-        let mut blocks = self.blocks.iter_mut();
-        let mut next_id = 0;
-        for write in &self.writes {
-            let block = blocks.nth(write.block - next_id).expect("a step writes each block once");
-            heads.extend(block.get_mut()[layer * layer_bytes..][..layer_bytes].chunks_mut(head_bytes).map(Mutex::new));
-            next_id = write.block + 1;
-        }
-        Writer { shape: self.shape, writes: &self.writes, heads }
+    /// Copies the pages that are in use. If the layers' pages differ in size, it copies all of them.
+    fn copy(&mut self, cpu: &Cpu, copy: &BlockCopy) {
+        let (head_bytes, filled) = match self.page_bytes {
+            Some(page) => (PAGES_PER_BLOCK * page, copy.tokens.div_ceil(PAGE_TOKENS) * page),
+            None => (self.lane_bytes, self.lane_bytes),
+        };
+        let [from, to] = self.blocks.get_disjoint_mut([copy.from, copy.to]).expect("a copy joins two blocks");
+        let lanes = from.get::<u8>().chunks(self.lane_bytes).zip(to.get_mut::<u8>().chunks_mut(self.lane_bytes));
+        cpu.pool.for_each(lanes, |(from, to)| {
+            for (from, to) in from.chunks(head_bytes).zip(to.chunks_mut(head_bytes)) {
+                to[..filled].copy_from_slice(&from[..filled]);
+            }
+        });
     }
 
-    /// The pages of one head that hold a span's first `positions`.
+    /// Lets the tasks of a product store this step's keys and values for one layer.
+    pub fn writer(&mut self, layer: CacheLayer) -> Writer<'_> {
+        let head_bytes = PAGES_PER_BLOCK * page_bytes(&layer, self.kv);
+        let writes = &self.writes[layer.group];
+        let mut heads = Vec::with_capacity(writes.len() * layer.shape.kv_heads);
+        let mut blocks = self.blocks.iter_mut();
+        let mut next_id = 0;
+        for write in writes {
+            let block = blocks.nth(write.block - next_id).expect("a step writes each block once");
+            let lane = &mut block.get_mut()[layer.lane * self.lane_bytes..];
+            heads.extend(lane.chunks_mut(head_bytes).take(layer.shape.kv_heads).map(Mutex::new));
+            next_id = write.block + 1;
+        }
+        Writer { kv: self.kv, shape: layer.shape, writes, heads }
+    }
+
+    /// The pages of one head that hold these positions of a span.
     pub fn pages<'a, T: Entry>(
         &'a self,
         span: &'a Span,
-        layer: usize,
+        layer: CacheLayer,
         head: usize,
-        positions: usize,
+        positions: Range<usize>,
     ) -> impl Iterator<Item = Page<'a, T>> + use<'a, T> {
-        let strips = page_len(self.shape.head_size);
-        let first_page = (layer * self.shape.kv_heads + head) * PAGES_PER_BLOCK;
-        (0..positions.div_ceil(PAGE_TOKENS)).map(move |page| {
-            let block = self.blocks[span.blocks[page / PAGES_PER_BLOCK]].get();
-            &block[(first_page + page % PAGES_PER_BLOCK) * strips..][..strips]
+        let strips = page_len(layer.shape.head_size);
+        let first_strip = layer.lane * self.lane_bytes / size_of::<Strip<T>>() + head * PAGES_PER_BLOCK * strips;
+        (positions.start / PAGE_TOKENS..positions.end.div_ceil(PAGE_TOKENS)).map(move |page| {
+            let block = self.blocks[span.blocks[layer.group].at(page * PAGE_TOKENS)].get();
+            &block[first_strip + page % PAGES_PER_BLOCK * strips..][..strips]
         })
     }
 }
 
 pub struct Writer<'a> {
-    shape: AttentionShape,
+    kv: KvFormat,
+    shape: KvShape,
     writes: &'a [Write],
     /// By write, then head. One task has a head's keys and another its values, so each has a lock.
     heads: Vec<Mutex<&'a mut [u8]>>,
@@ -127,7 +141,7 @@ impl Writer<'_> {
     /// Stores the rows of `window`, which is one head of the keys or of the values.
     #[inline(always)]
     pub fn store<S: Simd>(&self, s: S, window: &mut Window, head: usize, is_key: bool) {
-        match self.shape.kv {
+        match self.kv {
             KvFormat::F32 => self.store_as::<S, f32>(s, window, head, is_key),
             KvFormat::F16 => self.store_as::<S, half::f16>(s, window, head, is_key),
         }

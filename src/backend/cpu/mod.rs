@@ -16,17 +16,21 @@ pub use shortcut::STEPS_BEFORE_BUILDING;
 pub use source::TensorSource;
 use table::Table;
 
-use super::{Activation, Attention, AttentionShape, Backend, Cost, Layout, Logits, Meter, Normed, Rotation};
+use super::{Activation, Attention, Backend, CacheLayer, CacheShape, Cost, Layout, Logits, Meter, Normed, Qkv};
 use crate::checkpoint::tensors::Tensor;
 use crate::error::Result;
 use crate::kernels::Cpu;
 use crate::kernels::formats::Format;
 use crate::kernels::matmul::{Finish, Input, gated_matmul, matmul};
 use crate::kernels::matrix::{Matrix, Source};
-use crate::kernels::memory::{Arena, Scratch};
+use crate::kernels::memory::{Arena, Scratch, with_thread_buffer};
 use crate::kernels::norm::LayerNorm;
+use crate::kernels::rowwise;
 use crate::kernels::simd::dispatch;
 use crate::step::{Shortlist, Step};
+
+/// For the operations that treat each row alone. Fewer rows are not worth handing to another thread.
+const ROWS_PER_TASK: usize = 16;
 
 pub struct CpuBackend {
     cpu: Arc<Cpu>,
@@ -68,7 +72,7 @@ pub struct Linear {
 
 impl<'a> From<Normed<'a, CpuBackend>> for Input<'a> {
     fn from(Normed(norm, rows): Normed<'a, CpuBackend>) -> Self {
-        Self { values: rows.as_ref(), norm: Some(norm) }
+        Self { values: rows.as_ref(), norm }
     }
 }
 
@@ -93,9 +97,27 @@ impl CpuBackend {
         self.pack(source, source.format_within(format), Some(source.tensor), "packed")
     }
 
-    fn multiply(&self, input: Input, weights: &Matrix, finish: Finish, y: &mut Rows) -> Result<()> {
+    fn matmul(&self, input: Input, weights: &Matrix, finish: Finish, y: &mut Rows) -> Result<()> {
         self.count_product(y.count(), weights);
         matmul(&self.cpu, input, weights, finish, y.values.get_mut())
+    }
+
+    /// Hands `task` each row of `x` with its index.
+    fn for_each_row(&self, x: &mut Rows, task: impl Fn(usize, &mut [f32]) + Sync) {
+        let width = x.width;
+        self.cpu.pool.for_each(x.values.get_mut().chunks_mut(ROWS_PER_TASK * width).enumerate(), |(band, rows)| {
+            (band * ROWS_PER_TASK..).zip(rows.chunks_mut(width)).for_each(|(index, row)| task(index, row));
+        });
+    }
+
+    fn head_logits(&self, head: &Table, Normed(norm, x): Normed<Self>, lists: Option<&[Shortlist]>) -> Result<Rows> {
+        let Some(norm) = norm else { return head.logits(self, x, lists) };
+        // The head takes its rows apart before it multiplies them, so it needs them normalised already.
+        let mut normed = self.rows(x.count(), x.width)?;
+        dispatch!(self.cpu.isa, |s| for (row, normed) in normed.values.get_mut().chunks_mut(x.width).enumerate() {
+            norm.apply(s, x.row(row), normed);
+        });
+        head.logits(self, &normed, lists)
     }
 
     fn count_product(&self, rows: usize, weights: &Matrix) {
@@ -125,7 +147,7 @@ impl Backend for CpuBackend {
         Table::whole(self, &vectors, Format::F32)
     }
 
-    fn load_head(&self, vectors: Tensor, norm: &LayerNorm, embeds: bool) -> Result<Table> {
+    fn load_head(&self, vectors: Tensor, norm: Option<&LayerNorm>, embeds: bool) -> Result<Table> {
         Table::head(self, &vectors, norm, embeds)
     }
 
@@ -152,7 +174,7 @@ impl Backend for CpuBackend {
         &self.meter
     }
 
-    fn new_cache(&self, shape: AttentionShape, _: usize) -> Cache {
+    fn new_cache(&self, shape: &CacheShape, _: usize) -> Cache {
         Cache::new(shape)
     }
 
@@ -166,24 +188,50 @@ impl Backend for CpuBackend {
         Ok(rows)
     }
 
-    fn embed(&self, lookups: &[(&Table, &[u32])]) -> Result<Rows> {
-        let (count, width) = (lookups[0].1.len(), lookups[0].0.shape().0);
-        let mut sums = self.rows(count, width)?;
-        self.cpu.pool.for_each(sums.values.get_mut::<f32>().chunks_mut(width).enumerate(), |(row, sum)| {
-            let mut vector = vec![0.0; width];
-            sum.fill(0.0);
-            for (table, ids) in lookups {
-                table.vector(ids[row] as usize, &mut vector);
-                sum.iter_mut().zip(&vector).for_each(|(sum, value)| *sum += value);
-            }
+    fn look_up(&self, table: &Table, ids: &[u32]) -> Result<Rows> {
+        let mut vectors = self.rows(ids.len(), table.shape().0)?;
+        let rows = vectors.values.get_mut().chunks_mut(vectors.width);
+        self.cpu.pool.for_each(rows.zip(ids), |(vector, &id)| table.vector(id as usize, vector));
+        Ok(vectors)
+    }
+
+    fn keep_rows(&self, x: &mut Rows, rows: &[usize]) -> Result<()> {
+        let mut kept = self.rows(rows.len(), x.width)?;
+        for (into, &row) in kept.values.get_mut().chunks_mut(x.width).zip(rows) {
+            into.copy_from_slice(x.row(row));
+        }
+        *x = kept;
+        Ok(())
+    }
+
+    fn normalise(&self, norm: &LayerNorm, x: &mut Rows) -> Result<()> {
+        self.for_each_row(x, |_, row| {
+            with_thread_buffer(norm.gain.len(), |room| dispatch!(self.cpu.isa, |s| norm.apply_in_place(s, row, room)));
         });
-        Ok(sums)
+        Ok(())
+    }
+
+    fn scale(&self, factor: f32, x: &mut Rows) -> Result<()> {
+        self.for_each_row(x, |_, row| row.iter_mut().for_each(|x| *x *= factor));
+        Ok(())
+    }
+
+    fn multiply(&self, factors: &Rows, first_column: usize, x: &mut Rows) -> Result<()> {
+        self.for_each_row(x, |index, row| {
+            row.iter_mut().zip(&factors.row(index)[first_column..]).for_each(|(x, factor)| *x *= factor);
+        });
+        Ok(())
+    }
+
+    fn add(&self, factor: f32, y: &Rows, x: &mut Rows) -> Result<()> {
+        self.for_each_row(x, |index, row| row.iter_mut().zip(y.row(index)).for_each(|(x, y)| *x += factor * y));
+        Ok(())
     }
 
     fn project(&self, linear: &Linear, x: Normed<Self>, activation: Activation) -> Result<Rows> {
         let mut y = self.rows(x.1.count(), linear.outputs)?;
         let finish = Finish { bias: linear.bias.as_deref(), accumulate: false, activation };
-        self.multiply(x.into(), &linear.weights, finish, &mut y)?;
+        self.matmul(x.into(), &linear.weights, finish, &mut y)?;
         Ok(y)
     }
 
@@ -198,44 +246,37 @@ impl Backend for CpuBackend {
         &self,
         linear: &Linear,
         x: Normed<Self>,
-        rotation: Option<Rotation<Self>>,
-        cache_layer: (&mut Cache, usize),
+        qkv: Qkv<Self>,
+        cache_layer: (&mut Cache, CacheLayer),
     ) -> Result<Rows> {
-        let mut qkv = self.rows(x.1.count(), linear.outputs)?;
-        self.count_product(qkv.count(), &linear.weights);
-        qkv::project(self, linear, x.into(), rotation, cache_layer, &mut qkv)?;
-        Ok(qkv)
+        let mut y = self.rows(x.1.count(), linear.outputs)?;
+        self.count_product(y.count(), &linear.weights);
+        qkv::project(self, linear, x.into(), qkv, cache_layer, &mut y)?;
+        Ok(y)
     }
 
     fn project_onto(&self, linear: &Linear, x: Rows, residual: &mut Rows) -> Result<()> {
         let finish = Finish { bias: linear.bias.as_deref(), accumulate: true, activation: Activation::Identity };
-        self.multiply(Input::plain(x.as_ref()), &linear.weights, finish, residual)
+        self.matmul(Input::plain(x.as_ref()), &linear.weights, finish, residual)
     }
 
     fn attend(&self, cache: &mut Cache, attention: Attention, qkv: Rows) -> Result<Rows> {
-        let mut mixed = self.rows(attention.rows.len(), cache.shape.heads * cache.shape.head_size)?;
-        self.meter.count(attention.cost(cache.shape));
+        let mut mixed = self.rows(attention.rows.len(), attention.query_heads * attention.layer.shape.head_size)?;
+        self.meter.count(attention.cost(cache.kv));
         attend::attend(&self.cpu, cache, attention, &qkv, &mut mixed)?;
         Ok(mixed)
     }
 
-    fn select(&self, x: Rows, rows: &[usize]) -> Result<Rows> {
-        if rows.len() == x.count() {
-            return Ok(x);
-        }
-        let mut selected = self.rows(rows.len(), x.width)?;
-        for (into, &row) in selected.values.get_mut().chunks_mut(x.width).zip(rows) {
-            into.copy_from_slice(x.row(row));
-        }
-        Ok(selected)
+    fn logits(&self, head: &Table, x: Normed<Self>, shortlists: Option<&[Shortlist]>) -> Result<Logits> {
+        Ok(Box::new(self.head_logits(head, x, shortlists)?))
     }
 
-    fn logits(&self, head: &Table, Normed(norm, x): Normed<Self>, shortlists: Option<&[Shortlist]>) -> Result<Logits> {
-        // The head takes its rows apart before it multiplies them, so it needs them normalised already.
-        let mut normed = self.rows(x.count(), x.width)?;
-        dispatch!(self.cpu.isa, |s| for (row, normed) in normed.values.get_mut().chunks_mut(x.width).enumerate() {
-            norm.apply(s, x.row(row), normed);
+    fn capped_logits(&self, head: &Table, x: Normed<Self>, cap: f32) -> Result<Logits> {
+        const LOGITS_PER_TASK: usize = 1 << 14;
+        let mut logits = self.head_logits(head, x, None)?;
+        self.cpu.pool.for_each(logits.values.get_mut().chunks_mut(LOGITS_PER_TASK), |logits| {
+            dispatch!(self.cpu.isa, |s| rowwise::soft_cap(s, logits, cap));
         });
-        Ok(Box::new(head.logits(self, &normed, shortlists)?))
+        Ok(Box::new(logits))
     }
 }

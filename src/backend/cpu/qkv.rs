@@ -1,13 +1,12 @@
-//! The product that makes queries, keys and values. Each task finishes whole heads: it gives them their positions and
-//! writes them to the cache while they are still near.
+//! The product that makes queries, keys and values. Each task finishes whole heads: it gives them their norms and their
+//! positions, and writes them to the cache while they are still near.
 
-use super::cache::Cache;
-use super::{CpuBackend, Linear, Rows};
-use crate::backend::{AttentionShape, Rotation};
+use super::cache::{Cache, Writer};
+use super::{CpuBackend, Linear, ROWS_PER_TASK, Rows};
+use crate::backend::{CacheLayer, Qkv, Role};
 use crate::error::Result;
-use crate::kernels::matmul::{Finish, Input, Product};
+use crate::kernels::matmul::{Finish, Input, Product, matmul};
 use crate::kernels::memory::with_thread_buffer;
-use crate::kernels::norm::LayerNorm;
 use crate::kernels::rowwise;
 use crate::kernels::simd::{Isa, dispatch};
 use crate::kernels::window::Window;
@@ -16,45 +15,60 @@ pub fn project(
     backend: &CpuBackend,
     linear: &Linear,
     input: Input,
-    rotation: Option<Rotation<CpuBackend>>,
-    (cache, layer): (&mut Cache, usize),
-    qkv: &mut Rows,
+    qkv: Qkv<CpuBackend>,
+    (cache, layer): (&mut Cache, CacheLayer),
+    output: &mut Rows,
 ) -> Result<()> {
-    let isa = backend.cpu.isa;
-    let AttentionShape { heads, kv_heads, head_size, .. } = cache.shape;
-    let product = Product::new(&backend.cpu, input, &linear.weights)?;
-    let mut whole_heads = (head_size..).step_by(head_size);
-    let window_width = whole_heads.find(|width| width % product.alignment() == 0).expect("there is a common multiple");
+    let cpu = &backend.cpu;
+    let with_bias = Finish { bias: linear.bias.as_deref(), ..Finish::PLAIN };
     let writer = cache.writer(layer);
 
-    product.for_each_window(qkv.values.get_mut(), qkv.width, window_width, |mut window| {
-        product.compute(Finish { bias: linear.bias.as_deref(), ..Finish::PLAIN }, &mut window);
-        for first in window.columns().step_by(head_size) {
-            let window = &mut window.part(first..first + head_size);
-            let head = first / head_size;
-            let is_query = head < heads;
-            let is_key = !is_query && head < heads + kv_heads;
-            if let Some(Rotation { angles, norms }) = rotation.as_ref().filter(|_| is_query || is_key) {
-                rotate(isa, window, angles, norms.map(|norms| &norms[usize::from(is_key)]));
-            }
-            if !is_query {
-                dispatch!(isa, |s| writer.store(s, window, (head - heads) % kv_heads, is_key));
-            }
-        }
+    // A norm over all heads together has to wait until the whole product is there.
+    if qkv.norms.iter().flatten().any(|norm| norm.gain.len() > qkv.heads.size) {
+        matmul(cpu, input, &linear.weights, with_bias, output.values.get_mut())?;
+        let cuts: Vec<_> = (0..output.count()).step_by(ROWS_PER_TASK).chain([output.count()]).collect();
+        cpu.pool.for_each_window(output.values.get_mut(), output.width, (&cuts, output.width), |mut window| {
+            finish_heads(cpu.isa, &qkv, &writer, &mut window);
+        });
+        return Ok(());
+    }
+
+    let product = Product::new(cpu, input, &linear.weights)?;
+    let mut whole_heads = (qkv.heads.size..).step_by(qkv.heads.size);
+    let window_width = whole_heads.find(|width| width % product.alignment() == 0).expect("there is a common multiple");
+    product.for_each_window(output.values.get_mut(), output.width, window_width, |mut window| {
+        product.compute(with_bias, &mut window);
+        finish_heads(cpu.isa, &qkv, &writer, &mut window);
     });
     Ok(())
 }
 
-/// `window` is one head.
-fn rotate(isa: Isa, window: &mut Window, [cosines, sines]: &[Rows; 2], norm: Option<&LayerNorm>) {
-    with_thread_buffer(window.columns().len(), |before: &mut [f32]| {
-        dispatch!(isa, |s| for row in window.rows() {
-            let head = window.row(row);
-            if let Some(norm) = norm {
-                before.copy_from_slice(head);
-                norm.apply(s, before, head);
+/// `window` is whole heads, and has all the columns that any of their norms takes.
+fn finish_heads(isa: Isa, qkv: &Qkv<CpuBackend>, writer: &Writer, window: &mut Window) {
+    let size = qkv.heads.size;
+    for (role, all_columns) in qkv.heads.columns() {
+        let columns = all_columns.start.max(window.columns().start)..all_columns.end.min(window.columns().end);
+        if columns.is_empty() {
+            continue;
+        }
+        if let Some(norm) = &qkv.norms[role as usize] {
+            let window = &mut window.part(columns.clone());
+            with_thread_buffer(norm.gain.len(), |room: &mut [f32]| {
+                dispatch!(isa, |s| for row in window.rows() {
+                    norm.apply_in_place(s, window.row(row), room);
+                });
+            });
+        }
+        for first in columns.step_by(size) {
+            let head = &mut window.part(first..first + size);
+            if let Some([cosines, sines]) = qkv.angles.filter(|_| role != Role::Value) {
+                dispatch!(isa, |s| for row in head.rows() {
+                    rowwise::rotate(s, head.row(row), cosines.row(row), sines.row(row));
+                });
             }
-            rowwise::rotate(s, head, cosines.row(row), sines.row(row));
-        });
-    });
+            if role != Role::Query {
+                dispatch!(isa, |s| writer.store(s, head, (first - all_columns.start) / size, role == Role::Key));
+            }
+        }
+    }
 }

@@ -61,7 +61,7 @@ impl Shortcut {
             && self.steps.fetch_add(1, Relaxed) >= STEPS_BEFORE_BUILDING;
         let build = || Rough::new(backend, head, self.outlier_channels.clone()).ok();
         let Some(rough) = pays.then(|| self.rough.get_or_init(build).as_ref()).flatten() else {
-            return backend.multiply(Input::plain(x.as_ref()), head, Finish::PLAIN, logits);
+            return backend.matmul(Input::plain(x.as_ref()), head, Finish::PLAIN, logits);
         };
         rough.split.logits(backend, x, logits)?;
 

@@ -23,8 +23,9 @@ impl Table {
         Ok(Self::Whole(backend.pack_whole(&TensorSource::new(tensor, Layout::OutputsFirst), format)?, None))
     }
 
-    pub(super) fn head(backend: &CpuBackend, tensor: &Tensor, norm: &LayerNorm, embeds: bool) -> Result<Self> {
-        let (source, channels) = (TensorSource::new(tensor, Layout::OutputsFirst), outlier_channels(norm));
+    pub(super) fn head(backend: &CpuBackend, tensor: &Tensor, norm: Option<&LayerNorm>, embeds: bool) -> Result<Self> {
+        let (source, channels) =
+            (TensorSource::new(tensor, Layout::OutputsFirst), norm.map(outlier_channels).unwrap_or_default());
         let format = source.format_within(backend.format);
         if let (Format::F32 | Format::F16, _) | (Format::Bf16, Stored::Bf16) = (format, tensor.stored()) {
             return Ok(Self::Whole(backend.pack_whole(&source, format)?, Some(Shortcut::new(channels))));
@@ -57,9 +58,7 @@ impl Table {
             (Self::Whole(matrix, Some(shortcut)), Some(lists)) => {
                 shortcut.logits(backend, matrix, x, lists, &mut logits)
             }
-            (Self::Whole(matrix, _), _) => {
-                backend.multiply(Input::plain(x.as_ref()), matrix, Finish::PLAIN, &mut logits)
-            }
+            (Self::Whole(matrix, _), _) => backend.matmul(Input::plain(x.as_ref()), matrix, Finish::PLAIN, &mut logits),
             (Self::Split(split, _), _) => split.logits(backend, x, &mut logits),
         }?;
         Ok(logits)

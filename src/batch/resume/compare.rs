@@ -13,6 +13,7 @@ use crate::batch::{Batch, Job};
 use crate::decode::{Plan, Settings, Strategy};
 use crate::engine::{Done, InOrder};
 use crate::error::{Result, fault};
+use crate::kv::Budget;
 use crate::rows::{Cell, MESSAGES, Row, Rules};
 
 pub enum Verdict {
@@ -41,7 +42,7 @@ impl Batch<'_> {
         // The settings do not depend on the prompt, so they can be compared even if it no longer fits or renders.
         let (language, given) = (&self.runtime.language, [&request.settings, &self.defaults]);
         let without_prompt = match stored.contains_key(MESSAGES) {
-            true => Plan::reply(language, vec![0], &given, usize::MAX),
+            true => Plan::reply(language, vec![0], &given, Budget::UNLIMITED),
             false => Plan::new(language, vec![0], &given),
         };
         let plan = match without_prompt {

@@ -9,16 +9,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub(super) use config::AdapterConfig;
-use serde_json::Value;
 
-use super::config::Document;
+use super::config::{Document, Json};
 use super::folder::read_weights;
+use super::names::{BODIES, EMBEDDINGS, embeddings_of, plain_name};
 use super::place::Place;
 use super::source::{SavedTokenizer, Source};
 use super::tensors::{Entry, HEAD, Stored, Tensor, Tensors};
 use crate::error::{Error, Result, fail, fault};
-
-const EMBEDDINGS: [&str; 2] = ["transformer.wte.weight", "model.embed_tokens.weight"];
 
 pub(super) struct Adapter {
     base: Box<dyn Source>,
@@ -49,7 +47,11 @@ impl Source for Adapter {
     fn config(&self) -> Result<Document> {
         let mut config = self.base.config()?;
         let table = EMBEDDINGS.into_iter().chain([HEAD]).find_map(|name| self.saved.whole.get(name)?.shape.first());
-        config.json.extend(table.map(|&tokens| ("vocab_size".into(), tokens.into())));
+        let text_model = match config.json.get_mut("text_config").and_then(|inner| inner.as_object_mut()) {
+            Some(inner) => inner,
+            None => &mut config.json,
+        };
+        text_model.extend(table.map(|&tokens| ("vocab_size".into(), tokens.into())));
         Ok(config)
     }
 
@@ -65,7 +67,12 @@ impl Source for Adapter {
     }
 
     fn tensors(&self) -> Result<Tensors> {
-        let mut merger = Merger { adapter: self, tensors: self.base.tensors()?, shared_table: None };
+        let mut merger = Merger {
+            adapter: self,
+            config: self.base.config()?.json,
+            tensors: self.base.tensors()?,
+            shared_table: None,
+        };
         merger.settle_tables()?;
         merger.warn_of_unadapted_layers();
         for (name, tensor) in &self.saved.whole {
@@ -101,8 +108,8 @@ impl Saved {
             let tensor = entry.usable(&key)?;
             // These parts name peft's wrappers, and the adapter among several in one model.
             let is_wrapper = |part: &&str| ["base_layer", "modules_to_save", "default"].contains(part);
-            let parts: Vec<_> =
-                key.trim_start_matches("base_model.model.").split('.').filter(|part| !is_wrapper(part)).collect();
+            let Some(name) = plain_name(key.trim_start_matches("base_model.model.")) else { continue };
+            let parts: Vec<_> = name.split('.').filter(|part| !is_wrapper(part)).collect();
             let Some(at) = parts.iter().position(|part| part.starts_with("lora_")) else {
                 saved.whole.insert(parts.join("."), tensor);
                 continue;
@@ -126,6 +133,8 @@ impl Saved {
 /// The base's tensors, on their way to being the merged model's.
 struct Merger<'a> {
     adapter: &'a Adapter,
+    /// The base's.
+    config: Json,
     tensors: Tensors,
     /// The name of the embeddings, if they are also the head.
     shared_table: Option<String>,
@@ -134,7 +143,7 @@ struct Merger<'a> {
 impl Merger<'_> {
     /// The base's name for a tensor. A model that was saved without its head has no prefix.
     fn base_name(&self, name: &str) -> Option<String> {
-        let bare = name.split_once('.').filter(|(prefix, _)| ["model", "transformer"].contains(prefix));
+        let bare = name.split_once('.').filter(|(prefix, _)| BODIES.contains(prefix));
         let shared = self.shared_table.as_deref().filter(|_| name == HEAD);
         let names = [shared, Some(name), bare.map(|(_, bare)| bare)];
         names.into_iter().flatten().find(|name| self.tensors.contains(name)).map(String::from)
@@ -152,13 +161,10 @@ impl Merger<'_> {
         let module = |name: &'static str| name.trim_end_matches(".weight");
         let is_updated = |name| saved.updates.contains_key(module(name));
         let mut tables = EMBEDDINGS.into_iter().chain([HEAD]);
-        let config = self.adapter.base.config()?.json;
-        let is_tied =
-            config.get("tie_word_embeddings").and_then(Value::as_bool).unwrap_or(config["model_type"] == "gpt2");
+        let (own_name, is_tied) = embeddings_of(&self.config);
         if !is_tied || !tables.clone().any(|name| is_updated(name) || saved.whole.contains_key(name)) {
             return Ok(());
         }
-        let own_name = EMBEDDINGS[usize::from(config["model_type"] != "gpt2")];
         let (embeddings, entry) =
             self.entry(own_name).or_else(|why| Ok((own_name.into(), self.entry(HEAD).map_err(|_| why)?.1)))?;
         let head = self.tensors.entries.entry(HEAD.into()).or_insert(entry.clone()).usable(HEAD)?;
@@ -247,7 +253,8 @@ impl Merger<'_> {
         }
         let weights = format!("{module}.weight");
         // GPT-2's matrices have their inputs first, and so has a table, whose input is an id.
-        let has_inputs_first = is_of_a_table || module.contains(".c_") && !self.entry(&weights)?.1.is_transposed;
+        let is_of_gpt2 = self.config["model_type"] == "gpt2" && module.contains(".c_");
+        let has_inputs_first = is_of_a_table || is_of_gpt2 && !self.entry(&weights)?.1.is_transposed;
         let factors = if has_inputs_first { [a.transposed(), b.transposed()] } else { [b, a] };
         self.add(&weights, config.scale(module), factors)?;
         let Some(bias) = bias else { return Ok(()) };

@@ -9,13 +9,10 @@ use safetensors::{Dtype, SafeTensors};
 
 use super::pytorch::{View, read_views};
 use crate::checkpoint::mapping::Mapped;
+use crate::checkpoint::names::plain_name;
 use crate::checkpoint::place::Place;
 use crate::checkpoint::tensors::{Entry, Stored, Tensor};
 use crate::error::{Result, contain, fail};
-
-/// `torch.compile`, distributed training and activation checkpointing each wrap a model, and a model that is saved
-/// with its wrapper has the wrapper's name in the name of every weight.
-const WRAPPERS: [&str; 4] = ["_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
 
 /// A tensor's name, and the tensor or the name of an encoding that cannot hold weights.
 type Named = (String, Result<Tensor, String>);
@@ -26,17 +23,12 @@ pub fn read_weights(place: &Place) -> Result<HashMap<String, Entry>> {
         let is_pytorch = path.extension().is_some_and(|extension| extension == "bin");
         let read = if is_pytorch { read_pytorch } else { read_safetensors };
         for (name, tensor) in read(place, path, &Mapped::open(path)?)? {
-            entries.insert(without_wrappers(&name), Entry { file: path.clone(), tensor, is_transposed: false });
+            entries.extend(
+                plain_name(&name).map(|name| (name, Entry { file: path.clone(), tensor, is_transposed: false })),
+            );
         }
     }
     Ok(entries)
-}
-
-fn without_wrappers(name: &str) -> String {
-    let parts: Vec<_> = name.split('.').filter(|part| !WRAPPERS.contains(part)).collect();
-    // A trainer that keeps the whole model in a field adds that field's name in the same way.
-    let is_nested = matches!(parts[..], ["model" | "transformer", "model" | "transformer" | "lm_head", ..]);
-    parts[usize::from(is_nested)..].join(".")
 }
 
 fn read_safetensors(place: &Place, path: &Path, file: &Mapped) -> Result<Vec<Named>> {

@@ -1,27 +1,28 @@
-//! How each family's configuration and tensors are spelled in GGUF, and how llama.cpp's converter changed them.
-
-use serde_json::{Value, json};
+//! What GGUF calls each family's options and tensors, and how llama.cpp's converter changed the tensors.
 
 use super::Gguf;
-use crate::checkpoint::config::Json;
 use crate::checkpoint::tensors::{HEAD, Tensor};
 use crate::error::{Result, fail};
 
-/// The tensor by which Llama 3 divides the frequencies of its rotary positions.
-pub const ROPE_DIVISORS: &str = "rope_freqs.weight";
+/// Pairs GGUF's word with that of transformers.
+type Words = &'static [(&'static str, &'static str)];
 
-/// Each table pairs GGUF's word with that of transformers.
 pub struct Family {
-    names: &'static [&'static str],
+    architecture: &'static str,
+    pub model_type: &'static str,
     /// The keys that a file must have.
-    options: &'static [(&'static str, &'static str)],
-    modules: &'static [(&'static str, &'static str)],
+    pub options: Words,
+    /// The keys that it may have.
+    pub more_options: Words,
+    modules: Words,
     layers: &'static str,
-    layer_modules: &'static [(&'static str, &'static str)],
+    /// The first table that has a module counts.
+    layer_modules: &'static [Words],
 }
 
 const GPT2: Family = Family {
-    names: &["gpt2"],
+    architecture: "gpt2",
+    model_type: "gpt2",
     options: &[
         ("context_length", "n_positions"),
         ("embedding_length", "n_embd"),
@@ -29,58 +30,159 @@ const GPT2: Family = Family {
         ("attention.head_count", "n_head"),
         ("attention.layer_norm_epsilon", "layer_norm_epsilon"),
     ],
+    more_options: &[],
     modules: &[
         ("token_embd", "transformer.wte"),
         ("position_embd", "transformer.wpe"),
         ("output_norm", "transformer.ln_f"),
     ],
     layers: "transformer.h",
-    layer_modules: &[
+    layer_modules: &[&[
         ("attn_norm", "ln_1"),
         ("attn_qkv", "attn.c_attn"),
         ("attn_output", "attn.c_proj"),
         ("ffn_norm", "ln_2"),
         ("ffn_up", "mlp.c_fc"),
         ("ffn_down", "mlp.c_proj"),
-    ],
+    ]],
 };
 
-const LLAMA: Family = Family {
-    names: &["llama", "qwen2", "qwen3"],
+const GPT_NEOX: Family = Family {
+    architecture: "gptneox",
+    model_type: "gpt_neox",
     options: &[
         ("context_length", "max_position_embeddings"),
         ("embedding_length", "hidden_size"),
-        ("feed_forward_length", "intermediate_size"),
+        ("block_count", "num_hidden_layers"),
+        ("attention.head_count", "num_attention_heads"),
+        ("attention.layer_norm_epsilon", "layer_norm_eps"),
+        ("use_parallel_residual", "use_parallel_residual"),
+    ],
+    more_options: &[],
+    modules: &[("token_embd", "gpt_neox.embed_in"), ("output_norm", "gpt_neox.final_layer_norm")],
+    layers: "gpt_neox.layers",
+    layer_modules: &[&[
+        ("attn_norm", "input_layernorm"),
+        ("attn_qkv", "attention.query_key_value"),
+        ("attn_output", "attention.dense"),
+        ("ffn_norm", "post_attention_layernorm"),
+        ("ffn_up", "mlp.dense_h_to_4h"),
+        ("ffn_down", "mlp.dense_4h_to_h"),
+    ]],
+};
+
+const LLAMA_LAYER: Words = &[
+    ("attn_norm", "input_layernorm"),
+    ("attn_q", "self_attn.q_proj"),
+    ("attn_k", "self_attn.k_proj"),
+    ("attn_v", "self_attn.v_proj"),
+    ("attn_q_norm", "self_attn.q_norm"),
+    ("attn_k_norm", "self_attn.k_norm"),
+    ("attn_output", "self_attn.o_proj"),
+    ("ffn_norm", "post_attention_layernorm"),
+    ("ffn_gate", "mlp.gate_proj"),
+    ("ffn_up", "mlp.up_proj"),
+    ("ffn_down", "mlp.down_proj"),
+];
+const PHI3_LAYER: Words = &[("attn_qkv", "self_attn.qkv_proj"), ("ffn_up", "mlp.gate_up_proj")];
+const NORMS_AFTER: Words = &[
+    ("post_attention_norm", "post_attention_layernorm"),
+    ("ffn_norm", "pre_feedforward_layernorm"),
+    ("post_ffw_norm", "post_feedforward_layernorm"),
+];
+const GEMMA4_LAYER: Words = &[
+    ("inp_gate", "per_layer_input_gate"),
+    ("proj", "per_layer_projection"),
+    ("post_norm", "post_per_layer_input_norm"),
+];
+
+/// Mistral's files have this architecture too.
+const LLAMA: Family = Family {
+    architecture: "llama",
+    model_type: "llama",
+    options: &[
+        ("context_length", "max_position_embeddings"),
+        ("embedding_length", "hidden_size"),
         ("block_count", "num_hidden_layers"),
         ("attention.head_count", "num_attention_heads"),
         ("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
     ],
+    more_options: &[],
     modules: &[("token_embd", "model.embed_tokens"), ("output_norm", "model.norm")],
     layers: "model.layers",
-    layer_modules: &[
-        ("attn_norm", "input_layernorm"),
-        ("attn_q", "self_attn.q_proj"),
-        ("attn_k", "self_attn.k_proj"),
-        ("attn_v", "self_attn.v_proj"),
-        ("attn_q_norm", "self_attn.q_norm"),
-        ("attn_k_norm", "self_attn.k_norm"),
-        ("attn_output", "self_attn.o_proj"),
-        ("ffn_norm", "post_attention_layernorm"),
-        ("ffn_gate", "mlp.gate_proj"),
-        ("ffn_up", "mlp.up_proj"),
-        ("ffn_down", "mlp.down_proj"),
-    ],
+    layer_modules: &[LLAMA_LAYER],
 };
+
+const GRANITE: Family = Family {
+    more_options: &[
+        ("attention.scale", "attention_multiplier"),
+        ("embedding_scale", "embedding_multiplier"),
+        ("residual_scale", "residual_multiplier"),
+        ("logit_scale", "logits_scaling"),
+    ],
+    ..like_llama("granite")
+};
+
+const GEMMA3: Family = Family {
+    model_type: "gemma3_text",
+    more_options: &[
+        ("final_logit_softcapping", "final_logit_softcapping"),
+        ("attention.sliding_window_pattern", "sliding_window_pattern"),
+    ],
+    layer_modules: &[NORMS_AFTER, LLAMA_LAYER],
+    ..like_llama("gemma3")
+};
+
+const GEMMA4: Family = Family {
+    model_type: "gemma4_text",
+    more_options: &[
+        ("final_logit_softcapping", "final_logit_softcapping"),
+        ("attention.shared_kv_layers", "num_kv_shared_layers"),
+        ("embedding_length_per_layer_input", "hidden_size_per_layer_input"),
+    ],
+    modules: &[
+        ("token_embd", "model.embed_tokens"),
+        ("output_norm", "model.norm"),
+        ("per_layer_token_embd", "model.embed_tokens_per_layer"),
+        ("per_layer_model_proj", "model.per_layer_model_projection"),
+        ("per_layer_proj_norm", "model.per_layer_projection_norm"),
+    ],
+    layer_modules: &[GEMMA4_LAYER, NORMS_AFTER, LLAMA_LAYER],
+    ..like_llama("gemma4")
+};
+
+const fn like_llama(name: &'static str) -> Family {
+    Family { architecture: name, model_type: name, ..LLAMA }
+}
+
+static FAMILIES: [Family; 12] = [
+    GPT2,
+    LLAMA,
+    like_llama("qwen2"),
+    like_llama("qwen3"),
+    GEMMA3,
+    GEMMA4,
+    GPT_NEOX,
+    GRANITE,
+    Family { layer_modules: &[NORMS_AFTER, LLAMA_LAYER], ..like_llama("olmo2") },
+    Family { layer_modules: &[PHI3_LAYER, LLAMA_LAYER], ..like_llama("phi3") },
+    like_llama("smollm3"),
+    Family { architecture: "starcoder", model_type: "gpt_bigcode", ..GPT2 },
+];
 
 impl Family {
     /// The name that transformers gives a tensor. `None` if the family has no such part.
     pub fn name_of(&self, tensor: &str) -> Option<String> {
-        let ours = |table: &[(&str, &'static str)], module| Some(table.iter().find(|row| row.0 == module)?.1);
+        let ours = |table: &Words, module| Some(table.iter().find(|row| row.0 == module)?.1);
         match tensor.split('.').collect::<Vec<_>>()[..] {
             ["output", "weight"] => Some(HEAD.into()),
-            [module, part] => Some(format!("{}.{part}", ours(self.modules, module)?)),
+            [module, part] => Some(format!("{}.{part}", ours(&self.modules, module)?)),
+            ["blk", layer, "layer_output_scale", "weight"] if self.architecture == "gemma4" => {
+                Some(format!("{}.{layer}.layer_scalar", self.layers))
+            }
             ["blk", layer, module, part @ ("weight" | "bias")] => {
-                Some(format!("{}.{layer}.{}.{part}", self.layers, ours(self.layer_modules, module)?))
+                let module = self.layer_modules.iter().find_map(|table| ours(table, module))?;
+                Some(format!("{}.{layer}.{module}.{part}", self.layers))
             }
             _ => None,
         }
@@ -88,15 +190,6 @@ impl Family {
 }
 
 impl Gguf {
-    fn architecture(&self) -> &str {
-        self.text("general.architecture").unwrap_or_default()
-    }
-
-    /// A key of the architecture's own, such as `block_count`.
-    fn option(&self, key: &str) -> Option<&Value> {
-        self.value(&format!("{}.{key}", self.architecture()))
-    }
-
     pub(super) fn family(&self) -> Result<&'static Family> {
         let (path, architecture) = (self.path().display(), self.architecture());
         if self.text("general.type") == Some("adapter") {
@@ -105,87 +198,37 @@ impl Gguf {
         if self.option("expert_count").is_some_and(|count| count != 0) {
             fail!(Model, "{path} is a mixture of experts, which is not supported; use a dense model");
         }
-        let Some(family) = [&GPT2, &LLAMA].into_iter().find(|family| family.names.contains(&architecture)) else {
-            let supported = [GPT2.names, LLAMA.names].concat().join(", ");
+        let Some(family) = FAMILIES.iter().find(|family| family.architecture == architecture) else {
+            let supported = FAMILIES.each_ref().map(|family| family.architecture).join(", ");
             fail!(Model, "{path} has the architecture {architecture:.60?}; those that are supported: {supported}");
         };
         Ok(family)
     }
 
-    /// The members of the `config.json` that this file was made from.
-    pub(super) fn model_config(&self) -> Result<Json> {
-        let (family, architecture) = (self.family()?, self.architecture());
-        let Some(&[vocabulary, _]) = self.shape_of("token_embd.weight") else {
-            fail!(Model, "{} holds no weights, so it can only serve as a tokenizer", self.path().display());
-        };
-        let mut config = Json::new();
-        for (key, option) in family.options {
-            let Some(value) = self.option(key) else {
-                return Err(self.damaged(format!("it has no single number for {architecture}.{key}")));
-            };
-            config.insert((*option).into(), value.clone());
-        }
-        let mut set = |option: &str, value: Value| _ = config.insert(option.into(), value);
-        set("model_type", architecture.into());
-        set("vocab_size", vocabulary.into());
-        set("tie_word_embeddings", self.shape_of("output.weight").is_none().into());
-        if architecture == "gpt2" {
-            // The converter writes four times the width for this, whatever it is.
-            set("n_inner", self.shape_of("blk.0.ffn_up.weight").map(|shape| shape[0]).into());
-            return Ok(config);
-        }
-        set("num_key_value_heads", self.option("attention.head_count_kv").cloned().into());
-        set("head_dim", self.head_size().into());
-        set("attention_bias", self.shape_of("blk.0.attn_q.bias").is_some().into());
-        set("mlp_bias", self.shape_of("blk.0.ffn_up.bias").is_some().into());
-        set("sliding_window", self.option("attention.sliding_window").cloned().into());
-        set("rope_parameters", self.rope()?);
-        Ok(config)
-    }
-
-    fn head_size(&self) -> Option<usize> {
-        let number = |key| self.option(key)?.as_u64();
-        let usual = || number("embedding_length")?.checked_div(number("attention.head_count")?);
-        number("attention.key_length").or_else(usual)?.try_into().ok()
-    }
-
-    fn rope(&self) -> Result<Value> {
-        if self.option("rope.dimension_count").is_some_and(|rotated| *rotated != json!(self.head_size())) {
-            fail!(Model, "{} rotates only part of each head, which is not supported", self.path().display());
-        }
-        let factor = self.option("rope.scaling.factor").or(self.option("rope.scale_linear"));
-        let factor = factor.filter(|factor| factor.as_f64() != Some(0.0));
-        let kind = match self.option("rope.scaling.type").and_then(Value::as_str) {
-            None | Some("linear") if factor.is_some() => "linear",
-            None | Some("linear" | "none") => "default",
-            Some(other) => other,
-        };
-        let divisors = self.tensor_infos().find(|(_, info)| info.name == ROPE_DIVISORS);
-        let divisors = divisors.map(|(part, info)| self.tensor(part, info)).transpose()?;
-        let divisors = divisors.filter(|divisors| Some(2 * divisors.element_count()) == self.head_size());
-        if divisors.is_none() && self.shape_of(ROPE_DIVISORS).is_some() {
-            return Err(self.damaged(format!("{ROPE_DIVISORS} does not fit its heads")));
-        }
-        Ok(json!({
-            "rope_type": kind,
-            "rope_theta": self.option("rope.freq_base"),
-            "factor": factor,
-            "gguf_divisors": divisors.as_ref().map(Tensor::to_vec),
-        }))
-    }
-
     /// Whether the converter transposed the matrix that transformers calls `name`.
-    pub(super) fn is_transposed(name: &str) -> bool {
-        name.contains(".c_") && name.ends_with(".weight")
+    pub(super) fn is_transposed(&self, name: &str) -> bool {
+        self.architecture() == "gpt2" && name.contains(".c_") && name.ends_with(".weight")
     }
 
-    /// The converter interleaves the two halves of each head of Llama's queries and keys. This undoes that.
-    pub(super) fn in_original_order(&self, name: &str, tensor: Tensor) -> Tensor {
-        let is_rotated = name.contains(".q_proj.") || name.contains(".k_proj.");
-        // With any other head size, the model is refused for its configuration or its shapes.
-        let fits = |&size: &usize| size > 0 && size.is_multiple_of(2) && tensor.shape[0].is_multiple_of(size);
-        match self.head_size().filter(fits) {
-            Some(head_size) if is_rotated && self.architecture() == "llama" => tensor.deinterleaved(head_size),
+    /// Undoes what else the converter did to the tensor that transformers calls `name`.
+    pub(super) fn as_before_conversion(&self, name: &str, tensor: Tensor) -> Tensor {
+        let (rows, head_size) = (tensor.shape[0], self.head_size().unwrap_or(0).max(1));
+        // If the rows do not fit the heads, the model is refused for its configuration or its shapes.
+        let regrouped = |tensor: Tensor, axes: [usize; 3]| {
+            let stretch = axes.iter().try_fold(1usize, |rows, &axis| rows.checked_mul(axis));
+            if stretch.is_some_and(|stretch| rows.is_multiple_of(stretch)) { tensor.regrouped(axes) } else { tensor }
+        };
+        match self.architecture() {
+            // It interleaved the two halves of each head.
+            "llama" | "granite" | "smollm3" if name.contains(".q_proj.") || name.contains(".k_proj.") => {
+                regrouped(tensor, [head_size / 2, 2, 1])
+            }
+            // It put all queries first, then all keys, then all values.
+            "gptneox" if name.contains(".query_key_value.") => regrouped(tensor, [3, rows / head_size / 3, head_size]),
+            // It added 1 to each gain.
+            "gemma3" if name.ends_with("norm.weight") && tensor.shape.len() == 1 => {
+                Tensor::from_values(tensor.to_vec().iter().map(|gain| gain - 1.0).collect(), &tensor.shape)
+            }
             _ => tensor,
         }
     }

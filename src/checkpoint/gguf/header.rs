@@ -95,6 +95,16 @@ impl Header {
         })
     }
 
+    /// A short list, such as one with a value for each layer. Empty if there is no such list.
+    pub fn values(&self, file: &[u8], key: &str) -> Parsed<Vec<Value>> {
+        match self.list_len(key) {
+            Some(count) if count > MOST_ENTRIES => {
+                Err(format!("{key} has {count} items, and the limit is {MOST_ENTRIES}"))
+            }
+            _ => self.items(file, key, Reader::scalar),
+        }
+    }
+
     fn items<'a, T>(
         &self,
         file: &'a [u8],

@@ -1,5 +1,6 @@
 //! A GGUF file, or the parts of a split one, as llama.cpp writes them.
 
+mod config;
 mod family;
 pub mod file_names;
 mod header;
@@ -11,7 +12,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use family::ROPE_DIVISORS;
+use config::ROPE_TENSORS;
 pub(super) use header::MAGIC;
 use header::{Header, TensorInfo};
 use serde_json::Value;
@@ -153,13 +154,13 @@ impl Source for Gguf {
     fn tensors(&self) -> Result<Tensors> {
         let family = self.family()?;
         let mut entries = HashMap::new();
-        for (part, info) in self.tensor_infos().filter(|(_, info)| info.name != ROPE_DIVISORS) {
+        for (part, info) in self.tensor_infos().filter(|(_, info)| !ROPE_TENSORS.contains(&&*info.name)) {
             let Some(name) = family.name_of(&info.name) else {
                 let (path, name) = (part.path.display(), &info.name);
                 fail!(Model, "{path} has the tensor {name:.60}, for a part that is not supported in this architecture");
             };
-            let tensor = Ok(self.in_original_order(&name, self.tensor(part, info)?));
-            let entry = Entry { file: part.path.clone(), tensor, is_transposed: Self::is_transposed(&name) };
+            let tensor = Ok(self.as_before_conversion(&name, self.tensor(part, info)?));
+            let entry = Entry { file: part.path.clone(), tensor, is_transposed: self.is_transposed(&name) };
             if entries.insert(name, entry).is_some() {
                 return Err(self.place.damaged(&part.path, format!("it has {:.60} twice", info.name)));
             }

@@ -74,7 +74,7 @@ impl Session<'_> {
     }
 
     fn effective(&self, settings: &Settings) -> Outcome<Value> {
-        let plan = Plan::reply(&self.runtime.language, vec![0], &[settings], self.runtime.cache_blocks())?;
+        let plan = Plan::reply(&self.runtime.language, vec![0], &[settings], self.runtime.cache_budget())?;
         plan.branch(Default::default())?;
         let mut effective = plan.settings.clone();
         (effective.seed, effective.draft) = (settings.seed, settings.draft);

@@ -3,6 +3,7 @@
 use nextok::Weights;
 use nextok::internal::api::language::Text;
 use nextok::internal::api::load::{open_checkpoint, width_of};
+use nextok::internal::backend::KvFormat;
 use nextok::internal::checkpoint::HubAccess;
 use nextok::internal::error::byte_size;
 use nextok::internal::kernels::simd::Isa;
@@ -18,9 +19,9 @@ pub fn run(name: &str, source: &Source, as_json: bool) -> Outcome {
     print_warnings(&checkpoint.warnings);
     let config = checkpoint.source.config()?;
     let architecture = Architecture::of(&config)?;
-    let shape = architecture.shape();
+    let shape = architecture.shape(KvFormat::F32);
     // The rest is worth knowing even of a model whose tokenizer cannot be used.
-    let text = Text::load_for(&checkpoint, &config, shape, Isa::best());
+    let text = Text::load_for(&checkpoint, &config, &shape, Isa::best());
     print_warnings(&text.as_ref().map_or_else(|why| vec![why.to_string()], |(text, _)| text.warnings.clone()));
     let (text, language) = text.ok().unzip();
     let adapter = checkpoint.places().get(1).filter(|place| place.files.adapter_config.is_some());
@@ -32,14 +33,15 @@ pub fn run(name: &str, source: &Source, as_json: bool) -> Outcome {
         "adapter": adapter.map(|adapter| &adapter.name),
         "architecture": architecture.name(),
         "parameters": shape.parameters,
-        "layers": shape.attention.layers,
-        "width": shape.width,
-        "heads": shape.attention.heads,
+        "layers": shape.layers,
+        "width": shape.hidden_size,
+        "heads": shape.heads,
         "context": shape.context,
+        "sliding_window": shape.cache.groups.windows.iter().flatten().max(),
         "vocabulary": shape.vocabulary,
         "stored_weights": width_of(Weights::Auto, &checkpoint.source.tensors()?).name,
         "file_bytes": checkpoint.places().iter().map(|place| place.files.bytes()).sum::<u64>(),
-        "cache_bytes_per_token": shape.attention.cache_bytes_per_token(),
+        "cache_bytes_per_token": shape.cache.bytes_per_token(),
         "end_tokens": language.as_ref().map(|language| &language.end_tokens),
         "sampling_defaults": language.as_ref().map(|language| &language.defaults),
         "chat_template": text.and_then(|text| Some(text.template.ok()?.source)),

@@ -30,7 +30,7 @@ struct Row {
 /// `None` for what cannot be run from the cache alone.
 fn cached_row(name: String, copies: &CopyFolder) -> Option<Row> {
     let checkpoint: Checkpoint = open_checkpoint(&name, &LoadOptions::default(), HubAccess::Never).ok()?;
-    let parameters = Architecture::of(&checkpoint.source.config().ok()?).ok()?.shape().parameters;
+    let parameters = Architecture::of(&checkpoint.source.config().ok()?).ok()?.parameters();
     let (place, base) = (checkpoint.place(), &checkpoint.places()[0]);
     Some(Row {
         repository: name.clone(),

@@ -1,4 +1,4 @@
-//! Causal attention of one key-value head over its pages.
+//! Causal attention of one key-value head over its pages, or over those within a sliding window.
 //!
 //! Both products are the register tile of the matrix product: a score sums over dimensions in order, and an output over
 //! positions in order. The softmax's lanes are tied to absolute positions. So a query's result does not depend on which
@@ -32,14 +32,16 @@ pub const PAGES_AHEAD: usize = 16;
 
 pub struct Query<'a> {
     pub vector: &'a [f32],
-    /// How many positions it attends to. Never fewer than for the query before.
-    pub visible: usize,
+    /// The positions that it attends to. Neither end lies before that of the query before.
+    pub visible: Range<usize>,
 }
 
 /// What some queries attend to.
 #[derive(Clone, Copy)]
 pub struct Context<'a, T> {
     pub pages: &'a [Page<'a, T>],
+    /// How many of the sequence's pages come before those.
+    pub first_page: usize,
     /// The pages that this thread is likely to read next, which are only prefetched.
     pub upcoming: &'a [Page<'a, T>],
     /// What scores are multiplied by.
@@ -63,6 +65,13 @@ impl<T> Context<'_, T> {
     }
 }
 
+/// The pages that hold these positions, segment by segment.
+pub fn segments<T: Entry>(positions: Range<usize>) -> impl Iterator<Item = Range<usize>> + use<T> {
+    let (first, end) = (positions.start / PAGE_TOKENS, positions.end.div_ceil(PAGE_TOKENS));
+    let starts = (first - first % T::SEGMENT_PAGES..end).step_by(T::SEGMENT_PAGES);
+    starts.map(move |start| start.max(first)..start.saturating_add(T::SEGMENT_PAGES).min(end))
+}
+
 /// Calls `emit` with each query's index and result.
 pub fn attend<T: Entry>(isa: Isa, queries: &[Query], context: Context<T>, emit: &mut dyn FnMut(usize, &[f32])) {
     let head_size = queries[0].vector.len();
@@ -72,30 +81,46 @@ pub fn attend<T: Entry>(isa: Isa, queries: &[Query], context: Context<T>, emit: 
     let parts = queries.len().div_ceil(most_tiles * TILE_ROWS);
     for part in 0..parts {
         let part = even_part(queries.len(), parts, part);
-        let queries = &queries[part.clone()];
-        let pages = &context.pages[..queries[queries.len() - 1].visible.div_ceil(PAGE_TOKENS)];
-        with_thread_buffer(2 * queries.len() * len, |partials: &mut [Lanes]| {
-            let (merged, latest) = partials.split_at_mut(queries.len() * len);
-            for (segment, first_page) in (0..pages.len()).step_by(segment_pages).enumerate() {
-                let (pages, later) = pages[first_page..].split_at(segment_pages.min(pages.len() - first_page));
-                let context =
-                    Context { pages, upcoming: if later.is_empty() { context.upcoming } else { later }, ..context };
-                if segment == 0 {
-                    attend_segment(isa, queries, context, 0, merged);
-                    continue;
-                }
-                let first = queries.partition_point(|query| query.visible <= first_page * PAGE_TOKENS);
-                attend_segment(isa, &queries[first..], context, first_page * PAGE_TOKENS, latest);
-                dispatch!(
-                    isa,
-                    |s| for (merged, latest) in merged[first * len..].chunks_mut(len).zip(latest.chunks(len)) {
-                        merge(s, merged, latest);
-                    }
-                );
-            }
+        with_thread_buffer(2 * part.len() * len, |partials: &mut [Lanes]| {
+            let (merged, latest) = partials.split_at_mut(part.len() * len);
+            attend_all_segments(isa, &queries[part.clone()], context, merged, latest);
             dispatch!(isa, |s| for (index, merged) in part.zip(merged.chunks_mut(len)) {
                 emit(index, &softmax::normalise(s, merged)[..head_size]);
             });
+        });
+    }
+}
+
+/// Leaves each query's partial results, merged, in `merged`. `latest` is room for those of one segment.
+fn attend_all_segments<T: Entry>(
+    isa: Isa,
+    queries: &[Query],
+    context: Context<T>,
+    merged: &mut [Lanes],
+    latest: &mut [Lanes],
+) {
+    let len = merged.len() / queries.len();
+    let visible = queries[0].visible.start..queries[queries.len() - 1].visible.end;
+    let all_pages = &context.pages[..visible.end.div_ceil(PAGE_TOKENS) - context.first_page];
+    for segment in segments::<T>(visible) {
+        let (pages, later) = all_pages[segment.start - context.first_page..].split_at(segment.len());
+        let upcoming = if later.is_empty() { context.upcoming } else { later };
+        let context = Context { pages, first_page: segment.start, upcoming, ..context };
+
+        // Of the queries that see this segment, those before `fresh` have seen an earlier one too.
+        let first = queries.partition_point(|query| query.visible.end <= segment.start * PAGE_TOKENS);
+        let fresh = queries.partition_point(|query| query.visible.start < segment.start * PAGE_TOKENS);
+        let end = queries.partition_point(|query| query.visible.start < segment.end * PAGE_TOKENS);
+        let merged = &mut merged[first * len..end * len];
+        if first == fresh {
+            attend_segment(isa, &queries[first..end], context, merged);
+            continue;
+        }
+        attend_segment(isa, &queries[first..end], context, latest);
+        dispatch!(isa, |s| for ((query, merged), latest) in
+            (first..).zip(merged.chunks_mut(len)).zip(latest.chunks(len))
+        {
+            if query < fresh { merge(s, merged, latest) } else { merged.copy_from_slice(latest) }
         });
     }
 }
@@ -112,15 +137,10 @@ pub fn merge_all<'a>(isa: Isa, partials: impl IntoIterator<Item = &'a [Lanes]>, 
     });
 }
 
-/// Writes each query's [partial result](partial_len) for one segment, whose pages start at position `start`. Each query
-/// must see some of it, and the last must see its last page.
-pub fn attend_segment<T: Entry>(
-    isa: Isa,
-    queries: &[Query],
-    context: Context<T>,
-    start: usize,
-    partials: &mut [Lanes],
-) {
+/// Writes each query's [partial result](partial_len) for the pages of one segment. Each query must see some of them,
+/// and the last must see the last page.
+pub fn attend_segment<T: Entry>(isa: Isa, queries: &[Query], context: Context<T>, partials: &mut [Lanes]) {
+    let start = context.first_page * PAGE_TOKENS;
     let strips = queries[0].vector.len().div_ceil(LANES);
     let is_widened = size_of::<T>() < size_of::<f32>() && queries.len().div_ceil(TILE_ROWS) >= TILES_TO_WIDEN;
     let wide_len = if is_widened { CHUNK_PAGES * strips * LANES } else { 0 };
@@ -193,16 +213,23 @@ impl Segment<'_> {
         (0..tiles).map(move |tile| even_part(queries, tiles, tile))
     }
 
-    /// How many of this segment's positions a query sees.
-    fn visible(&self, query: usize) -> usize {
-        (self.queries[query].visible - self.start).min(self.pages * PAGE_TOKENS)
+    /// Which of this segment's positions a query sees.
+    fn visible(&self, query: usize) -> Range<usize> {
+        let Range { start, end } = self.queries[query].visible;
+        start.saturating_sub(self.start)..(end - self.start).min(self.pages * PAGE_TOKENS)
+    }
+
+    /// The first page of the first chunk that a tile sees.
+    fn first_seen(&self, rows: &Range<usize>) -> usize {
+        self.visible(rows.start).start / (CHUNK_PAGES * PAGE_TOKENS) * CHUNK_PAGES
     }
 
     fn pass<S: Simd, T: Entry>(&mut self, s: S, half: Half, first_page: usize, chunk: Chunk<T>, ahead: &mut Gather) {
         let len = self.strips + 1;
         for rows in self.tiles() {
-            let visible = self.visible(rows.end - 1).saturating_sub(first_page * PAGE_TOKENS);
-            if visible == 0 {
+            let visible = self.visible(rows.end - 1).end.saturating_sub(first_page * PAGE_TOKENS);
+            let first_seen = self.first_seen(&rows);
+            if visible == 0 || first_page < first_seen {
                 continue;
             }
             let chunk = chunk.first(visible);
@@ -214,7 +241,9 @@ impl Segment<'_> {
                 let mut copy = *ahead;
                 match half {
                     Half::Keys => chunk.score::<S, R, P>(s, scaled.as_chunks().0, scores.as_chunks_mut().0, &mut copy),
-                    Half::Values => chunk.mix::<S, R, P>(s, scores.as_chunks().0, first_page == 0, partials, &mut copy),
+                    Half::Values => {
+                        chunk.mix::<S, R, P>(s, scores.as_chunks().0, first_page == first_seen, partials, &mut copy)
+                    }
                 }
                 *ahead = copy;
             });
@@ -224,16 +253,17 @@ impl Segment<'_> {
     #[inline(always)]
     fn exponentiate<S: Simd>(&mut self, s: S) {
         for rows in self.tiles() {
-            let pages = self.visible(rows.end - 1).div_ceil(PAGE_TOKENS);
-            let mut visible = [0; TILE_ROWS];
+            let pages = self.first_seen(&rows)..self.visible(rows.end - 1).end.div_ceil(PAGE_TOKENS);
+            let mut visible = [const { 0..0 }; TILE_ROWS];
             for (visible, query) in visible.iter_mut().zip(rows.clone()) {
                 *visible = self.visible(query);
             }
-            let scores = &mut self.scores[rows.start * self.pages..][..pages * rows.len()];
+            let scores = &mut self.scores[rows.start * self.pages..][pages.start * rows.len()..pages.end * rows.len()];
             let partials = &mut self.partials[rows.start * (self.strips + 1)..rows.end * (self.strips + 1)];
             with_tile!(s, S::REGISTERS, rows.len(), |R, _P| softmax::exponentiate::<S, R>(
                 s,
                 scores.as_chunks_mut().0,
+                pages.start,
                 &visible,
                 partials
             ));

@@ -1,5 +1,7 @@
 //! The softmax of one segment, and the merging of segments.
 
+use std::ops::Range;
+
 use super::PAGE_TOKENS;
 use crate::kernels::math::exp;
 use crate::kernels::simd::{LANES, Lanes, Simd};
@@ -14,22 +16,28 @@ pub fn partial_len(head_size: usize) -> usize {
     head_size.div_ceil(LANES) + 1
 }
 
-/// Turns each row's scores into weights, zero beyond those that are `visible`, and notes their highest and total.
+/// Turns each row's scores into weights, zero outside of those that are `visible`, and notes their highest and total.
+/// The scores are those of the pages from `first_page` on.
 #[inline(always)]
 pub fn exponentiate<S: Simd, const R: usize>(
     s: S,
     scores: &mut [[Lanes; R]],
-    visible: &[usize],
+    first_page: usize,
+    visible: &[Range<usize>],
     partials: &mut [Lanes],
 ) {
     let mut highest = [s.splat(f32::NEG_INFINITY); R];
-    for (page, scores) in scores.iter_mut().enumerate() {
+    for (page, scores) in (first_page..).zip(scores.iter_mut()) {
+        let first = page * PAGE_TOKENS;
+        let has_hidden_slots = visible[0].end < first + PAGE_TOKENS || visible[R - 1].start > first;
         for row in 0..R {
             let mut vector = s.load(&scores[row]);
-            if visible[0] < (page + 1) * PAGE_TOKENS {
-                let seen = visible[row].saturating_sub(page * PAGE_TOKENS);
+            if has_hidden_slots {
+                let start = s.splat(visible[row].start.saturating_sub(first) as f32);
+                let end = s.splat(visible[row].end.saturating_sub(first) as f32);
+                let hidden = s.splat(f32::NEG_INFINITY);
                 let slots = s.load(&std::array::from_fn(|slot| slot as f32));
-                vector = s.if_less(slots, s.splat(seen as f32), vector, s.splat(f32::NEG_INFINITY));
+                vector = s.if_less(slots, start, hidden, s.if_less(slots, end, vector, hidden));
                 s.store(vector, &mut scores[row]);
             }
             highest[row] = s.max(highest[row], vector);

@@ -20,21 +20,27 @@ pub enum Class {
     Qwen2,
     Llama,
     CodeLlama,
+    Gemma,
     /// Any other. It is taken to work as `tokenizer.json` says.
     AsSaved,
 }
 
 impl Class {
-    /// The class that `AutoTokenizer` chooses.
-    pub fn declared(model_config: &Json, tokenizer_config: &Json, warnings: &mut Vec<String>) -> Self {
+    /// The class that `AutoTokenizer` chooses. `is_whole` says whether there is a `tokenizer.json`.
+    pub fn declared(model_config: &Json, tokenizer_config: &Json, is_whole: bool, warnings: &mut Vec<String>) -> Self {
         let declared = [tokenizer_config, model_config].map(|config| config.get("tokenizer_class")?.as_str());
         let declared = declared.into_iter().flatten().find(|name| !name.is_empty());
         let family = model_config.get("model_type").and_then(Value::as_str).unwrap_or_default();
         match (declared.map(|name| name.trim_end_matches("Fast")), family) {
             // So many Qwen2 checkpoints declare a wrong class that transformers does not ask.
             (_, "qwen2") if !tokenizer_config.contains_key("auto_map") => Self::Qwen2,
-            (Some("GPT2Tokenizer" | "CodeGenTokenizer"), _) | (None, "gpt2") => Self::Gpt2,
-            (Some("GPTNeoXTokenizer"), _) => Self::GptNeoX,
+            // For these it takes `tokenizer.json` as it is, whichever class is declared.
+            (_, "gpt_bigcode" | "granite" | "granitemoehybrid" | "mistral" | "olmo2" | "phi3") if is_whole => {
+                Self::AsSaved
+            }
+            (Some("GPT2Tokenizer" | "CodeGenTokenizer"), _) | (None, "gpt2" | "gpt_neo" | "opt") => Self::Gpt2,
+            (Some("GPTNeoXTokenizer"), _) | (None, "gpt_neox") => Self::GptNeoX,
+            (Some("GemmaTokenizer"), _) | (None, "gemma3" | "gemma3_text") => Self::Gemma,
             (Some("Qwen2Tokenizer"), _) | (None, "qwen2" | "qwen3") => Self::Qwen2,
             (Some("LlamaTokenizer"), _) => Self::Llama,
             (Some("CodeLlamaTokenizer"), _) => Self::CodeLlama,
@@ -53,7 +59,7 @@ impl Class {
     pub fn spelling(self) -> Option<Spelling> {
         match self {
             Self::Gpt2 | Self::GptNeoX | Self::Qwen2 => Some(Spelling::ByteLevel),
-            Self::Llama | Self::CodeLlama => Some(Spelling::SentencePiece),
+            Self::Llama | Self::CodeLlama | Self::Gemma => Some(Spelling::SentencePiece),
             Self::AsSaved => None,
         }
     }
@@ -65,7 +71,11 @@ impl Class {
             (Self::Qwen2, "eos_token" | "unk_token" | "pad_token") => Some(END_OF_TEXT),
             (Self::Llama | Self::CodeLlama, "bos_token") => Some("<s>"),
             (Self::Llama | Self::CodeLlama, "eos_token") => Some("</s>"),
-            (Self::Llama | Self::CodeLlama, "unk_token") => Some("<unk>"),
+            (Self::Llama | Self::CodeLlama | Self::Gemma, "unk_token") => Some("<unk>"),
+            (Self::Gemma, "bos_token") => Some("<bos>"),
+            (Self::Gemma, "eos_token") => Some("<eos>"),
+            (Self::Gemma, "pad_token") => Some("<pad>"),
+            (Self::Gemma, "mask_token") => Some("<mask>"),
             _ => None,
         }
     }
@@ -115,6 +125,11 @@ impl Class {
                 };
                 let spaces = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
                 (Value::Null, spaces.clone(), spaces)
+            }
+            Self::Gemma => {
+                let spaces =
+                    json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "never", "split": false});
+                (json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"}), Value::Null, spaces)
             }
         };
         pipeline.added_tokens.clear();

@@ -15,8 +15,8 @@ use tokenizers::AddedToken;
 
 use super::class::Class;
 use super::pipeline::Pipeline;
-use crate::checkpoint::TokenizerFiles;
 use crate::checkpoint::config::{Json, invalid, is_on, is_truthy, read_optional_config};
+use crate::checkpoint::{TokenizerFiles, VocabularyFiles};
 use crate::error::{Result, fail};
 
 /// The names that every tokenizer has, in the order in which tokens that are new to the vocabulary get their ids.
@@ -78,7 +78,8 @@ impl TokenizerConfig {
             take_own_names(&mut options, |value| value.is_string() || value["__type"] == "AddedToken");
         other_names.append(&mut own_names);
 
-        let class = Class::declared(model_config, &options, warnings).or_as_saved(pipeline, warnings);
+        let is_whole = matches!(files.vocabulary, VocabularyFiles::Whole(_));
+        let class = Class::declared(model_config, &options, is_whole, warnings).or_as_saved(pipeline, warnings);
         let usual = USUAL_NAMES.into_iter().filter_map(|name| {
             let given = options.get(name).cloned().or_else(|| class.default_token(name).map(Value::from));
             Some((name.to_owned(), given.filter(|token| !token.is_null())?))

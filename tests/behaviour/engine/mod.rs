@@ -2,12 +2,13 @@
 
 mod fairness;
 mod prefix_cache;
+mod windows;
 
 use std::collections::BTreeMap;
 
 use nextok::internal::decode::Plugins;
 use nextok::internal::engine::{EngineOptions, Event};
-use nextok::internal::kv::{BLOCK_TOKENS, blocks_for};
+use nextok::internal::kv::{BLOCK_TOKENS, Window, blocks_for};
 use proptest::prelude::*;
 use serde_json::json;
 
@@ -31,7 +32,7 @@ struct Job {
 fn job() -> impl Strategy<Value = Job> {
     let parts = (
         1..3u32,
-        1..100usize,
+        1..170usize,
         1..45usize,
         1..4usize,
         any::<bool>(),
@@ -55,8 +56,16 @@ fn job() -> impl Strategy<Value = Job> {
     )
 }
 
+/// Half of the models have neither a window nor LongRoPE.
+fn layer_groups() -> impl Strategy<Value = (Vec<Window>, Option<usize>)> {
+    let with_windows = (2..70usize, 0..2usize, 1..3usize)
+        .prop_map(|(tokens, full, sliding)| [vec![None; full], vec![Some(tokens); sliding]].concat());
+    let windows = prop_oneof![1 => Just(vec![None]), 3 => with_windows];
+    prop_oneof![Just((vec![None], None)), (windows, prop::option::weighted(0.4, 1..150usize))]
+}
+
 proptest! {
-    #![proptest_config(seeded(300))]
+    #![proptest_config(seeded(600))]
 
     #[test]
     fn any_schedule_gives_the_solo_results_and_frees_every_block(
@@ -64,16 +73,19 @@ proptest! {
         (step_tokens, step_logits) in (1..150usize, 1..12usize),
         (groups, retained_bytes) in (1..4u64, prop_oneof![Just(0), Just(usize::MAX)]),
         (spare_blocks, prefix_cache, threads) in (prop_oneof![Just(0usize), 0..12usize], any::<bool>(), 1..3usize),
+        (windows, long_after) in layer_groups(),
     ) {
-        let model = Fake::chaotic(24);
+        let model = Fake::chaotic(24).with_windows(&windows, long_after);
         let plans: Vec<_> = jobs.iter().map(|job| {
             let branches = if job.is_beam { "beams" } else { "samples" };
             let options = json!({"seed": 1, "max_tokens": job.max_tokens, branches: job.branches, "logprobs": 0});
             model.plan(&vec![job.family; job.prompt], options).unwrap()
         }).collect();
         let need = |job: &Job| {
-            let shared = job.prompt / BLOCK_TOKENS;
-            shared + (blocks_for(job.prompt + job.max_tokens - 1) - shared) * if job.is_beam { job.branches } else { 1 }
+            let shared = if windows == [None] { job.prompt / BLOCK_TOKENS } else { 0 };
+            let whole = blocks_for(job.prompt + job.max_tokens - 1);
+            let each: usize = windows.iter().map(|window| window.map_or(whole, |tokens| whole.min(blocks_for(tokens - 1) + 2))).sum();
+            shared + (each - shared) * if job.is_beam { job.branches } else { 1 }
         };
         let cache_bytes = (jobs.iter().map(need).max().unwrap() + spare_blocks) * BLOCK_BYTES;
         let options = EngineOptions { cache_bytes, step_tokens, step_logits, prefix_cache, retained_bytes, ..EngineOptions::default() };

@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use nextok::internal::backend::{AttentionShape, KvFormat, Logits, Meter};
+use nextok::internal::backend::{CacheLayer, CacheShape, KvFormat, KvShape, Logits, Meter};
 use nextok::internal::decode::{Language, Plan, Plugins};
 use nextok::internal::engine::{Engine, EngineOptions, Event};
 use nextok::internal::kernels::Cpu;
-use nextok::internal::kv::BLOCK_TOKENS;
+use nextok::internal::kv::{BLOCK_TOKENS, LayerGroups, Window, first_visible};
 use nextok::internal::model::{Forward, Network, Shape};
 use nextok::internal::step::Step;
 use nextok::internal::text::Vocabulary;
@@ -19,29 +19,43 @@ use serde_json::Value;
 use super::{best_isa, noise, settings};
 
 pub const CONTEXT: usize = 1024;
-const ATTENTION: AttentionShape = AttentionShape { layers: 1, heads: 1, kv_heads: 1, head_size: 4, kv: KvFormat::F32 };
 pub const BLOCK_BYTES: usize = BLOCK_TOKENS * 32;
 
-type Rule = Box<dyn Fn(&[u32]) -> Vec<f32> + Send + Sync>;
+type Rule = Arc<dyn Fn(&[u32]) -> Vec<f32> + Send + Sync>;
 
 struct Scripted {
-    vocabulary: usize,
+    shape: Shape,
     rule: Rule,
+    /// The rule is given what each group of layers sees, and an entry of the cache depends on all tokens before it.
+    is_layered: bool,
     blocks_allocated: AtomicUsize,
     meter: Meter,
 }
 
+impl Scripted {
+    fn new(shape: Shape, rule: Rule, is_layered: bool) -> Arc<Self> {
+        Arc::new(Self { shape, rule, is_layered, blocks_allocated: 0.into(), meter: Meter::default() })
+    }
+}
+
+/// Each group is one layer.
+fn cache_shape(windows: &[Window], long_after: Option<usize>) -> CacheShape {
+    let shape = |window| KvShape { kv_heads: 1, head_size: 4, window };
+    let layers = windows.iter().enumerate().map(|(group, &window)| CacheLayer { shape: shape(window), group, lane: 0 });
+    let groups = LayerGroups { windows: windows.to_vec(), long_after };
+    CacheShape { kv: KvFormat::F32, layers: layers.collect(), groups, lanes: 1 }
+}
+
 impl Network for Scripted {
-    fn shape(&self) -> Shape {
-        let vocabulary = self.vocabulary;
-        Shape { vocabulary, context: CONTEXT, width: 4, attention: ATTENTION, parameters: 0 }
+    fn shape(&self) -> &Shape {
+        &self.shape
     }
 
     fn meter(&self) -> &Meter {
         &self.meter
     }
 
-    fn start(self: Arc<Self>, _: usize) -> Forward {
+    fn start(self: Arc<Self>, most_blocks: usize) -> Forward {
         let mut blocks = HashMap::<usize, [u32; BLOCK_TOKENS]>::new();
         Box::new(move |step: &Step| {
             for copy in &step.copies {
@@ -49,16 +63,31 @@ impl Network for Scripted {
                 blocks.entry(copy.to).or_default()[..copy.tokens].copy_from_slice(&from[..copy.tokens]);
             }
             for span in &step.spans {
-                for (at, row) in (span.start..).zip(span.rows.clone()) {
-                    assert_eq!(step.positions[row] as usize, at);
-                    blocks.entry(span.blocks[at / BLOCK_TOKENS]).or_default()[at % BLOCK_TOKENS] = step.tokens[row];
+                for (group, run) in (0..).zip(&span.blocks) {
+                    for (at, row) in (span.start..).zip(span.rows.clone()) {
+                        assert_eq!(step.positions[row] as usize, at);
+                        let before = match at.checked_sub(1) {
+                            _ if !self.is_layered => 0,
+                            Some(last) => blocks[&run.at(last)][last % BLOCK_TOKENS],
+                            None => 2 * group + u32::from(span.is_long),
+                        };
+                        let entry = before.wrapping_mul(1_000_003).wrapping_add(step.tokens[row]);
+                        blocks.entry(run.at(at)).or_default()[at % BLOCK_TOKENS] = entry;
+                    }
                 }
             }
+            assert!(blocks.len() <= most_blocks);
             self.blocks_allocated.fetch_max(blocks.len(), Ordering::Relaxed);
             let logits = step.logit_rows.iter().flat_map(|&row| {
                 let span = step.spans.iter().find(|span| span.rows.contains(&row)).unwrap();
-                let cached = span.blocks.iter().flat_map(|block| blocks[block]);
-                (self.rule)(&cached.take(step.positions[row] as usize + 1).collect::<Vec<_>>())
+                let position = step.positions[row] as usize;
+                assert_eq!(span.is_long, self.shape.cache.groups.long_after.is_some_and(|short| position >= short));
+                let mut seen = Vec::new();
+                for (run, &window) in span.blocks.iter().zip(&self.shape.cache.groups.windows) {
+                    let visible = first_visible(window, position)..=position;
+                    seen.extend(visible.map(|at| blocks[&run.at(at)][at % BLOCK_TOKENS]));
+                }
+                (self.rule)(&seen)
             });
             Ok(Box::new(logits.collect::<Vec<_>>()) as Logits)
         })
@@ -85,12 +114,9 @@ pub fn chaotic(history: &[u32], size: usize) -> Vec<f32> {
 impl Fake {
     /// Token 0 is the end token.
     pub fn new(spellings: Vec<Vec<u8>>, rule: impl Fn(&[u32]) -> Vec<f32> + Send + Sync + 'static) -> Self {
-        let network = Arc::new(Scripted {
-            vocabulary: spellings.len(),
-            rule: Box::new(rule),
-            blocks_allocated: 0.into(),
-            meter: Meter::default(),
-        });
+        let (vocabulary, cache) = (spellings.len(), cache_shape(&[None], None));
+        let shape = Shape { vocabulary, context: CONTEXT, hidden_size: 4, layers: 1, heads: 1, cache, parameters: 0 };
+        let network = Scripted::new(shape, Arc::new(rule), false);
         let language = Language {
             vocabulary: Vocabulary::new(spellings.into_iter().map(Some)),
             context: CONTEXT,
@@ -126,6 +152,20 @@ impl Fake {
     pub fn with_end_tokens(mut self, tokens: &[u32]) -> Self {
         Arc::get_mut(&mut self.language).unwrap().end_tokens = tokens.to_vec();
         self
+    }
+
+    /// Gives it one group of layers for each window, of at least 2, and a longer context.
+    pub fn with_windows(mut self, windows: &[Window], long_after: Option<usize>) -> Self {
+        let shape =
+            Shape { cache: cache_shape(windows, long_after), context: 4 * CONTEXT, ..self.network.shape.clone() };
+        Arc::get_mut(&mut self.language).unwrap().context = shape.context;
+        Self { network: Scripted::new(shape, self.network.rule.clone(), true), ..self }
+    }
+
+    /// The same model, with a count of blocks of its own.
+    pub fn twin(&self) -> Self {
+        let Scripted { shape, rule, is_layered, .. } = &*self.network;
+        Self { network: Scripted::new(shape.clone(), rule.clone(), *is_layered), language: self.language.clone() }
     }
 
     pub fn engine(&self, threads: usize, options: EngineOptions) -> Engine {

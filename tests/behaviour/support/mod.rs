@@ -7,6 +7,7 @@ pub mod folder;
 pub mod hub;
 pub mod program;
 pub mod seeded_model;
+pub mod sequence;
 pub mod tile_model;
 pub mod variant;
 
@@ -18,6 +19,26 @@ use nextok::{LoadOptions, Settings};
 use proptest::test_runner::{Config, RngSeed};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
+
+/// The tiny checkpoints of the families after GPT-2, Llama and Qwen.
+pub const LATER_FAMILIES: [&str; 16] = [
+    "tiny-gpt-neox",
+    "tiny-opt",
+    "odd-opt",
+    "tiny-gpt-neo",
+    "tiny-starcoder",
+    "odd-starcoder",
+    "tiny-mistral",
+    "tiny-phi3",
+    "tiny-smollm3",
+    "tiny-granite",
+    "tiny-granite4",
+    "tiny-olmo2",
+    "tiny-gemma3",
+    "multimodal-gemma3",
+    "tiny-gemma4",
+    "multimodal-gemma4",
+];
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
@@ -76,7 +97,6 @@ pub fn assert_mentions(message: impl ToString, parts: &[&str]) {
 
 /// The logits after `tokens`, from one forward pass with an empty cache.
 pub fn last_logits(runtime: &Runtime, tokens: &[u32]) -> Vec<f32> {
-    let mut step = nextok::internal::step::Step::default();
-    step.push(tokens, 0, &(0..nextok::internal::kv::blocks_for(tokens.len())).collect::<Vec<_>>(), 1);
+    let step = sequence::Sequence::new(&runtime.network.shape().cache.groups).step(tokens, 1);
     (*runtime.network.clone().start(usize::MAX)(&step).unwrap()).as_ref().to_vec()
 }

@@ -1,0 +1,107 @@
+//! How the keys and values of a model's layers are laid out in blocks.
+//!
+//! Layers with the same window form groups of one size. A block has a *lane* for each layer of a group, so any block can
+//! serve any group. Gemma 3 270M has one group of three layers without a window, and five groups of three with one.
+
+use crate::kv::{BLOCK_TOKENS, LayerGroups, Window};
+
+/// The type in which keys and values are cached.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum KvFormat {
+    #[default]
+    F32,
+    F16,
+}
+
+impl KvFormat {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::F16 => "f16",
+        }
+    }
+
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::F16 => 2,
+        }
+    }
+}
+
+/// What one layer stores.
+#[derive(Debug, Clone, Copy)]
+pub struct KvShape {
+    pub kv_heads: usize,
+    pub head_size: usize,
+    pub window: Window,
+}
+
+impl KvShape {
+    /// The keys' and the values' together, for one token.
+    pub fn elements(&self) -> usize {
+        2 * self.kv_heads * self.head_size
+    }
+}
+
+/// One layer's part of the cache.
+#[derive(Debug, Clone, Copy)]
+pub struct CacheLayer {
+    pub shape: KvShape,
+    pub group: usize,
+    pub lane: usize,
+}
+
+#[derive(Debug, Clone)]
+pub struct CacheShape {
+    pub kv: KvFormat,
+    /// One for each layer that stores keys and values, in order.
+    pub layers: Vec<CacheLayer>,
+    pub groups: LayerGroups,
+    /// How many layers a block has room for.
+    pub lanes: usize,
+}
+
+impl CacheShape {
+    /// There must be at least one layer. `long_after` is [`LayerGroups::long_after`].
+    pub fn new(shapes: &[KvShape], kv: KvFormat, long_after: Option<usize>) -> Self {
+        let lanes = group_size(shapes);
+        let mut groups: Vec<(Window, usize)> = Vec::new();
+        let place = |&shape: &KvShape| {
+            let with_room = groups.iter().position(|&(window, filled)| window == shape.window && filled < lanes);
+            let group = with_room.unwrap_or_else(|| {
+                groups.push((shape.window, 0));
+                groups.len() - 1
+            });
+            groups[group].1 += 1;
+            CacheLayer { shape, group, lane: groups[group].1 - 1 }
+        };
+        let layers = shapes.iter().map(place).collect();
+        let windows = groups.into_iter().map(|(window, _)| window).collect();
+        Self { kv, layers, groups: LayerGroups { windows, long_after }, lanes }
+    }
+
+    /// What a token takes while it is within every window.
+    pub fn bytes_per_token(&self) -> usize {
+        self.groups.windows.len() * self.bytes_per_block() / BLOCK_TOKENS
+    }
+
+    pub fn bytes_per_block(&self) -> usize {
+        BLOCK_TOKENS * self.lanes * self.lane_elements() * self.kv.bytes()
+    }
+
+    /// A lane has room for the widest layer.
+    pub fn lane_elements(&self) -> usize {
+        self.layers.iter().map(|layer| layer.shape.elements()).max().unwrap_or(0)
+    }
+}
+
+/// The largest groups that leave few lanes empty, since each group is more to keep track of in every step.
+fn group_size(shapes: &[KvShape]) -> usize {
+    let mut windows: Vec<_> = shapes.iter().map(|shape| shape.window).collect();
+    windows.sort_unstable();
+    let counts: Vec<_> = windows.chunk_by(PartialEq::eq).map(<[_]>::len).collect();
+    let wastes_little = |&size: &usize| counts.iter().all(|count| count.next_multiple_of(size) - count <= count / 8);
+    (1..=shapes.len()).rfind(|size| counts.iter().all(|count| count >= size) && wastes_little(size)).unwrap_or(1)
+}

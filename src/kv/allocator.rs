@@ -1,0 +1,122 @@
+//! Counts the holders of each block, and chooses which block to hand out next.
+//!
+//! A block that nobody holds stays findable until its memory is needed. The pool grows to remember such blocks only as
+//! far as its [`Limits`] say.
+
+use std::collections::BTreeMap;
+
+use super::BlockId;
+use super::prefix::PrefixIndex;
+
+/// Each is a number of blocks.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub capacity: usize,
+    /// While the pool has fewer blocks than this, it makes a new one rather than evict one that a sequence ended with.
+    pub retained: usize,
+    /// The most blocks that stay findable after they have left a window. They come on top of `retained`.
+    pub past_windows: usize,
+}
+
+/// Why a sequence lets go of a block.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reason {
+    SequenceEnded,
+    /// The block holds part of a prompt, which other prompts may start with.
+    PromptLeftWindow,
+    OutputLeftWindow,
+}
+
+#[derive(Default)]
+struct Block {
+    holders: usize,
+    released_at: u64,
+}
+
+pub struct Allocator {
+    pub limits: Limits,
+    pub index: PrefixIndex,
+    blocks: Vec<Block>,
+    /// Unheld blocks that nobody can ask for again.
+    blank: Vec<BlockId>,
+    /// Unheld blocks that sequences ended with and that the index can still find, oldest first.
+    remembered: BTreeMap<u64, BlockId>,
+    /// The same for blocks that left a window.
+    past_windows: BTreeMap<u64, BlockId>,
+    releases: u64,
+}
+
+impl Allocator {
+    pub fn new(limits: Limits) -> Self {
+        Self {
+            limits,
+            index: PrefixIndex::default(),
+            blocks: Vec::new(),
+            blank: Vec::new(),
+            remembered: BTreeMap::new(),
+            past_windows: BTreeMap::new(),
+            releases: 0,
+        }
+    }
+
+    pub fn in_use(&self) -> usize {
+        self.blocks.len() - self.blank.len() - self.remembered.len() - self.past_windows.len()
+    }
+
+    pub fn is_shared(&self, id: BlockId) -> bool {
+        self.blocks[id].holders > 1
+    }
+
+    pub fn hold(&mut self, id: BlockId) {
+        let block = &mut self.blocks[id];
+        if block.holders == 0 {
+            self.remembered.remove(&block.released_at);
+            self.past_windows.remove(&block.released_at);
+        }
+        block.holders += 1;
+    }
+
+    pub fn let_go(&mut self, id: BlockId, reason: Reason) {
+        let block = &mut self.blocks[id];
+        block.holders -= 1;
+        if block.holders > 0 {
+            return;
+        }
+        self.releases += 1;
+        block.released_at = self.releases;
+        match (reason, self.index.holds(id)) {
+            (Reason::SequenceEnded, true) => _ = self.remembered.insert(self.releases, id),
+            (Reason::PromptLeftWindow, true) => _ = self.past_windows.insert(self.releases, id),
+            _ => self.erase(id),
+        }
+        if self.past_windows.len() > self.limits.past_windows
+            && let Some((_, oldest)) = self.past_windows.pop_first()
+        {
+            self.erase(oldest);
+        }
+    }
+
+    fn erase(&mut self, id: BlockId) {
+        self.index.forget(id);
+        self.blank.push(id);
+    }
+
+    /// Fewer than `capacity` blocks must be in use.
+    pub fn take(&mut self) -> BlockId {
+        let is_full = self.blocks.len() >= self.limits.capacity;
+        let mut unheld = self.blank.pop();
+        if unheld.is_none() && (is_full || self.blocks.len() - self.past_windows.len() >= self.limits.retained) {
+            unheld = self.remembered.pop_first().map(|(_, oldest)| oldest);
+        }
+        if unheld.is_none() && is_full {
+            unheld = self.past_windows.pop_first().map(|(_, oldest)| oldest);
+        }
+        let id = unheld.unwrap_or_else(|| {
+            self.blocks.push(Block::default());
+            self.blocks.len() - 1
+        });
+        self.index.forget(id);
+        self.blocks[id].holders = 1;
+        id
+    }
+}

@@ -1,0 +1,60 @@
+//! The blocks of one sequence.
+
+use std::ops::Range;
+
+use super::prefix::Prefix;
+use super::{BLOCK_TOKENS, BlockId};
+
+#[derive(Debug, Clone, Default)]
+pub struct BlockTable {
+    /// One for each group of layers, or none while the table is empty.
+    pub(super) runs: Vec<BlockRun>,
+    /// One for each full block, if there is a prefix cache.
+    pub(super) prefixes: Vec<Prefix>,
+    pub(super) cached: usize,
+    pub(super) is_long: bool,
+}
+
+/// The consecutive blocks that a sequence holds for one group of layers.
+#[derive(Debug, Clone, Default)]
+pub struct BlockRun {
+    /// How many earlier blocks have left the window.
+    pub(super) first: usize,
+    pub(super) ids: Vec<BlockId>,
+}
+
+impl BlockTable {
+    pub fn runs(&self) -> &[BlockRun] {
+        &self.runs
+    }
+
+    /// How many of the sequence's tokens have been computed.
+    pub fn cached(&self) -> usize {
+        self.cached
+    }
+
+    /// Whether its keys are those of a sequence past [`LayerGroups::long_after`](super::LayerGroups::long_after).
+    pub fn is_long(&self) -> bool {
+        self.is_long
+    }
+
+    /// Which of the sequence's blocks a group holds.
+    pub(super) fn held(&self, group: usize) -> Range<usize> {
+        self.runs.get(group).map_or(0..0, |run| run.first..run.first + run.ids.len())
+    }
+
+    pub(super) fn last_prefix(&self) -> Prefix {
+        self.prefixes.last().copied().unwrap_or_else(|| Prefix::empty(self.is_long))
+    }
+}
+
+impl BlockRun {
+    pub fn ids(&self) -> &[BlockId] {
+        &self.ids
+    }
+
+    /// The block that holds a position.
+    pub fn at(&self, position: usize) -> BlockId {
+        self.ids[position / BLOCK_TOKENS - self.first]
+    }
+}

@@ -1,0 +1,178 @@
+//! The forward pass of every model.
+
+use std::f32::consts::FRAC_1_SQRT_2;
+
+use super::description::{Branch, Layer, LayerInput, LayerInputs, Mixer, Mlp, SelfAttention};
+use super::embeddings::{Embeddings, MappedTable};
+use super::rope::Rope;
+use crate::backend::{Activation, Attention, Backend, CacheLayer, Logits, Normed, Part, Qkv};
+use crate::error::Result;
+use crate::step::Step;
+
+pub type LayerOf<B> = Layer<<B as Backend>::Linear, <B as Backend>::Norm, f32>;
+pub type BranchOf<T, B> = Branch<T, <B as Backend>::Linear, <B as Backend>::Norm>;
+
+/// A [`Description`](super::description::Description) with its weights on one backend.
+pub struct Decoder<B: Backend> {
+    pub embeddings: Embeddings<B>,
+    pub layer_inputs: Option<LayerInputs<B::Linear, B::Norm, MappedTable>>,
+    pub ropes: Vec<Rope>,
+    /// Each with the part of the cache that it reads.
+    pub layers: Vec<(LayerOf<B>, CacheLayer)>,
+    /// After this layer's keys and values, a token that needs no logits has nothing more to give.
+    pub last_storing_layer: usize,
+    pub final_norm: Option<B::Norm>,
+    pub final_projection: Option<B::Linear>,
+    pub head: B::Table,
+    pub soft_cap: Option<f32>,
+}
+
+impl<B: Backend> Decoder<B> {
+    /// `None` if the step wants no logits.
+    pub fn forward(&self, b: &B, cache: &mut B::Cache, step: &Step) -> Result<Option<Logits>> {
+        b.begin(Part::Embedding)?;
+        let mut pass = self.embed(b, step)?; // x: [tokens, hidden]
+
+        for (index, (layer, cached)) in self.layers.iter().enumerate() {
+            let mixed = match &layer.mixer.body {
+                Mixer::Attention(attention) => {
+                    let mut qkv = pass.qkv(&layer.mixer, attention, cache, *cached)?; // [tokens, all heads × size]
+                    if index == self.last_storing_layer {
+                        if step.logit_rows.is_empty() {
+                            return Ok(None);
+                        }
+                        pass.keep_logit_rows(&mut qkv)?;
+                    }
+                    pass.attend(attention, qkv, cache, *cached)? // [tokens, query heads × size]
+                }
+            };
+            let beside_the_mixer = layer.is_parallel.then(|| pass.mlp(&layer.mlp)).transpose()?;
+            pass.add(Part::AttentionOutput, &layer.mixer, mixed)?;
+
+            let hidden = beside_the_mixer.map_or_else(|| pass.mlp(&layer.mlp), Ok)?; // [tokens, intermediate]
+            pass.add(Part::Mlp, &layer.mlp, hidden)?;
+
+            if let Some(branch) = &layer.layer_input {
+                pass.add(Part::Mlp, branch, pass.layer_input(branch)?)?;
+            }
+            if let Some(scale) = layer.scale {
+                b.scale(scale, &mut pass.x)?;
+            }
+        }
+
+        b.begin(Part::Head)?;
+        self.logits(b, &pass.x, step).map(Some) // [logit rows, vocabulary]
+    }
+
+    fn embed<'a>(&self, b: &'a B, step: &'a Step) -> Result<Pass<'a, B>> {
+        let x = self.embeddings.look_up(b, &self.head, step)?;
+        let layer_inputs = self.layer_inputs.as_ref().map(|LayerInputs { table, scale, projection, norm }| {
+            let mut inputs = b.project(projection, Normed(None, &x), Activation::Identity)?;
+            b.normalise(norm, &mut inputs)?;
+            b.add(*scale, &table.look_up(b, &step.tokens)?, &mut inputs)?;
+            b.scale(FRAC_1_SQRT_2, &mut inputs).map(|()| inputs)
+        });
+        let angles = self.ropes.iter().map(|rope| {
+            let [cosines, sines] = rope.angles(step);
+            Ok([b.rows_from(cosines, rope.pairs())?, b.rows_from(sines, rope.pairs())?])
+        });
+        let (angles, layer_inputs) = (angles.collect::<Result<_>>()?, layer_inputs.transpose()?);
+        Ok(Pass { b, step, rows: (0..step.tokens.len()).collect(), x, angles, layer_inputs })
+    }
+
+    fn logits(&self, b: &B, x: &B::Rows, step: &Step) -> Result<Logits> {
+        let normed = || Normed(self.final_norm.as_ref(), x);
+        let project = |linear| b.project(linear, normed(), Activation::Identity);
+        let projected = self.final_projection.as_ref().map(project).transpose()?;
+        let x = projected.as_ref().map_or_else(normed, |x| Normed(None, x));
+        match self.soft_cap {
+            Some(cap) => b.capped_logits(&self.head, x, cap),
+            None => b.logits(&self.head, x, step.shortlists.as_deref()),
+        }
+    }
+}
+
+/// The tokens of one step on their way through the layers.
+struct Pass<'a, B: Backend> {
+    b: &'a B,
+    step: &'a Step,
+    /// Which of the step's rows the following have.
+    rows: Vec<usize>,
+    /// The residual stream.
+    x: B::Rows,
+    /// The cosines and the sines for each kind of rotary positions.
+    angles: Vec<[B::Rows; 2]>,
+    layer_inputs: Option<B::Rows>,
+}
+
+impl<B: Backend> Pass<'_, B> {
+    fn input_of<'a, T>(&'a self, branch: &'a BranchOf<T, B>) -> Normed<'a, B> {
+        Normed(branch.norm_before.as_ref(), &self.x)
+    }
+
+    /// Projects the queries, keys and values, and stores the last two.
+    fn qkv<T>(
+        &self,
+        branch: &BranchOf<T, B>,
+        SelfAttention { heads, qkv, norms, rope, .. }: &SelfAttention<B::Linear, B::Norm>,
+        cache: &mut B::Cache,
+        layer: CacheLayer,
+    ) -> Result<B::Rows> {
+        self.b.begin(Part::Qkv)?;
+        let angles = rope.map(|kind| &self.angles[kind]);
+        self.b.project_qkv(qkv, self.input_of(branch), Qkv { heads: *heads, norms, angles }, (cache, layer))
+    }
+
+    fn attend(
+        &self,
+        &SelfAttention { heads, scale, .. }: &SelfAttention<B::Linear, B::Norm>,
+        qkv: B::Rows,
+        cache: &mut B::Cache,
+        layer: CacheLayer,
+    ) -> Result<B::Rows> {
+        self.b.begin(Part::Attention)?;
+        let attention = Attention { step: self.step, layer, query_heads: heads.queries, scale, rows: &self.rows };
+        self.b.attend(cache, attention, qkv)
+    }
+
+    fn mlp(&self, branch: &BranchOf<Mlp<B::Linear>, B>) -> Result<B::Rows> {
+        self.b.begin(Part::Mlp)?;
+        let Mlp { input, activation, is_gated } = &branch.body;
+        match is_gated {
+            true => self.b.project_gated(input, self.input_of(branch), *activation),
+            false => self.b.project(input, self.input_of(branch), *activation),
+        }
+    }
+
+    fn layer_input(&self, branch: &BranchOf<LayerInput<B::Linear>, B>) -> Result<B::Rows> {
+        let LayerInput { gate, activation, first_column } = &branch.body;
+        let inputs = self.layer_inputs.as_ref().expect("a family that gives layers inputs also embeds them");
+        let mut gated = self.b.project(gate, self.input_of(branch), *activation)?;
+        self.b.multiply(inputs, *first_column, &mut gated).map(|()| gated)
+    }
+
+    /// Adds a branch to the residual stream, given the result of its body.
+    fn add<T>(&mut self, part: Part, branch: &BranchOf<T, B>, result: B::Rows) -> Result<()> {
+        let b = self.b;
+        b.begin(part)?;
+        if branch.norm_after.is_none() && branch.scale == 1.0 {
+            b.project_onto(&branch.output, result, &mut self.x)?;
+        } else {
+            let mut output = b.project(&branch.output, Normed(None, &result), Activation::Identity)?;
+            branch.norm_after.iter().try_for_each(|norm| b.normalise(norm, &mut output))?;
+            b.add(branch.scale, &output, &mut self.x)?;
+        }
+        branch.norm_of_sum.iter().try_for_each(|norm| b.normalise(norm, &mut self.x))
+    }
+
+    /// Drops the rows that need no logits, here and in `qkv`.
+    fn keep_logit_rows(&mut self, qkv: &mut B::Rows) -> Result<()> {
+        if self.rows == self.step.logit_rows {
+            return Ok(());
+        }
+        self.rows.clone_from(&self.step.logit_rows);
+        let mut all =
+            [&mut self.x, qkv].into_iter().chain(self.angles.iter_mut().flatten()).chain(&mut self.layer_inputs);
+        all.try_for_each(|x| self.b.keep_rows(x, &self.rows))
+    }
+}

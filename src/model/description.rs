@@ -1,0 +1,216 @@
+//! What a family says of a model: its parts, in the order in which a token passes them.
+//!
+//! A [`Layer`] is generic over its weights. A family gives [their names and shapes](super::weights), and loading turns
+//! those into a backend's own.
+
+use super::rope::Rope;
+use super::weights::{Linear, Naming, Norm, Scalar, Table};
+use crate::backend::{Activation, Heads, KvShape};
+use crate::kv::Window;
+
+pub struct Description {
+    pub naming: Naming,
+    pub context: usize,
+    pub embedding: Embedding,
+    /// The kinds of rotary positions that its layers use.
+    pub ropes: Vec<Rope>,
+    pub layers: Vec<Layer>,
+    pub head: Head,
+}
+
+/// `x = projection(scale * tokens[id]) + positions[position]`.
+pub struct Embedding {
+    pub tokens: Table,
+    /// Whether the table is rounded to the width of the weights. If not, and if it is not the head, it stays mapped.
+    pub is_rounded: bool,
+    pub scale: f32,
+    pub projection: Option<Linear>,
+    /// A table of learned positions, and the row that position 0 has in it.
+    pub positions: Option<(Table, u32)>,
+    pub layer_inputs: Option<LayerInputs>,
+}
+
+/// A short vector for each token and layer: `(norm(projection(x)) + scale * table[id]) / sqrt(2)`. The layers' vectors
+/// stand side by side.
+pub struct LayerInputs<L = Linear, N = Norm, T = Table> {
+    pub table: T,
+    pub scale: f32,
+    pub projection: L,
+    pub norm: N,
+}
+
+#[derive(Clone)]
+pub struct Layer<L = Linear, N = Norm, S = Scalar> {
+    pub mixer: Branch<Mixer<L, N>, L, N>,
+    pub mlp: Branch<Mlp<L>, L, N>,
+    /// The MLP reads the layer's input, as the mixer does, and not the mixer's result.
+    pub is_parallel: bool,
+    pub layer_input: Option<Branch<LayerInput<L>, L, N>>,
+    /// What the layer's whole result is multiplied by.
+    pub scale: Option<S>,
+}
+
+/// One addition to the residual stream: `x = norm_of_sum(x + scale * norm_after(output(body(norm_before(x)))))`.
+#[derive(Clone)]
+pub struct Branch<T, L = Linear, N = Norm> {
+    pub norm_before: Option<N>,
+    pub body: T,
+    pub output: L,
+    pub norm_after: Option<N>,
+    pub scale: f32,
+    pub norm_of_sum: Option<N>,
+}
+
+/// The part of a layer through which a token learns of the earlier ones.
+#[derive(Clone)]
+pub enum Mixer<L = Linear, N = Norm> {
+    Attention(SelfAttention<L, N>),
+}
+
+#[derive(Clone)]
+pub struct SelfAttention<L = Linear, N = Norm> {
+    pub heads: Heads,
+    /// Gives the queries, then the keys, then the values.
+    pub qkv: L,
+    /// For the queries, the keys and the values.
+    pub norms: [Option<N>; 3],
+    /// An index into [`Description::ropes`].
+    pub rope: Option<usize>,
+    /// What scores are multiplied by.
+    pub scale: f32,
+    pub window: Window,
+    /// The earlier layer whose keys and values it reads, if it makes none.
+    pub shares_kv_of: Option<usize>,
+}
+
+#[derive(Clone)]
+pub struct Mlp<L = Linear> {
+    pub input: L,
+    pub activation: Activation,
+    /// If so, the first half of the input's outputs is activated, and multiplies the second half.
+    pub is_gated: bool,
+}
+
+/// `activation(gate(x))`, times this layer's part of the [`LayerInputs`].
+#[derive(Clone)]
+pub struct LayerInput<L = Linear> {
+    pub gate: L,
+    pub activation: Activation,
+    pub first_column: usize,
+}
+
+/// `logits = soft_cap(table × projection(norm(x)))`.
+pub struct Head {
+    pub norm: Option<Norm>,
+    pub projection: Option<Linear>,
+    /// Whether its table is that of the tokens.
+    pub is_tied: bool,
+    pub soft_cap: Option<f32>,
+}
+
+impl Embedding {
+    pub fn new(tokens: Table) -> Self {
+        Self { tokens, is_rounded: false, scale: 1.0, projection: None, positions: None, layer_inputs: None }
+    }
+}
+
+impl Head {
+    pub fn new(norm: Norm, is_tied: bool) -> Self {
+        Self { norm: Some(norm), projection: None, is_tied, soft_cap: None }
+    }
+}
+
+impl Layer {
+    pub fn new(mixer: Branch<Mixer>, mlp: Branch<Mlp>) -> Self {
+        Self { mixer, mlp, is_parallel: false, layer_input: None, scale: None }
+    }
+
+    pub fn attention(&self) -> &SelfAttention {
+        let Mixer::Attention(attention) = &self.mixer.body;
+        attention
+    }
+
+    pub fn attention_mut(&mut self) -> &mut SelfAttention {
+        let Mixer::Attention(attention) = &mut self.mixer.body;
+        attention
+    }
+
+    /// The norms of its mixer and its MLP.
+    pub fn norms_mut(&mut self) -> impl Iterator<Item = &mut Norm> {
+        let Self { mixer, mlp, .. } = self;
+        let Mixer::Attention(attention) = &mut mixer.body;
+        let around = [&mut mixer.norm_before, &mut mixer.norm_after, &mut mlp.norm_before, &mut mlp.norm_after];
+        around.into_iter().chain([&mut mixer.norm_of_sum, &mut mlp.norm_of_sum]).chain(&mut attention.norms).flatten()
+    }
+
+    /// `None` if it stores no keys and values.
+    pub fn kv_shape(&self) -> Option<KvShape> {
+        let &SelfAttention { heads, window, .. } = self.attention();
+        (heads.kv > 0).then_some(KvShape { kv_heads: heads.kv, head_size: heads.size, window })
+    }
+
+    fn parameters(&self) -> usize {
+        let SelfAttention { qkv, norms, .. } = self.attention();
+        let attention = qkv.parameters() + norms.iter().flatten().map(Norm::parameters).sum::<usize>();
+        let layer_input = self.layer_input.as_ref().map(|branch| branch.parameters() + branch.body.gate.parameters());
+        let mlp = self.mlp.parameters() + self.mlp.body.input.parameters();
+        self.mixer.parameters() + attention + mlp + layer_input.unwrap_or(0) + usize::from(self.scale.is_some())
+    }
+}
+
+impl<T> Branch<T> {
+    /// With its norm before it, as in most models.
+    pub fn new(norm: Norm, body: T, output: Linear) -> Self {
+        Self { norm_before: Some(norm), body, output, norm_after: None, scale: 1.0, norm_of_sum: None }
+    }
+
+    /// Without those of its body.
+    fn parameters(&self) -> usize {
+        let norms = [&self.norm_before, &self.norm_after, &self.norm_of_sum].into_iter().flatten();
+        self.output.parameters() + norms.map(Norm::parameters).sum::<usize>()
+    }
+}
+
+impl SelfAttention {
+    /// Attention to all earlier tokens, without positions of its own.
+    pub fn new(heads: Heads, qkv: Linear) -> Self {
+        let scale = 1.0 / (heads.size as f32).sqrt();
+        Self { heads, qkv, norms: [None; 3], rope: None, scale, window: None, shares_kv_of: None }
+    }
+
+    /// Leaves it only its queries, which must be the first part of its projection.
+    pub fn share_kv_of(&mut self, earlier_layer: usize) {
+        self.shares_kv_of = Some(earlier_layer);
+        self.heads.kv = 0;
+        self.qkv.parts.truncate(1);
+        self.norms[1..].fill(None);
+    }
+}
+
+impl Description {
+    /// The tables that are only looked up, and so are read from the model's file when a token needs them.
+    pub fn mapped_tables(&self) -> impl Iterator<Item = Table> {
+        let Embedding { tokens, is_rounded, layer_inputs, .. } = &self.embedding;
+        let tokens = (!is_rounded && !self.head.is_tied).then_some(*tokens);
+        tokens.into_iter().chain(layer_inputs.as_ref().map(|inputs| inputs.table))
+    }
+
+    pub fn parameters(&self) -> usize {
+        let Self { embedding, head, .. } = self;
+        let inputs = embedding.layer_inputs.as_ref();
+        let tables = [
+            Some(embedding.tokens),
+            (!head.is_tied).then_some(embedding.tokens),
+            embedding.positions.map(|(table, _)| table),
+            inputs.map(|inputs| inputs.table),
+        ];
+        let linears =
+            [embedding.projection.as_ref(), head.projection.as_ref(), inputs.map(|inputs| &inputs.projection)];
+        let norms = [head.norm.as_ref(), inputs.map(|inputs| &inputs.norm)];
+        (tables.iter().flatten().map(Table::parameters))
+            .chain(linears.into_iter().flatten().map(Linear::parameters))
+            .chain(norms.into_iter().flatten().map(Norm::parameters))
+            .chain(self.layers.iter().map(Layer::parameters))
+            .sum()
+    }
+}

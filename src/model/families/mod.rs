@@ -1,0 +1,72 @@
+//! The families of models. Each reads its `config.json`, with transformers' defaults, and names its weights. Most start
+//! from the description of GPT-2 or of Llama, and say what differs.
+
+mod gemma3;
+mod gemma4;
+mod gpt2;
+mod gpt_bigcode;
+mod gpt_neo;
+mod gpt_neox;
+mod granite;
+mod llama;
+mod mistral;
+mod olmo2;
+mod opt;
+mod phi3;
+mod qwen;
+mod smollm3;
+
+use super::config::Config;
+use super::description::Description;
+use crate::backend::Activation;
+use crate::error::Result;
+use crate::kv::Window;
+
+pub struct Family {
+    pub model_type: &'static str,
+    /// Its classes in transformers that we run, the usual one first.
+    pub classes: &'static [&'static str],
+    /// Whether `describe` reads `sliding_window`.
+    pub has_windows: bool,
+    pub describe: fn(&mut Config) -> Result<Description>,
+}
+
+pub static FAMILIES: [Family; 18] = [
+    gemma3::MULTIMODAL,
+    gemma3::TEXT,
+    gemma4::MULTIMODAL,
+    gemma4::TEXT,
+    gpt_bigcode::FAMILY,
+    gpt_neo::FAMILY,
+    gpt_neox::FAMILY,
+    gpt2::FAMILY,
+    llama::FAMILY,
+    qwen::QWEN2,
+    qwen::QWEN3,
+    granite::GRANITE3,
+    granite::GRANITE4,
+    mistral::FAMILY,
+    olmo2::FAMILY,
+    opt::FAMILY,
+    phi3::FAMILY,
+    smollm3::FAMILY,
+];
+
+impl Description {
+    /// One for each layer. A window that the context never passes is as good as none.
+    fn set_windows(&mut self, windows: impl IntoIterator<Item = Window>) {
+        for (layer, window) in self.layers.iter_mut().zip(windows) {
+            layer.attention_mut().window = window.filter(|&tokens| tokens < self.context);
+        }
+    }
+
+    /// A seed must keep its text, so GPT-2, Llama and Qwen keep two ways that move the last bits: their embeddings are
+    /// rounded, and their exact GELU is `libm`'s.
+    fn with_first_arithmetic(mut self) -> Self {
+        self.embedding.is_rounded = true;
+        for layer in self.layers.iter_mut().filter(|layer| layer.mlp.body.activation == Activation::GeluErf) {
+            layer.mlp.body.activation = Activation::GeluErfLibm;
+        }
+        self
+    }
+}
