@@ -36,6 +36,10 @@ ADAPTERS: dict[str, tuple[str, Json]] = {
     "tables": ("tiny-qwen2", {"target_modules": ["embed_tokens", "lm_head"]}),
     "tied-head": ("tiny-llama", {"target_modules": ["lm_head"]}),
     "tied-tables": ("tiny-llama", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+    "gpt-neox": ("tiny-gpt-neox", {"target_modules": "all-linear", "modules_to_save": ["embed_in"]}),
+    "gpt-neo": ("tiny-gpt-neo", {"target_modules": "all-linear"}),
+    "opt": ("odd-opt", {"target_modules": "all-linear", "modules_to_save": ["embed_tokens"]}),
+    "gemma3": ("multimodal-gemma3", QUERIES | {"modules_to_save": ["lm_head"]}),
 }
 
 

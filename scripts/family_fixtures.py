@@ -3,6 +3,7 @@
 Between them they have every option that changes the maths, and each window is shorter than the longest prompt.
 """
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +92,17 @@ CHECKPOINTS: dict[str, tuple[str, Json]] = {
         },
     ),
 }
+
+
+def facts(path: Path) -> Json:
+    """A published model's options for text, and how many parameters transformers gives them."""
+    given = json.loads(path.read_text())
+    config = {name: value for name, value in given.items() if not name.startswith(("vision", "audio", "quantization"))}
+    options = json.loads(json.dumps(config))
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**options).get_text_config())
+    scalars = [values for name, values in model.named_buffers() if name.endswith("layer_scalar")]
+    return {"config": config, "parameters": sum(values.numel() for values in [*model.parameters(), *scalars])}
 
 
 def save(name: str, folder: Path) -> None:

@@ -28,6 +28,10 @@ GPT2_MATRICES = [
 ]
 # The matrices that share a product differ in type.
 LLAMA_TYPES = {"attn_q": "Q4_K", "attn_k": "Q5_0", "attn_v": "Q8_0", "ffn_gate": "IQ4_XS", "ffn_up": "Q6_K"}
+LATER_FAMILIES = [
+    *(f"tiny-{name}" for name in ["gpt-neox", "starcoder", "mistral", "phi3", "smollm3", "granite", "granite4"]),
+    *["tiny-olmo2", "tiny-gemma3", "tiny-gemma4", "multimodal-gemma4"],
+]
 
 
 def convert(folder: Path, name: Path, pre_tokenizer: str, *options: str) -> None:
@@ -56,6 +60,27 @@ def convert_tiny_models(scratch: Path) -> None:
     # GGUF has no word for this model's activation.
     with_biases = amended_copy("odd-llama", scratch, hidden_act="silu")
     convert(with_biases, GGUF / "odd-llama.gguf", "gpt-2", "--outtype", "bf16")
+
+
+def convert_later_families() -> None:
+    # These two converters want SentencePiece's own file, and the tiny tokenizers have only tokenizer.json.
+    for module, name in [("phi", "Phi3MiniModel"), ("gemma", "Gemma3Model")]:
+        converter = getattr(importlib.import_module(f"conversion.{module}"), name)
+        converter.set_vocab = converter._set_vocab_llama_hf
+    # This one still asks for an option that transformers now keeps among rope_parameters.
+    gpt_neox = importlib.import_module("conversion.gptneox").GPTNeoXModel
+    write_options = gpt_neox.set_gguf_parameters
+
+    def with_older_option(self: Any) -> None:
+        self.hparams["rotary_pct"] = self.rope_parameters["partial_rotary_factor"]
+        write_options(self)
+
+    gpt_neox.set_gguf_parameters = with_older_option
+    # And this one knows a layer that attends only by the name that Granite's own config.json has for it.
+    granite4 = importlib.import_module("conversion.granite").GraniteHybridModel
+    granite4.get_attn_layers = lambda self: list(range(self.block_count))
+    for name in LATER_FAMILIES:
+        convert(FIXTURES / name, GGUF / f"{name}.gguf", "gpt-2", "--outtype", "bf16")
 
 
 def widen_into(model: Any, path: Path) -> Json:
@@ -107,6 +132,7 @@ def main(llama_cpp: str, quantize: str) -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         convert_tiny_models(scratch)
+        convert_later_families()
         gpt2 = {"n_embd": 256, "n_inner": 256, "n_head": 4, "n_layer": 3, "n_positions": 32, "n_ctx": 32}
         make_quantized("gpt2", dict(zip(GPT2_MATRICES, TYPES[::-1], strict=True)), quantize, scratch, **gpt2)
         llama = {"hidden_size": 256, "intermediate_size": 96, "num_hidden_layers": 1, "max_position_embeddings": 32}

@@ -2,6 +2,7 @@
 
 Run it from anywhere with torch and transformers installed, naming gpt2, llama or others. It downloads the real ones.
 With the name variants, it records the answers for the other ways in which the tiny ones can be saved.
+With published and a folder that has NAME/config.json for some real models, it records their options and sizes.
 """
 
 import json
@@ -316,13 +317,19 @@ def make_others() -> None:
         record_saved(name, str(FIXTURES / name), is_tiny=True)
 
 
+def make_published(folder: str) -> None:
+    record("published", {path.parent.name: family_fixtures.facts(path) for path in sorted(Path(folder).glob("*/config*"))})
+
+
 def make_variants() -> None:
     variant_fixtures.save_pytorch_files()
     record("variants", variant_fixtures.all_answers())
 
 
-def main(family: str) -> None:
+def main(family: str, *arguments: str) -> None:
     torch.set_grad_enabled(False)
+    if family == "published":
+        return make_published(*arguments)
     {"gpt2": make_gpt2s, "llama": make_llamas, "others": make_others, "variants": make_variants}[family]()
     for name, repository in REAL_MODELS.get(family, {}).items():
         record_saved(name, repository, is_tiny=False)

@@ -95,10 +95,27 @@ TOKENIZERS: list[Variant] = [
     ),
     ("names under the newer key", "tiny-gpt2", {CONFIG: {"model_specific_special_tokens": {"boi_token": "<boi>"}}}),
     ("Llama's class on bytes", "odd-llama", {CONFIG: {"tokenizer_class": "LlamaTokenizerFast"}}),
+    *(
+        (f"{fixture} with the class {name}", fixture, {CONFIG: {"tokenizer_class": name, "add_prefix_space": True}})
+        for fixtures, names in [
+            (["tiny-gpt-neox", "tiny-opt", "tiny-gpt-neo", "tiny-starcoder"], [None, "GPT2Tokenizer"]),
+            (["tiny-smollm3", "tiny-granite", "tiny-granite4", "tiny-olmo2"], ["GPT2Tokenizer"]),
+            (["tiny-gemma3", "multimodal-gemma3", "tiny-gemma4"], [None, "GemmaTokenizer"]),
+        ]
+        for fixture in fixtures
+        for name in names
+    ),
+    *(
+        (f"{name} with Llama's class", name, {"tokenizer.json": OLD_LLAMA, CONFIG: {"tokenizer_class": "LlamaTokenizer"}})
+        for name in ["tiny-mistral", "tiny-phi3"]
+    ),
 ]
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 100.0}
 SLIDING = {"use_sliding_window": True, "layer_types": None}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 100.0}
+SU = {"type": "su", "short_factor": [1.1, 1.4], "long_factor": [2.0, 5.0]}
+OLDER_GEMMA3 = {"rope_parameters": None, "layer_types": None, "sliding_window_pattern": 2, "rope_local_base_freq": 20}
 CONFIGS: list[tuple[str, Json]] = [
     ("odd-llama", {"rope_scaling": {}}),
     ("odd-llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
@@ -118,8 +135,34 @@ CONFIGS: list[tuple[str, Json]] = [
     ("tiny-qwen3", {"sliding_window": 4, "max_window_layers": 0, "layer_types": None}),
     ("tiny-gpt2", {"activation_function": "gelu_fast", "reorder_and_upcast_attn": True, "pruned_heads": {}}),
     ("tiny-gpt2", {"add_cross_attention": True, "auto_map": {"AutoModel": "a.B"}}),
+    ("tiny-qwen2", SLIDING | {"sliding_window": 4, "max_window_layers": 1}),
+    ("tiny-qwen3", SLIDING | {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}),
+    ("tiny-qwen3", {"rope_scaling": YARN}),
+    ("tiny-qwen3", {"rope_scaling": YARN | {"truncate": False, "beta_fast": 3, "beta_slow": 0.1, "factor": None}}),
+    ("tiny-qwen3", {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
+    ("tiny-llama", {"rope_scaling": YARN | {"attention_factor": 0.8, "factor": 1.0}}),
+    ("tiny-gpt-neox", {"rope_parameters": None, "rotary_pct": 1.0, "rotary_emb_base": 50, "rope_theta": 9}),
+    ("tiny-gpt-neox", {"rope_parameters": None, "use_parallel_residual": False, "attention_bias": False}),
+    ("tiny-gpt-neox", {"rope_scaling": {"type": "linear", "factor": 2.0}, "rotary_pct": 0.4}),
+    ("tiny-opt", {"enable_bias": False, "layer_norm_elementwise_affine": False, "activation_function": "gelu"}),
+    ("tiny-opt", {"_remove_final_layer_norm": True}),
+    ("tiny-gpt-neo", {"attention_types": [[["local"], 2]], "attention_layers": ["local", "global"]}),
+    ("tiny-mistral", {"sliding_window": None}),
+    ("tiny-mistral", {"sliding_window": 1}),
+    ("tiny-mistral", {"layer_types": ["full_attention", "sliding_attention"]}),
+    ("tiny-phi3", {"rope_scaling": SU, "partial_rotary_factor": 0.5, "original_max_position_embeddings": 64}),
+    ("tiny-phi3", {"rope_parameters": None, "partial_rotary_factor": 1.0, "sliding_window": None}),
+    ("tiny-smollm3", SLIDING | {"sliding_window": 5, "no_rope_layers": None, "no_rope_layer_interval": 3}),
+    ("tiny-granite4", {"position_embedding_type": "nope"}),
+    ("tiny-gemma3", OLDER_GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_theta": 90}),
+    ("tiny-gemma3", OLDER_GEMMA3 | {"attn_logit_softcapping": 1.0, "hidden_act": "relu", "sliding_window": 128}),
+    ("multimodal-gemma3", {"/text_config/final_logit_softcapping": 2.0}),
+    ("tiny-gemma4", {"/layer_types/4": "sliding_attention", "/per_layer_config/2": {"head_dim": 16}}),
+    # With a longer context, the prompt is longer too, and crosses several segments of attention.
+    ("tiny-gemma3", {"max_position_embeddings": 1024, "sliding_window": 300}),
+    ("tiny-gemma4", {"max_position_embeddings": 1024, "sliding_window": 70}),
 ]
-CONFIG_PROMPT = [(7 * index * index + index) % 331 for index in range(40)]
+CONFIG_PROMPT = [(7 * index * index + index) % 331 for index in range(700)]
 
 MESSAGES = [{"role": "user", "content": " é a,b,c  d\r\ne\x0c😀 ", "reasoning": "hm", "n": [1.5e-7, 1e16, 2.0, None]}]
 EXPRESSIONS = r"""
@@ -181,7 +224,7 @@ def apply(edit: Json, path: Path) -> None:
         target = content
         for parent in parents:
             target = target[parent]
-        target[last] = value
+        target[int(last) if isinstance(target, list) else last] = value
     path.write_text(json.dumps(content))
 
 
@@ -259,13 +302,16 @@ def config_answers(fixture: str, members: Json) -> Json:
     edits = {"config.json": members}
     with edited(fixture, edits) as folder:
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
-    # In two steps, since some options act only on the cache.
-    cache = model(torch.tensor([CONFIG_PROMPT[:-1]])).cache
-    logits = model(torch.tensor([CONFIG_PROMPT[-1:]]), cache=cache).logits[0, -1, :12]
+    prompt = CONFIG_PROMPT if "max_position_embeddings" in members else CONFIG_PROMPT[:40]
+    # In two steps, since some options act only on the cache. Its window of one token would keep them all.
+    first = len(prompt) - 1 if members.get("sliding_window") != 1 else 0
+    cache = model(torch.tensor([prompt[:first]])).cache if first else None
+    logits = model(torch.tensor([prompt[first:]]), cache=cache).logits[0, -1, :12]
     return {
         "name": json.dumps(members),
         "fixture": fixture,
         "edits": edits,
+        "prompt_tokens": len(prompt),
         "logits": [round(x, 5) for x in logits.tolist()],
     }
 

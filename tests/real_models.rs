@@ -1,4 +1,4 @@
-//! Real models against transformers. These download 1.9 GB, so they run only when asked:
+//! Real models against transformers. These download 3.5 GB, so they run only when asked:
 //!
 //! ```text
 //! cargo test --release --test real_models -- --ignored
@@ -8,6 +8,8 @@
 
 #[path = "behaviour/support/answers.rs"]
 mod answers;
+#[path = "behaviour/support/transplant.rs"]
+mod transplant;
 
 use std::io::Write;
 
@@ -62,6 +64,29 @@ fn smollm2_matches_transformers() {
         if is_served(name) {
             check_against_transformers(name, devices);
         }
+    }
+}
+
+#[test]
+#[ignore = "downloads models"]
+fn pythia_gpt_neo_and_granite_match_transformers() {
+    for name in ["pythia-160m", "gpt-neo-125m", "granite-4.0-350m"].into_iter().filter(|name| is_served(name)) {
+        check_against_transformers(name, &[Device::Cpu]);
+    }
+}
+
+/// OPT and StarCoder can express GPT-2, so its weights and its answers stand in for theirs.
+#[test]
+#[ignore = "downloads models"]
+fn distilgpt2_gives_its_answers_when_saved_as_opt_and_as_starcoder() {
+    let original = open_checkpoint("distilgpt2", &LoadOptions::default(), HubAccess::IfNotCached).unwrap();
+    for save_as in [transplant::as_opt, transplant::as_starcoder] {
+        let folder = tempfile::tempdir().unwrap();
+        save_as(&original.place().folder, folder.path()).unwrap();
+        let (answers, name) = (recorded::<Answers>("distilgpt2"), folder.path().to_str().unwrap());
+        let options = LoadOptions::default().device(Device::Cpu).packed_copies(false);
+        answers.check_searches(&Model::load_with(name, &options).unwrap(), 1e-3);
+        answers.check_perplexities(&Runtime::load(name, &options).unwrap());
     }
 }
 

@@ -37,7 +37,7 @@ fn edit_tensors(folder: &Folder, edit: impl FnOnce(&mut TensorMap)) {
 
 #[test]
 fn every_kind_of_adapter_matches_the_merged_model_on_the_base_that_it_names() {
-    assert_eq!(answers().len(), 12);
+    assert_eq!(answers().len(), 16);
     for (name, answers) in answers() {
         for device in [Device::Cpu, Device::CandleCpu] {
             println!("{name} on {device:?}");
@@ -52,11 +52,12 @@ fn every_kind_of_adapter_matches_the_merged_model_on_the_base_that_it_names() {
 
 #[test]
 fn an_adapter_fits_the_gguf_file_of_its_base() {
-    for (name, answers) in answers().into_iter().filter(|(name, _)| !["biases", "tables"].contains(&name.as_str())) {
-        let base = path(if ["patterns", "saved-wte"].contains(&name.as_str()) {
-            "gguf/tiny-gpt2.gguf"
-        } else {
-            "gguf/tiny-llama.gguf"
+    for (name, answers) in answers() {
+        let base = path(match name.as_str() {
+            "biases" | "tables" | "gpt-neo" | "opt" | "gemma3" => continue,
+            "patterns" | "saved-wte" => "gguf/tiny-gpt2.gguf",
+            "gpt-neox" => "gguf/tiny-gpt-neox.gguf",
+            _ => "gguf/tiny-llama.gguf",
         });
         let options = LoadOptions::default().adapter(path(&format!("adapters/{name}")));
         answers.check_searches(&Model::load_with(&base, &options).unwrap(), 1e-4);

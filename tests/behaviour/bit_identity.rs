@@ -10,7 +10,7 @@ use nextok::{LoadOptions, Weights};
 use serde_json::{Value, json};
 
 use crate::support::fake::run_together;
-use crate::support::{best_isa, bits, every_isa, fixture, last_logits, load, settings};
+use crate::support::{LATER_FAMILIES, best_isa, bits, every_isa, fixture, last_logits, load, settings};
 
 fn tokens(count: u32, salt: u32) -> Vec<u32> {
     (0..count).map(|index| (index * index * 7 + salt * 31 + index) % 331).collect()
@@ -72,6 +72,41 @@ fn every_instruction_set_and_thread_count_gives_the_stored_bits() {
     }
 }
 
+/// One digest covers all widths. The instruction sets take turns with the schedules, and each must give the stored bits.
+#[test]
+fn every_later_family_gives_its_stored_bits_however_it_is_run() {
+    let stored = [
+        "5ea0f524dd70de9b",
+        "1959d7d7f9cc84a7",
+        "a9feb2b3d42f60ec",
+        "4aa5662a9a151904",
+        "0ef7984a32b9640e",
+        "38bf3a9b48bb5d9c",
+        "1f71fb2050000430",
+        "ce41a2f7bb198ce5",
+        "f6cfcb6756ad6904",
+        "64ba202c5b2c3fb5",
+        "e8577fea09a67564",
+        "ff052fe204f67259",
+        "7017ecfba3e3ccfa",
+        "186e1aa460806e32",
+        "a40a4ec10b7c29d9",
+        "7665d6f3dc0f3805",
+    ];
+    let schedules = [(1, 512), (2, 1), (5, 7), (3, 33)];
+    let sets = every_isa();
+    for (&isa, &(threads, step_tokens)) in sets.iter().cycle().zip(schedules.iter().cycle()).take(sets.len().max(4)) {
+        let got = LATER_FAMILIES.map(|name| {
+            let logits = widths().flat_map(|weights| {
+                let options = EngineOptions { step_tokens, step_logits: 512, ..EngineOptions::default() };
+                all_logits(&at_width(name, weights, threads, isa), options, &[tokens(70, 0), tokens(3, 1)]).remove(0)
+            });
+            digest(bytemuck::cast_slice(&logits.collect::<Vec<_>>()))
+        });
+        assert_eq!(got, stored, "{} on {threads} threads, in chunks of {step_tokens}", isa.name());
+    }
+}
+
 #[test]
 fn quantized_gguf_files_give_the_stored_bits_however_they_are_run() {
     for (name, stored) in
@@ -116,7 +151,7 @@ fn chunk_sizes_and_neighbours_change_nothing() {
 
 #[test]
 fn cached_decoding_equals_recomputing_from_scratch() {
-    for name in FAMILIES {
+    for name in FAMILIES.into_iter().chain(["tiny-mistral", "tiny-phi3", "tiny-gemma4"]) {
         let (runtime, tokens) = (at_width(name, Weights::Auto, 2, best_isa()), tokens(70, 3));
         let one_at_a_time = EngineOptions { step_tokens: 1, ..EngineOptions::default() };
         let cached = all_logits(&runtime, one_at_a_time, std::slice::from_ref(&tokens)).remove(0);
@@ -128,7 +163,10 @@ fn cached_decoding_equals_recomputing_from_scratch() {
 
 #[test]
 fn a_seeded_row_is_the_same_alone_among_others_and_from_the_prefix_cache() {
-    FAMILIES.into_iter().for_each(|name| check_seeded_rows(&at_width(name, Weights::Auto, 2, best_isa())));
+    FAMILIES
+        .into_iter()
+        .chain(LATER_FAMILIES)
+        .for_each(|name| check_seeded_rows(&at_width(name, Weights::Auto, 2, best_isa())));
 }
 
 fn check_seeded_rows(runtime: &Runtime) {

@@ -1,17 +1,22 @@
 //! A key of a checkpoint's configuration that changes the result is honoured or named, and no other is refused.
 
+use nextok::{Device, LoadOptions};
 use serde_json::{Value, json};
 
 use crate::support::folder::Folder;
 use crate::support::variant::variants;
-use crate::support::{assert_mentions, last_logits};
+use crate::support::{assert_mentions, best_isa, last_logits, load};
 
 #[test]
 fn every_spelling_of_a_config_gives_the_logits_of_transformers() {
     let recorded = variants();
-    for variant in &recorded.configs {
-        let runtime = variant.folder().load().unwrap_or_else(|why| panic!("{}: {why}", variant.name));
-        let (got, expected) = (last_logits(&runtime, &recorded.config_prompt), &variant.answers.logits);
+    for (variant, device) in
+        recorded.configs.iter().flat_map(|variant| [Device::Cpu, Device::CandleCpu].map(|on| (variant, on)))
+    {
+        println!("{} on {device:?}", variant.name);
+        let runtime = load(variant.folder().path(), LoadOptions::default().device(device), best_isa());
+        let prompt = &recorded.config_prompt[..variant.answers.prompt_tokens];
+        let (got, expected) = (last_logits(&runtime, prompt), &variant.answers.logits);
         let is_close = got.iter().zip(expected).all(|(got, expected)| (got - expected).abs() < 1e-4);
         assert!(is_close, "{}: {:?}, not {expected:?}", variant.name, &got[..expected.len()]);
     }

@@ -84,6 +84,8 @@ fn a_model_too_large_for_the_machine_is_refused_with_the_width_that_would_fit() 
         assert_mentions(refusal(gib).unwrap(), &["needs 32.0 GiB at f32", fix]);
     }
     let folder = Folder::copy_of("tiny-gpt2");
-    folder.amend("config.json", json!({"n_embd": 1 << 20, "n_layer": 1 << 20}));
+    folder.amend("config.json", json!({"n_embd": 1 << 20, "n_layer": 1 << 10}));
     capped(&folder, "generate a").fails(1, &["smaller model"]);
+    folder.amend("config.json", json!({"n_layer": 1 << 20}));
+    capped(&folder, "generate a").fails(1, &["n_layer", "1024"]);
 }

@@ -58,27 +58,19 @@ fn the_older_spelling_of_rope_gives_the_same_logits() {
 #[test]
 fn what_we_lack_is_refused_by_name_with_what_we_have() {
     let cases = [
-        (json!({"model_type": "gemma3"}), &["gemma3", "gpt2, llama, qwen2, qwen3"][..]),
-        (json!({"rope_parameters": {"rope_type": "yarn", "factor": 4}}), &["yarn", "llama3"]),
+        (json!({"model_type": "falcon"}), &["falcon", "gpt2, llama, qwen2, qwen3"][..]),
+        (json!({"rope_parameters": {"rope_type": "xpos", "factor": 4}}), &["xpos", "llama3"]),
         (json!({"rope_parameters": {"rope_type": "llama3"}}), &["llama3", "factors"]),
         (json!({"rope_parameters": {"rope_theta": 0}}), &["rope_theta"]),
         (
             json!({"partial_rotary_factor": 0.5, "rope_scaling": {"type": "linear", "factor": 2}}),
             &["partial_rotary_factor"],
         ),
-        (
-            json!({"use_sliding_window": true, "sliding_window": 127, "layer_types": null, "max_window_layers": 1}),
-            &["use_sliding_window"],
-        ),
-        (
-            json!({"use_sliding_window": true, "sliding_window": 8, "layer_types": ["full_attention", "sliding_attention"]}),
-            &["sliding_window"],
-        ),
         (json!({"rope_parameters": {"full_attention": {"rope_theta": 5}}}), &["rope_parameters"]),
         (json!({"is_causal": false}), &["is_causal"]),
         (json!({"per_layer_config": {"0": {"rms_norm_eps": 1}}}), &["per_layer_config"]),
         (json!({"architectures": ["MyModel"], "auto_map": {"AutoModel": "my.MyModel"}}), &["MyModel", "auto_map"]),
-        (json!({"layer_types": ["sliding_attention"]}), &["sliding_attention"]),
+        (json!({"layer_types": ["full_attention", "sliding_attention"]}), &["sliding_attention"]),
         (json!({"architectures": ["Qwen2ForSequenceClassification"]}), &["does not generate"]),
         (json!({"num_key_value_heads": 3}), &["num_key_value_heads"]),
         (json!({"num_attention_heads": 0}), &["num_attention_heads"]),

@@ -19,6 +19,7 @@ mod devices;
 mod drafts;
 mod engine;
 mod explain;
+mod families;
 mod filters;
 mod generate;
 mod gguf;

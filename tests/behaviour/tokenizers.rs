@@ -115,8 +115,8 @@ fn a_class_that_would_lose_text_and_a_token_that_moves_are_warned_of() {
     assert_eq!(runtime.encode(text).unwrap(), Folder::copy_of("tiny-llama").load().unwrap().encode(text).unwrap());
     assert_mentions(runtime.checkpoint.warnings.concat(), &["does not suit"]);
 
-    folder.write("tokenizer_config.json", json!({"tokenizer_class": "GemmaTokenizer"}).to_string());
-    assert_mentions(folder.load().unwrap().checkpoint.warnings.concat(), &["GemmaTokenizer", "other tokens"]);
+    folder.write("tokenizer_config.json", json!({"tokenizer_class": "CohereTokenizer"}).to_string());
+    assert_mentions(folder.load().unwrap().checkpoint.warnings.concat(), &["CohereTokenizer", "other tokens"]);
 
     folder.write("added_tokens.json", json!({"<sep>": 400}).to_string());
     assert_mentions(folder.load().unwrap().checkpoint.warnings.concat(), &["<sep>", "400", "331"]);

@@ -41,7 +41,7 @@ fn describe(config: &mut Config) -> Result<Description> {
     let windows = config.windows(config.window()?, |index| !(index + 1).is_multiple_of(pattern))?;
     for (own, &window) in model.layers.iter_mut().zip(&windows) {
         *own = layer(config, config.grouped_heads()?, config.size("intermediate_size")?, window)?;
-        own.attention_mut().scale = 1.0 / config.factor("query_pre_attn_scalar")?.sqrt();
+        own.attention_mut().scale = 1.0 / (config.size("query_pre_attn_scalar")? as f32).sqrt();
     }
     model.set_windows(windows);
     llama::add_biases(&mut model, config.get("attention_bias")?, false);

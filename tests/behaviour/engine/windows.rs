@@ -67,7 +67,8 @@ fn a_conversation_goes_on_from_its_cache_and_its_memory_levels_off() {
         history.extend(reply);
         allocated.push(model.blocks_allocated());
     }
-    assert_eq!(allocated[10], allocated[29], "{allocated:?}");
+    // The window, one question, and the end of the last prompt. All 3,900 tokens would take 122 blocks.
+    assert!(allocated[29] <= allocated[10] + 1 && allocated[29] <= 4 + 4 + 18, "{allocated:?}");
 }
 
 #[test]

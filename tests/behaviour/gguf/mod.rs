@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use crate::support::answers::{Answers, recorded};
 use crate::support::folder::Folder;
 use crate::support::program::run;
-use crate::support::{assert_close, assert_mentions, best_isa, fixture, last_logits, load};
+use crate::support::{LATER_FAMILIES, assert_close, assert_mentions, best_isa, fixture, last_logits, load};
 
 /// Each file with its width, and the folder that it was converted from.
 const CONVERTED: [(&str, &str, &str); 4] = [
@@ -66,6 +66,37 @@ fn a_converted_file_of_each_family_matches_transformers() {
             let tokens: Vec<u32> = serde_json::from_value(case["tokens"].clone()).unwrap();
             let expected: Vec<f64> = serde_json::from_value(case["logits"].clone()).unwrap();
             assert_close(&last_logits(&runtime, &tokens), &expected, 1e-4);
+        }
+    }
+}
+
+#[test]
+fn a_converted_file_of_each_later_family_matches_transformers() {
+    // llama.cpp has no OPT or GPT-Neo, and its StarCoder always has one head of keys.
+    let has_a_file =
+        |name: &&str| !name.ends_with("opt") && !["tiny-gpt-neo", "odd-starcoder", "multimodal-gemma3"].contains(name);
+    for (name, device) in
+        LATER_FAMILIES.into_iter().filter(has_a_file).flat_map(|name| DEVICES.map(|device| (name, device)))
+    {
+        println!("{name} on {device:?}");
+        let runtime = open(&format!("{name}.gguf"), LoadOptions::default().device(device));
+        assert_eq!(runtime.checkpoint.warnings, [""; 0]);
+        for case in recorded::<Value>(name)["cases"].as_array().unwrap() {
+            let tokens: Vec<u32> = serde_json::from_value(case["tokens"].clone()).unwrap();
+            let mut expected: Vec<f32> = serde_json::from_value(case["logits"].clone()).unwrap();
+            if name == "tiny-mistral" {
+                // The converter leaves Mistral's window out.
+                let folder = Folder::copy_of(name);
+                folder.amend("config.json", json!({"sliding_window": null}));
+                expected = last_logits(&folder.load().unwrap(), &tokens);
+            }
+            assert_close(&last_logits(&runtime, &tokens), &expected, 1e-4);
+            // Gemma 4's converter says that no space goes before a text, and the tiny tokenizer puts one there.
+            if let Some(prompt) =
+                case["prompt"].as_str().filter(|prompt| !prompt.is_empty() && !name.contains("gemma4"))
+            {
+                assert_eq!(runtime.encode(prompt).unwrap()[1..], tokens[1..]);
+            }
         }
     }
 }

@@ -63,7 +63,12 @@ impl Folder {
 
     pub fn tensors_in(&self, name: &str) -> TensorMap {
         let bytes = self.read(name);
-        let values = |view: &TensorView| view.data().as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
+        let values = |view: &TensorView| match view.dtype() {
+            Dtype::BF16 => {
+                view.data().as_chunks().0.iter().map(|&bytes| half::bf16::from_le_bytes(bytes).into()).collect()
+            }
+            _ => view.data().as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
+        };
         let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter();
         tensors.map(|(name, view)| (name, (view.shape().to_vec(), values(&view)))).collect()
     }

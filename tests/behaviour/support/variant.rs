@@ -41,6 +41,8 @@ pub struct TokenizerAnswers {
 
 #[derive(Deserialize)]
 pub struct ConfigAnswers {
+    /// How many tokens of the prompt it was given.
+    pub prompt_tokens: usize,
     /// The first few after the prompt.
     pub logits: Vec<f32>,
 }
