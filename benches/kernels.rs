@@ -5,7 +5,7 @@ use nextok::internal::backend::Layout;
 use nextok::internal::backend::cpu::TensorSource;
 use nextok::internal::checkpoint::tensors::Tensor;
 use nextok::internal::kernels::Cpu;
-use nextok::internal::kernels::attention::{Context, Entry, PAGE_TOKENS, Query, attend, page_len};
+use nextok::internal::kernels::attention::{Context, Entry, PAGE_TOKENS, Query, SEGMENT_PAGES, attend, page_len};
 use nextok::internal::kernels::formats::Format;
 use nextok::internal::kernels::matmul::{Finish, Input, matmul};
 use nextok::internal::kernels::matrix::Matrix;
@@ -51,7 +51,7 @@ fn attention_with<T: Entry>(criterion: &mut Criterion, name: &str, entry: T) {
     let vector = values(HEAD_SIZE);
     let pages = vec![vec![[[entry; 16]; 16]; page_len(HEAD_SIZE)]; 512 / PAGE_TOKENS];
     let pages: Vec<_> = pages.iter().map(Vec::as_slice).collect();
-    let context = Context { pages: &pages, first_page: 0, upcoming: &[], scale: 0.125 };
+    let context = Context { pages: &pages, first_page: 0, upcoming: &[], segment_pages: SEGMENT_PAGES, scale: 0.125 };
     let mut group = criterion.benchmark_group(name);
     for count in [1, 96] {
         let queries: Vec<_> = (513 - count..=512).map(|end| Query { vector: &vector, visible: 0..end }).collect();

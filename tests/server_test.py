@@ -207,6 +207,17 @@ def test_a_penalty_takes_effect(gpt2):
     assert tokens == tokens[:1] * 5
 
 
+def test_the_server_exits_once_a_mapped_table_is_rewritten(tmp_path):
+    folder = shutil.copytree(Path(TINY).with_name("tiny-gpt-neox"), tmp_path / "model")
+    with serving(str(folder)) as server:
+        assert server.ask("/v1/completions", {"prompt": "a", "max_tokens": 1})[0] == 200
+        os.utime(folder / "model.safetensors", (0, 0))
+        with contextlib.suppress(ConnectionError):
+            assert server.ask("/v1/completions", {"prompt": "a", "max_tokens": 1})[0] == 500
+        assert server.process.wait(600) == 1
+        assert b"model.safetensors changed" in server.process.stderr.read()
+
+
 def test_a_model_that_gives_no_number_is_the_servers_fault(tmp_path):
     for weights in shutil.copytree(TINY, tmp_path / "model").glob("*.safetensors"):
         contents = weights.read_bytes()

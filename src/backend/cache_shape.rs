@@ -64,8 +64,8 @@ pub struct CacheShape {
 }
 
 impl CacheShape {
-    /// There must be at least one layer. `long_after` is [`LayerGroups::long_after`].
-    pub fn new(shapes: &[KvShape], kv: KvFormat, long_after: Option<usize>) -> Self {
+    /// There must be at least one layer. `longrope_switch` is [`LayerGroups::longrope_switch`].
+    pub fn new(shapes: &[KvShape], kv: KvFormat, longrope_switch: Option<usize>) -> Self {
         let lanes = group_size(shapes);
         let mut groups: Vec<(Window, usize)> = Vec::new();
         let place = |&shape: &KvShape| {
@@ -79,7 +79,7 @@ impl CacheShape {
         };
         let layers = shapes.iter().map(place).collect();
         let windows = groups.into_iter().map(|(window, _)| window).collect();
-        Self { kv, layers, groups: LayerGroups { windows, long_after }, lanes }
+        Self { kv, layers, groups: LayerGroups { windows, longrope_switch }, lanes }
     }
 
     /// What a token takes while it is within every window.

@@ -62,6 +62,8 @@ pub struct Attention<'a> {
     pub layer: CacheLayer,
     pub query_heads: usize,
     pub scale: f32,
+    /// On the CPU, a context in an f32 cache is then one sum, and not segments that threads can share.
+    pub sums_f32_at_once: bool,
     /// The step's rows whose results are wanted, ascending.
     pub rows: &'a [usize],
 }

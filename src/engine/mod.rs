@@ -19,10 +19,10 @@ use scheduler::Scheduler;
 pub use timings::Timings;
 
 use crate::backend::Meter;
-use crate::decode::{Choice, Report, Row, Strategy};
+use crate::decode::{Choice, Need, Report, Row, Strategy};
 use crate::error::{Result, byte_size, fail};
 use crate::kernels::Cpu;
-use crate::kv::{BlockPool, BlockTable, LayerGroups, Limits, blocks_for};
+use crate::kv::{BLOCK_TOKENS, BlockPool, BlockTable, LayerGroups, Limits, PromptMarks, blocks_for};
 use crate::model::{Forward, Network};
 
 /// A decoding step waits for the weights to come from memory, and about this many rows share that wait.
@@ -82,11 +82,16 @@ impl EngineOptions {
     fn limits(&self, groups: &LayerGroups, block_bytes: usize) -> Limits {
         let capacity = self.cache_bytes / block_bytes;
         let retained = capacity.min(self.retained_bytes / block_bytes);
-        // A later prompt can branch off only where a whole window is still there, so the end of the last prompt is kept.
-        let prompt_end = groups.windows.iter().flatten().map(|window| blocks_for(window + BRANCHING_TOKENS)).sum();
-        // One conversation has no use for more, and its memory should level off.
-        let for_others = if self.hand_over { 0 } else { retained / 2 };
-        Limits { capacity, retained, past_windows: for_others.max(prompt_end) }
+        // A later prompt can go on only from a point whose whole window is still there.
+        let windows_and = |more: usize| groups.windows.iter().flatten().map(|window| blocks_for(window + more)).sum();
+        // One conversation has no use for more than those, and its memory should level off.
+        let for_many_users = if self.hand_over { 0 } else { retained / 4 };
+        Limits {
+            capacity,
+            retained,
+            of_prompts: for_many_users.max(windows_and(BRANCHING_TOKENS)),
+            of_branch_points: for_many_users.max(windows_and(0)),
+        }
     }
 }
 
@@ -118,6 +123,8 @@ pub struct Engine {
     requests: VecDeque<Request>,
     fairness: Fairness,
     kept: Kept,
+    /// Only under a sliding window.
+    last_prompt: Vec<u32>,
     next_id: RequestId,
     sampling: Duration,
 }
@@ -138,6 +145,7 @@ impl Engine {
             requests: VecDeque::new(),
             fairness: Fairness::default(),
             kept: Kept::default(),
+            last_prompt: Vec::new(),
             next_id: 0,
             sampling: Duration::ZERO,
         }
@@ -157,7 +165,7 @@ impl Engine {
         let mut request = Request {
             id: self.next_id,
             group,
-            prompt_tokens: strategy.need(0).logits_from,
+            prompt: self.mark_prompt(strategy.need(0)),
             strategy,
             tables: vec![BlockTable::default()],
             footprint,
@@ -166,6 +174,20 @@ impl Engine {
         };
         request.inherit(std::mem::take(&mut self.kept), &mut self.blocks);
         Ok(self.enqueue(request))
+    }
+
+    /// Notes where a prompt parts from the one before it. The next is likely to part there too, and then needs the window
+    /// before that point.
+    fn mark_prompt(&mut self, need: Need) -> PromptMarks {
+        let prompt = &need.tokens[..need.logits_from];
+        let branch_point = self.last_prompt.iter().zip(prompt).take_while(|(a, b)| a == b).count();
+        if self.blocks.groups().have_a_window() {
+            prompt.clone_into(&mut self.last_prompt);
+        }
+        if let Some(before) = self.requests.back_mut().filter(|before| before.prompt.branch_point < BLOCK_TOKENS) {
+            before.prompt.branch_point = branch_point;
+        }
+        PromptMarks { tokens: prompt.len(), branch_point }
     }
 
     /// The request goes on where it stopped, under a new id. It recomputes what the prefix cache no longer has.

@@ -4,7 +4,7 @@ use super::timings::Stopwatch;
 use super::{Event, GroupId, RequestId};
 use crate::decode::{Report, Strategy};
 use crate::error::Result;
-use crate::kv::{BLOCK_TOKENS, BlockPool, BlockTable, Footprint};
+use crate::kv::{BLOCK_TOKENS, BlockPool, BlockTable, Footprint, PromptMarks};
 
 pub struct Request {
     pub id: RequestId,
@@ -13,8 +13,7 @@ pub struct Request {
     /// One for each of the strategy's sequences.
     pub tables: Vec<BlockTable>,
     pub footprint: Footprint,
-    /// How many tokens come before its first row of logits.
-    pub prompt_tokens: usize,
+    pub prompt: PromptMarks,
     /// The steps in which it was the oldest request, and yet held no block.
     pub steps_without_room: usize,
     pub stopwatch: Stopwatch,
@@ -43,9 +42,9 @@ impl Request {
         for (sequence, table) in self.tables.iter_mut().enumerate() {
             let need = self.strategy.need(sequence);
             if !need.is_waiting() {
-                blocks.choose_keys(table, need.logits_from);
+                blocks.restart_at_longrope_switch(table, need.logits_from);
             }
-            blocks.slide(table, self.prompt_tokens);
+            blocks.slide(table, self.prompt);
         }
     }
 
@@ -88,7 +87,7 @@ impl Request {
         let need = self.strategy.need(0);
         let common = kept.tokens.iter().zip(&need.tokens[..need.logits_from]).take_while(|(a, b)| a == b).count();
         self.tables[0] = blocks.fork(&kept.table, common);
-        blocks.choose_keys(&mut self.tables[0], need.logits_from);
+        blocks.restart_at_longrope_switch(&mut self.tables[0], need.logits_from);
         let cached = self.tables[0].cached();
         self.stopwatch.count(cached..cached);
         kept.release(blocks);

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use super::BlockId;
-use super::prefix::PrefixIndex;
+use super::prefix::{Content, PrefixIndex};
 
 /// Each is a number of blocks.
 #[derive(Clone, Copy)]
@@ -14,8 +14,10 @@ pub struct Limits {
     pub capacity: usize,
     /// While the pool has fewer blocks than this, it makes a new one rather than evict one that a sequence ended with.
     pub retained: usize,
-    /// The most blocks that stay findable after they have left a window. They come on top of `retained`.
-    pub past_windows: usize,
+    /// The most blocks that stay findable after they have left a window, for each of the two reasons to keep them. They
+    /// come on top of `retained`.
+    pub of_prompts: usize,
+    pub of_branch_points: usize,
 }
 
 /// Why a sequence lets go of a block.
@@ -24,6 +26,8 @@ pub enum Reason {
     SequenceEnded,
     /// The block holds part of a prompt, which other prompts may start with.
     PromptLeftWindow,
+    /// The block lies just before a point at which another prompt has parted from this one.
+    BranchPointLeftWindow,
     OutputLeftWindow,
 }
 
@@ -42,7 +46,8 @@ pub struct Allocator {
     /// Unheld blocks that sequences ended with and that the index can still find, oldest first.
     remembered: BTreeMap<u64, BlockId>,
     /// The same for blocks that left a window.
-    past_windows: BTreeMap<u64, BlockId>,
+    of_prompts: BTreeMap<u64, BlockId>,
+    of_branch_points: BTreeMap<u64, BlockId>,
     releases: u64,
 }
 
@@ -54,13 +59,18 @@ impl Allocator {
             blocks: Vec::new(),
             blank: Vec::new(),
             remembered: BTreeMap::new(),
-            past_windows: BTreeMap::new(),
+            of_prompts: BTreeMap::new(),
+            of_branch_points: BTreeMap::new(),
             releases: 0,
         }
     }
 
     pub fn in_use(&self) -> usize {
-        self.blocks.len() - self.blank.len() - self.remembered.len() - self.past_windows.len()
+        self.blocks.len() - self.blank.len() - self.remembered.len() - self.past_windows()
+    }
+
+    fn past_windows(&self) -> usize {
+        self.of_prompts.len() + self.of_branch_points.len()
     }
 
     pub fn is_shared(&self, id: BlockId) -> bool {
@@ -71,7 +81,8 @@ impl Allocator {
         let block = &mut self.blocks[id];
         if block.holders == 0 {
             self.remembered.remove(&block.released_at);
-            self.past_windows.remove(&block.released_at);
+            self.of_prompts.remove(&block.released_at);
+            self.of_branch_points.remove(&block.released_at);
         }
         block.holders += 1;
     }
@@ -84,16 +95,32 @@ impl Allocator {
         }
         self.releases += 1;
         block.released_at = self.releases;
-        match (reason, self.index.holds(id)) {
-            (Reason::SequenceEnded, true) => _ = self.remembered.insert(self.releases, id),
-            (Reason::PromptLeftWindow, true) => _ = self.past_windows.insert(self.releases, id),
-            _ => self.erase(id),
+        let (kept, most) = match reason {
+            Reason::SequenceEnded => (&mut self.remembered, usize::MAX),
+            Reason::PromptLeftWindow => (&mut self.of_prompts, self.limits.of_prompts),
+            Reason::BranchPointLeftWindow => (&mut self.of_branch_points, self.limits.of_branch_points),
+            Reason::OutputLeftWindow => return self.erase(id),
+        };
+        if !self.index.holds(id) {
+            return self.erase(id);
         }
-        if self.past_windows.len() > self.limits.past_windows
-            && let Some((_, oldest)) = self.past_windows.pop_first()
+        kept.insert(self.releases, id);
+        if kept.len() > most
+            && let Some((_, oldest)) = kept.pop_first()
         {
             self.erase(oldest);
         }
+    }
+
+    /// Makes a held block findable. It takes the place of any other with the same content, which is likely to go sooner.
+    pub fn publish(&mut self, content: Content, id: BlockId) {
+        if let Some(earlier) = self.index.find(content) {
+            // Holding it for a moment takes it off the list that it may be on.
+            self.hold(earlier);
+            self.index.forget(earlier);
+            self.let_go(earlier, Reason::SequenceEnded);
+        }
+        self.index.publish(content, id);
     }
 
     fn erase(&mut self, id: BlockId) {
@@ -105,11 +132,12 @@ impl Allocator {
     pub fn take(&mut self) -> BlockId {
         let is_full = self.blocks.len() >= self.limits.capacity;
         let mut unheld = self.blank.pop();
-        if unheld.is_none() && (is_full || self.blocks.len() - self.past_windows.len() >= self.limits.retained) {
+        if unheld.is_none() && (is_full || self.blocks.len() - self.past_windows() >= self.limits.retained) {
             unheld = self.remembered.pop_first().map(|(_, oldest)| oldest);
         }
         if unheld.is_none() && is_full {
-            unheld = self.past_windows.pop_first().map(|(_, oldest)| oldest);
+            unheld =
+                self.of_prompts.pop_first().or_else(|| self.of_branch_points.pop_first()).map(|(_, oldest)| oldest);
         }
         let id = unheld.unwrap_or_else(|| {
             self.blocks.push(Block::default());

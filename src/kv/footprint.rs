@@ -43,7 +43,7 @@ pub struct Budget<'a> {
 
 impl Budget<'_> {
     pub const UNLIMITED: Budget<'static> =
-        Budget { blocks: usize::MAX, groups: &LayerGroups { windows: Vec::new(), long_after: None } };
+        Budget { blocks: usize::MAX, groups: &LayerGroups { windows: Vec::new(), longrope_switch: None } };
 
     /// The most tokens that each of so many sequences can have. It is never less than the full blocks that they share.
     pub fn longest(self, sequences: usize, shared_tokens: usize) -> usize {

@@ -23,7 +23,8 @@ pub(super) fn first_kept(window: Window, cached: usize) -> usize {
     first_visible(window, cached - cached % BLOCK_TOKENS) / BLOCK_TOKENS
 }
 
-/// The most blocks of one group that a sequence needs at once, if it grows by one block's tokens in a step.
+/// The most blocks of one group that a sequence needs at once, if it grows by one block's tokens in a step: the window
+/// before its last block, that block, and the one that it grows into.
 pub(super) fn most_held(window: Window) -> usize {
     window.map_or(usize::MAX, |tokens| blocks_for(tokens - 1) + 2)
 }
@@ -34,7 +35,7 @@ pub struct LayerGroups {
     /// One for each group.
     pub windows: Vec<Window>,
     /// LongRoPE gives a sequence of more tokens than this other keys, at all of its positions.
-    pub long_after: Option<usize>,
+    pub longrope_switch: Option<usize>,
 }
 
 impl LayerGroups {

@@ -34,6 +34,15 @@ pub struct BlockCopy {
     pub tokens: usize,
 }
 
+/// The places in a sequence from which a later prompt is likely to go on.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct PromptMarks {
+    /// The length of its prompt.
+    pub tokens: usize,
+    /// How many tokens it has in common with the prompt before or after it.
+    pub branch_point: usize,
+}
+
 pub struct BlockPool {
     groups: LayerGroups,
     blocks: Allocator,
@@ -78,7 +87,7 @@ impl BlockPool {
     /// How far towards `tokens` a table should grow in one step, when `free` blocks are to be had. A window's blocks come
     /// back after each step, so shorter steps need fewer.
     pub fn step_end(&self, table: &BlockTable, tokens: usize, free: usize) -> usize {
-        let mut end = self.groups.long_after.filter(|_| !table.is_long).map_or(tokens, |short| short.min(tokens));
+        let mut end = self.groups.longrope_switch.filter(|_| !table.is_long).map_or(tokens, |short| short.min(tokens));
         let least = table.cached + BLOCK_TOKENS;
         while self.groups.have_a_window() && end > least && self.needed(table, end) > free {
             end = least.max(end - BLOCK_TOKENS);
@@ -86,9 +95,9 @@ impl BlockPool {
         end
     }
 
-    /// Empties the table if its keys are not those from which the logits at `position` must come.
-    pub fn choose_keys(&mut self, table: &mut BlockTable, position: usize) {
-        let is_long = self.groups.long_after.is_some_and(|short| position >= short);
+    /// Empties the table if the logits at `position` need the other set of LongRoPE's frequencies than its keys have.
+    pub fn restart_at_longrope_switch(&mut self, table: &mut BlockTable, position: usize) {
+        let is_long = self.groups.longrope_switch.is_some_and(|short| position >= short);
         if table.is_long != is_long {
             self.release(table);
             table.is_long = is_long;
@@ -96,17 +105,22 @@ impl BlockPool {
     }
 
     /// Gives back the blocks that have left their windows. No step may still have to read them.
-    pub fn slide(&mut self, table: &mut BlockTable, prompt_tokens: usize) {
+    pub fn slide(&mut self, table: &mut BlockTable, prompt: PromptMarks) {
         let mut left = Vec::new();
         for (run, &window) in table.runs.iter_mut().zip(&self.groups.windows) {
             let count = first_kept(window, table.cached).saturating_sub(run.first);
-            left.extend((run.first..).zip(run.ids.drain(..count)));
+            left.extend((run.first..).zip(run.ids.drain(..count)).map(|(block, id)| (block, id, window)));
             run.first += count;
         }
         left.sort_unstable();
-        for (block, id) in left {
-            let is_of_prompt = block * BLOCK_TOKENS < prompt_tokens;
-            self.blocks.let_go(id, if is_of_prompt { Reason::PromptLeftWindow } else { Reason::OutputLeftWindow });
+        for (block, id, window) in left {
+            let before_branch_point = first_kept(window, prompt.branch_point)..prompt.branch_point / BLOCK_TOKENS;
+            let reason = match block {
+                _ if before_branch_point.contains(&block) => Reason::BranchPointLeftWindow,
+                _ if block * BLOCK_TOKENS < prompt.tokens => Reason::PromptLeftWindow,
+                _ => Reason::OutputLeftWindow,
+            };
+            self.blocks.let_go(id, reason);
         }
     }
 
@@ -186,7 +200,7 @@ impl BlockPool {
                 let prefix = table.last_prefix().followed_by(content);
                 table.prefixes.push(prefix);
                 for (group, run) in table.runs.iter().enumerate() {
-                    self.blocks.index.publish((prefix, group), run.at(block * BLOCK_TOKENS));
+                    self.blocks.publish((prefix, group), run.at(block * BLOCK_TOKENS));
                 }
             }
         }

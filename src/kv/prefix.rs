@@ -34,12 +34,10 @@ impl PrefixIndex {
         self.by_content.get(&content).copied()
     }
 
-    /// If another block already has this content, that one stays the findable one.
+    /// Neither the content nor the block may be in the index.
     pub fn publish(&mut self, content: Content, block: BlockId) {
-        self.by_content.entry(content).or_insert_with(|| {
-            self.by_block.insert(block, content);
-            block
-        });
+        self.by_content.insert(content, block);
+        self.by_block.insert(block, content);
     }
 
     pub fn holds(&self, block: BlockId) -> bool {

@@ -33,7 +33,7 @@ impl BlockTable {
         self.cached
     }
 
-    /// Whether its keys are those of a sequence past [`LayerGroups::long_after`](super::LayerGroups::long_after).
+    /// Whether its keys are those of a sequence past [`LayerGroups::longrope_switch`](super::LayerGroups::longrope_switch).
     pub fn is_long(&self) -> bool {
         self.is_long
     }

@@ -23,8 +23,7 @@ const PARTIAL_ROPE: &str = "partial_rotary_factor";
 pub struct Architecture {
     family: &'static Family,
     description: Description,
-    /// The option that says how many layers there are.
-    layer_count: &'static str,
+    layer_count_option: &'static str,
     warnings: Vec<String>,
 }
 
@@ -48,8 +47,8 @@ impl Architecture {
         let mut warnings: Vec<_> = unused
             .map(|option| format!("config.json sets {option}, which has no effect, as in transformers"))
             .collect();
-        if !family.has_windows
-            && let Some((option, tokens)) = window_of_the_cache(&config)?
+        if !family.reads_sliding_window
+            && let Some((option, tokens)) = unsupported_window(&config)?
             && (1..description.context).contains(&tokens)
         {
             description.context = tokens;
@@ -57,7 +56,7 @@ impl Architecture {
                 "config.json sets {option}, which is not supported, so the context ends at {tokens} tokens"
             ));
         }
-        Ok(Self { family, description, layer_count: config.layer_count_option(), warnings })
+        Ok(Self { family, description, layer_count_option: config.layer_count_option(), warnings })
     }
 
     /// What the user should know of how `config.json` was read.
@@ -83,7 +82,7 @@ impl Architecture {
             hidden_size: layers[0].attention().qkv.inputs,
             layers: layers.len(),
             heads: layers[0].attention().heads.queries,
-            cache: CacheShape::new(&stored, kv, ropes.iter().find_map(Rope::long_after)),
+            cache: CacheShape::new(&stored, kv, ropes.iter().find_map(Rope::longrope_switch)),
             parameters: self.parameters(),
         }
     }
@@ -101,7 +100,7 @@ impl Architecture {
 
     pub fn load<B: Backend>(&self, backend: B, tensors: &Tensors, kv: KvFormat) -> Result<Arc<dyn Network>> {
         let shape = self.shape(kv);
-        let load = || super::load::load(&self.description, self.layer_count, &shape.cache, &backend, tensors);
+        let load = || super::load::load(&self.description, self.layer_count_option, &shape.cache, &backend, tensors);
         let decoder = backend.run_to_completion(load)?;
         Ok(Arc::new(Loaded { backend, shape, decoder }))
     }
@@ -162,7 +161,7 @@ fn refuse_other_classes(config: &Json, generators: &[&str]) -> Result<()> {
 
 /// In a family without windows, transformers applies such an option to its cache but not to a prompt, so that its results
 /// depend on how the text was fed. Gives the option and its number of tokens.
-fn window_of_the_cache(config: &Config) -> Result<Option<(&'static str, usize)>> {
+fn unsupported_window(config: &Config) -> Result<Option<(&'static str, usize)>> {
     let window = |option| Some((option, config.given().get(option)?.as_u64()? as usize));
     let Some(kinds) = config.given().get("layer_types").and_then(Value::as_array) else {
         return Ok(window("sliding_window").or(window("attention_chunk_size")));

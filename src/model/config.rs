@@ -118,9 +118,14 @@ impl Config {
 
     /// Each layer's window. `layer_types` says which layers have one of `tokens`, and without it `slides` does.
     pub fn windows(&self, tokens: Window, slides: impl Fn(usize) -> bool) -> Result<Vec<Window>> {
-        let Some(kinds) = self.for_each_layer::<String>("layer_types")? else {
+        let Some(mut kinds) = self.optional::<Vec<String>>("layer_types")? else {
             return Ok((0..self.layer_count()?).map(|layer| tokens.filter(|_| slides(layer))).collect());
         };
+        // A model that was given more layers often keeps the old list, which is harmless if no layer can have a window.
+        if tokens.is_some() {
+            kinds = self.for_each_layer("layer_types")?.unwrap_or_default();
+        }
+        kinds.resize(self.layer_count()?, "full_attention".into());
         let window = |kind: &String| match kind.as_str() {
             "full_attention" | "attention" => Ok(None),
             "sliding_attention" if tokens.is_some() => Ok(tokens),

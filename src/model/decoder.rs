@@ -2,7 +2,7 @@
 
 use std::f32::consts::FRAC_1_SQRT_2;
 
-use super::description::{Branch, Layer, LayerInput, LayerInputs, Mixer, Mlp, SelfAttention};
+use super::description::{Branch, EmbeddingGate, Layer, Mixer, Mlp, PerLayerEmbeddings, SelfAttention};
 use super::embeddings::{Embeddings, MappedTable};
 use super::rope::Rope;
 use crate::backend::{Activation, Attention, Backend, CacheLayer, Logits, Normed, Part, Qkv};
@@ -15,7 +15,7 @@ pub type BranchOf<T, B> = Branch<T, <B as Backend>::Linear, <B as Backend>::Norm
 /// A [`Description`](super::description::Description) with its weights on one backend.
 pub struct Decoder<B: Backend> {
     pub embeddings: Embeddings<B>,
-    pub layer_inputs: Option<LayerInputs<B::Linear, B::Norm, MappedTable>>,
+    pub per_layer_embeddings: Option<PerLayerEmbeddings<B::Linear, B::Norm, MappedTable>>,
     pub ropes: Vec<Rope>,
     /// Each with the part of the cache that it reads.
     pub layers: Vec<(LayerOf<B>, CacheLayer)>,
@@ -52,8 +52,8 @@ impl<B: Backend> Decoder<B> {
             let hidden = beside_the_mixer.map_or_else(|| pass.mlp(&layer.mlp), Ok)?; // [tokens, intermediate]
             pass.add(Part::Mlp, &layer.mlp, hidden)?;
 
-            if let Some(branch) = &layer.layer_input {
-                pass.add(Part::Mlp, branch, pass.layer_input(branch)?)?;
+            if let Some(branch) = &layer.own_embedding {
+                pass.add(Part::Mlp, branch, pass.own_embedding(branch)?)?;
             }
             if let Some(scale) = layer.scale {
                 b.scale(scale, &mut pass.x)?;
@@ -66,18 +66,19 @@ impl<B: Backend> Decoder<B> {
 
     fn embed<'a>(&self, b: &'a B, step: &'a Step) -> Result<Pass<'a, B>> {
         let x = self.embeddings.look_up(b, &self.head, step)?;
-        let layer_inputs = self.layer_inputs.as_ref().map(|LayerInputs { table, scale, projection, norm }| {
-            let mut inputs = b.project(projection, Normed(None, &x), Activation::Identity)?;
-            b.normalise(norm, &mut inputs)?;
-            b.add(*scale, &table.look_up(b, &step.tokens)?, &mut inputs)?;
-            b.scale(FRAC_1_SQRT_2, &mut inputs).map(|()| inputs)
-        });
+        let per_layer_embeddings =
+            self.per_layer_embeddings.as_ref().map(|PerLayerEmbeddings { table, scale, projection, norm }| {
+                let mut inputs = b.project(projection, Normed(None, &x), Activation::Identity)?;
+                b.normalise(norm, &mut inputs)?;
+                b.add(*scale, &table.look_up(b, &step.tokens)?, &mut inputs)?;
+                b.scale(FRAC_1_SQRT_2, &mut inputs).map(|()| inputs)
+            });
         let angles = self.ropes.iter().map(|rope| {
             let [cosines, sines] = rope.angles(step);
             Ok([b.rows_from(cosines, rope.pairs())?, b.rows_from(sines, rope.pairs())?])
         });
-        let (angles, layer_inputs) = (angles.collect::<Result<_>>()?, layer_inputs.transpose()?);
-        Ok(Pass { b, step, rows: (0..step.tokens.len()).collect(), x, angles, layer_inputs })
+        let (angles, per_layer_embeddings) = (angles.collect::<Result<_>>()?, per_layer_embeddings.transpose()?);
+        Ok(Pass { b, step, rows: (0..step.tokens.len()).collect(), x, angles, per_layer_embeddings })
     }
 
     fn logits(&self, b: &B, x: &B::Rows, step: &Step) -> Result<Logits> {
@@ -102,7 +103,7 @@ struct Pass<'a, B: Backend> {
     x: B::Rows,
     /// The cosines and the sines for each kind of rotary positions.
     angles: Vec<[B::Rows; 2]>,
-    layer_inputs: Option<B::Rows>,
+    per_layer_embeddings: Option<B::Rows>,
 }
 
 impl<B: Backend> Pass<'_, B> {
@@ -125,13 +126,14 @@ impl<B: Backend> Pass<'_, B> {
 
     fn attend(
         &self,
-        &SelfAttention { heads, scale, .. }: &SelfAttention<B::Linear, B::Norm>,
+        &SelfAttention { heads, scale, sums_f32_at_once, .. }: &SelfAttention<B::Linear, B::Norm>,
         qkv: B::Rows,
         cache: &mut B::Cache,
         layer: CacheLayer,
     ) -> Result<B::Rows> {
         self.b.begin(Part::Attention)?;
-        let attention = Attention { step: self.step, layer, query_heads: heads.queries, scale, rows: &self.rows };
+        let attention =
+            Attention { step: self.step, layer, query_heads: heads.queries, scale, sums_f32_at_once, rows: &self.rows };
         self.b.attend(cache, attention, qkv)
     }
 
@@ -144,9 +146,10 @@ impl<B: Backend> Pass<'_, B> {
         }
     }
 
-    fn layer_input(&self, branch: &BranchOf<LayerInput<B::Linear>, B>) -> Result<B::Rows> {
-        let LayerInput { gate, activation, first_column } = &branch.body;
-        let inputs = self.layer_inputs.as_ref().expect("a family that gives layers inputs also embeds them");
+    fn own_embedding(&self, branch: &BranchOf<EmbeddingGate<B::Linear>, B>) -> Result<B::Rows> {
+        let EmbeddingGate { gate, activation, first_column } = &branch.body;
+        let inputs =
+            self.per_layer_embeddings.as_ref().expect("a model with this branch has embeddings for each layer");
         let mut gated = self.b.project(gate, self.input_of(branch), *activation)?;
         self.b.multiply(inputs, *first_column, &mut gated).map(|()| gated)
     }
@@ -171,8 +174,10 @@ impl<B: Backend> Pass<'_, B> {
             return Ok(());
         }
         self.rows.clone_from(&self.step.logit_rows);
-        let mut all =
-            [&mut self.x, qkv].into_iter().chain(self.angles.iter_mut().flatten()).chain(&mut self.layer_inputs);
+        let mut all = [&mut self.x, qkv]
+            .into_iter()
+            .chain(self.angles.iter_mut().flatten())
+            .chain(&mut self.per_layer_embeddings);
         all.try_for_each(|x| self.b.keep_rows(x, &self.rows))
     }
 }

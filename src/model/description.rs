@@ -27,12 +27,12 @@ pub struct Embedding {
     pub projection: Option<Linear>,
     /// A table of learned positions, and the row that position 0 has in it.
     pub positions: Option<(Table, u32)>,
-    pub layer_inputs: Option<LayerInputs>,
+    pub per_layer_embeddings: Option<PerLayerEmbeddings>,
 }
 
 /// A short vector for each token and layer: `(norm(projection(x)) + scale * table[id]) / sqrt(2)`. The layers' vectors
 /// stand side by side.
-pub struct LayerInputs<L = Linear, N = Norm, T = Table> {
+pub struct PerLayerEmbeddings<L = Linear, N = Norm, T = Table> {
     pub table: T,
     pub scale: f32,
     pub projection: L,
@@ -45,7 +45,7 @@ pub struct Layer<L = Linear, N = Norm, S = Scalar> {
     pub mlp: Branch<Mlp<L>, L, N>,
     /// The MLP reads the layer's input, as the mixer does, and not the mixer's result.
     pub is_parallel: bool,
-    pub layer_input: Option<Branch<LayerInput<L>, L, N>>,
+    pub own_embedding: Option<Branch<EmbeddingGate<L>, L, N>>,
     /// What the layer's whole result is multiplied by.
     pub scale: Option<S>,
 }
@@ -81,6 +81,8 @@ pub struct SelfAttention<L = Linear, N = Norm> {
     pub window: Window,
     /// The earlier layer whose keys and values it reads, if it makes none.
     pub shares_kv_of: Option<usize>,
+    /// See [`Attention::sums_f32_at_once`](crate::backend::Attention::sums_f32_at_once).
+    pub sums_f32_at_once: bool,
 }
 
 #[derive(Clone)]
@@ -91,9 +93,9 @@ pub struct Mlp<L = Linear> {
     pub is_gated: bool,
 }
 
-/// `activation(gate(x))`, times this layer's part of the [`LayerInputs`].
+/// `activation(gate(x))`, times this layer's part of the [`PerLayerEmbeddings`].
 #[derive(Clone)]
-pub struct LayerInput<L = Linear> {
+pub struct EmbeddingGate<L = Linear> {
     pub gate: L,
     pub activation: Activation,
     pub first_column: usize,
@@ -110,7 +112,7 @@ pub struct Head {
 
 impl Embedding {
     pub fn new(tokens: Table) -> Self {
-        Self { tokens, is_rounded: false, scale: 1.0, projection: None, positions: None, layer_inputs: None }
+        Self { tokens, is_rounded: false, scale: 1.0, projection: None, positions: None, per_layer_embeddings: None }
     }
 }
 
@@ -122,7 +124,7 @@ impl Head {
 
 impl Layer {
     pub fn new(mixer: Branch<Mixer>, mlp: Branch<Mlp>) -> Self {
-        Self { mixer, mlp, is_parallel: false, layer_input: None, scale: None }
+        Self { mixer, mlp, is_parallel: false, own_embedding: None, scale: None }
     }
 
     pub fn attention(&self) -> &SelfAttention {
@@ -152,9 +154,10 @@ impl Layer {
     fn parameters(&self) -> usize {
         let SelfAttention { qkv, norms, .. } = self.attention();
         let attention = qkv.parameters() + norms.iter().flatten().map(Norm::parameters).sum::<usize>();
-        let layer_input = self.layer_input.as_ref().map(|branch| branch.parameters() + branch.body.gate.parameters());
+        let own_embedding =
+            self.own_embedding.as_ref().map(|branch| branch.parameters() + branch.body.gate.parameters());
         let mlp = self.mlp.parameters() + self.mlp.body.input.parameters();
-        self.mixer.parameters() + attention + mlp + layer_input.unwrap_or(0) + usize::from(self.scale.is_some())
+        self.mixer.parameters() + attention + mlp + own_embedding.unwrap_or(0) + usize::from(self.scale.is_some())
     }
 }
 
@@ -175,7 +178,16 @@ impl SelfAttention {
     /// Attention to all earlier tokens, without positions of its own.
     pub fn new(heads: Heads, qkv: Linear) -> Self {
         let scale = 1.0 / (heads.size as f32).sqrt();
-        Self { heads, qkv, norms: [None; 3], rope: None, scale, window: None, shares_kv_of: None }
+        Self {
+            heads,
+            qkv,
+            norms: [None; 3],
+            rope: None,
+            scale,
+            window: None,
+            shares_kv_of: None,
+            sums_f32_at_once: false,
+        }
     }
 
     /// Leaves it only its queries, which must be the first part of its projection.
@@ -190,14 +202,14 @@ impl SelfAttention {
 impl Description {
     /// The tables that are only looked up, and so are read from the model's file when a token needs them.
     pub fn mapped_tables(&self) -> impl Iterator<Item = Table> {
-        let Embedding { tokens, is_rounded, layer_inputs, .. } = &self.embedding;
+        let Embedding { tokens, is_rounded, per_layer_embeddings, .. } = &self.embedding;
         let tokens = (!is_rounded && !self.head.is_tied).then_some(*tokens);
-        tokens.into_iter().chain(layer_inputs.as_ref().map(|inputs| inputs.table))
+        tokens.into_iter().chain(per_layer_embeddings.as_ref().map(|inputs| inputs.table))
     }
 
     pub fn parameters(&self) -> usize {
         let Self { embedding, head, .. } = self;
-        let inputs = embedding.layer_inputs.as_ref();
+        let inputs = embedding.per_layer_embeddings.as_ref();
         let tables = [
             Some(embedding.tokens),
             (!head.is_tied).then_some(embedding.tokens),

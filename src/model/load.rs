@@ -1,7 +1,7 @@
 //! From a model's description and its tensors to a [`Decoder`].
 
 use super::decoder::{BranchOf, Decoder, LayerOf};
-use super::description::{Branch, Description, Layer, LayerInput, LayerInputs, Mixer, Mlp, SelfAttention};
+use super::description::{Branch, Description, EmbeddingGate, Layer, Mixer, Mlp, PerLayerEmbeddings, SelfAttention};
 use super::embeddings::{Embeddings, MappedTable, TokenTable};
 use super::weights::{Linear, Naming, Norm, Order, Table};
 use crate::backend::{Backend, CacheLayer, CacheShape, Layout};
@@ -17,10 +17,9 @@ impl Naming {
     }
 }
 
-/// `layer_count` is the option of `config.json` that says how many layers there are.
 pub fn load<B: Backend>(
     model: &Description,
-    layer_count: &str,
+    layer_count_option: &str,
     cache: &CacheShape,
     backend: &B,
     tensors: &Tensors,
@@ -29,7 +28,11 @@ pub fn load<B: Backend>(
     let whole = Module { backend, tensors, prefix: naming.prefix(tensors).into() };
     let in_layer = |index| Module { prefix: format!("{}{}.{index}.", whole.prefix, naming.layers), ..whole };
     if let Some(surplus) = tensors.weight_under(&in_layer(model.layers.len()).prefix) {
-        fail!(Model, "the weights have {surplus}, but config.json says that {layer_count} is {}", model.layers.len());
+        fail!(
+            Model,
+            "the weights have {surplus}, but config.json says that {layer_count_option} is {}",
+            model.layers.len()
+        );
     }
 
     let final_norm = whole.optional_norm(&head.norm)?;
@@ -45,7 +48,11 @@ pub fn load<B: Backend>(
             projection: whole.optional_linear(&embedding.projection)?,
             positions: embedding.positions.map(positions).transpose()?,
         },
-        layer_inputs: embedding.layer_inputs.as_ref().map(|inputs| whole.layer_inputs(inputs)).transpose()?,
+        per_layer_embeddings: embedding
+            .per_layer_embeddings
+            .as_ref()
+            .map(|inputs| whole.per_layer_embeddings(inputs))
+            .transpose()?,
         ropes: model.ropes.clone(),
         final_norm,
         final_projection: whole.optional_linear(&head.projection)?,
@@ -77,15 +84,15 @@ struct Module<'a, B> {
 
 impl<B: Backend> Module<'_, B> {
     fn layer(&self, layer: &Layer) -> Result<LayerOf<B>> {
-        let layer_input = |&LayerInput { ref gate, activation, first_column }: &LayerInput| {
-            Ok(LayerInput { gate: self.linear(gate)?, activation, first_column })
+        let own_embedding = |&EmbeddingGate { ref gate, activation, first_column }: &EmbeddingGate| {
+            Ok(EmbeddingGate { gate: self.linear(gate)?, activation, first_column })
         };
         let scale = |name| self.tensors.get(&format!("{}{name}", self.prefix), &[1]).map(|scale| scale.to_vec()[0]);
         Ok(Layer {
             mixer: self.branch(&layer.mixer, |Mixer::Attention(own)| self.attention(own).map(Mixer::Attention))?,
             mlp: self.branch(&layer.mlp, |mlp| self.mlp(mlp))?,
             is_parallel: layer.is_parallel,
-            layer_input: layer.layer_input.as_ref().map(|branch| self.branch(branch, layer_input)).transpose()?,
+            own_embedding: layer.own_embedding.as_ref().map(|branch| self.branch(branch, own_embedding)).transpose()?,
             scale: layer.scale.map(scale).transpose()?,
         })
     }
@@ -102,10 +109,19 @@ impl<B: Backend> Module<'_, B> {
     }
 
     fn attention(&self, attention: &SelfAttention) -> Result<SelfAttention<B::Linear, B::Norm>> {
-        let &SelfAttention { heads, ref qkv, norms, rope, scale, window, shares_kv_of } = attention;
+        let &SelfAttention { heads, ref qkv, norms, rope, scale, window, shares_kv_of, sums_f32_at_once } = attention;
         let qkv = self.linear(qkv)?;
         let [query, key, value] = norms.map(|norm| self.optional_norm(&norm));
-        Ok(SelfAttention { heads, qkv, norms: [query?, key?, value?], rope, scale, window, shares_kv_of })
+        Ok(SelfAttention {
+            heads,
+            qkv,
+            norms: [query?, key?, value?],
+            rope,
+            scale,
+            window,
+            shares_kv_of,
+            sums_f32_at_once,
+        })
     }
 
     fn mlp(&self, &Mlp { ref input, activation, is_gated }: &Mlp) -> Result<Mlp<B::Linear>> {
@@ -116,8 +132,11 @@ impl<B: Backend> Module<'_, B> {
         Ok(Mlp { input, activation, is_gated })
     }
 
-    fn layer_inputs(&self, inputs: &LayerInputs) -> Result<LayerInputs<B::Linear, B::Norm, MappedTable>> {
-        Ok(LayerInputs {
+    fn per_layer_embeddings(
+        &self,
+        inputs: &PerLayerEmbeddings,
+    ) -> Result<PerLayerEmbeddings<B::Linear, B::Norm, MappedTable>> {
+        Ok(PerLayerEmbeddings {
             table: MappedTable(self.table(inputs.table)?),
             scale: inputs.scale,
             projection: self.linear(&inputs.projection)?,

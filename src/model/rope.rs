@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::config::{Config, deserialize};
-use crate::checkpoint::config::{Json, is_on};
+use crate::checkpoint::config::{Json, is_on, is_truthy};
 use crate::error::{Result, fail, fault};
 use crate::step::Step;
 
@@ -33,7 +33,7 @@ impl Rope {
         2 * self.pairs() < self.head_size
     }
 
-    pub fn long_after(&self) -> Option<usize> {
+    pub fn longrope_switch(&self) -> Option<usize> {
         self.long.as_ref().map(|(tokens, _)| *tokens)
     }
 
@@ -94,7 +94,8 @@ impl RopeOptions {
             options.entry(name).or_insert(config.get(name)?);
         }
         // For this one, the value outside wins.
-        options.extend(config.optional(TRAINED_CONTEXT)?.map(|tokens| (TRAINED_CONTEXT.into(), tokens)));
+        options
+            .extend(config.optional(TRAINED_CONTEXT)?.filter(is_truthy).map(|tokens| (TRAINED_CONTEXT.into(), tokens)));
         Self::of(option, options, config)
     }
 

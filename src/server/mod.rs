@@ -128,6 +128,7 @@ impl Server {
                 .await;
             // The worker recovers from a panic in a step. After any other, a supervisor can only restart the process.
             if engine_thread.is_finished() {
+                engine_thread.join().unwrap_or(Ok(()))?;
                 fail!(Device, "the engine stopped after an internal error; start the server again");
             }
             Ok(tokio::time::timeout(grace, connections.finish()).await.is_ok())

@@ -11,6 +11,7 @@ use super::metrics::Metrics;
 use super::refusal::Refusal;
 use crate::encoding::MIB;
 use crate::engine::{Engine, Event, GroupId};
+use crate::error::{Error, ErrorKind, Result};
 
 /// A stream pauses once this much of it is unread, and goes on when its client has read half of that.
 pub const BACKLOG_BYTES: usize = 2 * MIB;
@@ -26,6 +27,8 @@ pub struct Worker {
     /// In the order in which they get slots.
     jobs: Vec<Job>,
     next_group: GroupId,
+    /// Set once the model itself is unusable, which no new engine would mend.
+    model_failure: Option<Error>,
 }
 
 impl Worker {
@@ -36,12 +39,22 @@ impl Worker {
         metrics: Arc<Metrics>,
     ) -> Self {
         let engine = new_engine();
-        Self { new_engine: Box::new(new_engine), engine, batch_size, budget, metrics, jobs: Vec::new(), next_group: 0 }
+        Self {
+            new_engine: Box::new(new_engine),
+            engine,
+            batch_size,
+            budget,
+            metrics,
+            jobs: Vec::new(),
+            next_group: 0,
+            model_failure: None,
+        }
     }
 
-    /// Returns once every sender is gone and nothing can run.
-    pub fn run(mut self, arrivals: &Receiver<Job>) {
+    /// Returns once every sender is gone and nothing can run, or once the model has failed.
+    pub fn run(mut self, arrivals: &Receiver<Job>) -> Result<()> {
         loop {
+            self.model_failure.take().map_or(Ok(()), Err)?;
             arrivals.try_iter().for_each(|job| self.add(job));
             if self.step() {
                 continue;
@@ -49,7 +62,7 @@ impl Worker {
             match arrivals.recv_timeout(if self.jobs.is_empty() { Duration::MAX } else { PAUSE_POLL }) {
                 Ok(job) => self.add(job),
                 Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => return,
+                Err(RecvTimeoutError::Disconnected) => return Ok(()),
             }
         }
     }
@@ -76,7 +89,10 @@ impl Worker {
         self.metrics.steps.inc();
         match catch_unwind(AssertUnwindSafe(|| self.engine.step())) {
             Ok(Ok(events)) => self.deliver(events),
-            Ok(Err(why)) => self.restart(&Refusal::device_failed(&why)),
+            Ok(Err(why)) => {
+                self.restart(&Refusal::device_failed(&why));
+                self.model_failure = (why.kind() == ErrorKind::Model).then_some(why);
+            }
             Err(_) => self.restart(&Refusal::internal()),
         }
         true

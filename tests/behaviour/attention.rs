@@ -20,7 +20,7 @@ fn attend<T: Entry>(
     [queries, keys, values]: [&[f32]; 3],
     size: usize,
     scale: f32,
-    window: Window,
+    (window, segment_pages): (Window, usize),
     junk: T,
 ) -> Vec<f32> {
     let positions = keys.len() / size;
@@ -37,7 +37,7 @@ fn attend<T: Entry>(
         let mut results = Vec::new();
         for queries in queries.chunks(count) {
             let first_page = queries[0].visible.start / PAGE_TOKENS;
-            let context = Context { pages: &pages[first_page..], first_page, upcoming: &pages, scale };
+            let context = Context { pages: &pages[first_page..], first_page, upcoming: &pages, segment_pages, scale };
             attention::attend(cpu.isa, queries, context, &mut |_, result| results.extend(result));
         }
         results
@@ -90,8 +90,14 @@ fn through_backend(
         let finish = Qkv { heads, norms: &[None, None, None], angles: turns.as_ref() };
         let qkv = backend.project_qkv(&linear, Normed(None, &x), finish, (&mut cache, layer)).unwrap();
         results[0].extend(qkv.as_ref());
-        let attention =
-            Attention { step: &step, layer, query_heads: heads.queries, scale: 1.0, rows: &step.logit_rows };
+        let attention = Attention {
+            step: &step,
+            layer,
+            query_heads: heads.queries,
+            scale: 1.0,
+            sums_f32_at_once: false,
+            rows: &step.logit_rows,
+        };
         results[1].extend(backend.attend(&mut cache, attention, qkv).unwrap().as_ref());
         start += count;
     }
@@ -108,12 +114,13 @@ proptest! {
         window in prop_oneof![Just(None), (1..70usize).prop_map(Some), (230..530usize).prop_map(Some)],
         scale in 0.1f32..3.0,
         is_f16: bool,
+        segment_pages in prop_oneof![Just(attention::SEGMENT_PAGES), Just(usize::MAX)],
     ) {
         let queries = noise(1, count * size);
         let [keys, values] = [2, 3].map(|seed| noise(seed, (cached + count) * size));
         let got = match is_f16 {
-            true => attend([&queries, &keys, &values], size, scale, window, f16::NAN),
-            false => attend([&queries, &keys, &values], size, scale, window, f32::NAN),
+            true => attend([&queries, &keys, &values], size, scale, (window, segment_pages), f16::NAN),
+            false => attend([&queries, &keys, &values], size, scale, (window, segment_pages), f32::NAN),
         };
         let [keys, values] = [keys, values].map(|all| if is_f16 { as_f16(&all) } else { all });
         let expected = queries.chunks(size).zip(cached + 1..).flat_map(|(query, end)| {
@@ -149,9 +156,9 @@ proptest! {
 /// A lone row's context is split among the threads by segment, and a prompt's is not.
 #[test]
 fn threads_that_share_a_context_give_the_bits_of_one_that_reads_it_all() {
-    let rows = noise(1, 515 * 16);
-    for window in [None, Some(257), Some(100)] {
-        let shape = (Heads { queries: 4, kv: 2, size: 2 }, KvFormat::F16, window);
+    let rows = as_f16(&noise(1, 515 * 16));
+    for (kv, window) in [(KvFormat::F16, None), (KvFormat::F32, Some(257)), (KvFormat::F16, Some(100))] {
+        let shape = (Heads { queries: 4, kv: 2, size: 2 }, kv, window);
         let [_, at_once] = through_backend(&Cpu::new(best_isa(), 1).unwrap(), shape, &rows, &[515], None);
         let in_steps =
             everywhere(|cpu| through_backend(cpu, shape, &rows, &[255, 1, 1, 1, 253, 1, 1, 1, 1], None)[1].clone());
@@ -160,7 +167,7 @@ fn threads_that_share_a_context_give_the_bits_of_one_that_reads_it_all() {
         let last_query = &rows[514 * 16 + 6..][..2];
         let seen = rows.chunks(16).skip(515 - window.unwrap_or(515));
         let [keys, values] =
-            [10, 14].map(|at| as_f16(&seen.clone().flat_map(|row| row[at..at + 2].to_vec()).collect::<Vec<_>>()));
+            [10, 14].map(|at| seen.clone().flat_map(|row| row[at..at + 2].to_vec()).collect::<Vec<_>>());
         assert_close(&at_once[at_once.len() - 2..], &naive(last_query, &keys, &values, 1.0), 2e-5);
     }
 }

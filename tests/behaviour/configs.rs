@@ -32,6 +32,16 @@ fn an_option_that_transformers_passes_over_is_named() {
 }
 
 #[test]
+fn a_list_of_layers_without_windows_may_have_any_length() {
+    let folder = Folder::copy_of("tiny-qwen2");
+    let expected = last_logits(&folder.load().unwrap(), &[1, 2, 3]);
+    for layers in [1, 3] {
+        folder.amend("config.json", json!({"layer_types": vec!["full_attention"; layers]}));
+        assert_eq!(last_logits(&folder.load().unwrap(), &[1, 2, 3]), expected);
+    }
+}
+
+#[test]
 fn a_window_on_the_cache_ends_the_context() {
     let folder = Folder::copy_of("tiny-llama");
     folder.amend("config.json", json!({"sliding_window": 16}));

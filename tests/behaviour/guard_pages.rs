@@ -82,7 +82,7 @@ fn every_kernel(cpu: &Cpu, guard: Guard, rows: usize, size: usize) -> Vec<f32> {
     attention::attend(
         cpu.isa,
         &queries,
-        Context { pages: &pages, first_page: 0, upcoming: &[], scale: 0.5 },
+        Context { pages: &pages, first_page: 0, upcoming: &[], segment_pages: attention::SEGMENT_PAGES, scale: 0.5 },
         &mut |_, result| results.extend(result),
     );
     results

@@ -5,8 +5,10 @@
 
 use nextok::internal::api::runtime::Runtime;
 use nextok::{LoadOptions, Weights};
+use serde_json::Value;
 
 use crate::support::baseline::load_baseline;
+use crate::support::folder::Folder;
 use crate::support::sequence::Sequence;
 use crate::support::{assert_close, best_isa, every_isa, last_logits, load, seeded_model};
 
@@ -47,6 +49,22 @@ fn every_instruction_set_gives_the_stored_bits() {
             )
         });
         assert_eq!(got, stored.map(|(weights, digests)| (weights, digests.map(String::from))), "{}", isa.name());
+    }
+}
+
+/// The context crosses segments of attention, and a window starts within one.
+#[test]
+fn a_long_text_under_a_window_gives_the_stored_bits() {
+    let folder = Folder::copy_of("multimodal-gemma4");
+    let mut config: Value = serde_json::from_slice(&folder.read("config.json")).unwrap();
+    config["text_config"]["max_position_embeddings"] = 512.into();
+    config["text_config"]["sliding_window"] = 100.into();
+    folder.write("config.json", config.to_string());
+    for (isa, threads) in every_isa().into_iter().zip(1..) {
+        let got = [Weights::F32, Weights::Q8].map(|weights| {
+            digest(&load(folder.path(), LoadOptions::default().weights(weights).threads(threads), isa), &tokens(300))
+        });
+        assert_eq!(got, ["dcc68fca79365c7d", "525e8900f7827fd3"], "{}", isa.name());
     }
 }
 

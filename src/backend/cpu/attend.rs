@@ -8,7 +8,9 @@ use super::cache::Cache;
 use crate::backend::{Attention, KvFormat, KvShape};
 use crate::error::Result;
 use crate::kernels::Cpu;
-use crate::kernels::attention::{self, Context, Entry, PAGE_TOKENS, PAGES_AHEAD, Page, Query, partial_len, segments};
+use crate::kernels::attention::{
+    self, Context, Entry, PAGE_TOKENS, PAGES_AHEAD, Page, Query, SEGMENT_PAGES, partial_len, segments,
+};
 use crate::kernels::simd::Lanes;
 use crate::kernels::window::Window;
 use crate::step::Span;
@@ -34,6 +36,7 @@ struct Layer<'a, T> {
     bands: Vec<Band<'a>>,
     /// How many queries share a key-value head.
     group: usize,
+    segment_pages: usize,
     entry: PhantomData<T>,
 }
 
@@ -68,7 +71,9 @@ impl<'a, T: Entry> Layer<'a, T> {
                 bands.push(Band { span, wanted, visible: earliest.start..latest.end });
             }
         }
-        Self { cpu, cache, attention, shape, qkv, bands, group, entry: PhantomData }
+        let segment_pages =
+            if attention.sums_f32_at_once && cache.kv == KvFormat::F32 { usize::MAX } else { SEGMENT_PAGES };
+        Self { cpu, cache, attention, shape, qkv, bands, group, segment_pages, entry: PhantomData }
     }
 
     fn attend(&self, output: &mut Rows) -> Result<()> {
@@ -86,7 +91,7 @@ impl<'a, T: Entry> Layer<'a, T> {
     }
 
     fn segments(&self, band: &Band) -> usize {
-        segments::<T>(band.visible.clone()).count()
+        segments(band.visible.clone(), self.segment_pages).count()
     }
 
     fn queries(&self, band: &Band, head: usize) -> Vec<Query<'a>> {
@@ -102,6 +107,10 @@ impl<'a, T: Entry> Layer<'a, T> {
 
     fn pages(&self, band: &Band<'a>, head: usize) -> impl Iterator<Item = Page<'a, T>> + use<'a, T> {
         self.cache.pages(band.span, self.attention.layer, head, band.visible.clone())
+    }
+
+    fn context<'b>(&self, pages: &'b [Page<'b, T>], first_page: usize, upcoming: &'b [Page<'b, T>]) -> Context<'b, T> {
+        Context { pages, first_page, upcoming, segment_pages: self.segment_pages, scale: self.attention.scale }
     }
 
     fn report_read(&self, positions: usize) {
@@ -120,8 +129,7 @@ impl<'a, T: Entry> Layer<'a, T> {
         if self.cpu.pool.has_successor(self.bands.len() * heads, task) {
             upcoming.extend(self.pages(&self.bands[(task + 1) / heads], (task + 1) % heads).take(PAGES_AHEAD));
         }
-        let first_page = band.visible.start / PAGE_TOKENS;
-        let context = Context { pages: &pages, first_page, upcoming: &upcoming, scale: self.attention.scale };
+        let context = self.context(&pages, band.visible.start / PAGE_TOKENS, &upcoming);
         self.report_read(band.visible.len());
 
         let mut write = |query: usize, result: &[f32]| {
@@ -154,8 +162,9 @@ impl<'a, T: Entry> Layer<'a, T> {
                 pages: self.pages(band, head).collect(),
             })
             .collect();
-        let segments =
-            heads.iter().flat_map(|head| segments::<T>(head.band.visible.clone()).map(move |pages| (head, pages)));
+        let segments = heads
+            .iter()
+            .flat_map(|head| segments(head.band.visible.clone(), self.segment_pages).map(move |pages| (head, pages)));
         let segments: Vec<_> = segments.collect();
         let pages_of = |task: usize| {
             let (head, pages) = &segments[task];
@@ -167,8 +176,7 @@ impl<'a, T: Entry> Layer<'a, T> {
             let (head, pages) = &segments[task];
             let upcoming = if self.cpu.pool.has_successor(segments.len(), task) { pages_of(task + 1) } else { &[] };
             self.report_read((head.band.visible.end - pages.start * PAGE_TOKENS).min(pages.len() * PAGE_TOKENS));
-            let context =
-                Context { pages: pages_of(task), first_page: pages.start, upcoming, scale: self.attention.scale };
+            let context = self.context(pages_of(task), pages.start, upcoming);
             attention::attend_segment(self.cpu.isa, &head.queries, context, partials);
         });
 

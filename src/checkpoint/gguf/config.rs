@@ -158,6 +158,9 @@ impl Gguf {
             None | Some("linear" | "none") => "default",
             Some(other) => other,
         };
+        if kind == "longrope" && scaling("original_context_length").is_none() {
+            return Err(self.damaged("it does not say at which length LongRoPE switches"));
+        }
         if long_factors.is_some() && kind != "longrope" {
             fail!(Model, "{} has factors for LongRoPE, but says that it does not use it", self.path().display());
         }

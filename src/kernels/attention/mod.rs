@@ -4,8 +4,8 @@
 //! positions in order. The softmax's lanes are tied to absolute positions. So a query's result does not depend on which
 //! other queries are computed with it.
 //!
-//! With an f16 cache, each *segment* of 256 positions has a softmax of its own, and the segments are merged in order.
-//! Threads can then share one head's context. An f32 cache is one segment, since merging would change its last bits.
+//! Each *segment* of 256 positions has a softmax of its own, and the segments are merged in order. Threads can then share
+//! one head's context. Merging moves the last bits, so a caller can ask for the whole context as one segment.
 
 mod page;
 mod products;
@@ -27,6 +27,9 @@ const SCORE_BYTES: usize = 256 << 10;
 /// From this many tiles on, widening a chunk once costs less than widening it in each tile.
 const TILES_TO_WIDEN: usize = 3;
 
+/// Part of the order of summation: changing it changes results in their last bits.
+pub const SEGMENT_PAGES: usize = 16;
+
 /// How many pages are prefetched while those before them are read.
 pub const PAGES_AHEAD: usize = 16;
 
@@ -44,6 +47,8 @@ pub struct Context<'a, T> {
     pub first_page: usize,
     /// The pages that this thread is likely to read next, which are only prefetched.
     pub upcoming: &'a [Page<'a, T>],
+    /// [`SEGMENT_PAGES`], or `usize::MAX` for one segment.
+    pub segment_pages: usize,
     /// What scores are multiplied by.
     pub scale: f32,
 }
@@ -66,17 +71,17 @@ impl<T> Context<'_, T> {
 }
 
 /// The pages that hold these positions, segment by segment.
-pub fn segments<T: Entry>(positions: Range<usize>) -> impl Iterator<Item = Range<usize>> + use<T> {
+pub fn segments(positions: Range<usize>, segment_pages: usize) -> impl Iterator<Item = Range<usize>> {
     let (first, end) = (positions.start / PAGE_TOKENS, positions.end.div_ceil(PAGE_TOKENS));
-    let starts = (first - first % T::SEGMENT_PAGES..end).step_by(T::SEGMENT_PAGES);
-    starts.map(move |start| start.max(first)..start.saturating_add(T::SEGMENT_PAGES).min(end))
+    let starts = (first - first % segment_pages..end).step_by(segment_pages);
+    starts.map(move |start| start.max(first)..start.saturating_add(segment_pages).min(end))
 }
 
 /// Calls `emit` with each query's index and result.
 pub fn attend<T: Entry>(isa: Isa, queries: &[Query], context: Context<T>, emit: &mut dyn FnMut(usize, &[f32])) {
     let head_size = queries[0].vector.len();
     let len = partial_len(head_size);
-    let segment_pages = context.pages.len().min(T::SEGMENT_PAGES);
+    let segment_pages = context.pages.len().min(context.segment_pages);
     let most_tiles = (SCORE_BYTES / (TILE_ROWS * segment_pages * size_of::<Lanes>())).max(1);
     let parts = queries.len().div_ceil(most_tiles * TILE_ROWS);
     for part in 0..parts {
@@ -102,7 +107,7 @@ fn attend_all_segments<T: Entry>(
     let len = merged.len() / queries.len();
     let visible = queries[0].visible.start..queries[queries.len() - 1].visible.end;
     let all_pages = &context.pages[..visible.end.div_ceil(PAGE_TOKENS) - context.first_page];
-    for segment in segments::<T>(visible) {
+    for segment in segments(visible, context.segment_pages) {
         let (pages, later) = all_pages[segment.start - context.first_page..].split_at(segment.len());
         let upcoming = if later.is_empty() { context.upcoming } else { later };
         let context = Context { pages, first_page: segment.start, upcoming, ..context };

@@ -23,15 +23,10 @@ pub type Page<'a, T> = &'a [Strip<T>];
 
 /// A type in which keys and values are kept.
 pub trait Entry: Element {
-    /// Part of the order of summation: changing it changes results in their last bits.
-    const SEGMENT_PAGES: usize;
-
     fn round<S: Simd>(s: S, values: S::Vector, into: &mut [Self; LANES]);
 }
 
 impl Entry for f32 {
-    const SEGMENT_PAGES: usize = usize::MAX;
-
     #[inline(always)]
     fn round<S: Simd>(s: S, values: S::Vector, into: &mut [f32; LANES]) {
         s.store(values, into);
@@ -39,8 +34,6 @@ impl Entry for f32 {
 }
 
 impl Entry for f16 {
-    const SEGMENT_PAGES: usize = 16;
-
     /// A value beyond the range of f16 becomes its largest, since an infinity would turn the whole result to NaN.
     #[inline(always)]
     fn round<S: Simd>(s: S, values: S::Vector, into: &mut [f16; LANES]) {

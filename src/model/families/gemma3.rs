@@ -15,13 +15,13 @@ use crate::model::rope::{Rope, RopeOptions};
 pub const TEXT: Family = Family {
     model_type: "gemma3_text",
     classes: &["Gemma3ForCausalLM", "Gemma3TextModel"],
-    has_windows: true,
+    reads_sliding_window: true,
     describe,
 };
 pub const MULTIMODAL: Family = Family {
     model_type: "gemma3",
     classes: &["Gemma3ForConditionalGeneration", "Gemma3Model"],
-    has_windows: true,
+    reads_sliding_window: true,
     describe: |config| {
         config.enter_text_model()?;
         // The multimodal class of transformers does not cap its logits.
@@ -59,8 +59,8 @@ fn describe(config: &mut Config) -> Result<Description> {
 fn ropes(config: &Config, head_size: usize) -> Result<Vec<Rope>> {
     let by_kind: Json = config.optional("rope_parameters")?.unwrap_or_default();
     let rope = |kind: &str, theta: &str, scaling: Option<Json>| {
-        let mut options = by_kind.get(kind).and_then(|options| options.as_object()).cloned().unwrap_or_default();
-        options.entry("rope_type").or_insert("default".into());
+        let given = by_kind.get(kind).and_then(|options| options.as_object()).cloned();
+        let mut options = given.unwrap_or_else(|| Json::from_iter([("rope_type".into(), "default".into())]));
         options.entry("rope_theta").or_insert(config.get(theta)?);
         options.extend(scaling.into_iter().flatten());
         RopeOptions::of("rope_parameters", options, config)?.for_whole_heads(head_size)

@@ -12,20 +12,20 @@ use crate::checkpoint::config::{Json, is_on};
 use crate::error::{Result, fail, fault};
 use crate::kv::Window;
 use crate::model::config::{Config, check_heads, check_size};
-use crate::model::description::{Branch, Description, LayerInput, LayerInputs};
+use crate::model::description::{Branch, Description, EmbeddingGate, PerLayerEmbeddings};
 use crate::model::rope::{Rope, RopeOptions};
 use crate::model::weights::{Linear, Norm, Table};
 
 pub const TEXT: Family = Family {
     model_type: "gemma4_text",
     classes: &["Gemma4ForCausalLM", "Gemma4TextModel"],
-    has_windows: true,
+    reads_sliding_window: true,
     describe,
 };
 pub const MULTIMODAL: Family = Family {
     model_type: "gemma4",
     classes: &["Gemma4ForConditionalGeneration", "Gemma4Model"],
-    has_windows: true,
+    reads_sliding_window: true,
     describe: |config| config.enter_text_model().and_then(|()| describe(config)),
 };
 
@@ -74,13 +74,13 @@ fn describe(config: &mut Config) -> Result<Description> {
     model.set_windows(windows);
     llama::add_biases(&mut model, config.get("attention_bias")?, false);
     if config.get::<usize>("hidden_size_per_layer_input")? > 0 {
-        add_layer_inputs(&mut model, config)?;
+        add_per_layer_embeddings(&mut model, config)?;
     }
     Ok(model)
 }
 
 /// What `per_layer_config` may say of a layer.
-#[derive(Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct OwnHeads {
     head_dim: Option<usize>,
@@ -90,20 +90,18 @@ struct OwnHeads {
 /// The heads of the layers without a window, and of those with one. Newer files list the first in `per_layer_config`.
 fn heads(config: &mut Config, windows: &[Window]) -> Result<[Heads; 2]> {
     let usual = config.grouped_heads()?;
-    let full = match config.optional::<BTreeMap<usize, OwnHeads>>("per_layer_config")? {
+    let full = match config.optional::<BTreeMap<String, OwnHeads>>("per_layer_config")? {
         Some(listed) => {
-            let last = listed.get(&(windows.len() - 1));
-            if !windows
-                .iter()
-                .enumerate()
-                .all(|(index, window)| listed.get(&index) == last.filter(|_| window.is_none()))
-            {
+            // An index is padded with zeros, as in "05".
+            let of_layer = |index: usize| listed.iter().find(|(key, _)| key.parse() == Ok(index)).map(|(_, &own)| own);
+            let last = of_layer(windows.len() - 1);
+            if !windows.iter().enumerate().all(|(index, window)| of_layer(index) == last.filter(|_| window.is_none())) {
                 fail!(
                     Model,
                     "per_layer_config is supported only if it is the same for all full_attention layers, and no others"
                 );
             }
-            listed.into_values().next().unwrap_or_default()
+            last.unwrap_or_default()
         }
         None => OwnHeads {
             head_dim: config.get("global_head_dim")?,
@@ -124,7 +122,7 @@ fn rope(config: &Config, kind: &str, heads: Heads) -> Result<Rope> {
     RopeOptions::of("rope_parameters", options.unwrap_or_default(), config)?.for_whole_heads(heads.size)
 }
 
-fn add_layer_inputs(model: &mut Description, config: &Config) -> Result<()> {
+fn add_per_layer_embeddings(model: &mut Description, config: &Config) -> Result<()> {
     let hidden = config.size("hidden_size")?;
     let size = config.size("hidden_size_per_layer_input")?;
     let total = check_size("num_hidden_layers times hidden_size_per_layer_input", model.layers.len() * size)?;
@@ -136,15 +134,16 @@ fn add_layer_inputs(model: &mut Description, config: &Config) -> Result<()> {
     let mut norm = llama::norm(config, "per_layer_projection_norm", size)?;
     norm.epsilon *= hidden as f32;
     let projection = Linear::new("per_layer_model_projection", hidden, total);
-    model.embedding.layer_inputs = Some(LayerInputs { table, scale: (size as f32).sqrt(), projection, norm });
+    model.embedding.per_layer_embeddings =
+        Some(PerLayerEmbeddings { table, scale: (size as f32).sqrt(), projection, norm });
 
     for (index, layer) in model.layers.iter_mut().enumerate() {
         let gate = Linear::new("per_layer_input_gate", hidden, size);
-        let body = LayerInput { gate, activation: layer.mlp.body.activation, first_column: index * size };
+        let body = EmbeddingGate { gate, activation: layer.mlp.body.activation, first_column: index * size };
         let norm = llama::norm(config, "post_per_layer_input_norm", hidden)?;
         let mut branch = Branch::new(norm, body, Linear::new("per_layer_projection", size, hidden));
         branch.norm_after = branch.norm_before.take();
-        layer.layer_input = Some(branch);
+        layer.own_embedding = Some(branch);
     }
     Ok(())
 }

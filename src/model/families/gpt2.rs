@@ -11,7 +11,7 @@ use crate::model::weights::{Linear, Naming, Norm, Order, Table};
 pub const FAMILY: Family = Family {
     model_type: "gpt2",
     classes: &["GPT2LMHeadModel", "GPT2DoubleHeadsModel", "GPT2Model"],
-    has_windows: false,
+    reads_sliding_window: false,
     describe,
 };
 
@@ -32,7 +32,7 @@ fn describe(config: &mut Config) -> Result<Description> {
         let by_depth = if config.get("scale_attn_by_inverse_layer_idx")? { depth as f32 } else { 1.0 };
         layer.attention_mut().scale = 1.0 / (by_size * by_depth);
     }
-    Ok(model.with_first_arithmetic())
+    Ok(model.with_released_arithmetic())
 }
 
 /// What GPT-2 and its descendants have in common. `mlp_size` is the name of that option.

@@ -11,7 +11,7 @@ use crate::model::weights::{Linear, Order};
 pub const FAMILY: Family = Family {
     model_type: "gpt_bigcode",
     classes: &["GPTBigCodeForCausalLM", "GPTBigCodeModel"],
-    has_windows: false,
+    reads_sliding_window: false,
     describe,
 };
 

@@ -9,8 +9,12 @@ use crate::model::config::Config;
 use crate::model::description::Description;
 use crate::model::weights::{Linear, Order};
 
-pub const FAMILY: Family =
-    Family { model_type: "gpt_neo", classes: &["GPTNeoForCausalLM", "GPTNeoModel"], has_windows: false, describe };
+pub const FAMILY: Family = Family {
+    model_type: "gpt_neo",
+    classes: &["GPTNeoForCausalLM", "GPTNeoModel"],
+    reads_sliding_window: false,
+    describe,
+};
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]

@@ -9,8 +9,12 @@ use crate::model::description::{Branch, Description, Embedding, Head, Layer, Mix
 use crate::model::rope::RopeOptions;
 use crate::model::weights::{Linear, Naming, Norm, Order, Table};
 
-pub const FAMILY: Family =
-    Family { model_type: "gpt_neox", classes: &["GPTNeoXForCausalLM", "GPTNeoXModel"], has_windows: false, describe };
+pub const FAMILY: Family = Family {
+    model_type: "gpt_neox",
+    classes: &["GPTNeoXForCausalLM", "GPTNeoXModel"],
+    reads_sliding_window: false,
+    describe,
+};
 
 fn describe(config: &mut Config) -> Result<Description> {
     // transformers reads these two only under the family's own names.

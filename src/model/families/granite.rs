@@ -8,12 +8,16 @@ use crate::model::config::Config;
 use crate::model::description::Description;
 use crate::model::weights::Linear;
 
-pub const GRANITE3: Family =
-    Family { model_type: "granite", classes: &["GraniteForCausalLM", "GraniteModel"], has_windows: false, describe };
+pub const GRANITE3: Family = Family {
+    model_type: "granite",
+    classes: &["GraniteForCausalLM", "GraniteModel"],
+    reads_sliding_window: false,
+    describe,
+};
 pub const GRANITE4: Family = Family {
     model_type: "granitemoehybrid",
     classes: &["GraniteMoeHybridForCausalLM", "GraniteMoeHybridModel"],
-    has_windows: false,
+    reads_sliding_window: false,
     describe: granite4,
 };
 

@@ -13,14 +13,14 @@ use crate::model::weights::{Linear, Naming, Norm, Table};
 pub const FAMILY: Family = Family {
     model_type: "llama",
     classes: &["LlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel"],
-    has_windows: false,
+    reads_sliding_window: false,
     describe,
 };
 
 fn describe(config: &mut Config) -> Result<Description> {
     let mut model = base(config)?;
     add_biases(&mut model, config.get("attention_bias")?, config.get("mlp_bias")?);
-    Ok(model.with_first_arithmetic())
+    Ok(model.with_released_arithmetic())
 }
 
 /// What Llama and its descendants have in common. It has no biases.

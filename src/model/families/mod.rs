@@ -26,8 +26,8 @@ pub struct Family {
     pub model_type: &'static str,
     /// Its classes in transformers that we run, the usual one first.
     pub classes: &'static [&'static str],
-    /// Whether `describe` reads `sliding_window`.
-    pub has_windows: bool,
+    /// If it does not, that option ends the context.
+    pub reads_sliding_window: bool,
     pub describe: fn(&mut Config) -> Result<Description>,
 }
 
@@ -60,12 +60,15 @@ impl Description {
         }
     }
 
-    /// A seed must keep its text, so GPT-2, Llama and Qwen keep two ways that move the last bits: their embeddings are
-    /// rounded, and their exact GELU is `libm`'s.
-    fn with_first_arithmetic(mut self) -> Self {
+    /// A seed must keep its text, so GPT-2, Llama and Qwen keep the arithmetic that they were released with: rounded
+    /// embeddings, attention over an f32 cache in one sum, and `libm`'s GELU. The other families have faster ways.
+    fn with_released_arithmetic(mut self) -> Self {
         self.embedding.is_rounded = true;
-        for layer in self.layers.iter_mut().filter(|layer| layer.mlp.body.activation == Activation::GeluErf) {
-            layer.mlp.body.activation = Activation::GeluErfLibm;
+        for layer in &mut self.layers {
+            layer.attention_mut().sums_f32_at_once = true;
+            if layer.mlp.body.activation == Activation::GeluErf {
+                layer.mlp.body.activation = Activation::GeluErfLibm;
+            }
         }
         self
     }

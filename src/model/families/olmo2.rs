@@ -9,7 +9,7 @@ use crate::model::config::Config;
 use crate::model::description::Description;
 
 pub const FAMILY: Family =
-    Family { model_type: "olmo2", classes: &["Olmo2ForCausalLM", "Olmo2Model"], has_windows: false, describe };
+    Family { model_type: "olmo2", classes: &["Olmo2ForCausalLM", "Olmo2Model"], reads_sliding_window: false, describe };
 
 fn describe(config: &mut Config) -> Result<Description> {
     config.add_defaults(json!({"vocab_size": 50304, "rms_norm_eps": 1e-5}));

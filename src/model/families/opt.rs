@@ -9,7 +9,7 @@ use crate::model::description::{Branch, Description, Embedding, Head, Layer, Mix
 use crate::model::weights::{Linear, Naming, Norm, Table};
 
 pub const FAMILY: Family =
-    Family { model_type: "opt", classes: &["OPTForCausalLM", "OPTModel"], has_windows: false, describe };
+    Family { model_type: "opt", classes: &["OPTForCausalLM", "OPTModel"], reads_sliding_window: false, describe };
 
 /// The first rows of the table of positions were kept for padding.
 const FIRST_POSITION: u32 = 2;

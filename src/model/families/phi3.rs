@@ -10,7 +10,7 @@ use crate::model::rope::RopeOptions;
 use crate::model::weights::Linear;
 
 pub const FAMILY: Family =
-    Family { model_type: "phi3", classes: &["Phi3ForCausalLM", "Phi3Model"], has_windows: true, describe };
+    Family { model_type: "phi3", classes: &["Phi3ForCausalLM", "Phi3Model"], reads_sliding_window: true, describe };
 
 fn describe(config: &mut Config) -> Result<Description> {
     config.add_defaults(json!({

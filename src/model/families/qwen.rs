@@ -8,10 +8,18 @@ use crate::error::Result;
 use crate::model::config::Config;
 use crate::model::description::Description;
 
-pub const QWEN2: Family =
-    Family { model_type: "qwen2", classes: &["Qwen2ForCausalLM", "Qwen2Model"], has_windows: true, describe: qwen2 };
-pub const QWEN3: Family =
-    Family { model_type: "qwen3", classes: &["Qwen3ForCausalLM", "Qwen3Model"], has_windows: true, describe: qwen3 };
+pub const QWEN2: Family = Family {
+    model_type: "qwen2",
+    classes: &["Qwen2ForCausalLM", "Qwen2Model"],
+    reads_sliding_window: true,
+    describe: qwen2,
+};
+pub const QWEN3: Family = Family {
+    model_type: "qwen3",
+    classes: &["Qwen3ForCausalLM", "Qwen3Model"],
+    reads_sliding_window: true,
+    describe: qwen3,
+};
 
 fn qwen2(config: &mut Config) -> Result<Description> {
     let mut model = base(config)?;
@@ -38,7 +46,7 @@ fn base(config: &mut Config) -> Result<Description> {
     let mut model = llama::base(config)?;
     let is_in_force = is_on(config.given(), "use_sliding_window");
     let window = if is_in_force { config.window()? } else { None };
-    let first_with_window = if is_in_force { config.get("max_window_layers")? } else { 0 };
-    model.set_windows(config.windows(window, |layer| layer >= first_with_window)?);
-    Ok(model.with_first_arithmetic())
+    let first_with_window: i64 = if is_in_force { config.get("max_window_layers")? } else { 0 };
+    model.set_windows(config.windows(window, |layer| layer as i64 >= first_with_window)?);
+    Ok(model.with_released_arithmetic())
 }

@@ -7,8 +7,12 @@ use crate::error::Result;
 use crate::model::config::Config;
 use crate::model::description::Description;
 
-pub const FAMILY: Family =
-    Family { model_type: "smollm3", classes: &["SmolLM3ForCausalLM", "SmolLM3Model"], has_windows: true, describe };
+pub const FAMILY: Family = Family {
+    model_type: "smollm3",
+    classes: &["SmolLM3ForCausalLM", "SmolLM3Model"],
+    reads_sliding_window: true,
+    describe,
+};
 
 fn describe(config: &mut Config) -> Result<Description> {
     config.add_defaults(json!({

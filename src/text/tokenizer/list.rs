@@ -19,6 +19,8 @@ const HINT: &str = "name the original model's tokenizer with `tokenizer`";
 const GPT2_WORDS: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
 const LLAMA3_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const QWEN35_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const GPT4O_WORDS: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const TEKKEN_WORDS: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const DIGIT: &str = r"\p{N}";
 
 /// A way to split text into words, before their bytes are merged.
@@ -34,7 +36,7 @@ struct PreTokenizer {
 
 const PLAIN: PreTokenizer = PreTokenizer { names: &[], patterns: &[GPT2_WORDS], is_nfc: false, is_llama3: false };
 
-const PRE_TOKENIZERS: [PreTokenizer; 7] = [
+const PRE_TOKENIZERS: [PreTokenizer; 9] = [
     PreTokenizer { names: &["gpt-2", "phi-2"], ..PLAIN },
     PreTokenizer { names: &["mpt", "olmo"], is_nfc: true, ..PLAIN },
     PreTokenizer { names: &["smollm", "starcoder", "refact", "command-r"], patterns: &[DIGIT, GPT2_WORDS], ..PLAIN },
@@ -47,6 +49,8 @@ const PRE_TOKENIZERS: [PreTokenizer; 7] = [
     PreTokenizer { names: &["dbrx", "smaug-bpe"], patterns: &[LLAMA3_WORDS], ..PLAIN },
     PreTokenizer { names: &["qwen2", "deepseek-r1-qwen"], patterns: &[QWEN_WORDS], is_nfc: true, ..PLAIN },
     PreTokenizer { names: &["qwen35"], patterns: &[QWEN35_WORDS], ..PLAIN },
+    PreTokenizer { names: &["gpt-4o"], patterns: &[GPT4O_WORDS], ..PLAIN },
+    PreTokenizer { names: &["tekken"], patterns: &[TEKKEN_WORDS], is_llama3: true, ..PLAIN },
 ];
 
 /// What differs between the kinds of tokenizer.

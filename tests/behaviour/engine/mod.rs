@@ -73,9 +73,9 @@ proptest! {
         (step_tokens, step_logits) in (1..150usize, 1..12usize),
         (groups, retained_bytes) in (1..4u64, prop_oneof![Just(0), Just(usize::MAX)]),
         (spare_blocks, prefix_cache, threads) in (prop_oneof![Just(0usize), 0..12usize], any::<bool>(), 1..3usize),
-        (windows, long_after) in layer_groups(),
+        (windows, longrope_switch) in layer_groups(),
     ) {
-        let model = Fake::chaotic(24).with_windows(&windows, long_after);
+        let model = Fake::chaotic(24).with_windows(&windows, longrope_switch);
         let plans: Vec<_> = jobs.iter().map(|job| {
             let branches = if job.is_beam { "beams" } else { "samples" };
             let options = json!({"seed": 1, "max_tokens": job.max_tokens, branches: job.branches, "logprobs": 0});

@@ -67,8 +67,8 @@ fn a_conversation_goes_on_from_its_cache_and_its_memory_levels_off() {
         history.extend(reply);
         allocated.push(model.blocks_allocated());
     }
-    // The window, one question, and the end of the last prompt. All 3,900 tokens would take 122 blocks.
-    assert!(allocated[29] <= allocated[10] + 1 && allocated[29] <= 4 + 4 + 18, "{allocated:?}");
+    // The window, one question, and the ends of the last two prompts. All 3,900 tokens would take 122 blocks.
+    assert!(allocated[29] <= allocated[10] + 1 && allocated[29] <= 4 + 4 + 18 + 2, "{allocated:?}");
 }
 
 #[test]
@@ -91,11 +91,16 @@ fn rows_reuse_a_prefix_that_is_longer_than_the_window() {
 }
 
 #[test]
-fn a_prompt_that_parts_too_far_back_is_computed_again() {
-    let model = mixed();
-    let mut engine = model.engine(1, EngineOptions::default());
-    let rows = [1, 2].map(|salt| ask(&model, &mut engine, &[text(128, 0), text(1500, salt)].concat(), 2).0);
-    assert_eq!(rows, [0, 0]);
+fn rows_with_long_endings_of_their_own_reuse_the_prefix_once_two_have_parted_there() {
+    for model in [mixed(), only_windows()] {
+        let prompts = [1, 2, 3, 4].map(|salt| [text(640, 0), text(1500, salt)].concat());
+        let mut engine = model.engine(1, EngineOptions::default());
+        assert_eq!(prompts.each_ref().map(|prompt| ask(&model, &mut engine, prompt, 2).0), [0, 0, 640, 640]);
+
+        let plans = prompts.map(|prompt| model.plan(&prompt, json!({"max_tokens": 2})).unwrap());
+        let together = run_together(&mut model.engine(1, EngineOptions::default()), &plans);
+        assert_eq!(Vec::from_iter(together.iter().map(|(_, timings)| timings.cached_tokens)), [0, 640, 640, 640]);
+    }
 }
 
 #[test]

@@ -102,6 +102,12 @@ fn a_converted_file_of_each_later_family_matches_transformers() {
 }
 
 #[test]
+fn longrope_without_its_switch_is_refused() {
+    let folder = edited("tiny-phi3.gguf", &[(b"original_context_length", b"original_context_lengtH")]);
+    folder.run("generate a -m model.gguf").fails(1, &["LongRoPE"]);
+}
+
+#[test]
 fn the_biases_of_queries_and_keys_are_put_back_in_order_too() {
     let folder = Folder::copy_of("odd-llama");
     folder.amend("config.json", json!({"hidden_act": "silu"}));
@@ -177,7 +183,7 @@ fn any_part_names_a_split_file_and_a_missing_or_renamed_part_is_named() {
     let folder = Folder::copy_of("gguf");
     let generate = |file: &str| folder.run(&format!("generate lamp --greedy -n 4 -m {file}"));
     assert_eq!(generate(first).ok(), generate(second).ok());
-    generate(".").fails(1, &["folder of GGUF files", "odd-llama.gguf"]);
+    generate(".").fails(1, &["folder of GGUF files", "multimodal-gemma4.gguf"]);
     generate("nothing.gguf").fails(1, &["no file nothing.gguf"]);
 
     folder.write("whole.gguf", folder.read(first));

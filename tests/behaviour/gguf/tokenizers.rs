@@ -93,6 +93,18 @@ proptest! {
 }
 
 #[test]
+fn the_newer_pre_tokenizers_start_a_word_at_a_capital() {
+    let with = |name: &str| {
+        let (tokens, merges) = (["a", "B", "'", "s", "aB", "'s", "B's"], ["a B", "' s", "B 's"]);
+        pieces(&vocabulary_file(json!({"model": "gpt2", "pre": name, "tokens": tokens, "merges": merges})), "aB's")
+    };
+    assert_eq!(
+        [with("dbrx"), with("gpt-4o"), with("tekken")],
+        [json!(["aB", "'s"]), json!(["a", "B's"]), json!(["a", "B", "'s"])]
+    );
+}
+
+#[test]
 fn each_pre_tokenizer_splits_numbers_in_its_own_way() {
     let with = |name: &str| {
         let (tokens, merges) = (["<s>", "1", "11", "111", "1111"], ["1 1", "11 11"]);
@@ -102,6 +114,8 @@ fn each_pre_tokenizer_splits_numbers_in_its_own_way() {
     };
     assert_eq!(with("gpt-2"), json!(["1111"]));
     assert_eq!(with("dbrx"), json!(["11", "1", "1"]));
+    assert_eq!(with("gpt-4o"), json!(["11", "1", "1"]));
+    assert_eq!(with("tekken"), json!(["<s>", "1", "1", "1", "1"]));
     assert_eq!(with("llama-bpe"), json!(["<s>", "111", "1"]));
     for name in ["starcoder", "smollm", "qwen2", "qwen35"] {
         assert_eq!(with(name), json!(["1", "1", "1", "1"]));

@@ -39,10 +39,10 @@ impl Scripted {
 }
 
 /// Each group is one layer.
-fn cache_shape(windows: &[Window], long_after: Option<usize>) -> CacheShape {
+fn cache_shape(windows: &[Window], longrope_switch: Option<usize>) -> CacheShape {
     let shape = |window| KvShape { kv_heads: 1, head_size: 4, window };
     let layers = windows.iter().enumerate().map(|(group, &window)| CacheLayer { shape: shape(window), group, lane: 0 });
-    let groups = LayerGroups { windows: windows.to_vec(), long_after };
+    let groups = LayerGroups { windows: windows.to_vec(), longrope_switch };
     CacheShape { kv: KvFormat::F32, layers: layers.collect(), groups, lanes: 1 }
 }
 
@@ -81,7 +81,10 @@ impl Network for Scripted {
             let logits = step.logit_rows.iter().flat_map(|&row| {
                 let span = step.spans.iter().find(|span| span.rows.contains(&row)).unwrap();
                 let position = step.positions[row] as usize;
-                assert_eq!(span.is_long, self.shape.cache.groups.long_after.is_some_and(|short| position >= short));
+                assert_eq!(
+                    span.is_long,
+                    self.shape.cache.groups.longrope_switch.is_some_and(|short| position >= short)
+                );
                 let mut seen = Vec::new();
                 for (run, &window) in span.blocks.iter().zip(&self.shape.cache.groups.windows) {
                     let visible = first_visible(window, position)..=position;
@@ -155,9 +158,9 @@ impl Fake {
     }
 
     /// Gives it one group of layers for each window, of at least 2, and a longer context.
-    pub fn with_windows(mut self, windows: &[Window], long_after: Option<usize>) -> Self {
+    pub fn with_windows(mut self, windows: &[Window], longrope_switch: Option<usize>) -> Self {
         let shape =
-            Shape { cache: cache_shape(windows, long_after), context: 4 * CONTEXT, ..self.network.shape.clone() };
+            Shape { cache: cache_shape(windows, longrope_switch), context: 4 * CONTEXT, ..self.network.shape.clone() };
         Arc::get_mut(&mut self.language).unwrap().context = shape.context;
         Self { network: Scripted::new(shape, self.network.rule.clone(), true), ..self }
     }

@@ -11,15 +11,15 @@ pub struct Sequence {
 
 impl Sequence {
     pub fn new(groups: &LayerGroups) -> Self {
-        let limits = Limits { capacity: usize::MAX, retained: 0, past_windows: 0 };
+        let limits = Limits { capacity: usize::MAX, retained: 0, of_prompts: 0, of_branch_points: 0 };
         Self { pool: BlockPool::new(groups.clone(), limits, false), table: BlockTable::default(), tokens: Vec::new() }
     }
 
     /// The step that adds `tokens`, and asks for the logits of the last `logits` of them.
     pub fn step(&mut self, tokens: &[u32], logits: usize) -> Step {
         self.tokens.extend(tokens);
-        self.pool.choose_keys(&mut self.table, self.tokens.len() - 1);
-        self.pool.slide(&mut self.table, 0);
+        self.pool.restart_at_longrope_switch(&mut self.table, self.tokens.len() - 1);
+        self.pool.slide(&mut self.table, Default::default());
         let start = self.table.cached();
         let mut step = Step { copies: self.pool.extend(&mut self.table, &self.tokens), ..Step::default() };
         step.push(&self.tokens[start..], &self.table, logits);
