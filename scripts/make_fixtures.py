@@ -318,7 +318,9 @@ def make_others() -> None:
 
 
 def make_published(folder: str) -> None:
-    record("published", {path.parent.name: family_fixtures.facts(path) for path in sorted(Path(folder).glob("*/config*"))})
+    record(
+        "published", {path.parent.name: family_fixtures.facts(path) for path in sorted(Path(folder).glob("*/config*"))}
+    )
 
 
 def make_variants() -> None:

@@ -106,7 +106,11 @@ TOKENIZERS: list[Variant] = [
         for name in names
     ),
     *(
-        (f"{name} with Llama's class", name, {"tokenizer.json": OLD_LLAMA, CONFIG: {"tokenizer_class": "LlamaTokenizer"}})
+        (
+            f"{name} with Llama's class",
+            name,
+            {"tokenizer.json": OLD_LLAMA, CONFIG: {"tokenizer_class": "LlamaTokenizer"}},
+        )
         for name in ["tiny-mistral", "tiny-phi3"]
     ),
 ]
@@ -156,7 +160,10 @@ CONFIGS: list[tuple[str, Json]] = [
     ("tiny-granite4", {"position_embedding_type": "nope"}),
     ("tiny-gemma3", OLDER_GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_theta": 90}),
     ("tiny-gemma3", OLDER_GEMMA3 | {"attn_logit_softcapping": 1.0, "hidden_act": "relu", "sliding_window": 128}),
-    ("tiny-gemma3", {"rope_parameters": {"full_attention": {"type": "linear", "factor": 3.0}, "sliding_attention": {}}}),
+    (
+        "tiny-gemma3",
+        {"rope_parameters": {"full_attention": {"type": "linear", "factor": 3.0}, "sliding_attention": {}}},
+    ),
     ("tiny-gemma4", {"per_layer_config": {"02": {"head_dim": 16}, "04": {"head_dim": 16}}}),
     ("multimodal-gemma3", {"/text_config/final_logit_softcapping": 2.0}),
     ("tiny-gemma4", {"/layer_types/4": "sliding_attention", "/per_layer_config/2": {"head_dim": 16}}),

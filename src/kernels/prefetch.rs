@@ -1,8 +1,8 @@
 //! Asking memory for bytes before they are needed, at an even pace.
 //!
-//! Most cores read memory fastest in one stream, in address order. A Xeon's core does not: it reads a third more when
-//! eight pages are under way at once. That needs no other layout, only another order of asking. While the page on the
-//! left is read, an eighth of each of the next eight is asked for:
+//! The plain way is one stream, in address order. A Xeon's core reads a third more when eight pages are under way at
+//! once, and a Zen 3 core a quarter more. That needs no other layout, only another order of asking. While the page on
+//! the left is read, an eighth of each of the next eight is asked for:
 //!
 //! ```text
 //! │ being read │ ▓▓▓▓▓▓▓█ │ ▓▓▓▓▓▓█· │ ▓▓▓▓▓█·· │ … │ █······· │      ▓ asked for earlier, █ now
@@ -18,10 +18,18 @@ const STREAMS: usize = 8;
 /// What is asked for at once: a line from each stream.
 pub const STRIPE: usize = STREAMS * CACHE_LINE;
 
-/// Intel's cores with AVX-512 are nearly all Xeons.
+/// Intel's cores with AVX-512 are nearly all Xeons. Zen 3 shares its family with Zen 4, which has AVX-512.
 static WANTS_STREAMS: LazyLock<bool> = LazyLock::new(|| {
     #[cfg(target_arch = "x86_64")]
-    return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu" && is_x86_feature_detected!("avx512f");
+    {
+        use std::arch::x86_64::__cpuid;
+        let family = (__cpuid(1).eax >> 8 & 0xf) + (__cpuid(1).eax >> 20 & 0xff);
+        match &__cpuid(0).ebx.to_le_bytes() {
+            b"Genu" => is_x86_feature_detected!("avx512f"),
+            b"Auth" => family == 0x19 && !is_x86_feature_detected!("avx512f"),
+            _ => false,
+        }
+    }
     #[cfg(not(target_arch = "x86_64"))]
     false
 });
