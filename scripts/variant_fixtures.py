@@ -48,6 +48,12 @@ def listed(*tokens: Json) -> Json:
     return {"added_tokens_decoder": {str(331 + index): token for index, token in enumerate(tokens)}}
 
 
+# Fixtures of the later families, and the classes that each is tried with.
+FAMILY_CLASSES: list[tuple[list[str], list[str | None]]] = [
+    (["tiny-gpt-neox", "tiny-opt", "tiny-gpt-neo", "tiny-starcoder"], [None, "GPT2Tokenizer"]),
+    (["tiny-smollm3", "tiny-granite", "tiny-granite4", "tiny-olmo2"], ["GPT2Tokenizer"]),
+    (["tiny-gemma3", "multimodal-gemma3", "tiny-gemma4"], [None, "GemmaTokenizer"]),
+]
 TOKENIZERS: list[Variant] = [
     *((f"{name} as it is", name, {}) for name in ["tiny-gpt2", "odd-gpt2", "tiny-llama", "tiny-qwen2", "tiny-qwen3"]),
     ("named only in the map", "tiny-gpt2", {MAP: THREE}),
@@ -97,11 +103,7 @@ TOKENIZERS: list[Variant] = [
     ("Llama's class on bytes", "odd-llama", {CONFIG: {"tokenizer_class": "LlamaTokenizerFast"}}),
     *(
         (f"{fixture} with the class {name}", fixture, {CONFIG: {"tokenizer_class": name, "add_prefix_space": True}})
-        for fixtures, names in [
-            (["tiny-gpt-neox", "tiny-opt", "tiny-gpt-neo", "tiny-starcoder"], [None, "GPT2Tokenizer"]),
-            (["tiny-smollm3", "tiny-granite", "tiny-granite4", "tiny-olmo2"], ["GPT2Tokenizer"]),
-            (["tiny-gemma3", "multimodal-gemma3", "tiny-gemma4"], [None, "GemmaTokenizer"]),
-        ]
+        for fixtures, names in FAMILY_CLASSES
         for fixture in fixtures
         for name in names
     ),

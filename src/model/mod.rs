@@ -1,5 +1,5 @@
-//! The models. Each [family](families) reads its `config.json` into a [description](description), and one
-//! [decoder](decoder) runs them all. It sees a [`Step`] of flat tokens, and knows nothing of sequences.
+//! The models. Each [family](families) reads its `config.json` into a [`description`], and one
+//! [`decoder`] runs them all. It sees a [`Step`] of flat tokens, and knows nothing of sequences.
 
 mod architecture;
 mod config;
