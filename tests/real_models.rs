@@ -42,10 +42,12 @@ fn is_served(name: &str) -> bool {
 }
 
 fn check_against_transformers(name: &str, devices: &[Device]) {
+    // GPT-2's logits lie near -100, where f32 has steps of 8e-6, and transformers rounds as often as we do. Pythia's lie
+    // near 840, where the steps are eight times as large, and the head's sum alone is off by 0.0012.
+    let tolerance = if name.starts_with("pythia") { 4e-3 } else { 1e-3 };
     for &device in devices {
         let (answers, options) = (recorded::<Answers>(name), LoadOptions::default().device(device));
-        // Logits near -100 have steps of 8e-6 in f32, and transformers rounds as often as we do.
-        answers.check_searches(&Model::load_with(name, &options).unwrap(), 1e-3);
+        answers.check_searches(&Model::load_with(name, &options).unwrap(), tolerance);
         answers.check_perplexities(&Runtime::load(name, &options).unwrap());
     }
 }

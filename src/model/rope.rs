@@ -115,11 +115,12 @@ impl RopeOptions {
 
     /// For a family that turns whole heads. transformers then reads `partial_rotary_factor` only for the scaled kinds.
     pub fn for_whole_heads(&self, head_size: usize) -> Result<Rope> {
+        let rope = self.turning(head_size, head_size)?;
         let is_partial = self.partial_rotary_factor.is_some_and(|share| share != 1.0);
         if is_partial && !["default", "proportional"].contains(&self.kind()) {
             fail!(Model, "partial_rotary_factor is not supported; use a checkpoint without it");
         }
-        self.turning(head_size, head_size)
+        Ok(rope)
     }
 
     /// For a family that turns the share of each head that `partial_rotary_factor` gives.
