@@ -100,6 +100,11 @@ fn what_a_family_lacks_is_refused_by_name() {
             json!({"rope_parameters": {"rope_type": "longrope", "short_factor": [1]}}),
             &["long_factor", "3 numbers"],
         ),
+        (
+            "tiny-gemma4",
+            json!({"rope_parameters": {"full_attention": {"rope_type": "x", "partial_rotary_factor": 0.5}}}),
+            &["rope_type"],
+        ),
         ("tiny-gpt-neox", json!({"rope_parameters": null, "rotary_pct": 2}), &["rotary_pct"]),
         ("tiny-gpt-neo", json!({"attention_layers": ["global", "sparse"]}), &["attention_layers", "sparse"]),
         ("tiny-gpt-neo", json!({"num_layers": 1}), &["num_layers", "transformer.h.1."]),
