@@ -4,9 +4,6 @@
 pub mod sequence;
 
 use std::path::{Path, PathBuf};
-#[path = "../../tests/behaviour/support/sequence.rs"]
-pub mod sequence;
-
 use std::sync::LazyLock;
 
 use nextok::LoadOptions;
