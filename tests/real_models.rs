@@ -16,6 +16,7 @@ use std::io::Write;
 use answers::{Answers, recorded};
 use nextok::internal::api::Prompt;
 use nextok::internal::api::load::open_checkpoint;
+use nextok::internal::api::processor::Processor;
 use nextok::internal::api::runtime::Runtime;
 use nextok::internal::backend::candle::Accelerator;
 use nextok::internal::bench::{Case, Limits, Repeats};
@@ -110,22 +111,41 @@ fn one_seed_gives_one_result_on_every_instruction_set_and_thread_count() {
 
 #[test]
 #[ignore = "downloads models"]
+#[cfg(feature = "cuda-emulated")]
+fn our_cuda_kernels_give_distilgpt2_the_cpus_tokens_and_log_probabilities() {
+    // The first comes back as whole rows of logits, and the second as candidates.
+    let requests =
+        [json!({"seed": 7, "max_tokens": 3, "logprobs": 20}), json!({"seed": 7, "max_tokens": 3, "top_k": 40})];
+    for weights in [Weights::F32, Weights::F16, Weights::Bf16, Weights::Q8, Weights::Q4] {
+        let [expected, got] = [Device::Cpu, Device::CudaEmulated].map(|device| {
+            let model =
+                Model::load_with("distilgpt2", &LoadOptions::default().device(device).weights(weights)).unwrap();
+            let prompt = || Request::new("The lighthouse keeper found a letter under the lamp");
+            requests.clone().map(|options| model.generate(prompt().settings(settings(options))).unwrap().choices)
+        });
+        assert_eq!(got, expected, "{weights:?}");
+        assert_eq!(got[0][0].token_ids.len(), 3);
+    }
+}
+
+#[test]
+#[ignore = "downloads models"]
 fn narrow_weights_stay_within_their_limits() {
     let exact = Runtime::load("gpt2", &LoadOptions::default().device(Device::Cpu)).unwrap();
     let windows = Windows::new(&exact, &recorded::<Answers>("gpt2").text, Default::default()).unwrap();
-    let check = |weights, accelerator, limit| {
+    let check = |weights, processor, limit| {
         let options = LoadOptions::default().weights(weights);
-        let runtime = Runtime::load_onto("gpt2", &options, exact.cpu.isa, accelerator).unwrap();
+        let runtime = Runtime::load_onto("gpt2", &options, exact.cpu.isa, processor).unwrap();
         let damage = windows.score(&runtime, Some(&exact), &mut |_| ()).unwrap().damage.unwrap();
         assert!(damage.kl <= limit, "{weights:?} on {}: {damage:?}", runtime.device_name());
     };
     for (weights, limit) in
         [(Weights::F16, 0.000125), (Weights::Bf16, 0.006), (Weights::Q8, 0.0025), (Weights::Q4, 0.1)]
     {
-        check(weights, None, limit);
-        check(weights, Some(Accelerator::cpu()), limit);
+        check(weights, Processor::Cpu, limit);
+        check(weights, Processor::Candle(Accelerator::cpu()), limit);
     }
-    check(Weights::F16, Some(Accelerator::cpu_with_f16_arithmetic()), 0.001);
+    check(Weights::F16, Processor::Candle(Accelerator::cpu_with_f16_arithmetic()), 0.001);
 }
 
 /// These are counts, so they hold on a machine with fewer cores than threads.

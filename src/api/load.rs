@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::language::Text;
-use super::memory::{machine_memory, refuse_unless_it_fits, weight_bytes};
+use super::memory::{refuse_unless_it_fits, weight_bytes};
 use super::packed::WritesCopy;
+use super::processor::Processor;
 use super::runtime::Runtime;
-use super::{Device, Kv, LoadOptions, Weights};
+use super::{Kv, LoadOptions, Weights};
 use crate::backend::KvFormat;
-use crate::backend::candle::{Accelerator, CandleBackend};
+use crate::backend::candle::CandleBackend;
 use crate::backend::cpu::CpuBackend;
+use crate::backend::cuda::CudaBackend;
 use crate::checkpoint::config::Document;
 use crate::checkpoint::packed::{CopyFolder, PackedCopy};
 use crate::checkpoint::tensors::{HEAD, Tensor, Tensors};
@@ -74,7 +76,7 @@ fn rounding_warning(model: &str, tensors: &Tensors, width: &Width) -> Option<Str
 }
 
 /// About what the weights take at each format.
-fn bytes_needed(model: &Architecture, tensors: &Tensors, accelerator: Option<&Accelerator>, format: Format) -> u64 {
+fn bytes_needed(model: &Architecture, tensors: &Tensors, processor: &Processor, format: Format) -> u64 {
     let (shape, mapped) = (model.shape(KvFormat::F32), model.mapped_tables(tensors));
     let in_mapped: usize = tensors.matching(|name| mapped.contains(name)).map(Tensor::element_count).sum();
     let parameters = shape.parameters.saturating_sub(in_mapped);
@@ -84,11 +86,11 @@ fn bytes_needed(model: &Architecture, tensors: &Tensors, accelerator: Option<&Ac
     };
     let tables = if tensors.contains(HEAD) && model.rounds_embeddings() { 2 } else { 1 };
     let in_tables = tables * shape.vocabulary * shape.hidden_size;
-    match (accelerator, format) {
-        (None, Format::Quant) => stored_bytes(),
-        (None, _) => weight_bytes(parameters, format),
-        (Some(gpu), Format::Quant) => stored_bytes() + gpu.weight_bytes(in_tables, in_tables, format),
-        (Some(gpu), _) => gpu.weight_bytes(parameters, in_tables, format),
+    match (processor, format) {
+        (Processor::Candle(gpu), Format::Quant) => stored_bytes() + gpu.weight_bytes(in_tables, in_tables, format),
+        (Processor::Candle(gpu), _) => gpu.weight_bytes(parameters, in_tables, format),
+        (_, Format::Quant) => stored_bytes(),
+        _ => weight_bytes(parameters, format),
     }
 }
 
@@ -98,17 +100,11 @@ impl Runtime {
     }
 
     pub fn load_on(name: &str, options: &LoadOptions, isa: Isa) -> Result<Self> {
-        let (accelerator, why_no_gpu) = match options.device {
-            Device::Auto => Accelerator::first().transpose().map_or_else(|why| (None, Some(why)), |gpu| (gpu, None)),
-            Device::Cpu => (None, None),
-            Device::Cuda(index) => (Some(Accelerator::cuda(index)?), None),
-            Device::Metal => (Some(Accelerator::metal()?), None),
-            Device::CandleCpu => (Some(Accelerator::cpu()), None),
-        };
-        Ok(Self { why_no_gpu, ..Self::load_onto(name, options, isa, accelerator)? })
+        let (processor, why_no_gpu) = Processor::open(options.device)?;
+        Ok(Self { why_no_gpu, ..Self::load_onto(name, options, isa, processor)? })
     }
 
-    pub fn load_onto(name: &str, options: &LoadOptions, isa: Isa, accelerator: Option<Accelerator>) -> Result<Self> {
+    pub fn load_onto(name: &str, options: &LoadOptions, isa: Isa, processor: Processor) -> Result<Self> {
         let cpu = Arc::new(Cpu::new(isa, options.threads.unwrap_or_else(available_threads))?);
         let mut checkpoint = open_checkpoint(name, options, HubAccess::IfNotCached)?;
         let started = Instant::now();
@@ -116,24 +112,32 @@ impl Runtime {
         let architecture = Architecture::of(&config)?;
         let mut tensors = checkpoint.source.tensors()?;
         let width = width_of(options.weights, &tensors);
+        let (processor, fallback) = processor.able_to_run(width.format, &architecture.shape(KvFormat::F32));
         let kv = match options.kv {
-            Kv::Auto if width.format.is_integer() && accelerator.is_none() => KvFormat::F16,
+            Kv::Auto if width.format.is_integer() && processor.has_cpu_bits() => KvFormat::F16,
             Kv::Auto | Kv::F32 => KvFormat::F32,
             Kv::F16 => KvFormat::F16,
         };
-        let memory = accelerator.as_ref().and_then(|accelerator| accelerator.memory).unwrap_or_else(machine_memory);
-        let need = |format| bytes_needed(&architecture, &tensors, accelerator.as_ref(), format);
+        let memory = processor.memory();
+        let need = |format| bytes_needed(&architecture, &tensors, &processor, format);
         refuse_unless_it_fits(&checkpoint.name, need, &width, memory)?;
         let weight_bytes = need(width.format);
-        let copies = (options.packed_copies && accelerator.is_none()).then(CopyFolder::from_environment).transpose()?;
+        let copies =
+            (options.packed_copies && processor.has_cpu_bits()).then(CopyFolder::from_environment).transpose()?;
 
         let (copy, network, text) = std::thread::scope(|scope| {
             let text = scope.spawn(|| Text::load_for(&checkpoint, &config, &architecture.shape(kv), isa));
             let copy = copies.and_then(|folder| PackedCopy::open(&folder, &checkpoint, width.name)).map(Arc::new);
             copy.iter().for_each(|copy| tensors.keep_in(copy));
-            let network = match accelerator.clone() {
-                Some(accelerator) => architecture.load(CandleBackend::new(accelerator, width.format), &tensors, kv),
-                None => architecture.load(CpuBackend::new(Arc::clone(&cpu), width.format), &tensors, kv),
+            let on_cpu = CpuBackend::new(Arc::clone(&cpu), width.format);
+            let network = match &processor {
+                Processor::Cpu => architecture.load(on_cpu, &tensors, kv),
+                Processor::Cuda(gpu) => {
+                    CudaBackend::new(gpu, on_cpu).and_then(|backend| architecture.load(backend, &tensors, kv))
+                }
+                Processor::Candle(gpu) => {
+                    architecture.load(CandleBackend::new(gpu.clone(), width.format), &tensors, kv)
+                }
             };
             (copy, network, text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });
@@ -149,6 +153,7 @@ impl Runtime {
         checkpoint
             .warnings
             .extend(architecture.warnings().iter().cloned().chain(tensors.warnings).chain(rounding).chain(warnings));
+        checkpoint.warnings.extend(fallback);
         Ok(Self {
             checkpoint,
             tokenizer,
@@ -157,7 +162,7 @@ impl Runtime {
             network,
             cpu,
             cache_bytes: options.cache_bytes.unwrap_or(memory / 4),
-            accelerator,
+            processor,
             why_no_gpu: None,
             width,
             weight_bytes,

@@ -7,6 +7,7 @@ pub mod memory;
 mod options;
 mod packed;
 pub mod pipeline;
+pub mod processor;
 pub mod record;
 mod request;
 pub mod runtime;

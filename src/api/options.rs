@@ -30,7 +30,7 @@ pub enum Weights {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
 #[non_exhaustive]
 pub enum Kv {
-    /// f16 for q8, q4 and quantized GGUF files on the CPU, and otherwise f32
+    /// f16 for q8, q4 and quantized GGUF files on our own kernels, and otherwise f32
     #[default]
     Auto,
     /// 32-bit floats, which lose nothing
@@ -46,28 +46,42 @@ pub enum Device {
     /// The first GPU if this build supports it and it opens, or else the CPU.
     #[default]
     Auto,
-    /// The CPU. Only here are results the same bit for bit however they are scheduled.
+    /// The CPU. Its results are the same bit for bit however they are scheduled.
     Cpu,
-    /// The NVIDIA GPU with this index. It needs the `cuda` feature.
+    /// The NVIDIA GPU with this index, for now as [`CandleCuda`](Self::CandleCuda). It needs the `cuda` feature.
     Cuda(usize),
     /// An Apple GPU. It needs the `metal` feature.
     Metal,
-    /// The code for GPUs, run slowly on the CPU.
+    /// candle's code for GPUs, run slowly on the CPU.
     CandleCpu,
+    /// The NVIDIA GPU with this index, on our own kernels, which give the CPU's bits. It needs the `cuda` feature.
+    CudaNative(usize),
+    /// The NVIDIA GPU with this index, on candle's kernels. It needs the `cuda` feature.
+    CandleCuda(usize),
+    /// Our CUDA kernels, run very slowly on the CPU. It needs the `cuda-emulated` feature.
+    CudaEmulated,
 }
 
 impl FromStr for Device {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        match name.to_ascii_lowercase().split(':').collect::<Vec<_>>()[..] {
-            ["auto"] => Ok(Self::Auto),
-            ["cpu"] => Ok(Self::Cpu),
-            ["cuda"] => Ok(Self::Cuda(0)),
-            ["cuda", index] if index.parse::<u16>().is_ok() => Ok(Self::Cuda(index.parse().unwrap_or_default())),
-            ["metal"] => Ok(Self::Metal),
-            ["candle-cpu"] => Ok(Self::CandleCpu),
-            _ => fail!(Device, "there is no such device; use auto, cpu, cuda, cuda:N, metal or candle-cpu"),
+        let name = name.to_ascii_lowercase();
+        let (kind, index) = name.split_once(':').map_or((&*name, None), |(kind, index)| (kind, Some(index)));
+        match (kind, index, index.map_or(Ok(0), str::parse::<u16>).map(usize::from)) {
+            ("auto", None, _) => Ok(Self::Auto),
+            ("cpu", None, _) => Ok(Self::Cpu),
+            ("cuda", _, Ok(index)) => Ok(Self::Cuda(index)),
+            ("cuda-native", _, Ok(index)) => Ok(Self::CudaNative(index)),
+            ("candle-cuda", _, Ok(index)) => Ok(Self::CandleCuda(index)),
+            ("cuda-emulated", None, _) => Ok(Self::CudaEmulated),
+            ("metal", None, _) => Ok(Self::Metal),
+            ("candle-cpu", None, _) => Ok(Self::CandleCpu),
+            _ => fail!(
+                Device,
+                "there is no such device; use auto, cpu, cuda, cuda-native, candle-cuda, cuda-emulated, metal or \
+                 candle-cpu, and for one of several NVIDIA GPUs add its index, as in cuda:N"
+            ),
         }
     }
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::Prompt;
 use super::load::Width;
+use super::processor::Processor;
 use super::record::{Numerics, Provenance};
-use crate::backend::candle::Accelerator;
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::config::Json;
 use crate::checkpoint::packed::Writer;
@@ -29,8 +29,7 @@ pub struct Runtime {
     pub language: Arc<Language>,
     pub network: Arc<dyn Network>,
     pub cpu: Arc<Cpu>,
-    /// `None` if the model runs on our own kernels.
-    pub accelerator: Option<Accelerator>,
+    pub processor: Processor,
     /// Why `auto` found no GPU, in a build that supports one.
     pub why_no_gpu: Option<Error>,
     pub width: Width,
@@ -45,7 +44,7 @@ pub struct Runtime {
 
 impl Runtime {
     pub fn device_name(&self) -> &'static str {
-        self.accelerator.as_ref().map_or("cpu", |accelerator| accelerator.kind)
+        self.processor.name()
     }
 
     pub fn provenance(&self) -> Result<Provenance> {
@@ -61,7 +60,7 @@ impl Runtime {
 
     pub fn numerics(&self) -> Numerics {
         let mut numerics = Numerics { kv: self.network.shape().cache.kv, ..Numerics::default() };
-        if self.width.format.is_rotated() && self.accelerator.is_none() {
+        if self.width.format.is_rotated() && self.processor.has_cpu_bits() {
             numerics.arithmetic = Numerics::ROTATED;
         }
         numerics

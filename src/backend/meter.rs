@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use crate::kernels::formats::Format;
+
 /// The work of matrix products and attention. A multiplication and an addition are an operation each.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Cost {
@@ -14,6 +16,16 @@ pub struct Cost {
     pub bytes: u64,
     pub float_operations: u64,
     pub integer_operations: u64,
+}
+
+impl Cost {
+    /// A matrix product that makes so many multiplications, with so many bytes of weights.
+    pub fn of_product(multiplications: usize, bytes: usize, format: Format) -> Self {
+        let mut cost = Self { bytes: bytes as u64, ..Self::default() };
+        let operations = if format.is_integer() { &mut cost.integer_operations } else { &mut cost.float_operations };
+        *operations = 2 * multiplications as u64;
+        cost
+    }
 }
 
 impl Add for Cost {

@@ -3,6 +3,7 @@
 mod cache_shape;
 pub mod candle;
 pub mod cpu;
+pub mod cuda;
 mod equalise;
 mod meter;
 
@@ -62,7 +63,7 @@ pub struct Attention<'a> {
     pub layer: CacheLayer,
     pub query_heads: usize,
     pub scale: f32,
-    /// On the CPU, a context in an f32 cache is then one sum, and not segments that threads can share.
+    /// In our own kernels, a context in an f32 cache is then one sum, and not segments that threads can share.
     pub sums_f32_at_once: bool,
     /// The step's rows whose results are wanted, ascending.
     pub rows: &'a [usize],
@@ -73,6 +74,11 @@ impl Attention<'_> {
     fn visible(&self, row: usize) -> Range<usize> {
         let position = self.step.positions[row] as usize;
         first_visible(self.layer.shape.window, position)..position + 1
+    }
+
+    /// Whether the whole context has one softmax.
+    fn is_one_segment(&self, kv: KvFormat) -> bool {
+        self.sums_f32_at_once && kv == KvFormat::F32
     }
 
     fn cost(&self, kv: KvFormat) -> Cost {
@@ -158,8 +164,12 @@ pub trait Backend: Sized + Send + Sync + 'static {
     fn project_onto(&self, linear: &Self::Linear, x: Self::Rows, residual: &mut Self::Rows) -> Result<()>;
     /// `qkv` has only the rows that `attention` wants, and there is at least one.
     fn attend(&self, cache: &mut Self::Cache, attention: Attention, qkv: Self::Rows) -> Result<Self::Rows>;
-    /// `shortlists` are [`Step::shortlists`].
-    fn logits(&self, head: &Self::Table, x: Normed<Self>, shortlists: Option<&[Shortlist]>) -> Result<Logits>;
-    /// `cap * tanh(logits / cap)`. It takes no shortlists, since capping can make a logit that was left out tie with the best.
-    fn capped_logits(&self, head: &Self::Table, x: Normed<Self>, cap: f32) -> Result<Logits>;
+    /// With a `soft_cap`, they become `cap * tanh(logits / cap)`. `shortlists` are [`Step::shortlists`].
+    fn logits(
+        &self,
+        head: &Self::Table,
+        x: Normed<Self>,
+        soft_cap: Option<f32>,
+        shortlists: Option<&[Shortlist]>,
+    ) -> Result<Logits>;
 }

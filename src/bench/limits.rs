@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 use candle_core::{DType, Tensor};
 use serde::Serialize;
 
+use crate::api::processor::Processor;
+use crate::api::runtime::Runtime;
 use crate::backend::Cost;
 use crate::backend::candle::Accelerator;
 use crate::encoding::MIB;
@@ -75,8 +77,18 @@ impl Limits {
         })
     }
 
+    /// Those of whatever runs the model. `self` is the CPU's.
+    pub fn or_of_device(self, runtime: &Runtime) -> Result<Self> {
+        match &runtime.processor {
+            Processor::Cpu => Ok(self),
+            // Our kernels multiply in f32 at every float width.
+            Processor::Cuda(gpu) => Self::of_accelerator(&gpu.accelerator, Format::F32),
+            Processor::Candle(accelerator) => Self::of_accelerator(accelerator, runtime.width.format),
+        }
+    }
+
     /// As candle reaches them: a scaled copy, and a square product in the type that `format` is multiplied in.
-    pub fn of_accelerator(accelerator: &Accelerator, format: Format) -> Result<Self> {
+    fn of_accelerator(accelerator: &Accelerator, format: Format) -> Result<Self> {
         const LONG_ENOUGH: Duration = Duration::from_millis(5);
         let kind = accelerator.arithmetic(format);
         accelerator.run(|device| {

@@ -27,7 +27,7 @@ impl Machine {
         Self {
             cpu: system.cpus().first().map_or(std::env::consts::ARCH, |cpu| cpu.brand().trim()).to_owned(),
             isa: runtime.cpu.isa.name(),
-            accelerator: runtime.accelerator.as_ref().map(|accelerator| accelerator.description.clone()),
+            accelerator: runtime.processor.description().map(String::from),
             cores: available_threads(),
             memory_mb: machine_memory() / MIB,
             os: std::env::consts::OS,

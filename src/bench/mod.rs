@@ -25,6 +25,7 @@ pub use summary::{Figures, Phase, Summary};
 pub use sweep::{Curve, Point, Sweep};
 pub use timing::{Measurement, Profiled, Repeats};
 
+use crate::api::processor::Processor;
 use crate::api::record::Numerics;
 use crate::api::runtime::Runtime;
 use crate::backend::cpu::STEPS_BEFORE_BUILDING;
@@ -80,7 +81,7 @@ impl Case {
         step.measure(engine, EngineOptions::default(), &step.plans(&runtime.language, settings)?, warm_up)?;
 
         let mut measurement = self.measure(engine, EngineOptions::default(), &plans, repeats)?;
-        if let Some(profiled) = measurement.profiled.as_mut().filter(|_| runtime.accelerator.is_some()) {
+        if let Some(profiled) = measurement.profiled.as_mut().filter(|_| !matches!(runtime.processor, Processor::Cpu)) {
             // Our threads only choose the tokens there, so their counts say nothing of the model.
             profiled.parallel_calls = None;
             profiled.decode_balance = None;

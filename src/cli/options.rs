@@ -114,7 +114,8 @@ pub struct Placement {
     #[command(flatten)]
     pub source: Source,
 
-    /// Where to run: auto, cpu, cuda[:N], metal, or candle-cpu (the code for GPUs, on the CPU)
+    /// Where to run: auto, cpu, cuda[:N], cuda-native[:N] (our kernels, with the CPU's bits), candle-cuda[:N] or metal;
+    /// for testing, candle-cpu or cuda-emulated
     #[arg(long, default_value = "auto", value_hint = ValueHint::Other)]
     pub device: Device,
 
@@ -164,9 +165,9 @@ impl Placement {
                 bytesize::ByteSize(folder.limit).display().si()
             ));
         }
-        match (&runtime.accelerator, &runtime.why_no_gpu) {
+        match (runtime.processor.description(), &runtime.why_no_gpu) {
             _ if device != Device::Auto || self.source.quiet => {}
-            (Some(gpu), _) => terminal::note(&format!("running on {}", gpu.description)),
+            (Some(gpu), _) => terminal::note(&format!("running on {gpu}")),
             (_, Some(why)) => terminal::note(&format!("running on the CPU: {}", with_flags(&why.to_string()))),
             (None, None) => {}
         }

@@ -129,7 +129,12 @@ impl Matrix {
         self.packed::<u8>().len()
     }
 
-    fn packed<T: bytemuck::Pod>(&self) -> &[T] {
+    /// What each input is multiplied by before it is rotated. Empty unless the format is rotated.
+    pub fn input_multipliers(&self) -> &[f32] {
+        bytemuck::cast_slice(&self.input_multipliers)
+    }
+
+    pub fn packed<T: bytemuck::Pod>(&self) -> &[T] {
         bytemuck::cast_slice((*self.columns).as_ref())
     }
 

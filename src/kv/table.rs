@@ -53,6 +53,11 @@ impl BlockRun {
         &self.ids
     }
 
+    /// Which of the sequence's blocks the first id stands for.
+    pub fn first(&self) -> usize {
+        self.first
+    }
+
     /// The block that holds a position.
     pub fn at(&self, position: usize) -> BlockId {
         self.ids[position / BLOCK_TOKENS - self.first]

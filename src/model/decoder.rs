@@ -86,10 +86,7 @@ impl<B: Backend> Decoder<B> {
         let project = |linear| b.project(linear, normed(), Activation::Identity);
         let projected = self.final_projection.as_ref().map(project).transpose()?;
         let x = projected.as_ref().map_or_else(normed, |x| Normed(None, x));
-        match self.soft_cap {
-            Some(cap) => b.capped_logits(&self.head, x, cap),
-            None => b.logits(&self.head, x, step.shortlists.as_deref()),
-        }
+        b.logits(&self.head, x, self.soft_cap, step.shortlists.as_deref())
     }
 }
 

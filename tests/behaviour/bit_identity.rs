@@ -12,22 +12,22 @@ use serde_json::{Value, json};
 use crate::support::fake::run_together;
 use crate::support::{LATER_FAMILIES, best_isa, bits, every_isa, fixture, last_logits, load, settings};
 
-fn tokens(count: u32, salt: u32) -> Vec<u32> {
+pub fn tokens(count: u32, salt: u32) -> Vec<u32> {
     (0..count).map(|index| (index * index * 7 + salt * 31 + index) % 331).collect()
 }
 
-fn widths() -> impl Iterator<Item = Weights> {
+pub fn widths() -> impl Iterator<Item = Weights> {
     Weights::value_variants().iter().copied().filter(|&weights| weights != Weights::Auto)
 }
 
-const FAMILIES: [&str; 2] = ["tiny-gpt2", "tiny-qwen3"];
+pub const FAMILIES: [&str; 2] = ["tiny-gpt2", "tiny-qwen3"];
 
 fn at_width(name: &str, weights: Weights, threads: usize, isa: Isa) -> Runtime {
     load(&fixture(name), LoadOptions::default().weights(weights).threads(threads), isa)
 }
 
 /// For each sequence, the logits of all its positions but the last.
-fn all_logits(runtime: &Runtime, options: EngineOptions, sequences: &[Vec<u32>]) -> Vec<Vec<u32>> {
+pub fn all_logits(runtime: &Runtime, options: EngineOptions, sequences: &[Vec<u32>]) -> Vec<Vec<u32>> {
     let mut engine = Engine::new(&runtime.network, &runtime.cpu, options);
     for tokens in sequences {
         engine.submit(Box::new(Scoring::new(runtime.cpu.isa, tokens.clone(), 1, true))).unwrap();
@@ -44,21 +44,42 @@ fn all_logits(runtime: &Runtime, options: EngineOptions, sequences: &[Vec<u32>])
     logits
 }
 
-fn digest(bytes: &[u8]) -> String {
+pub fn digest(bytes: &[u8]) -> String {
     blake3::hash(bytes).to_hex()[..16].to_owned()
 }
 
 /// A change to these changes users' results. Those of the floats must stay, and new ones for `q8` or `q4` need a new
-/// `arithmetic`.
+/// `arithmetic`. Each width has a digest for each of the [`FAMILIES`].
+pub const STORED: [(&str, [&str; 2]); 5] = [
+    ("f32", ["d1235cab615baa55", "ecdb59f88fbe2c6f"]),
+    ("f16", ["199b3000f13b4a3b", "244ec1e410c09706"]),
+    ("bf16", ["efcb3c77533342ab", "ecdb59f88fbe2c6f"]),
+    ("q8", ["cbb34fcc510ad9a0", "7643969e19ddf88d"]),
+    ("q4", ["8fd2942239618dd6", "aa44a472981924f7"]),
+];
+
+/// One digest covers all widths of a family.
+pub const STORED_FOR_LATER_FAMILIES: [&str; 16] = [
+    "5ea0f524dd70de9b",
+    "1959d7d7f9cc84a7",
+    "a9feb2b3d42f60ec",
+    "4aa5662a9a151904",
+    "0ef7984a32b9640e",
+    "38bf3a9b48bb5d9c",
+    "1f71fb2050000430",
+    "ce41a2f7bb198ce5",
+    "f6cfcb6756ad6904",
+    "64ba202c5b2c3fb5",
+    "e8577fea09a67564",
+    "ff052fe204f67259",
+    "7017ecfba3e3ccfa",
+    "186e1aa460806e32",
+    "a40a4ec10b7c29d9",
+    "7665d6f3dc0f3805",
+];
+
 #[test]
 fn every_instruction_set_and_thread_count_gives_the_stored_bits() {
-    let stored = [
-        ("f32", ["d1235cab615baa55", "ecdb59f88fbe2c6f"]),
-        ("f16", ["199b3000f13b4a3b", "244ec1e410c09706"]),
-        ("bf16", ["efcb3c77533342ab", "ecdb59f88fbe2c6f"]),
-        ("q8", ["cbb34fcc510ad9a0", "7643969e19ddf88d"]),
-        ("q4", ["8fd2942239618dd6", "aa44a472981924f7"]),
-    ];
     for isa in every_isa() {
         for threads in [1, 2, 5] {
             let got = widths().map(|weights| {
@@ -66,33 +87,15 @@ fn every_instruction_set_and_thread_count_gives_the_stored_bits() {
                 let logits = |runtime| all_logits(&runtime, EngineOptions::default(), &[tokens(70, 0)]).remove(0);
                 (runtimes[0].width.name, runtimes.map(|runtime| digest(bytemuck::cast_slice(&logits(runtime)))))
             });
-            let stored = stored.map(|(width, digests)| (width, digests.map(String::from)));
+            let stored = STORED.map(|(width, digests)| (width, digests.map(String::from)));
             assert_eq!(got.collect::<Vec<_>>(), stored, "{} on {threads} threads", isa.name());
         }
     }
 }
 
-/// One digest covers all widths. The instruction sets take turns with the schedules, and each must give the stored bits.
+/// The instruction sets take turns with the schedules, and each must give the stored bits.
 #[test]
 fn every_later_family_gives_its_stored_bits_however_it_is_run() {
-    let stored = [
-        "5ea0f524dd70de9b",
-        "1959d7d7f9cc84a7",
-        "a9feb2b3d42f60ec",
-        "4aa5662a9a151904",
-        "0ef7984a32b9640e",
-        "38bf3a9b48bb5d9c",
-        "1f71fb2050000430",
-        "ce41a2f7bb198ce5",
-        "f6cfcb6756ad6904",
-        "64ba202c5b2c3fb5",
-        "e8577fea09a67564",
-        "ff052fe204f67259",
-        "7017ecfba3e3ccfa",
-        "186e1aa460806e32",
-        "a40a4ec10b7c29d9",
-        "7665d6f3dc0f3805",
-    ];
     let schedules = [(1, 512), (2, 1), (5, 7), (3, 33)];
     let sets = every_isa();
     for (&isa, &(threads, step_tokens)) in sets.iter().cycle().zip(schedules.iter().cycle()).take(sets.len().max(4)) {
@@ -103,7 +106,7 @@ fn every_later_family_gives_its_stored_bits_however_it_is_run() {
             });
             digest(bytemuck::cast_slice(&logits.collect::<Vec<_>>()))
         });
-        assert_eq!(got, stored, "{} on {threads} threads, in chunks of {step_tokens}", isa.name());
+        assert_eq!(got, STORED_FOR_LATER_FAMILIES, "{} on {threads} threads, in chunks of {step_tokens}", isa.name());
     }
 }
 

@@ -1,5 +1,6 @@
 //! The code for GPUs, on candle's CPU device, against our own kernels.
 
+use nextok::internal::api::processor::Processor;
 use nextok::internal::api::runtime::Runtime;
 use nextok::internal::backend::candle::{Accelerator, explain};
 use nextok::internal::decode::Plan;
@@ -13,6 +14,13 @@ use crate::support::folder::Folder;
 use crate::support::program::run;
 use crate::support::sequence::Sequence;
 use crate::support::{assert_close, assert_mentions, best_isa, fixture, last_logits, load, settings, tiny};
+
+const DEVICES: &[Device] = &[
+    Device::Cpu,
+    Device::CandleCpu,
+    #[cfg(feature = "cuda-emulated")]
+    Device::CudaEmulated,
+];
 
 fn on_candle(folder: &std::path::Path, weights: Weights) -> Runtime {
     load(folder, LoadOptions::default().device(Device::CandleCpu).weights(weights), best_isa())
@@ -109,7 +117,7 @@ fn a_request_that_gives_nan_fails_alone() {
     folder.edit_tensors(|tensors| tensors.get_mut("transformer.wpe.weight").unwrap().1[64 * 48] = f32::INFINITY);
     // The first shares its tokens with the failing prompt, and the others are given the blocks that it leaves.
     let healthy = [tokens(40, 0), tokens(3, 1), tokens(35, 2), tokens(1, 3), tokens(2, 4)];
-    for device in [Device::Cpu, Device::CandleCpu] {
+    for &device in DEVICES {
         for (weights, kv) in [(Weights::F32, Kv::F32), (Weights::Q8, Kv::F16), (Weights::Q4, Kv::Auto)] {
             let options = LoadOptions::default().device(device).weights(weights).kv(kv);
             let runtime = load(folder.path(), options, best_isa());
@@ -131,7 +139,7 @@ fn a_nan_never_reaches_the_tokens_before_it() {
     // If it did, they would carry it into blocks that the prefix cache gives to other requests.
     let folder = Folder::copy_of("tiny-gpt2");
     folder.edit_tensors(|tensors| tensors.get_mut("transformer.wpe.weight").unwrap().1[32 * 48] = f32::INFINITY);
-    for device in [Device::Cpu, Device::CandleCpu] {
+    for &device in DEVICES {
         let runtime = load(folder.path(), LoadOptions::default().device(device), best_isa());
         let expected = last_logits(&runtime, &tokens(32, 0));
         for length in 33..40 {
@@ -155,7 +163,8 @@ fn f16_arithmetic_survives_huge_activations_and_logits_near_minus_100() {
         values("transformer.ln_f.bias", &|bias| bias[0] = 200.0);
     });
     let (options, gpu_like) = (LoadOptions::default().weights(Weights::F16), Accelerator::cpu_with_f16_arithmetic());
-    let narrow = Runtime::load_onto(folder.path().to_str().unwrap(), &options, best_isa(), Some(gpu_like)).unwrap();
+    let narrow =
+        Runtime::load_onto(folder.path().to_str().unwrap(), &options, best_isa(), Processor::Candle(gpu_like)).unwrap();
     for length in [1, 2, 40] {
         let [expected, got] =
             [&folder.load().unwrap(), &narrow].map(|runtime| last_logits(runtime, &tokens(length, 0)));
@@ -188,7 +197,8 @@ fn the_memory_check_counts_weights_as_the_device_holds_them() {
     let fits = |mut accelerator: Accelerator, weights: Weights, bytes: usize| {
         accelerator.memory = Some(bytes);
         let options = LoadOptions::default().weights(weights);
-        let outcome = Runtime::load_onto(folder.to_str().unwrap(), &options, best_isa(), Some(accelerator));
+        let outcome =
+            Runtime::load_onto(folder.to_str().unwrap(), &options, best_isa(), Processor::Candle(accelerator));
         outcome.inspect_err(|why| assert_eq!(why.kind(), ErrorKind::Memory)).is_ok()
     };
     // Like an NVIDIA GPU before Ampere, this device holds f16 as it is and widens bf16.
@@ -211,7 +221,12 @@ fn results_name_the_device() {
 #[test]
 #[cfg(not(any(feature = "cuda", feature = "metal")))]
 fn a_device_that_was_not_compiled_in_says_how_to_build_it() {
-    run("generate a --device cuda:1").fails(1, &["--features cuda"]);
+    for device in ["cuda:1", "cuda-native", "cuda-native:2", "candle-cuda", "Candle-CUDA:1"] {
+        run(&format!("generate a --device {device}")).fails(1, &["--features cuda'"]);
+    }
+    #[cfg(not(feature = "cuda-emulated"))]
+    run("generate a --device cuda-emulated").fails(1, &["--features cuda-emulated"]);
+    run("generate a --device cuda-emulated:0").fails(2, &["cuda-native"]);
     run("generate a --device metal").fails(1, &["--features metal"]);
     run("generate a --device cuda:x").fails(2, &["cuda:N"]);
     assert!(run("generate a -n 1").stderr.starts_with("cpu: "));

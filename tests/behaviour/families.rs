@@ -1,5 +1,6 @@
 //! What is particular to the families after GPT-2, Llama and Qwen. `reference.rs` holds them to transformers.
 
+use nextok::internal::api::processor::Processor;
 use nextok::internal::api::runtime::Runtime;
 use nextok::internal::backend::KvFormat;
 use nextok::internal::backend::candle::Accelerator;
@@ -226,13 +227,13 @@ fn activations_beyond_the_range_of_f16_do_no_more_damage_than_small_ones() {
         let after = tensors.iter_mut().filter(|(name, _)| name.contains("post_"));
         after.flat_map(|(_, (_, gains))| gains).for_each(|gain| *gain = (*gain + 1.0) * 1024.0 - 1.0);
     });
-    let gpu = Some(Accelerator::cpu_with_f16_arithmetic());
-    for (weights, accelerator) in
-        [(Weights::F16, None), (Weights::Q8, None), (Weights::F16, gpu.clone()), (Weights::Q8, gpu)]
+    let gpu = Processor::Candle(Accelerator::cpu_with_f16_arithmetic());
+    for (weights, processor) in
+        [(Weights::F16, Processor::Cpu), (Weights::Q8, Processor::Cpu), (Weights::F16, gpu.clone()), (Weights::Q8, gpu)]
     {
         let damage = |folder: &Folder| {
             let options = LoadOptions::default().weights(weights).kv(Kv::F16);
-            let narrow = Runtime::load_onto(folder.path().to_str().unwrap(), &options, best_isa(), accelerator.clone());
+            let narrow = Runtime::load_onto(folder.path().to_str().unwrap(), &options, best_isa(), processor.clone());
             let exact = load(folder.path(), LoadOptions::default().device(Device::Cpu), best_isa());
             Damage::between(best_isa(), &last_logits(&exact, &tokens()), &last_logits(&narrow.unwrap(), &tokens())).kl
         };

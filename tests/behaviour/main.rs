@@ -15,6 +15,8 @@ mod chat;
 mod checkpoints;
 mod configs;
 mod constraints;
+#[cfg(feature = "cuda-emulated")]
+mod cuda;
 mod devices;
 mod drafts;
 mod engine;

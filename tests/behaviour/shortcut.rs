@@ -30,7 +30,7 @@ fn both_ways(vectors: Vec<f32>, rows: &[f32], format: Format, shortlist: &Shortl
     let shortlists = vec![shortlist.clone(); rows.len() / channels];
     let run = |shortlists| {
         let before = backend.meter().total();
-        let logits = backend.logits(&head, Normed(Some(&norm), &x), shortlists).unwrap();
+        let logits = backend.logits(&head, Normed(Some(&norm), &x), None, shortlists).unwrap();
         ((*logits).as_ref().to_vec(), (backend.meter().total() - before).bytes as f64)
     };
     // The first steps do without.

@@ -88,10 +88,7 @@ impl Accelerator {
 
     #[cfg(not(feature = "cuda"))]
     pub fn cuda(_: usize) -> Result<Self> {
-        fail!(
-            Device,
-            "this build lacks CUDA; with the CUDA toolkit, run 'cargo install --locked --path . --features cuda'"
-        )
+        Err(build_lacks_cuda())
     }
 
     #[cfg(not(feature = "metal"))]
@@ -137,6 +134,13 @@ impl Accelerator {
     pub fn run<T>(&self, work: impl FnOnce(&Device) -> candle_core::Result<T>) -> Result<T> {
         work(&self.device).map_err(explain)
     }
+}
+
+pub fn build_lacks_cuda() -> Error {
+    fault!(
+        Device,
+        "this build lacks CUDA; with the CUDA toolkit, run 'cargo install --locked --path . --features cuda'"
+    )
 }
 
 /// Metal's command buffers and encoders are freed only when their thread drains a pool, and a server's thread never

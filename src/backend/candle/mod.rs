@@ -12,7 +12,7 @@ use cache::Cache;
 use candle_core::{Device, Tensor};
 use candle_nn::ops::{layer_norm, rms_norm};
 use candle_nn::rotary_emb::rope_thd;
-pub use device::{Accelerator, explain};
+pub use device::{Accelerator, build_lacks_cuda, explain};
 use weights::{Linear, Table, upload};
 
 use super::{Activation, Attention, Backend, CacheLayer, CacheShape, Layout, Logits, Meter, Normed, Part, Qkv, Role};
@@ -230,21 +230,24 @@ impl Backend for CandleBackend {
         cache.attend(attention, &qkv).map_err(explain)
     }
 
-    fn logits(&self, head: &Table, x: Normed<Self>, shortlists: Option<&[Shortlist]>) -> Result<Logits> {
+    fn logits(
+        &self,
+        head: &Table,
+        x: Normed<Self>,
+        soft_cap: Option<f32>,
+        shortlists: Option<&[Shortlist]>,
+    ) -> Result<Logits> {
         let wants_winner = |list: &Shortlist| list.count == 1 && list.demoted.is_empty();
         let logits = self.accelerator.run(|_| {
-            let logits = head.logits(self, &normed(x)?)?;
+            let mut logits = head.logits(self, &normed(x)?)?;
+            if let Some(cap) = soft_cap.map(f64::from) {
+                logits = ((logits / cap)?.tanh()? * cap)?;
+            }
             match shortlists.is_some_and(|lists| lists.iter().all(wants_winner)) {
                 true => head.winners(&logits),
                 false => logits.flatten_all()?.to_vec1(),
             }
         })?;
         Ok(Box::new(logits))
-    }
-
-    fn capped_logits(&self, head: &Table, x: Normed<Self>, cap: f32) -> Result<Logits> {
-        let cap = f64::from(cap);
-        let capped = self.accelerator.run(|_| (head.logits(self, &normed(x)?)? / cap)?.tanh()? * cap)?;
-        Ok(Box::new(capped.flatten_all().and_then(|logits| logits.to_vec1::<f32>()).map_err(explain)?))
     }
 }

@@ -71,8 +71,7 @@ impl<'a, T: Entry> Layer<'a, T> {
                 bands.push(Band { span, wanted, visible: earliest.start..latest.end });
             }
         }
-        let segment_pages =
-            if attention.sums_f32_at_once && cache.kv == KvFormat::F32 { usize::MAX } else { SEGMENT_PAGES };
+        let segment_pages = if attention.is_one_segment(cache.kv) { usize::MAX } else { SEGMENT_PAGES };
         Self { cpu, cache, attention, shape, qkv, bands, group, segment_pages, entry: PhantomData }
     }
 

@@ -14,7 +14,7 @@ use cache::Cache;
 use parking_lot::Mutex;
 pub use shortcut::STEPS_BEFORE_BUILDING;
 pub use source::TensorSource;
-use table::Table;
+pub(super) use table::Table;
 
 use super::{Activation, Attention, Backend, CacheLayer, CacheShape, Cost, Layout, Logits, Meter, Normed, Qkv};
 use crate::checkpoint::tensors::Tensor;
@@ -63,11 +63,17 @@ impl AsRef<[f32]> for Rows {
     }
 }
 
+impl AsMut<[f32]> for Rows {
+    fn as_mut(&mut self) -> &mut [f32] {
+        self.values.get_mut()
+    }
+}
+
 pub struct Linear {
-    weights: Matrix,
-    bias: Option<Vec<f32>>,
+    pub(super) weights: Matrix,
+    pub(super) bias: Option<Vec<f32>>,
     /// How many outputs it has once any gate has been applied.
-    outputs: usize,
+    pub(super) outputs: usize,
 }
 
 impl<'a> From<Normed<'a, CpuBackend>> for Input<'a> {
@@ -81,7 +87,7 @@ impl CpuBackend {
         Self { cpu, format, arena: Mutex::default(), meter: Meter::default() }
     }
 
-    fn rows(&self, count: usize, width: usize) -> Result<Rows> {
+    pub(super) fn rows(&self, count: usize, width: usize) -> Result<Rows> {
         Ok(Rows { values: self.cpu.scratch.take::<f32>(count * width)?, width })
     }
 
@@ -103,10 +109,10 @@ impl CpuBackend {
     }
 
     /// Hands `task` each row of `x` with its index.
-    fn for_each_row(&self, x: &mut Rows, task: impl Fn(usize, &mut [f32]) + Sync) {
+    pub(super) fn for_each_row(&self, x: &mut Rows, rows_per_task: usize, task: impl Fn(usize, &mut [f32]) + Sync) {
         let width = x.width;
-        self.cpu.pool.for_each(x.values.get_mut().chunks_mut(ROWS_PER_TASK * width).enumerate(), |(band, rows)| {
-            (band * ROWS_PER_TASK..).zip(rows.chunks_mut(width)).for_each(|(index, row)| task(index, row));
+        self.cpu.pool.for_each(x.values.get_mut().chunks_mut(rows_per_task * width).enumerate(), |(band, rows)| {
+            (band * rows_per_task..).zip(rows.chunks_mut(width)).for_each(|(index, row)| task(index, row));
         });
     }
 
@@ -121,13 +127,7 @@ impl CpuBackend {
     }
 
     fn count_product(&self, rows: usize, weights: &Matrix) {
-        self.count(weights.bytes(), 2 * (rows * weights.inputs) as u64 * weights.outputs as u64, weights.format);
-    }
-
-    fn count(&self, bytes: usize, operations: u64, format: Format) {
-        let mut cost = Cost { bytes: bytes as u64, ..Cost::default() };
-        *if format.is_integer() { &mut cost.integer_operations } else { &mut cost.float_operations } = operations;
-        self.meter.count(cost);
+        self.meter.count(Cost::of_product(rows * weights.inputs * weights.outputs, weights.bytes(), weights.format));
     }
 }
 
@@ -205,26 +205,28 @@ impl Backend for CpuBackend {
     }
 
     fn normalise(&self, norm: &LayerNorm, x: &mut Rows) -> Result<()> {
-        self.for_each_row(x, |_, row| {
+        self.for_each_row(x, ROWS_PER_TASK, |_, row| {
             with_thread_buffer(norm.gain.len(), |room| dispatch!(self.cpu.isa, |s| norm.apply_in_place(s, row, room)));
         });
         Ok(())
     }
 
     fn scale(&self, factor: f32, x: &mut Rows) -> Result<()> {
-        self.for_each_row(x, |_, row| row.iter_mut().for_each(|x| *x *= factor));
+        self.for_each_row(x, ROWS_PER_TASK, |_, row| row.iter_mut().for_each(|x| *x *= factor));
         Ok(())
     }
 
     fn multiply(&self, factors: &Rows, first_column: usize, x: &mut Rows) -> Result<()> {
-        self.for_each_row(x, |index, row| {
+        self.for_each_row(x, ROWS_PER_TASK, |index, row| {
             row.iter_mut().zip(&factors.row(index)[first_column..]).for_each(|(x, factor)| *x *= factor);
         });
         Ok(())
     }
 
     fn add(&self, factor: f32, y: &Rows, x: &mut Rows) -> Result<()> {
-        self.for_each_row(x, |index, row| row.iter_mut().zip(y.row(index)).for_each(|(x, y)| *x += factor * y));
+        self.for_each_row(x, ROWS_PER_TASK, |index, row| {
+            row.iter_mut().zip(y.row(index)).for_each(|(x, y)| *x += factor * y)
+        });
         Ok(())
     }
 
@@ -267,12 +269,16 @@ impl Backend for CpuBackend {
         Ok(mixed)
     }
 
-    fn logits(&self, head: &Table, x: Normed<Self>, shortlists: Option<&[Shortlist]>) -> Result<Logits> {
-        Ok(Box::new(self.head_logits(head, x, shortlists)?))
-    }
-
-    fn capped_logits(&self, head: &Table, x: Normed<Self>, cap: f32) -> Result<Logits> {
+    fn logits(
+        &self,
+        head: &Table,
+        x: Normed<Self>,
+        soft_cap: Option<f32>,
+        shortlists: Option<&[Shortlist]>,
+    ) -> Result<Logits> {
         const LOGITS_PER_TASK: usize = 1 << 14;
+        let Some(cap) = soft_cap else { return Ok(Box::new(self.head_logits(head, x, shortlists)?)) };
+        // The shortcut is not taken, since capping can make a logit that it left out tie with the best.
         let mut logits = self.head_logits(head, x, None)?;
         self.cpu.pool.for_each(logits.values.get_mut().chunks_mut(LOGITS_PER_TASK), |logits| {
             dispatch!(self.cpu.isa, |s| rowwise::soft_cap(s, logits, cap));

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::split::Split;
 use super::{CpuBackend, Rows};
+use crate::backend::Cost;
 use crate::error::Result;
 use crate::kernels::formats::{Format, SLAB_INPUTS, SLAB_OUTPUTS, rounding_error};
 use crate::kernels::matmul::{Finish, Input, Product};
@@ -72,7 +73,7 @@ impl Shortcut {
         });
         let read = (0..columns).filter(|&column| wanted[column..].iter().step_by(columns).any(|&is| is)).count();
         let products = wanted.iter().filter(|&&is| is).count() * SLAB_OUTPUTS * x.width;
-        backend.count(head.bytes() / columns * read, 2 * products as u64, head.format);
+        backend.meter.count(Cost::of_product(products, head.bytes() / columns * read, head.format));
         let mut exact = Product::new(cpu, Input::plain(x.as_ref()), head)?;
         exact.wanted = Some(&wanted);
         exact.for_each_window(logits.values.get_mut(), logits.width, SLAB_OUTPUTS, |mut window| {

@@ -25,7 +25,7 @@ pub struct Split {
 
 pub struct Centring {
     pub centre: Vec<f32>,
-    channels: Vec<usize>,
+    pub channels: Vec<usize>,
 }
 
 pub fn outlier_channels(norm: &LayerNorm) -> Vec<usize> {

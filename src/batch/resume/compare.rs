@@ -61,6 +61,11 @@ impl Batch<'_> {
         {
             expected.insert("checkpoint".into(), checkpoint.into());
         }
+        if let Some(device) = stored.get("device").and_then(Value::as_str)
+            && self.runtime.processor.has_the_bits_of(device)
+        {
+            expected.insert("device".into(), device.into());
+        }
         let has_earlier_defaults = earlier_settings.is_some();
         expected.extend(earlier_settings.map(|settings| ("settings".into(), settings)));
         let has_earlier_arithmetic = self.has_earlier_arithmetic(stored);
@@ -83,8 +88,8 @@ impl Batch<'_> {
         if (count("prompt_tokens"), count("truncated_tokens")) != (plan.prompt.len(), plan.truncated_tokens) {
             return Ok(Verdict::Kept(Some(Correction::Tokens)));
         }
-        // Only the CPU gives the same bits every time. A row that does not fit today's cache cannot be checked.
-        let can_repeat = run_again && self.runtime.accelerator.is_none() && !has_earlier_arithmetic;
+        // Only our own kernels give the same bits every time. A row that does not fit today's cache cannot be checked.
+        let can_repeat = run_again && self.runtime.processor.has_cpu_bits() && !has_earlier_arithmetic;
         let again = can_repeat.then(|| self.run_alone(strategy).ok()).flatten();
         Ok(Verdict::Kept(again.filter(|choices| choices.as_ref() != stored.get("choices")).map(|_| Correction::Output)))
     }

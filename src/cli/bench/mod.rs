@@ -220,10 +220,7 @@ fn measure(arguments: &Arguments, baseline: Option<&Baseline>, outcomes: &mut Ve
         for (&threads, &limits) in threads.iter().zip(&limits) {
             reset_peak_memory();
             let runtime = arguments.placement.load(model, weights, Some(threads))?;
-            let limits = runtime
-                .accelerator
-                .as_ref()
-                .map_or(Ok(limits), |gpu| Limits::of_accelerator(gpu, runtime.width.format))?;
+            let limits = limits.or_of_device(&runtime)?;
             cases.iter().try_for_each(|case| case.check(&runtime, &settings))?;
             // Writing a packed copy must not take a core from the cases.
             if let Some(writer) = &runtime.copy_writer {

@@ -1,0 +1,122 @@
+//! The paged KV cache on the device. The kernels get each block's address, so the cache grows without a copy.
+//!
+//! A block is its [lanes](CacheShape), a lane is its heads, and a head is its keys and then its values. A thread that
+//! computes a score takes one position, so neighbouring positions' keys lie together, in *pieces* of 16 bytes:
+//!
+//! ```text
+//!  keys    │ piece 0 of positions 0 … 31 │ piece 1 of positions 0 … 31 │ …
+//!  values  │ all of position 0 │ all of position 1 │ …
+//! ```
+
+use std::sync::Arc;
+
+use super::driver::{Buffer, Driver};
+use super::launch::{self, Address, BlockCopies, BlockCopy, Launch, Place, THREADS};
+use super::queue::{PIECE_BYTES, Queue};
+use crate::backend::{CacheLayer, CacheShape, KvFormat, KvShape};
+use crate::error::Result;
+use crate::kv::{BLOCK_TOKENS, BlockRun};
+use crate::step::Step;
+
+/// The fewest addresses that a step's tables have room for. The room doubles from there, and each size has its graph.
+const LEAST_TABLE_ROOM: usize = 64;
+
+pub struct Cache {
+    pub kv: KvFormat,
+    driver: Arc<dyn Driver>,
+    lane_bytes: usize,
+    block_bytes: usize,
+    most_blocks: usize,
+    buffers: Vec<Buffer>,
+    blocks: Vec<Address>,
+    /// For each group of layers, the place of each of the step's rows, and where those are staged.
+    places: Vec<(Vec<Place>, Address)>,
+}
+
+impl Cache {
+    pub fn new(driver: &Arc<dyn Driver>, shape: &CacheShape, most_blocks: usize) -> Self {
+        let layer_bytes = |&CacheLayer { shape: KvShape { kv_heads, head_size, .. }, .. }: &CacheLayer| {
+            let padded_size = head_size.next_multiple_of(PIECE_BYTES / KvFormat::F16.bytes());
+            2 * kv_heads * BLOCK_TOKENS * padded_size * shape.kv.bytes()
+        };
+        let lane_bytes = shape.layers.iter().map(layer_bytes).max().unwrap_or(0);
+        Self {
+            kv: shape.kv,
+            driver: Arc::clone(driver),
+            lane_bytes,
+            block_bytes: shape.lanes * lane_bytes,
+            most_blocks,
+            buffers: Vec::new(),
+            blocks: Vec::new(),
+            places: Vec::new(),
+        }
+    }
+
+    pub fn prepare(&mut self, queue: &mut Queue, step: &Step) -> Result<()> {
+        let ids = || step.spans.iter().flat_map(|span| &span.blocks).flat_map(BlockRun::ids);
+        self.grow(ids().max().map_or(0, |highest| highest + 1))?;
+        self.copy(queue, step)?;
+
+        let tables: Vec<_> = ids().map(|&id| self.blocks[id]).collect();
+        let mut table = queue.stage_in(&tables, tables.len().next_power_of_two().max(LEAST_TABLE_ROOM))?;
+        let mut places = vec![Vec::new(); step.spans[0].blocks.len()];
+        for span in &step.spans {
+            for (run, places) in span.blocks.iter().zip(&mut places) {
+                let place = |&position| Place { blocks: table, first_block: run.first() as u32, position };
+                places.extend(step.positions[span.rows.clone()].iter().map(place));
+                table += (run.ids().len() * size_of::<Address>()) as Address;
+            }
+        }
+        let stage = |places: Vec<Place>| queue.stage(&places).map(|address| (places, address));
+        self.places = places.into_iter().map(stage).collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    /// Doubles, since each allocation makes the device wait.
+    fn grow(&mut self, needed: usize) -> Result<()> {
+        if needed <= self.blocks.len() {
+            return Ok(());
+        }
+        let added = (2 * self.blocks.len()).min(self.most_blocks).max(needed) - self.blocks.len();
+        let buffer = Buffer::new(&self.driver, added * self.block_bytes)?;
+        self.blocks.extend((0..added).map(|block| buffer.address() + (block * self.block_bytes) as Address));
+        self.buffers.push(buffer);
+        Ok(())
+    }
+
+    fn copy(&self, queue: &mut Queue, step: &Step) -> Result<()> {
+        if step.copies.is_empty() {
+            return Ok(());
+        }
+        let list = step.copies.iter().map(|copy| BlockCopy { from: self.blocks[copy.from], to: self.blocks[copy.to] });
+        let mut list: Vec<_> = list.collect();
+        // Beams make more copies in one step and fewer in the next. Null ones fill the list, so that the graph still fits.
+        list.resize(list.len().max(step.spans.len() * step.spans[0].blocks.len()), BlockCopy::default());
+        let pieces = self.block_bytes / PIECE_BYTES;
+        let copies =
+            BlockCopies { copies: queue.stage(&list)?, count: list.len() as u32, pieces_per_block: pieces as u32 };
+        queue.launch(Launch::new("block_copies", [pieces.div_ceil(THREADS), 1], copies), None);
+        Ok(())
+    }
+
+    /// One layer, for all rows of the step.
+    pub fn layer(&self, CacheLayer { shape, group, lane }: CacheLayer) -> launch::CacheLayer {
+        launch::CacheLayer {
+            places: self.places[group].1,
+            offset: (lane * self.lane_bytes) as u32,
+            kv_heads: shape.kv_heads as u32,
+            head_size: shape.head_size as u32,
+            is_f16: (self.kv == KvFormat::F16).into(),
+        }
+    }
+
+    /// One layer, for these rows of the step.
+    pub fn layer_for(&self, queue: &mut Queue, layer: CacheLayer, rows: &[usize]) -> Result<launch::CacheLayer> {
+        let (all, staged) = &self.places[layer.group];
+        let places = match rows.len() == all.len() {
+            true => *staged,
+            false => queue.stage(&Vec::from_iter(rows.iter().map(|&row| all[row])))?,
+        };
+        Ok(launch::CacheLayer { places, ..self.layer(layer) })
+    }
+}

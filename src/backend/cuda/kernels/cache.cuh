@@ -1,0 +1,78 @@
+// Where keys and values lie in the paged cache. `cache.rs` draws a block.
+#pragma once
+#include "math.cuh"
+
+constexpr int BLOCK_TOKENS = 32;
+
+// One row of a step: its position, and the addresses of its sequence's blocks from `first_block` on.
+struct Place {
+    const unsigned long long* blocks;
+    int first_block;
+    int position;
+};
+
+struct CacheLayer {
+    const Place* places;
+    // Where the layer starts within a block, in bytes.
+    int offset;
+    int kv_heads;
+    int head_size;
+    int is_f16;
+
+    // Zeros fill a head to whole pieces of either type.
+    DEVICE int padded_size() const { return round_up(head_size, PIECE_SIZE<F16>); }
+};
+
+// One key-value head of one sequence.
+template <class T> struct CachedHead {
+    Place place;
+    int offset;
+    int size;
+
+    DEVICE CachedHead(const CacheLayer& layer, int row, int head) : place(layer.places[row]), size(layer.padded_size()) {
+        offset = layer.offset + head * 2 * BLOCK_TOKENS * size * int(sizeof(T));
+    }
+    DEVICE T* block(int position) const {
+        return reinterpret_cast<T*>(__ldg(&place.blocks[position / BLOCK_TOKENS - place.first_block]) + offset);
+    }
+    DEVICE T* key(int position, int dimension) const {
+        constexpr int PIECE = PIECE_SIZE<T>;
+        return block(position) + (dimension / PIECE * BLOCK_TOKENS + position % BLOCK_TOKENS) * PIECE + dimension % PIECE;
+    }
+    DEVICE T* value(int position, int dimension) const {
+        return block(position) + (BLOCK_TOKENS + position % BLOCK_TOKENS) * size + dimension;
+    }
+};
+
+DEVICE void narrow(float value, float* into) { *into = value; }
+
+// A value beyond the range of f16 becomes its largest, as on the CPU.
+DEVICE void narrow(float value, F16* into) {
+    into->bits = __half_as_ushort(__float2half_rn(at_most(65504, at_least(-65504, value))));
+}
+
+// Stores one element of a row's heads, which are its keys and then its values.
+template <class T> DEVICE void store(const CacheLayer& layer, int row, int head, int dimension, float value) {
+    const CachedHead<T> cached(layer, row, head % layer.kv_heads);
+    const int position = cached.place.position;
+    narrow(value, head < layer.kv_heads ? cached.key(position, dimension) : cached.value(position, dimension));
+}
+
+struct BlockCopy {
+    const Piece* from;
+    Piece* to;
+};
+
+// A null copy ends the list early.
+struct BlockCopies {
+    const BlockCopy* copies;
+    int count;
+    int pieces_per_block;
+};
+
+// A thread has the same piece of every block, so the copies take effect in their order.
+DEVICE void copy_blocks(const BlockCopies& all) {
+    const int piece = blockIdx.x * THREADS + threadIdx.x;
+    if (piece >= all.pieces_per_block) return;
+    for (int i = 0; i < all.count && all.copies[i].to; i++) all.copies[i].to[piece] = all.copies[i].from[piece];
+}

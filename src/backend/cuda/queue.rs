@@ -1,0 +1,156 @@
+//! Collects a step's inputs and launches, and sends them to the device together.
+//!
+//! Whatever changes from token to token goes into the one upload, and the launches hold only its addresses. So one
+//! decoding step has the very launches of the step before, and a graph of them is replayed.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use super::driver::{Buffer, Driver, Graph};
+use super::launch::{Address, Launch, RowOperation, RowOperations};
+use crate::error::Result;
+
+/// The kernels load up to this many bytes at once, from a multiple of it.
+pub const PIECE_BYTES: usize = 16;
+const FIRST_UPLOAD_BYTES: usize = 1 << 20;
+/// Batches of different sizes have different launches, and a server moves among many.
+const REMEMBERED_STEPS: usize = 128;
+
+pub struct Queue {
+    driver: Arc<dyn Driver>,
+    launches: Vec<Launch>,
+    /// How many rows the last launch has, if it can take on operations on them.
+    open_rows: Option<usize>,
+    /// There are several only in a step that outgrows the buffer of the steps before it.
+    uploads: Vec<Upload>,
+    /// For activations. One is free when nothing else refers to it.
+    buffers: Vec<Arc<Buffer>>,
+    /// The launches of recent steps, latest first, each with its graph if it has come more than once.
+    recent: VecDeque<(Vec<Launch>, Option<Box<dyn Graph>>)>,
+}
+
+struct Upload {
+    buffer: Buffer,
+    /// It has the buffer's capacity, so it never moves while the device reads it.
+    bytes: Vec<u8>,
+    sent: usize,
+}
+
+impl Queue {
+    pub fn new(driver: Arc<dyn Driver>) -> Self {
+        Self {
+            driver,
+            launches: Vec::new(),
+            open_rows: None,
+            uploads: Vec::new(),
+            buffers: Vec::new(),
+            recent: VecDeque::new(),
+        }
+    }
+
+    /// Adds `values` to the upload, and gives the address that they will have until the step ends.
+    pub fn stage<T: Pod>(&mut self, values: &[T]) -> Result<Address> {
+        self.stage_in(values, values.len())
+    }
+
+    /// The same, followed by zeros up to `room` values. What is staged later then keeps its address as `values` grows.
+    pub fn stage_in<T: Pod>(&mut self, values: &[T], room: usize) -> Result<Address> {
+        let room = (room * size_of::<T>()).next_multiple_of(PIECE_BYTES);
+        if self.uploads.last().is_none_or(|last| last.bytes.len() + room > last.buffer.bytes()) {
+            let all: usize = self.uploads.iter().map(|upload| upload.buffer.bytes()).sum();
+            let size = (all + room).max(FIRST_UPLOAD_BYTES).next_power_of_two();
+            self.uploads.push(Upload {
+                buffer: Buffer::new(&self.driver, size)?,
+                bytes: Vec::with_capacity(size),
+                sent: 0,
+            });
+        }
+        let Upload { buffer, bytes, .. } = self.uploads.last_mut().expect("one was added");
+        let start = bytes.len();
+        bytes.extend_from_slice(bytemuck::cast_slice(values));
+        bytes.resize(start + room, 0);
+        Ok(buffer.address() + start as Address)
+    }
+
+    /// Lends the first free buffer for so many rows. Steps of one shape get the same buffers in the same order.
+    pub fn lend(&mut self, rows: usize, row_bytes: usize) -> Result<Arc<Buffer>> {
+        // Few sizes mean few buffers.
+        let bytes = rows.next_power_of_two() * row_bytes;
+        let free = self.buffers.iter().position(|buffer| buffer.bytes() == bytes && Arc::strong_count(buffer) == 1);
+        if free.is_none() {
+            self.buffers.push(Arc::new(Buffer::new(&self.driver, bytes)?));
+        }
+        Ok(Arc::clone(&self.buffers[free.unwrap_or(self.buffers.len() - 1)]))
+    }
+
+    /// With `open_rows`, the launch's arguments end in a list of operations, which it runs on that many rows.
+    pub fn launch(&mut self, launch: Launch, open_rows: Option<usize>) {
+        self.launches.push(launch);
+        self.open_rows = open_rows;
+    }
+
+    /// Changes each of so many rows in place: at the end of the last launch if that can be, or else in a new one.
+    pub fn for_each_row(&mut self, rows: usize, operation: RowOperation) {
+        let last = self.launches.last_mut().filter(|_| self.open_rows == Some(rows));
+        if !last.is_some_and(|last| last.row_operations().push(operation)) {
+            let mut operations = RowOperations::default();
+            operations.push(operation);
+            self.launch(Launch::new("rowwise", [rows, 1], operations), Some(rows));
+        }
+    }
+
+    /// Keeps the next operation out of the last launch.
+    pub fn close_launch(&mut self) {
+        self.open_rows = None;
+    }
+
+    /// Sends all that is queued. With `may_replay`, launches that have come before go as a graph.
+    pub fn send(&mut self, may_replay: bool) -> Result<()> {
+        self.close_launch();
+        for Upload { buffer, bytes, sent } in self.uploads.iter_mut().filter(|upload| upload.sent < upload.bytes.len())
+        {
+            // SAFETY: the bytes fit the buffer, and stay until `end_step`, which comes after the device has finished.
+            unsafe { self.driver.upload(&bytes[*sent..], buffer.address() + *sent as Address) }?;
+            *sent = bytes.len();
+        }
+        let launches = std::mem::take(&mut self.launches);
+        if launches.is_empty() {
+            return Ok(());
+        }
+        let known = self.recent.iter().position(|(earlier, _)| may_replay && *earlier == launches);
+        let mut graph = match known.and_then(|index| self.recent.remove(index)) {
+            Some((_, None)) => Some(Arc::clone(&self.driver).capture(&launches)?),
+            Some((_, graph)) => graph,
+            None => None,
+        };
+        // SAFETY: the launches were made in this step, from the model's weights, the step's cache and this queue's
+        // buffers, none of which is freed before the step ends. A graph has the same launches, address for address.
+        unsafe {
+            match &mut graph {
+                Some(graph) => graph.replay(),
+                None => launches.iter().try_for_each(|launch| self.driver.launch(launch)),
+            }
+        }?;
+        if may_replay {
+            self.recent.truncate(REMEMBERED_STEPS - 1);
+            self.recent.push_front((launches, graph));
+        }
+        Ok(())
+    }
+
+    /// Waits for the device, and drops whatever a failed step has left unsent.
+    pub fn end_step(&mut self) -> Result<()> {
+        let finished = self.driver.synchronize();
+        self.launches.clear();
+        self.close_launch();
+        self.uploads.drain(..self.uploads.len().saturating_sub(1));
+        for upload in &mut self.uploads {
+            upload.bytes.clear();
+            upload.sent = 0;
+        }
+        finished
+    }
+}
