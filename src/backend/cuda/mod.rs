@@ -123,9 +123,10 @@ impl Backend for CudaBackend {
 
     fn run_to_completion<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let _turn = self.step_lock.lock();
+        self.queue.lock().begin_step();
         // A step that wants no logits has not been sent yet.
         let outcome = work().and_then(|value| self.send(&mut self.queue.lock()).map(|()| value));
-        let finished = self.queue.lock().end_step();
+        let finished = self.driver.synchronize();
         outcome.and_then(|value| finished.map(|()| value))
     }
 

@@ -51,6 +51,17 @@ impl Queue {
         }
     }
 
+    /// Forgets the last step's inputs, and any launches that it left unsent because it failed.
+    pub fn begin_step(&mut self) {
+        self.launches.clear();
+        self.close_launch();
+        self.uploads.drain(..self.uploads.len().saturating_sub(1));
+        for upload in &mut self.uploads {
+            upload.bytes.clear();
+            upload.sent = 0;
+        }
+    }
+
     /// Adds `values` to the upload, and gives the address that they will have until the step ends.
     pub fn stage<T: Pod>(&mut self, values: &[T]) -> Result<Address> {
         self.stage_in(values, values.len())
@@ -112,7 +123,7 @@ impl Queue {
         self.close_launch();
         for Upload { buffer, bytes, sent } in self.uploads.iter_mut().filter(|upload| upload.sent < upload.bytes.len())
         {
-            // SAFETY: the bytes fit the buffer, and stay until `end_step`, which comes after the device has finished.
+            // SAFETY: the bytes fit the buffer, and stay until the next step, which begins once this has finished.
             unsafe { self.driver.upload(&bytes[*sent..], buffer.address() + *sent as Address) }?;
             *sent = bytes.len();
         }
@@ -139,18 +150,5 @@ impl Queue {
             self.recent.push_front((launches, graph));
         }
         Ok(())
-    }
-
-    /// Waits for the device, and drops whatever a failed step has left unsent.
-    pub fn end_step(&mut self) -> Result<()> {
-        let finished = self.driver.synchronize();
-        self.launches.clear();
-        self.close_launch();
-        self.uploads.drain(..self.uploads.len().saturating_sub(1));
-        for upload in &mut self.uploads {
-            upload.bytes.clear();
-            upload.sent = 0;
-        }
-        finished
     }
 }

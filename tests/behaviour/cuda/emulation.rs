@@ -48,7 +48,7 @@ fn goes_wrong(runtime: &Runtime, expected: &mut Vec<Vec<u32>>) -> bool {
 #[test]
 fn a_result_goes_wrong_without_any_one_of_the_barriers() {
     // Its sums take several rounds, and so does its attention, whose heads are large.
-    let folder = seeded_model::gpt2(256, 2600, 1, 1);
+    let folder = seeded_model::gpt2(320, 2600, 1, 1);
     let mut runs = [(Weights::F32, Vec::new()), (Weights::Q8, Vec::new())];
     let mut is_noticed = |folder: &Folder, emulator: Emulator| {
         let emulator = Arc::new(emulator);

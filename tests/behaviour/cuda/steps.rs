@@ -7,9 +7,9 @@ use nextok::internal::engine::EngineOptions;
 use nextok::{Device, LoadOptions, Model, Request, Weights};
 use serde_json::{Value, json};
 
-use super::{emulated_by, plan};
+use super::{emulated_by, on, plan};
 use crate::bit_identity::{FAMILIES, tokens};
-use crate::support::{LATER_FAMILIES, fixture, settings};
+use crate::support::{LATER_FAMILIES, bits, fixture, last_logits, seeded_model, settings};
 
 /// The candidates of one row.
 const CANDIDATE_BYTES: usize = 2048;
@@ -64,10 +64,8 @@ fn a_gpt2_token_takes_five_launches_a_layer_and_three_more() {
 
 #[test]
 fn one_graph_serves_a_whole_text_and_only_the_cache_grows() {
-    for (name, options) in
-        [("tiny-gpt2", json!({"seed": 1, "logprobs": 1})), ("tiny-gemma3", json!({"seed": 1, "logprobs": 1}))]
-    {
-        let (_, steps) = decode(name, Weights::F32, 1, options, 100);
+    for name in ["tiny-gpt2", "tiny-gemma3"] {
+        let (_, steps) = decode(name, Weights::F32, 1, json!({"seed": 1, "logprobs": 1}), 100);
         assert!(steps[1..].iter().all(|calls| calls.launches.is_empty() && calls.downloads == [LOGIT_BYTES]), "{name}");
         assert_eq!(steps.iter().map(|calls| calls.captures).sum::<usize>(), 1, "{name}");
         // It doubles twice, at most.
@@ -85,9 +83,8 @@ fn beams_replay_a_graph_although_their_copies_change() {
 
 #[test]
 fn a_step_that_outgrows_the_upload_buffer_is_right_and_the_next_fits() {
-    use crate::support::{bits, last_logits, seeded_model};
     let (folder, emulator) = (seeded_model::qwen3(1024, 16, 2), Arc::new(Emulator::default()));
-    let expected = last_logits(&super::on(Device::Cpu, folder.path(), Weights::Q8), &tokens(300, 0));
+    let expected = last_logits(&on(Device::Cpu, folder.path(), Weights::Q8), &tokens(300, 0));
     let runtime = emulated_by(&emulator, folder.path(), Weights::Q8);
     emulator.take_calls();
     for uploads in [2, 1] {

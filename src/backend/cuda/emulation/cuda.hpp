@@ -12,8 +12,12 @@ using std::min;
 #define __forceinline__ inline
 #define __noinline__
 
-struct uint2 { unsigned x, y; };
-struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct uint2 {
+    unsigned x, y;
+};
+struct alignas(16) uint4 {
+    unsigned x, y, z, w;
+};
 
 inline thread_local uint2 threadIdx, blockIdx, gridDim;
 
@@ -34,10 +38,9 @@ template <class To, class From> To same_bits(From from) {
     return to;
 }
 
-#define KERNEL(name, Arguments, ...)                                                                       \
-    static const bool name##_is_added = emulation::add_kernel(#name, sizeof(Arguments), [](const void* a) { \
-        __VA_ARGS__(*static_cast<const Arguments*>(a));                                                    \
-    });
+#define KERNEL(name, Arguments, ...)                           \
+    static const bool name##_is_added = emulation::add_kernel( \
+        #name, sizeof(Arguments), [](const void* a) { __VA_ARGS__(*static_cast<const Arguments*>(a)); });
 
 template <class T> T& shared() {
     static thread_local void* slot;

@@ -128,10 +128,12 @@ bool run_warp(unsigned first, unsigned order) {
 
 // Thread `i ^ order` runs `i`th, so of any two threads, each comes first in half of the orders.
 const char* run_block(unsigned order) {
-    for (SharedMemory& memory : launch->shared) std::memset(memory.bytes.data(), POISON, sizeof(uint4) * memory.bytes.size());
+    for (SharedMemory& memory : launch->shared)
+        std::memset(memory.bytes.data(), POISON, sizeof(uint4) * memory.bytes.size());
     do {
         for (unsigned first = 0; first < THREADS; first += WARP)
-            if (!run_warp(first ^ order / WARP * WARP, order % WARP)) return "a warp's threads wait in different places";
+            if (!run_warp(first ^ order / WARP * WARP, order % WARP))
+                return "a warp's threads wait in different places";
         if (!all_wait_alike(launch->fibers, THREADS)) return "a block's threads wait in different places";
     } while (launch->fibers->state != State::Finished);
     return launch->shared_bytes > MOST_SHARED_BYTES ? "it takes too much shared memory" : nullptr;
@@ -181,8 +183,9 @@ bool add_kernel(const char* name, size_t argument_bytes, void (*run)(const void*
 
 // Gives null, or why the launch failed. `seed` picks the orders of blocks and threads. The barrier at
 // `skipped_barrier`, such as "attention.cuh:12", does nothing.
-extern "C" const char* nextok_emulate(const char* name, unsigned blocks_in_x, unsigned blocks_in_y, const void* arguments,
-                                      size_t argument_bytes, unsigned seed, const char* skipped_barrier) {
+extern "C" const char* nextok_emulate(const char* name, unsigned blocks_in_x, unsigned blocks_in_y,
+                                      const void* arguments, size_t argument_bytes, unsigned seed,
+                                      const char* skipped_barrier) {
     const auto kernel = kernels().find(name);
     if (kernel == kernels().end()) return "there is no such kernel";
     if (argument_bytes != kernel->second.argument_bytes) return "its arguments have the wrong size";

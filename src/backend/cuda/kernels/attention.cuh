@@ -41,11 +41,11 @@ struct Partial {
 template <class T> DEVICE float score(const CachedHead<T>& head, const float* query, int position) {
     const Piece* key = reinterpret_cast<const Piece*>(head.key(position, 0));
     float sum = 0;
-#pragma unroll 8
-    for (int piece = 0; piece < head.size / PIECE_SIZE<T>; piece++) {
-        const Piece elements = load_piece(key + piece * BLOCK_TOKENS);
-        for (int i = 0; i < PIECE_SIZE<T>; i++) sum = fmaf(query[piece * PIECE_SIZE<T> + i], element<T>(elements, i), sum);
-    }
+    auto load = [&](int piece) { return load_piece(key + piece * BLOCK_TOKENS); };
+    in_batches<8>(0, head.size / PIECE_SIZE<T>, 1, load, [&](int piece, Piece elements) {
+        for (int i = 0; i < PIECE_SIZE<T>; i++)
+            sum = fmaf(query[piece * PIECE_SIZE<T> + i], element<T>(elements, i), sum);
+    });
     return sum;
 }
 
@@ -67,19 +67,13 @@ template <class T> DEVICE Partial attend_to_segment(const CachedHead<T>& head, i
     const int pieces = head.size / PIECE_SIZE<T>, round_tokens = min(THREADS, VALUE_PIECES / pieces);
     for (int first = start; first < end; first += round_tokens) {
         const int tokens = min(round_tokens, end - first);
-        Piece fetched[VALUE_PIECES / THREADS] = {};
-#pragma unroll
-        for (int i = 0; i < VALUE_PIECES / THREADS; i++) {
-            const int at = i * THREADS + thread;
-            if (at < tokens * pieces) fetched[i] = load_piece(head.value(first + at / pieces, at % pieces * PIECE_SIZE<T>));
-        }
+        auto load = [&](int i) { return load_piece(head.value(first + i / pieces, i % pieces * PIECE_SIZE<T>)); };
+        in_batches<8>(thread, tokens * pieces, THREADS, load, [&](int i, Piece piece) { memory.values[i] = piece; });
         if (thread < tokens) {
             const int i = first - start + thread;
             const float own = i < KEPT_SCORES ? memory.scores[i] : score(head, memory.query, first + thread);
             memory.weights[thread] = exponential(own - partial.highest);
         }
-#pragma unroll
-        for (int i = 0; i < VALUE_PIECES / THREADS; i++) memory.values[i * THREADS + thread] = fetched[i];
         __syncthreads();
         // A position's weight belongs to the lane of that position modulo 16.
         for (int i = (thread - first) & (LANES - 1); i < tokens; i += LANES) partial.total += memory.weights[i];

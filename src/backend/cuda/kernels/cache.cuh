@@ -29,7 +29,8 @@ template <class T> struct CachedHead {
     int offset;
     int size;
 
-    DEVICE CachedHead(const CacheLayer& layer, int row, int head) : place(layer.places[row]), size(layer.padded_size()) {
+    DEVICE CachedHead(const CacheLayer& layer, int row, int head)
+        : place(layer.places[row]), size(layer.padded_size()) {
         offset = layer.offset + head * 2 * BLOCK_TOKENS * size * int(sizeof(T));
     }
     DEVICE T* block(int position) const {
@@ -37,7 +38,8 @@ template <class T> struct CachedHead {
     }
     DEVICE T* key(int position, int dimension) const {
         constexpr int PIECE = PIECE_SIZE<T>;
-        return block(position) + (dimension / PIECE * BLOCK_TOKENS + position % BLOCK_TOKENS) * PIECE + dimension % PIECE;
+        return block(position) + (dimension / PIECE * BLOCK_TOKENS + position % BLOCK_TOKENS) * PIECE +
+               dimension % PIECE;
     }
     DEVICE T* value(int position, int dimension) const {
         return block(position) + (BLOCK_TOKENS + position % BLOCK_TOKENS) * size + dimension;
@@ -49,13 +51,6 @@ DEVICE void narrow(float value, float* into) { *into = value; }
 // A value beyond the range of f16 becomes its largest, as on the CPU.
 DEVICE void narrow(float value, F16* into) {
     into->bits = __half_as_ushort(__float2half_rn(at_most(65504, at_least(-65504, value))));
-}
-
-// Stores one element of a row's heads, which are its keys and then its values.
-template <class T> DEVICE void store(const CacheLayer& layer, int row, int head, int dimension, float value) {
-    const CachedHead<T> cached(layer, row, head % layer.kv_heads);
-    const int position = cached.place.position;
-    narrow(value, head < layer.kv_heads ? cached.key(position, dimension) : cached.value(position, dimension));
 }
 
 struct BlockCopy {

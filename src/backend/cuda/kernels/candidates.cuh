@@ -42,6 +42,9 @@ DEVICE void select_candidates(const Selection& selection) {
     const Shortlist shortlist = selection.shortlists[blockIdx.x];
     float* logits = selection.logits.row(blockIdx.x);
     Candidates& found = selection.found[blockIdx.x];
+    auto for_each_logit = [&](auto use) {
+        in_batches<32>(thread, vocabulary, THREADS, [&](int i) { return logits[i]; }, use);
+    };
 
     for (int i = thread; i < shortlist.demoted_count; i += THREADS) {
         shortlist.demoted[i].logit = logits[shortlist.demoted[i].token];
@@ -50,9 +53,7 @@ DEVICE void select_candidates(const Selection& selection) {
     __syncthreads();
     // A NaN counts as the highest of all, since the host must see it.
     float highest = minus_infinity();
-#pragma unroll 16
-    for (int token = thread; token < vocabulary; token += THREADS)
-        highest = fmaxf(highest, logits[token] == logits[token] ? logits[token] : -minus_infinity());
+    for_each_logit([&](int, float logit) { highest = fmaxf(highest, logit == logit ? logit : -minus_infinity()); });
     memory.highest[thread] = highest;
     __syncthreads();
 
@@ -68,18 +69,11 @@ DEVICE void select_candidates(const Selection& selection) {
     __syncthreads();
 
     const float bar = memory.bar;
-    for (int first = thread; first < vocabulary; first += 16 * THREADS) {
-        // All 16 loads are made before the first store, which the compiler could not move them past.
-        float batch[16];
-#pragma unroll
-        for (int i = 0; i < 16; i++) batch[i] = logits[min(first + i * THREADS, vocabulary - 1)];
-#pragma unroll
-        for (int i = 0; i < 16; i++) {
-            if (first + i * THREADS >= vocabulary || batch[i] < bar) continue;
-            const unsigned slot = atomicAdd(&memory.count, 1u);
-            if (slot < MOST_CANDIDATES) found.list[slot] = {unsigned(first + i * THREADS), batch[i]};
-        }
-    }
+    for_each_logit([&](int token, float logit) {
+        if (logit < bar) return;
+        const unsigned slot = atomicAdd(&memory.count, 1u);
+        if (slot < MOST_CANDIDATES) found.list[slot] = {unsigned(token), logit};
+    });
     __syncthreads();
     if (thread == 0) found.count = memory.count;
 }

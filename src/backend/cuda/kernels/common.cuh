@@ -34,16 +34,38 @@ template <class T> DEVICE T sum_lanes(T value) {
     return value;
 }
 
-struct F16 { unsigned short bits; };
-struct Bf16 { unsigned short bits; };
+// Calls `use(i, load(i))` for each `i` from `first` up to `end`, in order. A thread waits for a load only when it uses
+// the value, so this makes `N` loads before it uses any, and they all take the time of one.
+template <int N, class Load, class Use> DEVICE void in_batches(int first, int end, int step, Load load, Use use) {
+    for (; first < end; first += N * step) {
+        decltype(load(0)) loaded[N];
+        // Past the end it loads the first again, since a branch would keep the loads apart.
+#pragma unroll
+        for (int n = 0; n < N; n++) loaded[n] = load(first + n * step < end ? first + n * step : first);
+#pragma unroll
+        for (int n = 0; n < N; n++)
+            if (first + n * step < end) use(first + n * step, loaded[n]);
+    }
+}
+
+struct F16 {
+    unsigned short bits;
+};
+struct Bf16 {
+    unsigned short bits;
+};
 
 DEVICE float widen(float value) { return value; }
 DEVICE float widen(F16 value) { return __half2float(__ushort_as_half(value.bits)); }
 DEVICE float widen(Bf16 value) { return __uint_as_float(unsigned(value.bits) << 16); }
 
 // Both types are 16 bytes, which is the most that a thread loads with one instruction.
-struct alignas(16) Piece { unsigned words[4]; };
-struct alignas(16) Floats { float values[4]; };
+struct alignas(16) Piece {
+    unsigned words[4];
+};
+struct alignas(16) Floats {
+    float values[4];
+};
 
 // How many numbers of a type a piece holds.
 template <class T> constexpr int PIECE_SIZE = sizeof(Piece) / sizeof(T);

@@ -1,7 +1,8 @@
-// The product with weights in f32, f16 or bf16, which are the CPU's slabs: for each 64 columns, one input after another.
+// The product with weights in f32, f16 or bf16, which are the CPU's slabs: for each 64 columns, one input after
+// another.
 //
-// As in `src/kernels/matmul/slabs.rs`, the inputs are cut into *stretches*. An output's terms in one stretch are a chain
-// of fused multiply-adds that no two threads can share, and the stretches' sums are added in order.
+// As in `src/kernels/matmul/slabs.rs`, the inputs are cut into *stretches*. An output's terms in one stretch are a
+// chain of fused multiply-adds that no two threads can share, and the stretches' sums are added in order.
 #pragma once
 #include "product.cuh"
 
@@ -18,7 +19,10 @@ template <class T> struct Slabs {
         stretches = ceil_div(slabs, SLABS_PER_STRETCH);
     }
     DEVICE int inputs() const { return slabs * SLAB_INPUTS; }
-    DEVICE int first_input(int stretch) const { return slabs * min(stretch, stretches) / stretches * SLAB_INPUTS; }
+    // A division is slow and delays the first load, so the two ends do without.
+    DEVICE int first_input(int stretch) const {
+        return (stretch == 0 ? 0 : stretch >= stretches ? slabs : slabs * stretch / stretches) * SLAB_INPUTS;
+    }
     DEVICE const T* at(int input, int column) const {
         return weights + (size_t(column / TILE_COLUMNS) * inputs() + input) * TILE_COLUMNS + column % TILE_COLUMNS;
     }
@@ -36,9 +40,10 @@ template <class T> DEVICE void float_product_of_row(const Product& p) {
     };
     Memory& memory = shared<Memory>();
     const Slabs<T> slabs(p);
-    const int teams = slabs.stretches > 2 ? MOST_TEAMS : slabs.stretches, team_size = THREADS / teams;
-    const int team = threadIdx.x / team_size, member = threadIdx.x % team_size;
-    const int depth = ROUND_INPUTS / teams, longest = ceil_div(slabs.slabs, slabs.stretches) * SLAB_INPUTS;
+    const int halvings = min(slabs.stretches - 1, 2), teams = 1 << halvings, team_size = THREADS >> halvings;
+    const int team = (threadIdx.x << halvings) / THREADS, member = threadIdx.x - team * team_size;
+    // A team takes `depth` inputs in a round. All go through as many rounds as the longest stretch could need.
+    const int depth = ROUND_INPUTS >> halvings, longest = min(slabs.slabs, SLABS_PER_STRETCH) * SLAB_INPUTS;
     Piece* team_weights = memory.weights + team * depth * PIECES_PER_INPUT;
     Floats* team_x = memory.x + team * depth / 4;
     const T* own_weights = slabs.at(0, column_of(p, member % PIECES_PER_INPUT * PIECE_SIZE<T>));

@@ -78,7 +78,8 @@ template <class Format, int M> DEVICE void integer_product_of_tile(const Product
             for (int quad = 0; quad < 4; quad++) {
                 const Piece terms = memory.weights[run][quad][thread.lane];
                 thread.for_each_output([&](int m, int c) {
-                    sums[m][c] = add_products(sums[m][c], memory.x[thread.row_in_tile(m)][run].words[quad], terms.words[c]);
+                    sums[m][c] =
+                        add_products(sums[m][c], memory.x[thread.row_in_tile(m)][run].words[quad], terms.words[c]);
                 });
             }
         }

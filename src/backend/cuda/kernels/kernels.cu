@@ -1,6 +1,6 @@
 // The kernels that the host launches. Each takes one struct, which `launch.rs` mirrors.
 //
-// They give the CPU's bits only if the compiler fuses no multiplication with an addition, so `nvcc.options` forbids that.
+// They give the CPU's bits only if no multiplication is fused with an addition, which `nvcc.options` sees to.
 #include "attention.cuh"
 #include "candidates.cuh"
 #include "float_product.cuh"
@@ -8,9 +8,9 @@
 
 #ifdef __CUDACC__
 // Asking for room for two blocks gives each thread up to 128 registers.
-#define KERNEL(name, Arguments, ...)                                                                            \
+#define KERNEL(name, Arguments, ...)                                                                             \
     extern "C" __global__ void __launch_bounds__(THREADS, 2) name(const __grid_constant__ Arguments arguments) { \
-        __VA_ARGS__(arguments);                                                                                 \
+        __VA_ARGS__(arguments);                                                                                  \
     }
 #endif
 

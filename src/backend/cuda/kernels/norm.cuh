@@ -17,14 +17,15 @@ struct Statistics {
 
 // Half a warp measures the values at `x`. The other half must call this too, with the same values or others.
 DEVICE Statistics measure(const Norm& norm, const float* x) {
+    auto for_each_value = [&](auto use) {
+        in_batches<16>(threadIdx.x % LANES, norm.size, LANES, [&](int i) { return x[i]; }, use);
+    };
     float mean = 0, squares = 0;
     if (norm.bias) {
-#pragma unroll 16
-        for (int i = threadIdx.x % LANES; i < norm.size; i += LANES) mean += x[i];
+        for_each_value([&](int, float value) { mean += value; });
         mean = sum_lanes(mean) / norm.size;
     }
-#pragma unroll 16
-    for (int i = threadIdx.x % LANES; i < norm.size; i += LANES) squares = fmaf(x[i] - mean, x[i] - mean, squares);
+    for_each_value([&](int, float value) { squares = fmaf(value - mean, value - mean, squares); });
     return {mean, 1 / sqrtf(sum_lanes(squares) / norm.size + norm.epsilon)};
 }
 

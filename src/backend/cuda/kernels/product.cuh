@@ -46,7 +46,8 @@ struct InputRow {
     // Applies the norm, and gives zeros past the row's end.
     DEVICE Floats prepare(const Product& p, int first, Floats x) const {
         if (p.norm.gain && first < p.x.count) {
-            const Piece gain = load_piece(p.norm.gain + first), bias = p.norm.bias ? load_piece(p.norm.bias + first) : Piece{};
+            const Piece gain = load_piece(p.norm.gain + first),
+                        bias = p.norm.bias ? load_piece(p.norm.bias + first) : Piece{};
             for (int i = 0; i < 4; i++)
                 x.values[i] = normalised(statistics, x.values[i], element<float>(gain, i), element<float>(bias, i));
         }
@@ -58,7 +59,8 @@ struct InputRow {
 // The column of one of a one-row block's 16 outputs. In a gated matrix those are 8 gates and their 8 values.
 DEVICE int column_of(const Product& p, int output) {
     const int block = blockIdx.y;
-    return p.is_gated ? block / 4 * TILE_COLUMNS + block % 4 * 8 + output / 8 * 32 + output % 8 : block * LANES + output;
+    return p.is_gated ? block / 4 * TILE_COLUMNS + block % 4 * 8 + output / 8 * 32 + output % 8
+                      : block * LANES + output;
 }
 
 DEVICE float plus_bias_and_residual(const Product& p, int row, int column, float sum) {
@@ -80,7 +82,9 @@ DEVICE void write_output(const Product& p, int row, int column, float total) {
 // Operations on whole rows need the outputs of all of a band's blocks, so the last block to finish runs them.
 DEVICE void run_row_operations(const Product& p, int band_rows) {
     if (p.then.count == 0) return;
-    struct Memory { bool is_last; };
+    struct Memory {
+        bool is_last;
+    };
     Memory& memory = shared<Memory>();
     __syncthreads();  // Between blocks: this block's outputs must all be written before it counts as finished.
     if (threadIdx.x == 0) {

@@ -10,7 +10,9 @@ constexpr int RUN_INPUTS = 16;
 constexpr int BLOCK_RUNS = BLOCK_INPUTS / RUN_INPUTS;
 
 // The weights of one run for four columns, as signed bytes. Word `c` of a quad belongs to column `c`.
-struct Run { Piece quads[4]; };
+struct Run {
+    Piece quads[4];
+};
 
 struct Q8 {
     static DEVICE int group_words(int blocks) { return (1 + blocks * BLOCK_INPUTS / 4) * LANES; }
@@ -74,7 +76,8 @@ template <class Format> struct Panels {
     // A run past the group's end is zeros.
     DEVICE Run load(int group, int run, int first_column) const {
         const int count = blocks_in(group);
-        return run < count * BLOCK_RUNS ? Format::load(at(group, first_column), count, run, first_column % LANES) : Run{};
+        return run < count * BLOCK_RUNS ? Format::load(at(group, first_column), count, run, first_column % LANES)
+                                        : Run{};
     }
 };
 
