@@ -45,12 +45,15 @@ Weights = dict[str, tuple[list[int], "array[float]"]]
 
 def noise(source: random.Random, count: int) -> "array[float]":
     """Magnitudes from 1/32 to 1/8 with random signs, made from bytes because a loop over floats would take minutes."""
-    raw = bytearray(source.randbytes(4 * count))
+    raw = bytearray()
+    while len(raw) < 4 * count:
+        # One call can draw only 256 MiB.
+        raw += source.randbytes(min(4 * count - len(raw), 64 << 20))
     raw[3::4] = raw[3::4].translate(bytes([0x3D, 0xBD] * 128))
     return array("f", raw)
 
 
-def gpt2(parent: Path, vocabulary: int, layers: int) -> Path:
+def gpt2(folder: Path, vocabulary: int, layers: int) -> Path:
     """It has what is hard for 16-bit arithmetic in the real one: an activation of 3,000 and logits near -100."""
     source, tensors = random.Random(1), {}
 
@@ -83,7 +86,7 @@ def gpt2(parent: Path, vocabulary: int, layers: int) -> Path:
     tensors["wte.weight"][1][496::WIDTH] = array("f", (offset / 10 - 0.5 for offset in noise(source, vocabulary)))
     tensors["ln_f.bias"][1][496] = 200
     config = {"model_type": "gpt2", "vocab_size": vocabulary, "n_layer": layers}
-    return write_checkpoint(parent / "gpt2", config, tensors)
+    return write_checkpoint(folder, config, tensors)
 
 
 def qwen3(folder: Path, config: Json, dtype: str = "F32") -> Path:
@@ -111,7 +114,7 @@ def qwen3(folder: Path, config: Json, dtype: str = "F32") -> Path:
     return write_checkpoint(folder, config, {f"model.{name}.weight": tensor for name, tensor in tensors.items()}, dtype)
 
 
-def gemma4(parent: Path, vocabulary: int) -> Path:
+def gemma4(folder: Path, vocabulary: int) -> Path:
     """It has a window, heads of two sizes, shared keys, and values beyond the range of f16."""
     matrices = {"embed_tokens": [vocabulary, 576], "embed_tokens_per_layer": [vocabulary, 128]}
     matrices["per_layer_model_projection"] = [128, 576]
@@ -138,7 +141,7 @@ def gemma4(parent: Path, vocabulary: int) -> Path:
     for name, (size, gain) in norms.items():
         tensors[f"model.{name}.weight"] = ([size], array("f", (gain * (1 + x) for x in noise(source, size))))
     config = GEMMA4 | {"vocab_size": vocabulary, "vocab_size_per_layer_input": vocabulary}
-    return write_checkpoint(parent / "gemma4", config, tensors)
+    return write_checkpoint(folder, config, tensors)
 
 
 def write_checkpoint(folder: Path, config: Json, tensors: Weights, dtype: str = "F32") -> Path:

@@ -11,7 +11,7 @@
 use std::sync::Arc;
 
 use super::driver::{Buffer, Driver};
-use super::launch::{self, Address, BlockCopies, BlockCopy, Launch, Place, THREADS};
+use super::launch::{self, Address, BlockCopies, BlockCopy, Launch, RowPosition, THREADS};
 use super::queue::{PIECE_BYTES, Queue};
 use crate::backend::{CacheLayer, CacheShape, KvFormat, KvShape};
 use crate::error::Result;
@@ -30,7 +30,7 @@ pub struct Cache {
     buffers: Vec<Buffer>,
     blocks: Vec<Address>,
     /// For each group of layers, the place of each of the step's rows, and where those are staged.
-    places: Vec<(Vec<Place>, Address)>,
+    places: Vec<(Vec<RowPosition>, Address)>,
 }
 
 impl Cache {
@@ -62,12 +62,12 @@ impl Cache {
         let mut places = vec![Vec::new(); step.spans[0].blocks.len()];
         for span in &step.spans {
             for (run, places) in span.blocks.iter().zip(&mut places) {
-                let place = |&position| Place { blocks: table, first_block: run.first() as u32, position };
+                let place = |&position| RowPosition { blocks: table, first_block: run.first() as u32, position };
                 places.extend(step.positions[span.rows.clone()].iter().map(place));
                 table += (run.ids().len() * size_of::<Address>()) as Address;
             }
         }
-        let stage = |places: Vec<Place>| queue.stage(&places).map(|address| (places, address));
+        let stage = |places: Vec<RowPosition>| queue.stage(&places).map(|address| (places, address));
         self.places = places.into_iter().map(stage).collect::<Result<_>>()?;
         Ok(())
     }

@@ -1,10 +1,12 @@
 //! The logits, and their way to the host: all of them, or only the candidates that the rows' shortlists need.
 
+use std::sync::Arc;
+
 use bytemuck::Zeroable;
 
 use super::CudaBackend;
 use super::driver::Buffer;
-use super::launch::{self, Candidate, Candidates, Divide, Launch, Operands, Selection};
+use super::launch::{self, Candidate, Candidates, Launch, Operands, Selection, SplitOutliers};
 use super::product::Finish;
 use super::queue::Queue;
 use super::rows::Rows;
@@ -13,7 +15,7 @@ use crate::backend::{Logits, Normed};
 use crate::error::Result;
 use crate::step::Shortlist;
 
-/// The kernel finds some more candidates than were asked for, and beyond this they would often not fit in its list.
+/// The kernel finds more candidates than were asked for, so a longer shortlist would often overflow its 255 slots.
 const LONGEST_SHORTLIST: usize = 128;
 
 impl CudaBackend {
@@ -32,9 +34,12 @@ impl CudaBackend {
         if let Some(norm) = norm {
             queue.for_each_row(x.count, norm.arguments().on(rest.all()));
         }
-        let divide =
-            Divide { outliers: outliers.all(), centre: split.centre.address(), channels: split.channels.address() };
-        queue.for_each_row(x.count, divide.on(rest.all()));
+        let split_outliers = SplitOutliers {
+            outliers: outliers.all(),
+            centre: split.centre.address(),
+            channels: split.channels.address(),
+        };
+        queue.for_each_row(x.count, split_outliers.on(rest.all()));
         self.product(queue, &head.matrix, Normed(None, &rest), Finish::PLAIN, &logits);
         self.product(queue, &split.outliers, Normed(None, &outliers), Finish { accumulates: true, ..last }, &logits);
         Ok(logits)
@@ -62,7 +67,7 @@ impl CudaBackend {
 }
 
 /// Gives the buffer that will hold each row's [`Candidates`].
-fn queue_selection(queue: &mut Queue, logits: &Rows, lists: &[Shortlist]) -> Result<std::sync::Arc<Buffer>> {
+fn queue_selection(queue: &mut Queue, logits: &Rows, lists: &[Shortlist]) -> Result<Arc<Buffer>> {
     let mut demoted = Vec::new();
     let mut ranges = Vec::new();
     for list in lists {

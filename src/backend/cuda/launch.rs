@@ -58,7 +58,7 @@ macro_rules! twins {
 twins! {
     Columns { first: Address, stride: u32, count: u32 }
     Norm { gain: Address, bias: Address, epsilon: f32, size: u32 }
-    Place { blocks: Address, first_block: u32, position: u32 }
+    RowPosition { blocks: Address, first_block: u32, position: u32 }
     CacheLayer { places: Address, offset: u32, kv_heads: u32, head_size: u32, is_f16: u32 }
     BlockCopy { from: Address, to: Address }
     BlockCopies { copies: Address, count: u32, pieces_per_block: u32 }
@@ -68,7 +68,7 @@ twins! {
     Multiply { factors: Columns }
     Add { y: Columns, factor: f32, padding: u32 }
     Rotate { cosines: Address, sines: Address, stride: u32, pairs: u32, head_size: u32, padding: u32 }
-    Divide { outliers: Columns, centre: Address, channels: Address }
+    SplitOutliers { outliers: Columns, centre: Address, channels: Address }
     RowOperation { kind: u64, x: Columns, operands: [u64; 4] }
     RowOperations { count: u64, list: [RowOperation; 6] }
 
@@ -86,7 +86,7 @@ twins! {
         soft_cap: f32,
         padding: u32,
         finished_blocks: Address,
-        then: RowOperations,
+        fused: RowOperations,
     }
     Attention { cache: CacheLayer, queries: Columns, y: Columns, scale: f32, window: u32, is_one_segment: u32, padding: u32 }
 
@@ -118,7 +118,7 @@ macro_rules! kinds {
     };
 }
 
-kinds!(Gather = 0, Norm = 1, Scale = 2, Multiply = 3, Add = 4, Rotate = 5, CacheLayer = 6, Divide = 7);
+kinds!(Gather = 0, Norm = 1, Scale = 2, Multiply = 3, Add = 4, Rotate = 5, CacheLayer = 6, SplitOutliers = 7);
 
 impl RowOperations {
     /// False if there is no room.

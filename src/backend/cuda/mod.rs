@@ -193,7 +193,7 @@ impl Backend for CudaBackend {
         let queue = &mut self.queue.lock();
         // These rows are wide, so in a batch each gets a block of its own.
         if y.count > MOST_LONE_ROWS {
-            queue.close_launch();
+            queue.end_fusion();
         }
         for (role, columns) in heads.columns() {
             if let Some(norm) = &norms[role as usize] {

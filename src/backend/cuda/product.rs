@@ -28,22 +28,22 @@ impl Finish {
     pub const PLAIN: Self = Self { accumulates: false, activation: Activation::Identity, soft_cap: None };
 }
 
-/// How many rows a block takes.
+/// The part of the output that one block computes.
 #[derive(Clone, Copy, PartialEq)]
-enum Band {
-    One,
-    SmallTile,
-    LargeTile,
+enum Tile {
+    OneRow,
+    Small,
+    Large,
 }
 
-impl Band {
+impl Tile {
     fn grid(self, rows: usize, linear: &Linear) -> [usize; 2] {
-        let (band_rows, columns) = match self {
-            Self::One => (1, LANES),
-            Self::SmallTile => (16, SLAB_OUTPUTS),
-            Self::LargeTile => (64, SLAB_OUTPUTS),
+        let (tile_rows, columns) = match self {
+            Self::OneRow => (1, LANES),
+            Self::Small => (16, SLAB_OUTPUTS),
+            Self::Large => (64, SLAB_OUTPUTS),
         };
-        [rows.div_ceil(band_rows), linear.columns.div_ceil(columns)]
+        [rows.div_ceil(tile_rows), linear.columns.div_ceil(columns)]
     }
 
     fn kernel(self, format: Format) -> &'static str {
@@ -62,12 +62,12 @@ impl Band {
 impl CudaBackend {
     /// A large tile does the most work for each load, but only pays if it is mostly full and leaves no part of the
     /// device idle.
-    fn band(&self, rows: usize, linear: &Linear) -> Band {
-        let large_tiles: usize = Band::LargeTile.grid(rows, linear).iter().product();
+    fn tile(&self, rows: usize, linear: &Linear) -> Tile {
+        let large_tiles: usize = Tile::Large.grid(rows, linear).iter().product();
         match rows {
-            ..=MOST_LONE_ROWS => Band::One,
-            33.. if large_tiles >= self.driver.multiprocessors() => Band::LargeTile,
-            _ => Band::SmallTile,
+            ..=MOST_LONE_ROWS => Tile::OneRow,
+            33.. if large_tiles >= self.driver.multiprocessors() => Tile::Large,
+            _ => Tile::Small,
         }
     }
 
@@ -89,11 +89,11 @@ impl CudaBackend {
             finished_blocks: self.finished_blocks.address(),
             ..Product::default()
         };
-        let band = self.band(x.count, linear);
-        let grid = band.grid(x.count, linear);
+        let tile = self.tile(x.count, linear);
+        let grid = tile.grid(x.count, linear);
         // One block would be slow to go over the 64 rows of a large tile again, so what follows gets its own launch.
-        let takes_row_operations = band != Band::LargeTile && grid[0] <= MOST_BANDS;
-        queue.launch(Launch::new(band.kernel(linear.format), grid, arguments), takes_row_operations.then_some(x.count));
+        let can_fuse = tile != Tile::Large && grid[0] <= MOST_BANDS;
+        queue.launch(Launch::new(tile.kernel(linear.format), grid, arguments), can_fuse.then_some(x.count));
         self.meter.count(Cost::of_product(x.count * x.width * linear.columns, linear.weights.bytes(), linear.format));
     }
 }

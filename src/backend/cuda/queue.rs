@@ -18,18 +18,20 @@ pub const PIECE_BYTES: usize = 16;
 const FIRST_UPLOAD_BYTES: usize = 1 << 20;
 /// Batches of different sizes have different launches, and a server moves among many.
 const REMEMBERED_STEPS: usize = 128;
+const MOST_FAILED_CAPTURES: usize = 8;
 
 pub struct Queue {
     driver: Arc<dyn Driver>,
     launches: Vec<Launch>,
-    /// How many rows the last launch has, if it can take on operations on them.
-    open_rows: Option<usize>,
+    /// How many rows the last launch has, if operations on them can be fused into it.
+    fusable_rows: Option<usize>,
     /// There are several only in a step that outgrows the buffer of the steps before it.
     uploads: Vec<Upload>,
     /// For activations. One is free when nothing else refers to it.
     buffers: Vec<Arc<Buffer>>,
     /// The launches of recent steps, latest first, each with its graph if it has come more than once.
     recent: VecDeque<(Vec<Launch>, Option<Box<dyn Graph>>)>,
+    failed_captures: usize,
 }
 
 struct Upload {
@@ -44,17 +46,18 @@ impl Queue {
         Self {
             driver,
             launches: Vec::new(),
-            open_rows: None,
+            fusable_rows: None,
             uploads: Vec::new(),
             buffers: Vec::new(),
             recent: VecDeque::new(),
+            failed_captures: 0,
         }
     }
 
     /// Forgets the last step's inputs, and any launches that it left unsent because it failed.
     pub fn begin_step(&mut self) {
         self.launches.clear();
-        self.close_launch();
+        self.end_fusion();
         self.uploads.drain(..self.uploads.len().saturating_sub(1));
         for upload in &mut self.uploads {
             upload.bytes.clear();
@@ -88,6 +91,9 @@ impl Queue {
 
     /// Lends the first free buffer for so many rows. Steps of one shape get the same buffers in the same order.
     pub fn lend(&mut self, rows: usize, row_bytes: usize) -> Result<Arc<Buffer>> {
+        // The last launch may be reading this buffer for its earlier owner. An operation that was fused into it would
+        // write to some rows while other blocks still read them.
+        self.end_fusion();
         // Few sizes mean few buffers.
         let bytes = rows.next_power_of_two() * row_bytes;
         let free = self.buffers.iter().position(|buffer| buffer.bytes() == bytes && Arc::strong_count(buffer) == 1);
@@ -97,15 +103,15 @@ impl Queue {
         Ok(Arc::clone(&self.buffers[free.unwrap_or(self.buffers.len() - 1)]))
     }
 
-    /// With `open_rows`, the launch's arguments end in a list of operations, which it runs on that many rows.
-    pub fn launch(&mut self, launch: Launch, open_rows: Option<usize>) {
+    /// With `fusable_rows`, the launch's arguments end in a list of operations, which it runs on that many rows.
+    pub fn launch(&mut self, launch: Launch, fusable_rows: Option<usize>) {
         self.launches.push(launch);
-        self.open_rows = open_rows;
+        self.fusable_rows = fusable_rows;
     }
 
-    /// Changes each of so many rows in place: at the end of the last launch if that can be, or else in a new one.
+    /// Changes each of so many rows in place. The operation is fused into the last launch if it can be.
     pub fn for_each_row(&mut self, rows: usize, operation: RowOperation) {
-        let last = self.launches.last_mut().filter(|_| self.open_rows == Some(rows));
+        let last = self.launches.last_mut().filter(|_| self.fusable_rows == Some(rows));
         if !last.is_some_and(|last| last.row_operations().push(operation)) {
             let mut operations = RowOperations::default();
             operations.push(operation);
@@ -114,13 +120,21 @@ impl Queue {
     }
 
     /// Keeps the next operation out of the last launch.
-    pub fn close_launch(&mut self) {
-        self.open_rows = None;
+    pub fn end_fusion(&mut self) {
+        self.fusable_rows = None;
+    }
+
+    /// A capture is spoiled if another thread of the process waits for the whole device just then, as it does when it
+    /// opens a model. The step can do without its graph, so only many failures in a row are an error.
+    fn capture(&mut self, launches: &[Launch]) -> Result<Option<Box<dyn Graph>>> {
+        let graph = Arc::clone(&self.driver).capture(launches);
+        self.failed_captures = if graph.is_ok() { 0 } else { self.failed_captures + 1 };
+        if self.failed_captures > MOST_FAILED_CAPTURES { graph.map(Some) } else { Ok(graph.ok()) }
     }
 
     /// Sends all that is queued. With `may_replay`, launches that have come before go as a graph.
     pub fn send(&mut self, may_replay: bool) -> Result<()> {
-        self.close_launch();
+        self.end_fusion();
         for Upload { buffer, bytes, sent } in self.uploads.iter_mut().filter(|upload| upload.sent < upload.bytes.len())
         {
             // SAFETY: the bytes fit the buffer, and stay until the next step, which begins once this has finished.
@@ -133,7 +147,7 @@ impl Queue {
         }
         let known = self.recent.iter().position(|(earlier, _)| may_replay && *earlier == launches);
         let mut graph = match known.and_then(|index| self.recent.remove(index)) {
-            Some((_, None)) => Some(Arc::clone(&self.driver).capture(&launches)?),
+            Some((_, None)) => self.capture(&launches)?,
             Some((_, graph)) => graph,
             None => None,
         };

@@ -8,7 +8,7 @@ use super::launch::{Address, Columns, Gather, Operands};
 use super::queue::{PIECE_BYTES, Queue};
 use crate::error::Result;
 
-/// They last until their step ends.
+/// A matrix of f32 in the device's memory, which is valid until its step ends.
 pub struct Rows {
     pub count: usize,
     pub width: usize,
@@ -25,7 +25,7 @@ pub fn padded(floats: usize) -> usize {
 }
 
 impl Rows {
-    /// They hold anything at first.
+    /// The values are not initialised.
     pub fn new(queue: &mut Queue, count: usize, width: usize) -> Result<Self> {
         Self::with_stride(queue, count, width, padded(width))
     }
@@ -49,8 +49,6 @@ impl Rows {
     pub fn gather(&self, queue: &mut Queue, from: &Self, indices: Option<&[usize]>) -> Result<()> {
         let stage = |indices: &[usize]| queue.stage(&Vec::from_iter(indices.iter().map(|&index| index as u32)));
         let indices = indices.map_or(Ok(0), stage)?;
-        // This buffer may be one that the last launch still reads, since it was free again once that was queued.
-        queue.close_launch();
         queue.for_each_row(self.count, Gather { from: from.all(), indices }.on(self.all()));
         Ok(())
     }

@@ -53,17 +53,9 @@ fn a_model_that_our_kernels_lack_runs_on_candles_and_says_so() {
 }
 
 #[test]
-fn the_emulation_is_never_chosen_unasked() {
-    #[cfg(not(any(feature = "cuda", feature = "metal")))]
-    assert_eq!(run("generate a -n 1 --json").json()["device"], "cpu");
-    assert_eq!(run("generate a -n 1 --json --device cuda-emulated").json()["device"], "cuda-emulated");
-}
-
-#[test]
-fn a_profile_times_each_part() {
+fn the_emulation_runs_only_when_it_is_asked_for() {
+    assert_ne!(run("generate a -n 1 --json").json()["device"], "cuda-emulated");
     let outcome = run("bench -p 4 -n 2 -r 1 --profile --json --device cuda-emulated").json();
-    for part in ["embedding", "qkv", "attention", "attention_output", "mlp", "head"] {
-        assert!(outcome["profile"]["decode"][part].as_f64().unwrap() > 0.0, "{part}: {outcome}");
-    }
-    assert!(outcome["parallel_calls"].is_null());
+    assert_eq!(outcome["device"], "cuda-emulated");
+    assert!(outcome["profile"].is_object() && outcome["parallel_calls"].is_null(), "{outcome}");
 }

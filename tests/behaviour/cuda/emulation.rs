@@ -13,7 +13,6 @@ use nextok::internal::step::Shortlist;
 
 use super::emulated_by;
 use crate::bit_identity::tokens;
-use crate::support::folder::Folder;
 use crate::support::sequence::Sequence;
 use crate::support::{assert_mentions, bits, seeded_model};
 
@@ -50,19 +49,17 @@ fn a_result_goes_wrong_without_any_one_of_the_barriers() {
     // Its sums take several rounds, and so does its attention, whose heads are large.
     let folder = seeded_model::gpt2(320, 2600, 1, 1);
     let mut runs = [(Weights::F32, Vec::new()), (Weights::Q8, Vec::new())];
-    let mut is_noticed = |folder: &Folder, emulator: Emulator| {
-        let emulator = Arc::new(emulator);
-        runs.iter_mut()
-            .any(|(weights, expected)| goes_wrong(&emulated_by(&emulator, folder.path(), *weights), expected))
+    let mut is_noticed = |emulator: &Arc<Emulator>| {
+        runs.iter_mut().any(|(weights, expected)| goes_wrong(&emulated_by(emulator, folder.path(), *weights), expected))
     };
-    assert!(!is_noticed(&folder, Emulator::default()));
-    let mut without =
-        |place: &String| is_noticed(&folder, Emulator::without_barrier(CString::new(place.as_str()).unwrap()));
-    assert!(!without(&"attention.cuh:1".into()));
+    // The first run sets what is expected, and the second takes the threads in other orders.
+    let with_all_barriers = Arc::default();
+    assert!(!is_noticed(&with_all_barriers) && !is_noticed(&with_all_barriers));
 
-    let all = barriers();
-    assert!(all.len() > 10);
-    assert_eq!(all.into_iter().filter(|place| !without(place)).collect::<Vec<_>>(), [""; 0]);
+    let mut unnoticed = barriers();
+    assert!(unnoticed.len() > 10);
+    unnoticed.retain(|place| !is_noticed(&Emulator::without_barrier(CString::new(place.as_str()).unwrap()).into()));
+    assert_eq!(unnoticed, [""; 0]);
 }
 
 /// Doubles `count` floats of each of `rows` rows, all of which start at the buffer's start.
@@ -86,7 +83,10 @@ fn a_launch_past_cudas_limits_is_refused() {
     ];
     for (launch, reason) in refused {
         // SAFETY: the launch touches only the four floats of the buffer.
-        assert_mentions(unsafe { driver.launch(&launch) }.unwrap_err(), &[launch.kernel, reason]);
+        assert_mentions(
+            unsafe { driver.launch(&launch) }.and_then(|()| driver.synchronize()).unwrap_err(),
+            &[launch.kernel, reason],
+        );
     }
     // SAFETY: as above.
     unsafe { driver.launch(&good) }.unwrap();
@@ -112,7 +112,7 @@ fn the_sanitizer_stops_a_kernel_that_overruns_its_buffer() {
         let driver: Arc<dyn Driver> = Arc::new(Emulator::default());
         let buffer = Buffer::with(&driver, &[3f32; 4]).unwrap();
         // SAFETY: the sanitizer ends the process before the fifth float is touched.
-        return unsafe { driver.launch(&doubling(&buffer, 1, 5)) }.unwrap();
+        return unsafe { driver.launch(&doubling(&buffer, 1, 5)) }.and_then(|()| driver.synchronize()).unwrap();
     }
     let mut copy = std::process::Command::new(std::env::current_exe().unwrap());
     let output = copy.arg("overruns_its_buffer").env(IS_THE_COPY, "1").output().unwrap();

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use nextok::internal::backend::cuda::{Calls, Emulator};
 use nextok::internal::engine::EngineOptions;
-use nextok::{Device, LoadOptions, Model, Request, Weights};
+use nextok::{Device, ErrorKind, LoadOptions, Model, Request, Stream, Weights};
 use serde_json::{Value, json};
 
 use super::{emulated_by, on, plan};
 use crate::bit_identity::{FAMILIES, tokens};
+use crate::support::sequence::Sequence;
 use crate::support::{LATER_FAMILIES, bits, fixture, last_logits, seeded_model, settings};
 
 /// The candidates of one row.
@@ -37,7 +38,8 @@ fn a_decoding_step_is_one_upload_one_graph_and_one_download_of_candidates() {
     for (name, options) in FAMILIES.into_iter().chain(LATER_FAMILIES).zip(choices.iter().cycle()) {
         for (weights, batch) in [(Weights::F16, 1), (Weights::Q4, 1), (Weights::Q8, 10)] {
             let (layers, steps) = decode(name, weights, batch, options.clone(), 3);
-            let Calls { allocations: 0, uploads, downloads, launches, captures: 0, replays } = &steps[2] else {
+            let Calls { allocations: 0, uploads, downloads, launches, captures: 0, replays, waits: 1 } = &steps[2]
+            else {
                 panic!("{name} at {weights:?}: {:?}", steps[2]);
             };
             assert!(launches.is_empty() && replays.len() == 1, "{name}: {launches:?}");
@@ -60,6 +62,48 @@ fn a_gpt2_token_takes_five_launches_a_layer_and_three_more() {
     let (_, steps) = decode("tiny-gpt2", Weights::F16, 1, json!({"temperature": 0}), 3);
     let layer = ["product_f16_1", "attention_f32", "product_f16_1", "product_f16_1", "product_f16_1"];
     assert_eq!(steps[2].replays, [[&["rowwise"][..], &layer, &layer, &["product_f16_1", "candidates"]].concat()]);
+}
+
+#[test]
+fn after_large_tiles_only_the_norms_that_follow_a_product_take_more_launches() {
+    for (name, most) in [("tiny-gpt2", 6), ("tiny-qwen3", 6), ("tiny-gemma3", 8)] {
+        let (layers, steps) = decode(name, Weights::F16, 65, json!({"temperature": 0}), 3);
+        let graph = &steps[2].replays[0];
+        assert!(!graph.contains(&"product_f16_16") && graph.len() <= most * layers + 3, "{name}: {graph:?}");
+    }
+}
+
+#[test]
+fn a_step_without_logits_has_finished_when_it_returns_and_a_profile_waits_for_each_part() {
+    let emulator = Arc::new(Emulator::default());
+    let runtime = emulated_by(&emulator, &fixture("tiny-gpt2"), Weights::F32);
+    let (mut forward, mut sequence) =
+        (runtime.network.clone().start(usize::MAX), Sequence::new(&runtime.network.shape().cache.groups));
+    emulator.take_calls();
+    forward(&sequence.step(&[1, 2], 0)).unwrap();
+    assert_eq!(emulator.take_calls().waits, 1);
+
+    runtime.network.meter().set_profiling(true);
+    for _ in 0..3 {
+        forward(&sequence.step(&[3], 1)).unwrap();
+        // Each launch is a part of its own, and the cache's tables are uploaded before the first.
+        let calls = emulator.take_calls();
+        assert_eq!((calls.launches.len(), calls.waits, calls.captures), (12, 13, 0));
+    }
+}
+
+#[test]
+fn a_few_failed_captures_change_nothing_and_many_are_an_error() {
+    let generate = |failures: usize| {
+        let emulator = Arc::new(Emulator::default());
+        emulator.fail_captures(failures);
+        let runtime = emulated_by(&emulator, &fixture("tiny-gpt2"), Weights::F32);
+        let options = json!({"seed": 1, "max_tokens": 14, "ignore_eos": true, "logprobs": 1, "draft": "off"});
+        let stream = Stream::of_plan(runtime.engine(), plan(&runtime, tokens(2, 0), options), Default::default());
+        stream.unwrap().finish().map(|completion| completion.choices)
+    };
+    assert_eq!(generate(8).unwrap(), generate(0).unwrap());
+    assert_eq!(generate(9).unwrap_err().kind(), ErrorKind::Device);
 }
 
 #[test]

@@ -1,17 +1,19 @@
 //! The host in a GPU's place. `emulation/` runs the kernels, and this file keeps their memory and counts the calls.
+//!
+//! Uploads and launches are put off until the host waits for them, which is the latest that a GPU could run them.
 
 use std::alloc::{self, Layout};
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rand::{RngCore, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::{Driver, Graph};
 use crate::backend::cuda::launch::{Address, Launch};
-use crate::error::{Result, byte_size, fail, fault};
+use crate::error::{Error, Result, byte_size, fail, fault};
 
 /// Fresh memory is filled with this, which is a NaN in each type of float.
 const POISON: u8 = 0xff;
@@ -41,13 +43,29 @@ pub struct Calls {
     pub captures: usize,
     /// The kernels of each graph that was replayed.
     pub replays: Vec<Vec<&'static str>>,
+    /// How often it waited for work that had not run yet.
+    pub waits: usize,
+}
+
+enum Work {
+    Upload { from: usize, to: Address, bytes: usize },
+    Launch(Box<Launch>),
+}
+
+#[derive(Default)]
+struct Stream {
+    waiting: Vec<Work>,
+    /// The first failure, until the host has been told of it.
+    fault: Option<Error>,
 }
 
 pub struct Emulator {
     allocations: Mutex<BTreeMap<Address, Layout>>,
+    stream: Mutex<Stream>,
     /// It picks the orders in which blocks and threads run.
     orders: Mutex<ChaCha8Rng>,
     skipped_barrier: CString,
+    captures_to_fail: Mutex<usize>,
     /// `None` unless a test has asked for them.
     calls: Mutex<Option<Calls>>,
 }
@@ -57,7 +75,9 @@ impl Default for Emulator {
         Self {
             allocations: Mutex::default(),
             orders: Mutex::new(ChaCha8Rng::seed_from_u64(0)),
+            stream: Mutex::default(),
             skipped_barrier: CString::default(),
+            captures_to_fail: Mutex::default(),
             calls: Mutex::default(),
         }
     }
@@ -67,6 +87,11 @@ impl Emulator {
     /// For tests: the barrier at `place`, such as `attention.cuh:12`, does nothing.
     pub fn without_barrier(place: CString) -> Self {
         Self { skipped_barrier: place, ..Self::default() }
+    }
+
+    /// For tests: the next `count` captures fail.
+    pub fn fail_captures(&self, count: usize) {
+        *self.captures_to_fail.lock() = count;
     }
 
     /// The calls since this was last called. They are noted only from the first time on.
@@ -84,6 +109,21 @@ impl Emulator {
             Some((start, layout)) if (address - start) as usize + bytes <= layout.size() => Ok(address as *mut u8),
             _ => fail!(Device, "the emulated device was asked to copy outside its memory"),
         }
+    }
+
+    /// Runs all the work that waits.
+    fn catch_up(&self) -> MutexGuard<'_, Stream> {
+        let mut stream = self.stream.lock();
+        self.note(|calls| calls.waits += usize::from(!stream.waiting.is_empty()));
+        // SAFETY: the contracts of the calls that added the work hold until now, and `pointer` checks a copy's target.
+        let outcome = stream.waiting.drain(..).try_for_each(|work| unsafe {
+            match work {
+                Work::Upload { from, to, bytes } => self.pointer(to, bytes).map(|to| to.copy_from(from as _, bytes)),
+                Work::Launch(launch) => self.run(&launch),
+            }
+        });
+        stream.fault = stream.fault.take().or(outcome.err());
+        stream
     }
 
     /// # Safety
@@ -120,6 +160,7 @@ impl Driver for Emulator {
     }
 
     unsafe fn free(&self, address: Address) {
+        drop(self.catch_up());
         let layout = self.allocations.lock().remove(&address).expect("the address was allocated");
         // SAFETY: it was allocated with this layout.
         unsafe { alloc::dealloc(address as *mut u8, layout) };
@@ -127,13 +168,13 @@ impl Driver for Emulator {
 
     unsafe fn upload(&self, bytes: &[u8], to: Address) -> Result<()> {
         self.note(|calls| calls.uploads.push(bytes.len()));
-        // SAFETY: `pointer` has checked the target.
-        unsafe { self.pointer(to, bytes.len())?.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        self.stream.lock().waiting.push(Work::Upload { from: bytes.as_ptr() as usize, to, bytes: bytes.len() });
         Ok(())
     }
 
     unsafe fn download(&self, from: Address, bytes: &mut [u8]) -> Result<()> {
         self.note(|calls| calls.downloads.push(bytes.len()));
+        self.synchronize()?;
         // SAFETY: `pointer` has checked the source.
         unsafe { self.pointer(from, bytes.len())?.copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) };
         Ok(())
@@ -141,17 +182,21 @@ impl Driver for Emulator {
 
     unsafe fn launch(&self, launch: &Launch) -> Result<()> {
         self.note(|calls| calls.launches.push(launch.kernel));
-        // SAFETY: the caller's contract.
-        unsafe { self.run(launch) }
+        self.stream.lock().waiting.push(Work::Launch(launch.clone().into()));
+        Ok(())
     }
 
     fn capture(self: Arc<Self>, launches: &[Launch]) -> Result<Box<dyn Graph>> {
         self.note(|calls| calls.captures += 1);
+        if let to_fail @ 1.. = &mut *self.captures_to_fail.lock() {
+            *to_fail -= 1;
+            fail!(Device, "the emulated device was told to fail a capture");
+        }
         Ok(Box::new(EmulatedGraph { emulator: self, launches: launches.to_vec() }))
     }
 
     fn synchronize(&self) -> Result<()> {
-        Ok(())
+        self.catch_up().fault.take().map_or(Ok(()), Err)
     }
 }
 
@@ -164,7 +209,11 @@ struct EmulatedGraph {
 impl Graph for EmulatedGraph {
     unsafe fn replay(&mut self) -> Result<()> {
         self.emulator.note(|calls| calls.replays.push(self.launches.iter().map(|launch| launch.kernel).collect()));
-        // SAFETY: the caller's contract.
-        self.launches.iter().try_for_each(|launch| unsafe { self.emulator.run(launch) })
+        self.emulator
+            .stream
+            .lock()
+            .waiting
+            .extend(self.launches.iter().map(|launch| Work::Launch(launch.clone().into())));
+        Ok(())
     }
 }

@@ -15,10 +15,10 @@ use crate::error::Result;
 
 /// Copies and launches take effect in the order of the calls, but may not have finished when a call returns.
 pub trait Driver: Send + Sync {
-    /// How many blocks it takes to give each part of the device one.
+    /// How many streaming multiprocessors the device has.
     fn multiprocessors(&self) -> usize;
 
-    /// The memory is aligned to 256 bytes, and holds anything.
+    /// The memory is aligned to 256 bytes, and is not initialised.
     fn allocate(&self, bytes: usize) -> Result<Address>;
 
     /// # Safety

@@ -25,7 +25,7 @@ static CAPTURING: Mutex<()> = Mutex::new(());
 
 pub struct Nvidia {
     device: CudaDevice,
-    /// It stands for the stream of whichever thread calls. A step stays on one thread and finishes there.
+    /// CUDA's per-thread default stream. That is safe because a step stays on one thread and finishes there.
     stream: Arc<CudaStream>,
     multiprocessors: usize,
     kernels: Mutex<HashMap<&'static str, CudaFunction>>,

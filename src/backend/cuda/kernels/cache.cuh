@@ -5,14 +5,14 @@
 constexpr int BLOCK_TOKENS = 32;
 
 // One row of a step: its position, and the addresses of its sequence's blocks from `first_block` on.
-struct Place {
+struct RowPosition {
     const unsigned long long* blocks;
     int first_block;
     int position;
 };
 
 struct CacheLayer {
-    const Place* places;
+    const RowPosition* places;
     // Where the layer starts within a block, in bytes.
     int offset;
     int kv_heads;
@@ -25,7 +25,7 @@ struct CacheLayer {
 
 // One key-value head of one sequence.
 template <class T> struct CachedHead {
-    Place place;
+    RowPosition place;
     int offset;
     int size;
 

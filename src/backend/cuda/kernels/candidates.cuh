@@ -1,7 +1,8 @@
 // Picks out the logits that a row's shortlist needs, so that only those go to the host. A block has one row.
 //
 // Each thread finds the highest of its share of the tokens that are not demoted. If the shortlist asks for `k` logits,
-// then the `k`th highest of those maxima is a *bar* that at least `k` tokens reach. All that reach it are candidates.
+// then the `k`th highest of those maxima is a *threshold* that at least `k` tokens reach. All that reach it are
+// candidates.
 #pragma once
 #include "rowwise.cuh"
 
@@ -34,7 +35,7 @@ struct Selection {
 DEVICE void select_candidates(const Selection& selection) {
     struct Memory {
         float highest[THREADS];
-        float bar;
+        float threshold;
         unsigned count;
     };
     Memory& memory = shared<Memory>();
@@ -61,16 +62,16 @@ DEVICE void select_candidates(const Selection& selection) {
     for (int other = 0; other < THREADS; other++)
         rank += memory.highest[other] > highest || (memory.highest[other] == highest && other < thread);
     if (rank == shortlist.count - 1) {
-        memory.bar = highest;
+        memory.threshold = highest;
         memory.count = 0;
     }
     for (int i = thread; i < shortlist.demoted_count; i += THREADS)
         logits[shortlist.demoted[i].token] = shortlist.demoted[i].logit;
     __syncthreads();
 
-    const float bar = memory.bar;
+    const float threshold = memory.threshold;
     for_each_logit([&](int token, float logit) {
-        if (logit < bar) return;
+        if (logit < threshold) return;
         const unsigned slot = atomicAdd(&memory.count, 1u);
         if (slot < MOST_CANDIDATES) found.list[slot] = {unsigned(token), logit};
     });

@@ -19,7 +19,7 @@ template <class T> struct Slabs {
         stretches = ceil_div(slabs, SLABS_PER_STRETCH);
     }
     DEVICE int inputs() const { return slabs * SLAB_INPUTS; }
-    // A division is slow and delays the first load, so the two ends do without.
+    // A division is slow and delays the first load, so the first input and the end are found without one.
     DEVICE int first_input(int stretch) const {
         return (stretch == 0 ? 0 : stretch >= stretches ? slabs : slabs * stretch / stretches) * SLAB_INPUTS;
     }
@@ -28,8 +28,8 @@ template <class T> struct Slabs {
     }
 };
 
-// One row waits for memory and then for its chains. So the block splits into a *team* for each of up to four stretches.
-// All of a team's threads fetch its weights, a round ahead, and 16 of them sum.
+// One row is bound by latency: that of memory, and then that of its chains. So the block splits into a *team* for each
+// of up to four stretches. All of a team's threads fetch its weights, a round ahead, and 16 of them sum.
 template <class T> DEVICE void float_product_of_row(const Product& p) {
     constexpr int MOST_TEAMS = 4, FETCHES = 6;
     constexpr int PIECES_PER_INPUT = LANES / PIECE_SIZE<T>, ROUND_INPUTS = FETCHES * THREADS / PIECES_PER_INPUT;
@@ -40,14 +40,14 @@ template <class T> DEVICE void float_product_of_row(const Product& p) {
     };
     Memory& memory = shared<Memory>();
     const Slabs<T> slabs(p);
-    const int halvings = min(slabs.stretches - 1, 2), teams = 1 << halvings, team_size = THREADS >> halvings;
-    const int team = (threadIdx.x << halvings) / THREADS, member = threadIdx.x - team * team_size;
+    const int log2_teams = min(slabs.stretches - 1, 2), teams = 1 << log2_teams, team_size = THREADS >> log2_teams;
+    const int team = (threadIdx.x << log2_teams) / THREADS, member = threadIdx.x - team * team_size;
     // A team takes `depth` inputs in a round. All go through as many rounds as the longest stretch could need.
-    const int depth = ROUND_INPUTS >> halvings, longest = min(slabs.slabs, SLABS_PER_STRETCH) * SLAB_INPUTS;
+    const int depth = ROUND_INPUTS >> log2_teams, longest = min(slabs.slabs, SLABS_PER_STRETCH) * SLAB_INPUTS;
     Piece* team_weights = memory.weights + team * depth * PIECES_PER_INPUT;
     Floats* team_x = memory.x + team * depth / 4;
     const T* own_weights = slabs.at(0, column_of(p, member % PIECES_PER_INPUT * PIECE_SIZE<T>));
-    const int row = threadIdx.x < LANES ? blockIdx.x : p.rows, column = column_of(p, threadIdx.x % LANES);
+    const int row = row_to_write(p), column = column_of(p, threadIdx.x % LANES);
     InputRow input;
     input.open(p, blockIdx.x);
 
@@ -91,10 +91,10 @@ template <class T> DEVICE void float_product_of_row(const Product& p) {
         }
     }
     if (threadIdx.x < WARP) write_output(p, row, column, total);
-    run_row_operations(p, 1);
+    run_fused_operations(p, 1);
 }
 
-// Many rows wait for arithmetic. A round brings two slabs of the weights and of the rows into shared memory as f32,
+// Many rows are bound by arithmetic. A round brings two slabs of the weights and of the rows into shared memory as f32,
 // and the next round's are fetched meanwhile.
 template <class T, int M> DEVICE void float_product_of_tile(const Product& p) {
     constexpr int DEPTH = 2 * SLAB_INPUTS, FETCHES = DEPTH * TILE_COLUMNS / PIECE_SIZE<T> / THREADS;
@@ -157,5 +157,5 @@ template <class T, int M> DEVICE void float_product_of_tile(const Product& p) {
         __syncthreads();
     }
     thread.for_each_output([&](int m, int c) { write_output(p, thread.row(m), thread.column + c, totals[m][c]); });
-    run_row_operations(p, M * HALF_WARPS);
+    run_fused_operations(p, M * HALF_WARPS);
 }

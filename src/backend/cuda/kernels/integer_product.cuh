@@ -41,9 +41,9 @@ template <class Format> DEVICE void integer_product_of_row(const Product& p) {
             total = fmaf(float(memory.sums[i][lane]), memory.scales[i][lane], total);
         __syncthreads();
     }
-    const int row = threadIdx.x < LANES ? blockIdx.x : p.rows;
+    const int row = row_to_write(p);
     if (warp == 0) write_output(p, row, column, plus_bias_and_residual(p, row, column, total));
-    run_row_operations(p, 1);
+    run_fused_operations(p, 1);
 }
 
 // A round brings one group of the weights and of the rows into shared memory as bytes.
@@ -92,5 +92,5 @@ template <class Format, int M> DEVICE void integer_product_of_tile(const Product
         const int row = thread.row(m), column = thread.column + c;
         write_output(p, row, column, plus_bias_and_residual(p, row, column, totals[m][c]));
     });
-    run_row_operations(p, M * HALF_WARPS);
+    run_fused_operations(p, M * HALF_WARPS);
 }

@@ -14,7 +14,7 @@
     }
 #endif
 
-DEVICE void run_on_one_row(const RowOperations& operations) { run(operations, Band{int(blockIdx.x), 1}); }
+DEVICE void run_on_one_row(const RowOperations& operations) { apply_all(operations, Band{int(blockIdx.x), 1}); }
 
 // The number in a product's name is how many rows a block takes.
 #define PRODUCTS(format, kind, Format)                                        \

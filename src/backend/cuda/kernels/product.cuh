@@ -27,7 +27,7 @@ struct Product {
     float soft_cap;
     // For each band of rows, how many of its blocks have finished. It is 0 between launches.
     unsigned* finished_blocks;
-    RowOperations then;
+    RowOperations fused;
 };
 
 // One row of `x`, seen by half a warp. A row past the end reads as the last one.
@@ -63,6 +63,9 @@ DEVICE int column_of(const Product& p, int output) {
                       : block * LANES + output;
 }
 
+// The first 16 threads of a one-row block write its outputs. The others get a row past the end, which is dropped.
+DEVICE int row_to_write(const Product& p) { return threadIdx.x < LANES ? blockIdx.x : p.rows; }
+
 DEVICE float plus_bias_and_residual(const Product& p, int row, int column, float sum) {
     if (p.bias) sum += __ldg(&p.bias[column]);
     return p.accumulates && row < p.rows && column < p.y.count ? sum + p.y.row(row)[column] : sum;
@@ -74,14 +77,16 @@ DEVICE void write_output(const Product& p, int row, int column, float total) {
     if (p.soft_cap != 0) output = soft_cap(p.soft_cap, output);
     if (p.is_gated) {
         output *= swap_lanes(total, 8);
-        column = column % TILE_COLUMNS < 32 ? column / TILE_COLUMNS * 32 + column % 32 : p.y.count;
+        const bool holds_a_gate = column % TILE_COLUMNS < 32;
+        if (!holds_a_gate) return;
+        column = column / TILE_COLUMNS * 32 + column % 32;
     }
     if (row < p.rows && column < p.y.count) p.y.row(row)[column] = output;
 }
 
 // Operations on whole rows need the outputs of all of a band's blocks, so the last block to finish runs them.
-DEVICE void run_row_operations(const Product& p, int band_rows) {
-    if (p.then.count == 0) return;
+DEVICE void run_fused_operations(const Product& p, int band_rows) {
+    if (p.fused.count == 0) return;
     struct Memory {
         bool is_last;
     };
@@ -95,7 +100,7 @@ DEVICE void run_row_operations(const Product& p, int band_rows) {
     }
     __syncthreads();
     const int first = blockIdx.x * band_rows;
-    if (memory.is_last) run(p.then, Band{first, min(band_rows, p.rows - first)});
+    if (memory.is_last) apply_all(p.fused, Band{first, min(band_rows, p.rows - first)});
 }
 
 // In a tile, a thread has four neighbouring columns of `M` rows, which lie 16 apart.

@@ -36,14 +36,14 @@ struct Rotate {
     int head_size;
 };
 // Takes a row apart for a split head, as `Centring::divide` does.
-struct Divide {
+struct SplitOutliers {
     Columns outliers;
     const float* centre;
     const int* channels;
 };
 
 struct RowOperation {
-    enum class Kind : long long { Gather, Normalise, Scale, Multiply, Add, Rotate, Store, Divide } kind;
+    enum class Kind : long long { Gather, Normalise, Scale, Multiply, Add, Rotate, Store, SplitOutliers } kind;
     // What it changes, or for `Store`, what it stores.
     Columns x;
     union {
@@ -54,7 +54,7 @@ struct RowOperation {
         Add add;
         Rotate rotate;
         CacheLayer cache;
-        Divide divide;
+        SplitOutliers split;
     };
 };
 
@@ -131,7 +131,7 @@ template <class T> DEVICE void store_heads(Band band, Columns x, CacheLayer laye
     band.for_each(2 * layer.kv_heads * size, load, [](int, int, Entry entry) { narrow(entry.value, entry.slot); });
 }
 
-DEVICE void divide(Band band, Columns x, Divide into) {
+DEVICE void split_outliers(Band band, Columns x, SplitOutliers into) {
     struct Memory {
         double products[THREADS];
     };
@@ -156,7 +156,7 @@ DEVICE void divide(Band band, Columns x, Divide into) {
 }
 
 // Most products have this at their end, so it is not inlined.
-__device__ __noinline__ void run(const RowOperations& operations, Band band) {
+__device__ __noinline__ void apply_all(const RowOperations& operations, Band band) {
     using Kind = RowOperation::Kind;
     for (int index = 0; index < operations.count; index++) {
         const RowOperation& op = operations.list[index];
@@ -181,7 +181,7 @@ __device__ __noinline__ void run(const RowOperations& operations, Band band) {
                 if (op.cache.is_f16) store_heads<F16>(band, x, op.cache);
                 else store_heads<float>(band, x, op.cache);
                 break;
-            case Kind::Divide: divide(band, x, op.divide); break;
+            case Kind::SplitOutliers: split_outliers(band, x, op.split); break;
         }
         __syncthreads();
     }
