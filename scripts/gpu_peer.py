@@ -7,21 +7,23 @@ import time
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, logging
 
 TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
+def seconds_for(model: Any, prompts: Any, tokens: int) -> float:
+    """The time until so many greedy tokens are back on the host."""
+    started, mask = time.perf_counter(), torch.ones_like(prompts)
+    lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+    model.generate(prompts, attention_mask=mask, do_sample=False, pad_token_id=0, **lengths).tolist()
+    return time.perf_counter() - started
+
+
 def time_phases(model: Any, prompts: Any, steps: int) -> tuple[float, float]:
-    """The seconds of the prefill and of greedy decoding. Each token comes back to the host, as it must in a stream."""
-    marks, tokens, cache = [time.perf_counter()], prompts, None
-    with torch.inference_mode():
-        for _ in range(1 + steps):
-            output = model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            tokens, cache = output.logits.argmax(-1), output.past_key_values
-            tokens.tolist()
-            marks.append(time.perf_counter())
-    return marks[1] - marks[0], marks[-1] - marks[1]
+    """The seconds of the prefill, and of the decoding steps after it."""
+    prefill = seconds_for(model, prompts, 1)
+    return prefill, seconds_for(model, prompts, 1 + steps) - prefill
 
 
 def main() -> None:
@@ -34,6 +36,8 @@ def main() -> None:
     parser.add_argument("-b", dest="batches", required=True)
     parser.add_argument("-r", dest="repeats", type=int, required=True)
     arguments = parser.parse_args()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
 
     for weights in arguments.weights.split(","):
         model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=TYPES[weights]).to(arguments.device)
