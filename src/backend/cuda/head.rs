@@ -72,6 +72,8 @@ fn queue_selection(queue: &mut Queue, logits: &Rows, lists: &[Shortlist]) -> Res
     let mut ranges = Vec::new();
     for list in lists {
         let mut tokens = list.demoted.clone();
+        // The kernel uses them as indices.
+        tokens.retain(|&token| (token as usize) < logits.width);
         tokens.sort_unstable();
         tokens.dedup();
         ranges.push(demoted.len()..demoted.len() + tokens.len());

@@ -105,10 +105,7 @@ proptest! {
         steps in select(&[1.0f32, 30.0, 1e6]),
         lists in prop::collection::vec((1..140usize, prop::collection::vec(0..900u32, 0..400)), 1..3),
     ) {
-        let shortlist = |(count, demoted): (usize, Vec<u32>)| {
-            Shortlist { count, demoted: demoted.into_iter().filter(|&token| (token as usize) < vocabulary).collect() }
-        };
-        let lists: Vec<_> = lists.into_iter().map(shortlist).collect();
+        let lists: Vec<_> = lists.into_iter().map(|(count, demoted)| Shortlist { count, demoted }).collect();
         let exact: Vec<_> = noise(vocabulary as u64, vocabulary).into_iter().map(|x| (x * steps).round()).collect();
         let b = cuda(Format::F32);
         let head = b.load_head(Tensor::from_values(exact.clone(), &[vocabulary, 1]), None, false).unwrap();

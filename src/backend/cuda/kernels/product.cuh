@@ -46,8 +46,8 @@ struct InputRow {
     // Applies the norm, and gives zeros past the row's end.
     DEVICE Floats prepare(const Product& p, int first, Floats x) const {
         if (p.norm.gain && first < p.x.count) {
-            const Piece gain = load_piece(p.norm.gain + first),
-                        bias = p.norm.bias ? load_piece(p.norm.bias + first) : Piece{};
+            const Piece gain = load_piece(p.norm.gain + first);
+            const Piece bias = p.norm.bias ? load_piece(p.norm.bias + first) : Piece{};
             for (int i = 0; i < 4; i++)
                 x.values[i] = normalised(statistics, x.values[i], element<float>(gain, i), element<float>(bias, i));
         }
