@@ -29,9 +29,15 @@ pub struct Queue {
     uploads: Vec<Upload>,
     /// For activations. One is free when nothing else refers to it.
     buffers: Vec<Arc<Buffer>>,
-    /// The launches of recent steps, latest first, each with its graph if it has come more than once.
-    recent: VecDeque<(Vec<Launch>, Option<Box<dyn Graph>>)>,
+    /// Latest first.
+    recent: VecDeque<SentStep>,
     failed_captures: usize,
+}
+
+struct SentStep {
+    launches: Vec<Launch>,
+    /// It is captured when the launches come for the second time.
+    graph: Option<Box<dyn Graph>>,
 }
 
 struct Upload {
@@ -145,10 +151,10 @@ impl Queue {
         if launches.is_empty() {
             return Ok(());
         }
-        let known = self.recent.iter().position(|(earlier, _)| may_replay && *earlier == launches);
+        let known = self.recent.iter().position(|earlier| may_replay && earlier.launches == launches);
         let mut graph = match known.and_then(|index| self.recent.remove(index)) {
-            Some((_, None)) => self.capture(&launches)?,
-            Some((_, graph)) => graph,
+            Some(SentStep { graph: None, .. }) => self.capture(&launches)?,
+            Some(SentStep { graph, .. }) => graph,
             None => None,
         };
         // SAFETY: the launches were made in this step, from the model's weights, the step's cache and this queue's
@@ -161,7 +167,7 @@ impl Queue {
         }?;
         if may_replay {
             self.recent.truncate(REMEMBERED_STEPS - 1);
-            self.recent.push_front((launches, graph));
+            self.recent.push_front(SentStep { launches, graph });
         }
         Ok(())
     }
