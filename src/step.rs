@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::kv::{BlockCopy, BlockRun, BlockTable};
+use crate::kv::{BlockCopy, BlockId, BlockRun, BlockTable};
 
 #[derive(Debug, Default)]
 pub struct Step {
@@ -43,6 +43,16 @@ pub struct Span {
 }
 
 impl Step {
+    /// The blocks of each span, for one group of layers after another.
+    pub fn block_ids(&self) -> impl Iterator<Item = BlockId> {
+        self.spans.iter().flat_map(|span| &span.blocks).flat_map(BlockRun::ids).copied()
+    }
+
+    /// How many blocks a cache must have for this step.
+    pub fn blocks_needed(&self) -> usize {
+        self.block_ids().max().map_or(0, |highest| highest + 1)
+    }
+
     /// Adds the `tokens` by which `table` has just grown, and asks for the logits of the last `logits` of them.
     pub fn push(&mut self, tokens: &[u32], table: &BlockTable, logits: usize) {
         let start = table.cached() - tokens.len();

@@ -112,7 +112,7 @@ impl Runtime {
         let architecture = Architecture::of(&config)?;
         let mut tensors = checkpoint.source.tensors()?;
         let width = width_of(options.weights, &tensors);
-        let (processor, fallback) = processor.able_to_run(width.format, &architecture.shape(KvFormat::F32));
+        let (processor, fallback) = processor.able_to_run(width.format, &architecture);
         let kv = match options.kv {
             Kv::Auto if width.format.is_integer() && processor.has_cpu_bits() => KvFormat::F16,
             Kv::Auto | Kv::F32 => KvFormat::F32,

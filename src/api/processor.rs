@@ -2,11 +2,12 @@
 
 use super::Device;
 use super::memory::machine_memory;
+use crate::backend::KvFormat;
 use crate::backend::candle::Accelerator;
 use crate::backend::cuda::{self, Gpu};
 use crate::error::{Error, Result};
 use crate::kernels::formats::Format;
-use crate::model::Shape;
+use crate::model::Architecture;
 
 #[derive(Clone)]
 pub enum Processor {
@@ -39,8 +40,9 @@ impl Processor {
     }
 
     /// Leaves a model that our CUDA kernels lack to candle, on the same device, and then also gives a warning.
-    pub(super) fn able_to_run(self, format: Format, shape: &Shape) -> (Self, Option<String>) {
+    pub(super) fn able_to_run(self, format: Format, model: &Architecture) -> (Self, Option<String>) {
         let Self::Cuda(gpu) = &self else { return (self, None) };
+        let shape = model.shape(KvFormat::F32);
         let Some(what) = cuda::unsupported(format, shape.vocabulary, &shape.cache) else { return (self, None) };
         let fix = if format == Format::Quant { "; `weights` q8 or f16 would convert it" } else { "" };
         let warning = format!(

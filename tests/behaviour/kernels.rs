@@ -57,7 +57,7 @@ fn activate(activation: Activation, x: f64) -> f64 {
     }
 }
 
-const ACTIVATIONS: [Activation; 6] = [
+pub const ACTIVATIONS: [Activation; 6] = [
     Activation::Identity,
     Activation::GeluTanh,
     Activation::GeluErf,

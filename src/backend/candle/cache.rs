@@ -14,7 +14,7 @@ use candle_nn::ops::softmax_last_dim;
 use super::batches::{Batch, plan};
 use super::ids;
 use crate::backend::{Attention, CacheLayer, CacheShape, Heads, KvFormat, KvShape};
-use crate::kv::{BLOCK_TOKENS, BlockCopy, BlockId, BlockRun};
+use crate::kv::{BLOCK_TOKENS, BlockCopy, BlockId};
 use crate::step::Step;
 
 pub struct Cache {
@@ -60,8 +60,7 @@ impl Cache {
     }
 
     pub fn prepare(&mut self, step: &Step) -> Result<()> {
-        let blocks = step.spans.iter().flat_map(|span| &span.blocks).flat_map(BlockRun::ids);
-        self.grow(blocks.max().map_or(0, |highest| highest + 1))?;
+        self.grow(step.blocks_needed())?;
         if self.constants.is_none() {
             self.constants = Some([Tensor::new(0f32, &self.device)?, Tensor::new(f32::NEG_INFINITY, &self.device)?]);
         }

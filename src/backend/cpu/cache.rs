@@ -13,7 +13,7 @@ use crate::kernels::attention::{self, Entry, PAGE_TOKENS, Page, Strip, page_len}
 use crate::kernels::memory::{Arena, Region};
 use crate::kernels::simd::{LANES, Simd};
 use crate::kernels::window::Window;
-use crate::kv::{BLOCK_TOKENS, BlockCopy, BlockId, BlockRun};
+use crate::kv::{BLOCK_TOKENS, BlockCopy, BlockId};
 use crate::step::{Span, Step};
 
 const PAGES_PER_BLOCK: usize = BLOCK_TOKENS / PAGE_TOKENS;
@@ -58,8 +58,7 @@ impl Cache {
     }
 
     pub fn prepare(&mut self, cpu: &Cpu, step: &Step) -> Result<()> {
-        let highest = step.spans.iter().flat_map(|span| &span.blocks).flat_map(BlockRun::ids).max();
-        while highest.is_some_and(|&id| id >= self.blocks.len()) {
+        for _ in self.blocks.len()..step.blocks_needed() {
             self.blocks.push(self.arena.take(self.lanes * self.lane_bytes)?);
         }
         step.copies.iter().for_each(|copy| self.copy(cpu, copy));

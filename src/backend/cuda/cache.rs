@@ -15,7 +15,7 @@ use super::launch::{self, Address, BlockCopies, BlockCopy, Launch, RowPosition, 
 use super::queue::{PIECE_BYTES, Queue};
 use crate::backend::{CacheLayer, CacheShape, KvFormat, KvShape};
 use crate::error::Result;
-use crate::kv::{BLOCK_TOKENS, BlockRun};
+use crate::kv::BLOCK_TOKENS;
 use crate::step::Step;
 
 /// The fewest addresses that a step's tables have room for. The room doubles from there, and each size has its graph.
@@ -29,8 +29,8 @@ pub struct Cache {
     most_blocks: usize,
     buffers: Vec<Buffer>,
     blocks: Vec<Address>,
-    /// For each group of layers, the place of each of the step's rows, and where those are staged.
-    places: Vec<(Vec<RowPosition>, Address)>,
+    /// For each group of layers, the position and the blocks of each of the step's rows, and where those are staged.
+    row_positions: Vec<(Vec<RowPosition>, Address)>,
 }
 
 impl Cache {
@@ -48,27 +48,27 @@ impl Cache {
             most_blocks,
             buffers: Vec::new(),
             blocks: Vec::new(),
-            places: Vec::new(),
+            row_positions: Vec::new(),
         }
     }
 
     pub fn prepare(&mut self, queue: &mut Queue, step: &Step) -> Result<()> {
-        let ids = || step.spans.iter().flat_map(|span| &span.blocks).flat_map(BlockRun::ids);
-        self.grow(ids().max().map_or(0, |highest| highest + 1))?;
+        self.grow(step.blocks_needed())?;
         self.copy(queue, step)?;
 
-        let tables: Vec<_> = ids().map(|&id| self.blocks[id]).collect();
+        let tables: Vec<_> = step.block_ids().map(|id| self.blocks[id]).collect();
         let mut table = queue.stage_in(&tables, tables.len().next_power_of_two().max(LEAST_TABLE_ROOM))?;
-        let mut places = vec![Vec::new(); step.spans[0].blocks.len()];
+        let mut row_positions = vec![Vec::new(); step.spans[0].blocks.len()];
         for span in &step.spans {
-            for (run, places) in span.blocks.iter().zip(&mut places) {
-                let place = |&position| RowPosition { blocks: table, first_block: run.first() as u32, position };
-                places.extend(step.positions[span.rows.clone()].iter().map(place));
+            for (run, row_positions) in span.blocks.iter().zip(&mut row_positions) {
+                let at = |&position| RowPosition { blocks: table, first_block: run.first() as u32, position };
+                row_positions.extend(step.positions[span.rows.clone()].iter().map(at));
                 table += (run.ids().len() * size_of::<Address>()) as Address;
             }
         }
-        let stage = |places: Vec<RowPosition>| queue.stage(&places).map(|address| (places, address));
-        self.places = places.into_iter().map(stage).collect::<Result<_>>()?;
+        let stage =
+            |row_positions: Vec<RowPosition>| queue.stage(&row_positions).map(|address| (row_positions, address));
+        self.row_positions = row_positions.into_iter().map(stage).collect::<Result<_>>()?;
         Ok(())
     }
 
@@ -89,12 +89,12 @@ impl Cache {
             return Ok(());
         }
         let list = step.copies.iter().map(|copy| BlockCopy { from: self.blocks[copy.from], to: self.blocks[copy.to] });
-        let mut list: Vec<_> = list.collect();
-        // Beams make more copies in one step and fewer in the next. Null ones fill the list, so that the graph still fits.
-        list.resize(list.len().max(step.spans.len() * step.spans[0].blocks.len()), BlockCopy::default());
+        let list: Vec<_> = list.collect();
+        // Beams make more copies in one step and fewer in the next. With room for the most, and for the null copy that
+        // ends the list, all their steps have one graph.
+        let room = list.len().max(step.spans.len() * step.spans[0].blocks.len()) + 1;
         let pieces = self.block_bytes / PIECE_BYTES;
-        let copies =
-            BlockCopies { copies: queue.stage(&list)?, count: list.len() as u32, pieces_per_block: pieces as u32 };
+        let copies = BlockCopies { copies: queue.stage_in(&list, room)?, pieces_per_block: pieces as u32, padding: 0 };
         queue.launch(Launch::new("block_copies", [pieces.div_ceil(THREADS), 1], copies), None);
         Ok(())
     }
@@ -102,7 +102,7 @@ impl Cache {
     /// One layer, for all rows of the step.
     pub fn layer(&self, CacheLayer { shape, group, lane }: CacheLayer) -> launch::CacheLayer {
         launch::CacheLayer {
-            places: self.places[group].1,
+            rows: self.row_positions[group].1,
             offset: (lane * self.lane_bytes) as u32,
             kv_heads: shape.kv_heads as u32,
             head_size: shape.head_size as u32,
@@ -112,11 +112,11 @@ impl Cache {
 
     /// One layer, for these rows of the step.
     pub fn layer_for(&self, queue: &mut Queue, layer: CacheLayer, rows: &[usize]) -> Result<launch::CacheLayer> {
-        let (all, staged) = &self.places[layer.group];
-        let places = match rows.len() == all.len() {
-            true => *staged,
+        let (all, all_staged) = &self.row_positions[layer.group];
+        let staged = match rows.len() == all.len() {
+            true => *all_staged,
             false => queue.stage(&Vec::from_iter(rows.iter().map(|&row| all[row])))?,
         };
-        Ok(launch::CacheLayer { places, ..self.layer(layer) })
+        Ok(launch::CacheLayer { rows: staged, ..self.layer(layer) })
     }
 }

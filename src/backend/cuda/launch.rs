@@ -59,9 +59,9 @@ twins! {
     Columns { first: Address, stride: u32, count: u32 }
     Norm { gain: Address, bias: Address, epsilon: f32, size: u32 }
     RowPosition { blocks: Address, first_block: u32, position: u32 }
-    CacheLayer { places: Address, offset: u32, kv_heads: u32, head_size: u32, is_f16: u32 }
+    CacheLayer { rows: Address, offset: u32, kv_heads: u32, head_size: u32, is_f16: u32 }
     BlockCopy { from: Address, to: Address }
-    BlockCopies { copies: Address, count: u32, pieces_per_block: u32 }
+    BlockCopies { copies: Address, pieces_per_block: u32, padding: u32 }
 
     Gather { from: Columns, indices: Address }
     Scale { factor: f32 }

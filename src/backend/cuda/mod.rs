@@ -36,15 +36,14 @@ use crate::error::Result;
 use crate::step::{Shortlist, Step};
 
 pub struct CudaBackend {
-    /// It packs the weights and looks up embeddings.
+    /// It packs the weights, looks up embeddings, and keeps the meter.
     host: CpuBackend,
     driver: Arc<dyn Driver>,
     queue: Mutex<Queue>,
     /// Held for a whole step, since all engines of the model share the queue.
     step_lock: Mutex<()>,
-    /// The products count their blocks here.
+    /// One counter for each band of rows, by which the last block of a product knows that it is the last.
     finished_blocks: Buffer,
-    meter: Meter,
 }
 
 impl CudaBackend {
@@ -56,13 +55,12 @@ impl CudaBackend {
             queue: Mutex::new(Queue::new(Arc::clone(&gpu.driver))),
             step_lock: Mutex::default(),
             finished_blocks: Buffer::with(&gpu.driver, &[0u32; MOST_BANDS])?,
-            meter: Meter::default(),
         })
     }
 
     /// A profile cuts the step into many parts, which are not worth their graphs.
     fn send(&self, queue: &mut Queue) -> Result<()> {
-        queue.send(!self.meter.is_profiling())
+        queue.send(!self.meter().is_profiling())
     }
 
     fn change_rows(&self, x: &Rows, operands: impl Operands) -> Result<()> {
@@ -108,15 +106,15 @@ impl Backend for CudaBackend {
     }
 
     fn meter(&self) -> &Meter {
-        &self.meter
+        self.host.meter()
     }
 
     /// A profile must run what is queued, and wait for it, at each mark.
     fn begin(&self, part: Part) -> Result<()> {
-        if self.meter.is_profiling() {
+        if self.meter().is_profiling() {
             self.send(&mut self.queue.lock())?;
             self.driver.synchronize()?;
-            self.meter.switch_to(Some(part));
+            self.meter().switch_to(Some(part));
         }
         Ok(())
     }
@@ -225,7 +223,7 @@ impl Backend for CudaBackend {
     }
 
     fn attend(&self, cache: &mut Cache, attention: Attention, qkv: Rows) -> Result<Rows> {
-        self.meter.count(attention.cost(cache.kv));
+        self.meter().count(attention.cost(cache.kv));
         let Attention { layer, query_heads, scale, rows, .. } = attention;
         let queue = &mut self.queue.lock();
         let y = Rows::new(queue, rows.len(), query_heads * layer.shape.head_size)?;

@@ -5,7 +5,7 @@ use super::launch::{Launch, Product, activation_code};
 use super::queue::Queue;
 use super::rows::Rows;
 use super::weights::{Linear, Norm, address_or_null};
-use crate::backend::{Activation, Cost, Normed};
+use crate::backend::{Activation, Backend, Cost, Normed};
 use crate::kernels::formats::{Format, SLAB_OUTPUTS};
 use crate::kernels::simd::LANES;
 
@@ -94,6 +94,6 @@ impl CudaBackend {
         // One block would be slow to go over the 64 rows of a large tile again, so what follows gets its own launch.
         let can_fuse = tile != Tile::Large && grid[0] <= MOST_BANDS;
         queue.launch(Launch::new(tile.kernel(linear.format), grid, arguments), can_fuse.then_some(x.count));
-        self.meter.count(Cost::of_product(x.count * x.width * linear.columns, linear.weights.bytes(), linear.format));
+        self.meter().count(Cost::of_product(x.count * x.width * linear.columns, linear.weights.bytes(), linear.format));
     }
 }

@@ -78,7 +78,14 @@ impl Queue {
 
     /// The same, followed by zeros up to `room` values. What is staged later then keeps its address as `values` grows.
     pub fn stage_in<T: Pod>(&mut self, values: &[T], room: usize) -> Result<Address> {
-        let room = (room * size_of::<T>()).next_multiple_of(PIECE_BYTES);
+        let (address, bytes) = self.reserve(room * size_of::<T>())?;
+        bytes[..size_of_val(values)].copy_from_slice(bytemuck::cast_slice(values));
+        Ok(address)
+    }
+
+    /// Adds at least so many zero bytes to the upload, for the caller to fill. It also gives their address.
+    pub fn reserve(&mut self, room: usize) -> Result<(Address, &mut [u8])> {
+        let room = room.next_multiple_of(PIECE_BYTES);
         if self.uploads.last().is_none_or(|last| last.bytes.len() + room > last.buffer.bytes()) {
             let all: usize = self.uploads.iter().map(|upload| upload.buffer.bytes()).sum();
             let size = (all + room).max(FIRST_UPLOAD_BYTES).next_power_of_two();
@@ -90,9 +97,8 @@ impl Queue {
         }
         let Upload { buffer, bytes, .. } = self.uploads.last_mut().expect("one was added");
         let start = bytes.len();
-        bytes.extend_from_slice(bytemuck::cast_slice(values));
         bytes.resize(start + room, 0);
-        Ok(buffer.address() + start as Address)
+        Ok((buffer.address() + start as Address, &mut bytes[start..]))
     }
 
     /// Lends the first free buffer for so many rows. Steps of one shape get the same buffers in the same order.
@@ -100,7 +106,7 @@ impl Queue {
         // The last launch may be reading this buffer for its earlier owner. An operation that was fused into it would
         // write to some rows while other blocks still read them.
         self.end_fusion();
-        // Few sizes mean few buffers.
+        // Rounding up lets steps of similar sizes use the same buffers.
         let bytes = rows.next_power_of_two() * row_bytes;
         let free = self.buffers.iter().position(|buffer| buffer.bytes() == bytes && Arc::strong_count(buffer) == 1);
         if free.is_none() {

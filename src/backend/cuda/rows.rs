@@ -38,11 +38,12 @@ impl Rows {
 
     pub fn from_host(queue: &mut Queue, values: &[f32], width: usize) -> Result<Self> {
         let (count, stride) = (values.len() / width, padded(width));
-        let mut spaced = vec![0.0; count * stride];
-        for (into, row) in spaced.chunks_mut(stride).zip(values.chunks(width)) {
-            into[..width].copy_from_slice(row);
+        let row_bytes = stride * size_of::<f32>();
+        let (first, bytes) = queue.reserve(count * row_bytes)?;
+        for (into, row) in bytes.chunks_mut(row_bytes).zip(values.chunks(width)) {
+            into[..size_of_val(row)].copy_from_slice(bytemuck::cast_slice(row));
         }
-        Ok(Self { count, width, stride, first: queue.stage(&spaced)?, buffer: None })
+        Ok(Self { count, width, stride, first, buffer: None })
     }
 
     /// Fills these rows with those of `from` that have these indices, or else with all of them.

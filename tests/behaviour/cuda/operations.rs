@@ -14,17 +14,9 @@ use nextok::internal::step::Shortlist;
 use proptest::prelude::*;
 use proptest::sample::select;
 
+use crate::kernels::ACTIVATIONS;
 use crate::support::sequence::Sequence;
 use crate::support::{best_isa, bits, noise, seeded};
-
-const ACTIVATIONS: [Activation; 6] = [
-    Activation::Identity,
-    Activation::GeluTanh,
-    Activation::GeluErf,
-    Activation::GeluErfLibm,
-    Activation::Relu,
-    Activation::Silu,
-];
 
 fn cpu(format: Format) -> CpuBackend {
     CpuBackend::new(Arc::new(Cpu::new(best_isa(), 1).unwrap()), format)

@@ -48,7 +48,7 @@ impl Nvidia {
         }
         let count = stream.context().attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
         let nvidia = Self { device, stream, multiprocessors: checked(count)? as usize, kernels: Mutex::default() };
-        // The driver compiles all the kernels when the first is asked for, and that should not fall into a step.
+        // The driver compiles all the kernels when the first is asked for, so one is loaded now, before any step.
         nvidia.load("rowwise").map(|_| nvidia)
     }
 
@@ -75,7 +75,7 @@ impl Driver for Nvidia {
     }
 
     unsafe fn free(&self, address: Address) {
-        let _not_now = CAPTURING.lock();
+        let _no_capture = CAPTURING.lock();
         // This fails only if the device has failed, which the step that met it has reported.
         // SAFETY: the caller's contract.
         self.bind().and_then(|()| checked(unsafe { result::free_sync(address) })).ok();
@@ -107,7 +107,7 @@ impl Driver for Nvidia {
     }
 
     fn capture(self: Arc<Self>, launches: &[Launch]) -> Result<Box<dyn Graph>> {
-        let _alone = CAPTURING.lock();
+        let _no_freeing = CAPTURING.lock();
         checked(self.stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))?;
         // SAFETY: a stream that is being captured runs nothing.
         let captured = launches.iter().try_for_each(|launch| unsafe { self.launch(launch) });

@@ -107,7 +107,7 @@ template <class T> DEVICE void attend(const Attention& a) {
         shared<AttentionMemory>().query[i] = i < size ? a.queries.row(row)[first_column + i] * a.scale : 0;
     __syncthreads();
 
-    const int end = head.place.position + 1, start = a.window ? max(0, end - a.window) : 0;
+    const int end = head.row.position + 1, start = a.window ? max(0, end - a.window) : 0;
     Partial merged = {};
     for (int first = start; first < end;) {
         const int segment_end = a.is_one_segment ? end : min(end, round_up(first + 1, SEGMENT_TOKENS));

@@ -12,7 +12,7 @@ struct RowPosition {
 };
 
 struct CacheLayer {
-    const RowPosition* places;
+    const RowPosition* rows;
     // Where the layer starts within a block, in bytes.
     int offset;
     int kv_heads;
@@ -25,16 +25,16 @@ struct CacheLayer {
 
 // One key-value head of one sequence.
 template <class T> struct CachedHead {
-    RowPosition place;
+    RowPosition row;
     int offset;
     int size;
 
-    DEVICE CachedHead(const CacheLayer& layer, int row, int head)
-        : place(layer.places[row]), size(layer.padded_size()) {
+    DEVICE CachedHead(const CacheLayer& layer, int row_index, int head)
+        : row(layer.rows[row_index]), size(layer.padded_size()) {
         offset = layer.offset + head * 2 * BLOCK_TOKENS * size * int(sizeof(T));
     }
     DEVICE T* block(int position) const {
-        return reinterpret_cast<T*>(__ldg(&place.blocks[position / BLOCK_TOKENS - place.first_block]) + offset);
+        return reinterpret_cast<T*>(__ldg(&row.blocks[position / BLOCK_TOKENS - row.first_block]) + offset);
     }
     DEVICE T* key(int position, int dimension) const {
         constexpr int PIECE = PIECE_SIZE<T>;
@@ -58,10 +58,9 @@ struct BlockCopy {
     Piece* to;
 };
 
-// A null copy ends the list early.
+// A null copy ends the list.
 struct BlockCopies {
     const BlockCopy* copies;
-    int count;
     int pieces_per_block;
 };
 
@@ -69,5 +68,5 @@ struct BlockCopies {
 DEVICE void copy_blocks(const BlockCopies& all) {
     const int piece = blockIdx.x * THREADS + threadIdx.x;
     if (piece >= all.pieces_per_block) return;
-    for (int i = 0; i < all.count && all.copies[i].to; i++) all.copies[i].to[piece] = all.copies[i].from[piece];
+    for (const BlockCopy* copy = all.copies; copy->to; copy++) copy->to[piece] = copy->from[piece];
 }

@@ -39,7 +39,7 @@ template <class T> DEVICE T sum_lanes(T value) {
 template <int N, class Load, class Use> DEVICE void in_batches(int first, int end, int step, Load load, Use use) {
     for (; first < end; first += N * step) {
         decltype(load(0)) loaded[N];
-        // Past the end it loads the first again, since a branch would keep the loads apart.
+        // An index past the end is replaced by `first`. Skipping it would take a branch, which delays later loads.
 #pragma unroll
         for (int n = 0; n < N; n++) loaded[n] = load(first + n * step < end ? first + n * step : first);
 #pragma unroll

@@ -1,5 +1,4 @@
-// The product with weights in f32, f16 or bf16, which are the CPU's slabs: for each 64 columns, one input after
-// another.
+// The product with weights in f32, f16 or bf16. They are in the CPU's slabs: 64 columns at a time, input by input.
 //
 // As in `src/kernels/matmul/slabs.rs`, the inputs are cut into *stretches*. An output's terms in one stretch are a
 // chain of fused multiply-adds that no two threads can share, and the stretches' sums are added in order.

@@ -124,7 +124,7 @@ template <class T> DEVICE void store_heads(Band band, Columns x, CacheLayer laye
         const int head = i / size, dimension = i % size;
         const bool is_key = head < layer.kv_heads;
         const CachedHead<T> cached(layer, row, is_key ? head : head - layer.kv_heads);
-        const int position = cached.place.position;
+        const int position = cached.row.position;
         return Entry{dimension < layer.head_size ? x.row(row)[head * layer.head_size + dimension] : 0,
                      is_key ? cached.key(position, dimension) : cached.value(position, dimension)};
     };
