@@ -17,6 +17,8 @@ pub struct Step {
     pub shortlists: Option<Vec<Shortlist>>,
     /// To be made, in order, before the pass.
     pub copies: Vec<BlockCopy>,
+    /// The model's narrow copy runs it, so its logits, keys and values are only near the right ones.
+    pub is_for_narrow_copy: bool,
 }
 
 /// Says which of a row's logits can affect the choice.

@@ -182,6 +182,19 @@ fn the_context_ends_at_1024_tokens() {
 
 #[test]
 #[ignore = "downloads models"]
+fn gpt2_accepts_most_guesses_of_its_copy_and_some_of_distilgpt2() {
+    let model = Model::load_with("gpt2", &LoadOptions::default().draft_model("distilgpt2")).unwrap();
+    let [off, by_copy, by_draft_model] = ["off", "self", "auto"].map(|draft| {
+        let options = json!({"seed": 1, "max_tokens": 128, "ignore_eos": true, "logprobs": 2, "draft": draft});
+        model.generate(Request::new("The lighthouse keeper found").settings(settings(options))).unwrap()
+    });
+    assert_eq!([&by_copy.choices, &by_draft_model.choices], [&off.choices; 2]);
+    assert!(10 * by_copy.timings.accepted_tokens > 6 * by_copy.timings.drafted_tokens, "{:?}", by_copy.timings);
+    assert!(by_draft_model.timings.accepted_tokens > 0, "{:?}", by_draft_model.timings);
+}
+
+#[test]
+#[ignore = "downloads models"]
 fn a_chat_model_copies_a_passage_with_the_same_bits_in_fewer_steps() {
     if !is_served(SMOL) {
         return;

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::guessers::narrow_copy_bytes;
 use super::language::Text;
 use super::memory::{refuse_unless_it_fits, weight_bytes};
 use super::packed::WritesCopy;
@@ -106,12 +107,30 @@ impl Runtime {
 
     pub fn load_onto(name: &str, options: &LoadOptions, isa: Isa, processor: Processor) -> Result<Self> {
         let cpu = Arc::new(Cpu::new(isa, options.threads.unwrap_or_else(available_threads))?);
+        let mut runtime = Self::load_one(name, options, |_| options.weights, cpu, processor)?;
+        if let Some(name) = &options.draft_model {
+            let draft = runtime.load_draft_model(name, options)?;
+            runtime.load_time += draft.load_time;
+            runtime.draft_model = Some(Box::new(draft));
+        }
+        Ok(runtime)
+    }
+
+    /// Without a draft model. `weights` gives the width, from whether the model's file is quantized.
+    pub(super) fn load_one(
+        name: &str,
+        options: &LoadOptions,
+        weights: impl Fn(bool) -> Weights,
+        cpu: Arc<Cpu>,
+        processor: Processor,
+    ) -> Result<Self> {
+        let isa = cpu.isa;
         let mut checkpoint = open_checkpoint(name, options, HubAccess::IfNotCached)?;
         let started = Instant::now();
         let config = checkpoint.source.config()?;
         let architecture = Architecture::of(&config)?;
         let mut tensors = checkpoint.source.tensors()?;
-        let width = width_of(options.weights, &tensors);
+        let width = width_of(weights(tensors.quantization.is_some()), &tensors);
         let (processor, fallback) = processor.able_to_run(width.format, &architecture);
         let kv = match options.kv {
             Kv::Auto if width.format.is_integer() && processor.has_cpu_bits() => KvFormat::F16,
@@ -122,6 +141,7 @@ impl Runtime {
         let need = |format| bytes_needed(&architecture, &tensors, &processor, format);
         refuse_unless_it_fits(&checkpoint.name, need, &width, memory)?;
         let weight_bytes = need(width.format);
+        let narrow_copy_bytes = narrow_copy_bytes(&processor, width.format, weight_bytes, architecture.parameters());
         let copies =
             (options.packed_copies && processor.has_cpu_bits()).then(CopyFolder::from_environment).transpose()?;
 
@@ -167,6 +187,8 @@ impl Runtime {
             width,
             weight_bytes,
             copy_writer,
+            narrow_copy_bytes,
+            draft_model: None,
             load_time: started.elapsed(),
         })
     }

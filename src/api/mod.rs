@@ -1,6 +1,7 @@
 //! The public face: load a model, and stream from it.
 
 mod generation_config;
+mod guessers;
 pub mod language;
 pub mod load;
 pub mod memory;

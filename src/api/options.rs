@@ -93,6 +93,7 @@ pub struct LoadOptions {
     pub(super) weights: Weights,
     pub(super) adapter: Option<String>,
     pub(super) tokenizer: Option<String>,
+    pub(super) draft_model: Option<String>,
     pub(super) packed_copies: bool,
     pub(super) kv: Kv,
     pub(super) device: Device,
@@ -107,7 +108,7 @@ impl fmt::Debug for LoadOptions {
         let mut fields = f.debug_struct("LoadOptions");
         fields.field("weights", &self.weights).field("kv", &self.kv);
         fields.field("adapter", &self.adapter).field("tokenizer", &self.tokenizer);
-        fields.field("packed_copies", &self.packed_copies);
+        fields.field("draft_model", &self.draft_model).field("packed_copies", &self.packed_copies);
         fields.field("device", &self.device).field("threads", &self.threads);
         fields.field("offline", &self.offline).field("cache_size", &self.cache_bytes).finish_non_exhaustive()
     }
@@ -127,6 +128,12 @@ impl LoadOptions {
     /// Takes the tokenizer and the chat template from this folder, GGUF file or hub id, and not from the model.
     pub fn tokenizer(self, name: impl Into<String>) -> Self {
         Self { tokenizer: Some(name.into()), ..self }
+    }
+
+    /// A smaller model with the same vocabulary, whose guesses [`Draft::Auto`](crate::Draft::Auto) uses where they pay. It
+    /// is named as the model is, and has a KV cache of its own.
+    pub fn draft_model(self, name: impl Into<String>) -> Self {
+        Self { draft_model: Some(name.into()), ..self }
     }
 
     /// Keeps the packed weights on the disk and maps them on later loads, as the `nextok` program does. It is off by

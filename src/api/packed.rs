@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::backend::Meter;
 use crate::checkpoint::packed::Writer;
+use crate::error::Result;
 use crate::model::{Forward, Network, Shape};
 
 /// A network that sets `writer` going after its first logits.
@@ -19,6 +20,14 @@ impl Network for WritesCopy {
 
     fn meter(&self) -> &Meter {
         self.network.meter()
+    }
+
+    fn has_narrow_copy(&self) -> bool {
+        self.network.has_narrow_copy()
+    }
+
+    fn grow_narrow_copy(&self) -> Result<()> {
+        self.network.grow_narrow_copy()
     }
 
     fn start(self: Arc<Self>, most_blocks: usize) -> Forward {

@@ -37,6 +37,9 @@ pub struct Runtime {
     pub(super) weight_bytes: u64,
     /// Set if this run is to leave a packed copy.
     pub copy_writer: Option<Arc<Writer>>,
+    /// Or why the model can have no narrow copy.
+    pub narrow_copy_bytes: Result<u64, String>,
+    pub draft_model: Option<Box<Runtime>>,
     pub cache_bytes: usize,
     /// Without any download.
     pub load_time: Duration,
@@ -117,9 +120,15 @@ impl Runtime {
         self.engine_with(EngineOptions::default().with_room_for(batch_size))
     }
 
-    /// The cache's budget is this model's, whatever `options` says.
+    /// The cache's budget and the guessers are this model's, whatever `options` says.
     pub fn engine_with(&self, options: EngineOptions) -> Engine {
-        Engine::new(&self.network, &self.cpu, EngineOptions { cache_bytes: self.cache_bytes, ..options })
+        let options = EngineOptions { cache_bytes: self.cache_bytes, guessers: self.guessers(), ..options };
+        Engine::new(&self.network, &self.cpu, options)
+    }
+
+    /// The writers of the packed copies that this run is to leave.
+    pub fn copy_writers(&self) -> impl Iterator<Item = &Arc<Writer>> {
+        self.copy_writer.iter().chain(self.draft_model.iter().flat_map(|draft| &draft.copy_writer))
     }
 }
 

@@ -117,6 +117,19 @@ pub trait Backend: Sized + Send + Sync + 'static {
     /// Layer norm with a bias, and RMS norm without.
     fn load_norm(&self, gain: Tensor, bias: Option<Tensor>, epsilon: f32) -> Result<Self::Norm>;
 
+    /// A backend for the same weights and caches, which reads the narrow copy of each matrix that has one. `None` if it
+    /// cannot make such copies, and then the next two are never called.
+    fn narrowed(&self) -> Option<Self> {
+        None
+    }
+    /// Called on the narrowed backend. It gives the layer its narrow copy.
+    fn narrow_linear(&self, _linear: &Self::Linear) -> Result<()> {
+        Ok(())
+    }
+    fn narrow_head(&self, _head: &Self::Table) -> Result<()> {
+        Ok(())
+    }
+
     fn meter(&self) -> &Meter;
     /// Marks where a part of the pass begins, for the profile.
     fn begin(&self, part: Part) -> Result<()> {

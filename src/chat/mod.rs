@@ -85,19 +85,23 @@ impl<'a> Conversation<'a> {
         })
     }
 
-    /// Runs while `show` says so, which is called after each step with its text. What was shown joins the messages.
-    pub fn reply(&mut self, turn: &Turn, show: &mut dyn FnMut(&str) -> bool) -> Result<Reply> {
+    /// Runs while `show` says so, which is called after each step with its text and its number of tokens. What was shown
+    /// joins the messages.
+    pub fn reply(&mut self, turn: &Turn, show: &mut dyn FnMut(&str, usize) -> bool) -> Result<Reply> {
         let (id, mut text) = (self.engine.submit(turn.plan.strategy(Plugins::default())?)?, String::new());
         let reply = loop {
-            let (shown, mut outcome) = (text.len(), None);
+            let (shown, mut tokens, mut outcome) = (text.len(), 0, None);
             for event in self.engine.step().inspect_err(|_| self.engine = engine(self.runtime))? {
                 match event {
-                    Event::Report(_, Report::Piece(piece)) => text += &piece.text,
+                    Event::Report(_, Report::Piece(piece)) => {
+                        text += &piece.text;
+                        tokens += piece.token_ids.len();
+                    }
                     Event::Report(..) => {}
                     Event::Finished(_, finished) => outcome = Some(finished?),
                 }
             }
-            match (show(&text[shown..]), outcome) {
+            match (show(&text[shown..], tokens), outcome) {
                 (_, Some((choices, timings))) => break Reply { choice: choices.into_iter().next(), timings },
                 (false, None) => break Reply { choice: None, timings: self.engine.cancel(id).unwrap_or_default() },
                 (true, None) => {}

@@ -81,7 +81,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     // An earlier release may have read a file that this one refuses, and `resume` then goes on as that release did.
     let has_results = arguments.resume && path.is_some_and(|path| path.metadata().is_ok_and(|file| file.len() > 0));
     let total = total.or_else(|why| if has_results { Ok(None) } else { Err(why) })?;
-    let runtime = model.load()?;
+    let runtime = model.load_for(&defaults)?;
     let mut batch = Batch::new(&runtime, defaults, &options.prompt_field, *shard)?;
     if arguments.chat.is_on() {
         runtime.template()?;

@@ -16,6 +16,7 @@ use super::options::{Decoding, ModelOptions};
 use super::prompt::{PromptOptions, shown};
 use super::statistics::{ending, statistics};
 use super::terminal::{self, BOLD, DIM};
+use super::typewriter::Typewriter;
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
@@ -45,9 +46,9 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     arguments.model.placement.source.is_for_chat = arguments.prompt.chat.is_on();
     let prompt = arguments.prompt.read()?;
     // Freeing a large vocabulary one token at a time takes longer than a first token does.
-    let runtime = ManuallyDrop::new(arguments.model.load()?);
+    let runtime = ManuallyDrop::new(arguments.model.load_for(&settings)?);
     let outcome = generate(&runtime, &prompt, &settings, json, quiet);
-    runtime.copy_writer.iter().for_each(|writer| writer.wait());
+    runtime.copy_writers().for_each(|writer| writer.wait());
     outcome
 }
 
@@ -64,17 +65,19 @@ fn generate(runtime: &Runtime, prompt: &Prompt, settings: &Settings, json: bool,
     if terminal::is_interactive() && streams {
         terminal::print_styled(DIM, &shown_prompt)?;
     }
+    let mut typewriter = Typewriter::new();
     interrupt::defer();
     while !interrupt::pressed()
         && let Some(pieces) = stream.poll()
     {
         for piece in pieces {
             if streams {
-                terminal::print(&piece.text)?;
+                typewriter.write(&piece.text, piece.token_ids.len())?;
             }
             texts[piece.choice] += &piece.text;
         }
     }
+    typewriter.finish()?;
     if streams {
         terminal::print("\n")?;
     }

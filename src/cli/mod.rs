@@ -20,6 +20,7 @@ mod statistics;
 mod table;
 mod terminal;
 mod tokenize;
+mod typewriter;
 mod usage;
 
 use std::process::ExitCode;

@@ -7,7 +7,7 @@ use clap::builder::RangedU64ValueParser;
 use clap::{Arg, ArgAction, Args, ValueHint};
 use nextok::internal::api::runtime::Runtime;
 use nextok::internal::decode::idle_keywords;
-use nextok::{Device, Kv, LoadOptions, Settings, Weights};
+use nextok::{Device, Draft, Kv, LoadOptions, Settings, Weights};
 use parking_lot::Mutex;
 
 use super::exit::{Outcome, with_flags};
@@ -158,7 +158,7 @@ impl Placement {
         let runtime = Runtime::load(model, &options.device(device))?;
         print_warnings(&runtime.checkpoint.warnings);
         // This is said only once in the folder's life, so even a quiet run says it.
-        if let Some(folder) = runtime.copy_writer.as_ref().and_then(|writer| writer.new_folder.as_ref()) {
+        if let Some(folder) = runtime.copy_writers().find_map(|writer| writer.new_folder.as_ref()) {
             terminal::note(&format!(
                 "keeping packed weights in {} for a faster start, up to {}; NEXTOK_CACHE_LIMIT=0 keeps none",
                 folder.path.display(),
@@ -185,6 +185,10 @@ pub struct ModelOptions {
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     pub weights: Weights,
 
+    /// A smaller model with the same vocabulary, whose guesses --draft auto uses where they pay
+    #[arg(long, value_name = "MODEL", value_hint = ValueHint::AnyPath)]
+    pub draft_model: Option<String>,
+
     /// Threads to compute on (default: the cores this process may use)
     #[arg(short, long, value_name = "N")]
     pub threads: Option<usize>,
@@ -192,7 +196,23 @@ pub struct ModelOptions {
 
 impl ModelOptions {
     pub fn load(&self) -> Outcome<Runtime> {
-        self.placement.load(&self.placement.source.model(), self.weights, self.threads)
+        let Self { placement, .. } = self;
+        let options = placement.options(self.weights, self.threads).kv(placement.kv);
+        let options = self.draft_model.iter().fold(options, LoadOptions::draft_model);
+        placement.load_on(&placement.source.model(), placement.device, options)
+    }
+
+    /// Also warns if these settings ask for a guesser that is not there, or leave the draft model idle.
+    pub fn load_for(&self, settings: &Settings) -> Outcome<Runtime> {
+        let runtime = self.load()?;
+        if let (Some(Draft::NarrowCopy), Err(why)) = (settings.draft, &runtime.narrow_copy_bytes) {
+            terminal::warn(&format!("--draft self will guess only by earlier text: {why}"));
+        }
+        if self.draft_model.is_some() && (settings.draft.unwrap_or_default() != Draft::Auto || settings.beams > Some(1))
+        {
+            terminal::warn("--draft-model guesses only with --draft auto, and without --beams");
+        }
+        Ok(runtime)
     }
 
     pub fn quiet(&self) -> bool {

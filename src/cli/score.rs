@@ -11,13 +11,14 @@ use nextok::internal::score::{Damage, Pairs, Perplexity, TEXT_LIMIT_MIB, WindowO
 use nextok::{Device, Weights};
 use serde::Serialize;
 
-use super::exit::Outcome;
-use super::options::{ModelOptions, from};
+use super::exit::{Outcome, Stop};
+use super::options::{ModelOptions, from, hiding};
 use super::rows::{RowOptions, Run, preview};
 use super::terminal;
 
 #[derive(Args)]
 #[command(
+    mut_args = hiding(&["draft_model"]),
     group(ArgGroup::new("scored").args(["file", "pairs"]).required(true)),
     group(ArgGroup::new("for_text").args(["window", "stride", "limit", "against"]).multiple(true).conflicts_with("pairs")),
     group(ArgGroup::new("for_pairs").args(["input_format", "prompt_field", "batch_size"]).multiple(true).conflicts_with("file")),
@@ -62,6 +63,9 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Outcome {
+    if arguments.model.draft_model.is_some() {
+        return Err(Stop::usage("score generates nothing, so leave `draft_model` out"));
+    }
     match (&arguments.pairs, &arguments.file) {
         (Some(pairs), _) => score_pairs(&arguments, pairs),
         (_, file) => score_text(&arguments, file.as_deref().unwrap_or(Path::new("-"))),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::choosers::{Draw, Greedy};
+use super::choosers::{Pick, draw, greedy};
 use super::cuts::{MinP, Temperature, TopK, TopP};
 use super::penalties::{CountPenalty, LogitBias, MinTokens, NoRepeatNgram, RepetitionPenalty};
 use super::{Chooser, Constraint, Context, Filter, Settings};
@@ -25,15 +25,17 @@ pub struct Chain {
     pub(super) constraint: Option<Constraint>,
     /// These may ban every token.
     edits: Vec<Box<dyn Filter>>,
+    /// How many of the edits are built in. The plugged-in ones follow them.
+    built_in_edits: usize,
     /// These always keep the best one.
     cuts: Vec<Box<dyn Filter>>,
-    chooser: Box<dyn Chooser>,
+    plugged_chooser: Option<Box<dyn Chooser>>,
+    has_temperature: bool,
     /// Set if the choice depends on only a few of the highest logits. [`Self::shortlist`] adds the history's tokens.
     shortlist: Option<Shortlist>,
     /// Whether a filter lowers tokens for being in the history.
     demotes_history: bool,
     pub traced_candidates: Option<usize>,
-    pub(super) is_greedy: bool,
 }
 
 impl Chain {
@@ -59,8 +61,8 @@ impl Chain {
             settings.top_p.map(|p| boxed(TopP(p))),
             settings.min_p.map(|p| boxed(MinP(p))),
         ];
-        let built_in: Box<dyn Chooser> = if temperature.is_some() { Box::new(Draw) } else { Box::new(Greedy) };
         let is_built_in = plugins.filters.is_empty() && plugins.chooser.is_none() && plugins.trace.is_none();
+        let built_in_edits = edits.iter().flatten().count();
         let edits: Vec<_> = edits.into_iter().flatten().chain(plugins.filters).collect();
         let kept = if temperature.is_some() { settings.top_k.map(|k| k as usize) } else { Some(1) };
         let biases = settings.logit_bias.as_deref().unwrap_or_default();
@@ -78,12 +80,31 @@ impl Chain {
                 || settings.no_repeat_ngram.is_some()
                 || presence + frequency > 0.0,
             traced_candidates: plugins.trace,
-            is_greedy: temperature.is_none() && plugins.chooser.is_none(),
+            has_temperature: temperature.is_some(),
             constraint,
             edits,
+            built_in_edits,
             cuts: cuts.into_iter().flatten().collect(),
-            chooser: plugins.chooser.unwrap_or(built_in),
+            plugged_chooser: plugins.chooser,
         }
+    }
+
+    /// The built-in steps alone, since a plugged-in one must never see a guess. The constraint shares nothing with this
+    /// chain's, so that guesses cannot use up its limits.
+    pub fn for_guesses(&self) -> Self {
+        Self {
+            constraint: self.constraint.as_ref().map(Constraint::deep_clone),
+            edits: self.edits[..self.built_in_edits].to_vec(),
+            cuts: self.cuts.clone(),
+            plugged_chooser: None,
+            shortlist: None,
+            traced_candidates: None,
+            ..*self
+        }
+    }
+
+    pub(super) fn is_greedy(&self) -> bool {
+        !self.has_temperature && self.plugged_chooser.is_none()
     }
 
     /// The shortlist for the token after `history`. It is also valid after any prefix of `history`.
@@ -130,7 +151,7 @@ impl Chain {
         Ok(true)
     }
 
-    pub fn choose(&mut self, logits: &mut [f32], context: &Context) -> Result<u32> {
+    pub fn choose(&mut self, logits: &mut [f32], context: &Context) -> Result<Pick> {
         self.choose_watched(logits, context, |_, _| ())
     }
 
@@ -139,15 +160,17 @@ impl Chain {
         logits: &mut [f32],
         context: &Context,
         watch: impl FnMut(&str, &[f32]),
-    ) -> Result<u32> {
+    ) -> Result<Pick> {
         if !self.filter_watched(logits, context, watch)? {
             return Err(self.all_banned());
         }
-        let token = self.chooser.choose(logits, context)?;
+        let pick = if self.has_temperature { draw(logits, context) } else { greedy(context.isa, logits) };
+        let token = self.plugged_chooser.as_mut().map_or(Ok(pick.token), |chooser| chooser.choose(logits, context))?;
         if logits.get(token as usize).is_none_or(|&logit| logit == f32::NEG_INFINITY) {
             fail!(Decoding, "the chooser picked token {token}, which was cut or does not exist");
         }
-        Ok(token)
+        // Guesses come from the built-in chooser, so a token that it would not pick is left no margin.
+        Ok(if token == pick.token { pick } else { Pick { token, margin: 0.0 } })
     }
 
     fn editors(&mut self) -> impl Iterator<Item = &mut (dyn Filter + 'static)> {

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::branch::{Branch, Ending};
-use super::draft::Drafter;
+use super::choosers::Pick;
+use super::draft::{Drafter, Drafting};
 use super::{Choice, Need, Report, Row, Strategy, Task, Trace};
 use crate::error::Result;
 use crate::kv::Footprint;
@@ -14,8 +15,6 @@ struct Sample {
     /// The sequence that holds its tokens.
     sequence: usize,
     drafter: Drafter,
-    /// The branch's tokens and then the guessed ones. Empty if there is no guess.
-    ahead: Vec<u32>,
     outcome: Option<Result<Progress>>,
 }
 
@@ -30,8 +29,9 @@ struct Progress {
 }
 
 impl Sample {
-    fn new(branch: Branch, sequence: usize, drafter: Drafter) -> Self {
-        Self { branch, sequence, drafter, ahead: Vec::new(), outcome: None }
+    fn new(branch: Branch, sequence: usize, mut drafter: Drafter) -> Self {
+        drafter.clear();
+        Self { branch, sequence, drafter, outcome: None }
     }
 
     /// Each row after the first holds only if the guess before it was right.
@@ -39,17 +39,19 @@ impl Sample {
         let (branch, mut accepted, mut traces) = (&mut self.branch, 0, Vec::new());
         let (before, drafted) = (branch.generated().len(), rows.len() - 1);
         loop {
-            let (logits, guess) = (rows[accepted], self.ahead.get(branch.tokens.len()).filter(|_| accepted < drafted));
-            let token = match branch.chain.traced_candidates {
+            let logits = rows[accepted];
+            let guess = (accepted < drafted).then(|| self.drafter.tokens(branch)[branch.tokens.len()]);
+            let Pick { token, margin } = match branch.chain.traced_candidates {
                 Some(count) => {
                     traces.push(branch.trace(logits, count)?);
-                    traces[accepted].chosen
+                    Pick { token: traces[accepted].chosen, margin: traces[accepted].margin }
                 }
                 None => branch.with_copy(logits, |chain, logits, context| chain.choose(logits, context))?,
             };
+            self.drafter.note_margin(margin);
             let logprob = branch.describer(logits).map(|describe| describe(token));
             let ending = branch.push(token, logprob);
-            if ending.is_some() || guess != Some(&token) {
+            if ending.is_some() || guess != Some(token) {
                 return Ok(Progress { before, drafted, accepted, ending, traces });
             }
             accepted += 1;
@@ -73,8 +75,8 @@ impl Samples {
 
 impl Strategy for Samples {
     fn need(&self, sequence: usize) -> Need<'_> {
-        let Sample { branch, ahead, .. } = &self.live[sequence];
-        Need { tokens: if ahead.is_empty() { &branch.tokens } else { ahead }, logits_from: branch.tokens.len() - 1 }
+        let Sample { branch, drafter, .. } = &self.live[sequence];
+        Need { tokens: drafter.tokens(branch), logits_from: branch.tokens.len() - 1 }
     }
 
     fn footprint(&self) -> Footprint {
@@ -95,14 +97,9 @@ impl Strategy for Samples {
         self.live.iter_mut().for_each(|sample| sample.branch.spells_logprobs = false);
     }
 
-    fn draft(&mut self, spare_rows: usize) {
-        for Sample { branch, drafter, ahead, .. } in
-            self.live.iter_mut().filter(|sample| !sample.branch.generated().is_empty())
-        {
-            let mut guess = drafter.guess(branch.plan.draft, &branch.tokens, spare_rows);
-            guess.truncate(branch.plan.limit.0 - branch.generated().len() - 1);
-            *ahead = if guess.is_empty() { guess } else { [&branch.tokens[..], &guess].concat() };
-        }
+    fn drafts(&mut self) -> Vec<Drafting<'_>> {
+        self.live.iter_mut().for_each(|sample| sample.drafter.clear());
+        self.live.iter_mut().map(|Sample { branch, drafter, .. }| Drafting { branch, drafter }).collect()
     }
 
     fn read<'a>(&'a mut self, rows: &[Row<'a>]) -> Vec<Task<'a>> {

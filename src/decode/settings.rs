@@ -130,7 +130,7 @@ pub struct Settings {
     #[arg(long, num_args = 0, default_missing_value = "true")]
     pub truncate: Option<bool>,
 
-    /// Guess ahead by copying from earlier text. On the CPU it changes speed, never output (default auto)
+    /// Guess tokens ahead, so that one pass checks several. On the CPU it changes speed, never output (default auto)
     #[arg(long, value_enum, ignore_case = true)]
     pub draft: Option<Draft>,
 }
@@ -140,13 +140,17 @@ pub struct Settings {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Draft {
-    /// While guesses are mostly right and few rows are running
+    /// By earlier text, an 8-bit copy of the model or a draft model, whichever pays
     #[default]
     Auto,
     /// Never
     Off,
-    /// Whenever the last two tokens occurred before
+    /// By earlier text, whenever the last two tokens occurred before
     Ngram,
+    /// By an 8-bit copy of the model, in every step
+    #[value(name = "self")]
+    #[serde(rename = "self")]
+    NarrowCopy,
 }
 
 fn bias_from_flag(flag: &str) -> Result<(u32, f64), &'static str> {

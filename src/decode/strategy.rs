@@ -1,6 +1,6 @@
 //! What the engine asks of a request at each step. Samples, beams and scoring are strategies.
 
-use super::{Choice, Extension, Piece, Scored};
+use super::{Choice, Drafting, Extension, Piece, Scored};
 use crate::error::Result;
 use crate::kv::Footprint;
 use crate::step::Shortlist;
@@ -57,8 +57,10 @@ pub trait Strategy: Send {
     /// choices have none.
     fn keep_logprobs_compact(&mut self) {}
 
-    /// Called before each step. A sequence may add guessed tokens; up to `spare_rows` of them cost little.
-    fn draft(&mut self, _spare_rows: usize) {}
+    /// Called before each step. If the strategy takes guesses, it gives an empty draft for each sequence.
+    fn drafts(&mut self) -> Vec<Drafting<'_>> {
+        Vec::new()
+    }
 
     /// Gives the work that these rows call for, which the engine spreads over its threads.
     fn read<'a>(&'a mut self, rows: &[Row<'a>]) -> Vec<Task<'a>>;

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::choosers::Pick;
 use super::cuts::best;
 use super::{Chain, Context, log_sum_exp};
 use crate::error::Result;
@@ -16,6 +17,8 @@ pub struct Trace {
     pub step: usize,
     /// The id of the token that was chosen, which may be an end token.
     pub chosen: u32,
+    #[serde(skip)]
+    pub(crate) margin: f32,
     /// How many tokens were left for the draw.
     pub kept: usize,
     /// Of the model's own distribution, in nats.
@@ -97,9 +100,9 @@ impl Chain {
                 before_top_p.copy_from_slice(logits);
             }
         };
-        let chosen = self.choose_watched(logits, context, &mut watch)?;
-        let seen_by_top_p = self.is_greedy.then(|| logits.to_vec());
-        if self.is_greedy {
+        let Pick { token: chosen, margin } = self.choose_watched(logits, context, &mut watch)?;
+        let seen_by_top_p = self.is_greedy().then(|| logits.to_vec());
+        if self.is_greedy() {
             logits.fill(CUT);
             logits[chosen as usize] = 0.0;
             watch("temperature", logits);
@@ -134,6 +137,7 @@ impl Chain {
         Ok(Trace {
             step: context.generated().len(),
             chosen,
+            margin,
             kept: logits.iter().filter(|&&logit| logit != CUT).count(),
             entropy: order.iter().map(|&id| model(id)).filter(|&p| p > 0.0).fold(0.0, |sum, p| sum - p * libm::log(p)),
             candidates: (0..count.min(order.len())).map(describe).collect(),

@@ -1,4 +1,4 @@
-//! The one loop. A step plans, runs one forward pass, lets each request's strategy choose, and emits events.
+//! The one loop. A step guesses ahead, plans, runs one forward pass, lets each request's strategy choose, and emits events.
 //!
 //! A sequence is its tokens and how many of them are cached. Prefill and decode are both just the gap between the two.
 
@@ -6,6 +6,7 @@ mod fairness;
 mod in_order;
 mod request;
 mod scheduler;
+mod speculation;
 mod timings;
 
 use std::collections::VecDeque;
@@ -14,8 +15,10 @@ use std::time::{Duration, Instant};
 
 use fairness::Fairness;
 pub use in_order::{Done, InOrder};
-use request::{Kept, Request};
+use request::{Kept, Request, common_length};
 use scheduler::Scheduler;
+pub use speculation::Guessers;
+use speculation::{Parts, Speculation};
 pub use timings::Timings;
 
 use crate::backend::Meter;
@@ -25,8 +28,6 @@ use crate::kernels::Cpu;
 use crate::kv::{BLOCK_TOKENS, BlockPool, BlockTable, LayerGroups, Limits, PromptMarks, blocks_for};
 use crate::model::{Forward, Network};
 
-/// A decoding step waits for the weights to come from memory, and about this many rows share that wait.
-const CHEAP_ROWS: usize = 12;
 /// Under a sliding window, a prompt can reuse the one before it if they part within this many tokens of that one's end.
 const BRANCHING_TOKENS: usize = 512;
 
@@ -52,6 +53,7 @@ pub struct EngineOptions {
     pub pause_at: usize,
     /// For a conversation, whose requests come one at a time: each starts from the last one's cache, to the token.
     pub hand_over: bool,
+    pub guessers: Guessers,
     pub clock: Clock,
 }
 
@@ -68,6 +70,7 @@ impl Default for EngineOptions {
             prefill_first: false,
             pause_at: usize::MAX,
             hand_over: false,
+            guessers: Guessers::default(),
             clock: Arc::new(move || origin.elapsed()),
         }
     }
@@ -122,6 +125,7 @@ pub struct Engine {
     /// Oldest first.
     requests: VecDeque<Request>,
     fairness: Fairness,
+    speculation: Speculation,
     kept: Kept,
     /// Only under a sliding window.
     last_prompt: Vec<u32>,
@@ -141,6 +145,7 @@ impl Engine {
             vocabulary: network.shape().vocabulary,
             block_bytes,
             blocks: BlockPool::new(cache.groups.clone(), limits, options.prefix_cache && options.keep_cache),
+            speculation: Speculation::new(network, &options),
             options,
             requests: VecDeque::new(),
             fairness: Fairness::default(),
@@ -180,7 +185,7 @@ impl Engine {
     /// before that point.
     fn mark_prompt(&mut self, need: Need) -> PromptMarks {
         let prompt = &need.tokens[..need.logits_from];
-        let branch_point = self.last_prompt.iter().zip(prompt).take_while(|(a, b)| a == b).count();
+        let branch_point = common_length(&self.last_prompt, prompt);
         if self.blocks.groups().have_a_window() {
             prompt.clone_into(&mut self.last_prompt);
         }
@@ -256,13 +261,14 @@ impl Engine {
     /// After an error the cache holds blocks that were never written, so the engine must be dropped.
     pub fn step(&mut self) -> Result<Vec<Event>> {
         let requests = self.requests.make_contiguous();
-        let spare_rows =
-            (CHEAP_ROWS / requests.iter().map(|request| request.tables.len()).sum::<usize>().max(1)).saturating_sub(1);
-        requests.iter_mut().for_each(|request| request.strategy.draft(spare_rows));
+        let parts =
+            Parts { forward: &mut self.forward, blocks: &mut self.blocks, cpu: &self.cpu, options: &self.options };
+        self.speculation.draft(requests, parts)?;
         let (step, owners) = Scheduler::plan(requests, &mut self.blocks, &mut self.fairness, &self.options);
         if step.tokens.is_empty() {
             return Ok(Vec::new());
         }
+        let before_pass = (self.options.clock)();
         let logits = (self.forward)(&step)?;
 
         let started = (self.options.clock)();
@@ -282,6 +288,7 @@ impl Engine {
             .collect();
         let now = (self.options.clock)();
         self.sampling += now - started;
+        self.speculation.observe(&step, now - before_pass);
 
         for (mut request, advanced) in std::mem::take(&mut self.requests).into_iter().zip(advanced) {
             if let Some(outcome) = advanced {

@@ -19,11 +19,16 @@ pub struct Request {
     pub stopwatch: Stopwatch,
 }
 
-/// Cached tokens that outlive their request.
+/// Some tokens, and the blocks in which they are cached.
 #[derive(Default)]
 pub struct Kept {
-    tokens: Vec<u32>,
-    table: BlockTable,
+    pub tokens: Vec<u32>,
+    pub table: BlockTable,
+}
+
+/// How many tokens two sequences have in common at their start.
+pub fn common_length(one: &[u32], other: &[u32]) -> usize {
+    one.iter().zip(other).take_while(|(a, b)| a == b).count()
 }
 
 impl Request {
@@ -85,7 +90,7 @@ impl Request {
     /// Starts from as much of `kept` as its prompt has in common with it.
     pub fn inherit(&mut self, kept: Kept, blocks: &mut BlockPool) {
         let need = self.strategy.need(0);
-        let common = kept.tokens.iter().zip(&need.tokens[..need.logits_from]).take_while(|(a, b)| a == b).count();
+        let common = common_length(&kept.tokens, &need.tokens[..need.logits_from]);
         self.tables[0] = blocks.fork(&kept.table, common);
         blocks.restart_at_longrope_switch(&mut self.tables[0], need.logits_from);
         let cached = self.tables[0].cached();

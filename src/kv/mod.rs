@@ -146,6 +146,11 @@ impl BlockPool {
         self.release(&mut std::mem::replace(table, longer));
     }
 
+    /// How many of the first `tokens` a new sequence would find in the cache.
+    pub fn findable_tokens(&self, tokens: &[u32]) -> usize {
+        self.findable(&BlockTable::default(), tokens).len() * BLOCK_TOKENS
+    }
+
     /// The prefixes of the blocks after the table's full ones, up to the last at which every group can go on. A group
     /// with a window needs only the blocks within it.
     fn findable(&self, table: &BlockTable, tokens: &[u32]) -> Vec<Prefix> {
@@ -179,7 +184,22 @@ impl BlockPool {
     /// Makes room for all of `tokens`, which the next forward pass will write. The blocks that this fills can be
     /// reused at once, even within that pass: each layer stores all its keys before any is read.
     pub fn extend(&mut self, table: &mut BlockTable, tokens: &[u32]) -> Vec<BlockCopy> {
-        assert!(self.needed(table, tokens.len()) <= self.available(), "the scheduler checks for room first");
+        let copies = self.extend_privately(table, tokens.len());
+        if self.has_prefix_cache {
+            for (block, content) in tokens.as_chunks().0.iter().enumerate().skip(table.prefixes.len()) {
+                let prefix = table.last_prefix().followed_by(content);
+                table.prefixes.push(prefix);
+                for (group, run) in table.runs.iter().enumerate() {
+                    self.blocks.publish((prefix, group), run.at(block * BLOCK_TOKENS));
+                }
+            }
+        }
+        copies
+    }
+
+    /// As [`extend`](Self::extend), but the prefix cache will not find the blocks.
+    pub fn extend_privately(&mut self, table: &mut BlockTable, tokens: usize) -> Vec<BlockCopy> {
+        assert!(self.needed(table, tokens) <= self.available(), "the caller checks for room first");
         table.runs.resize_with(self.groups.windows.len(), BlockRun::default);
         let mut copies = Vec::new();
         let in_tail = table.cached % BLOCK_TOKENS;
@@ -193,19 +213,16 @@ impl BlockPool {
                 // A block that was filled with wrong guesses is about to lose the contents that it is known by.
                 self.blocks.index.forget(*tail);
             }
-            run.ids.resize_with(blocks_for(tokens.len()) - run.first, || self.blocks.take());
+            run.ids.resize_with(blocks_for(tokens) - run.first, || self.blocks.take());
         }
-        if self.has_prefix_cache {
-            for (block, content) in tokens.as_chunks().0.iter().enumerate().skip(table.prefixes.len()) {
-                let prefix = table.last_prefix().followed_by(content);
-                table.prefixes.push(prefix);
-                for (group, run) in table.runs.iter().enumerate() {
-                    self.blocks.publish((prefix, group), run.at(block * BLOCK_TOKENS));
-                }
-            }
-        }
-        table.cached = tokens.len();
+        table.cached = tokens;
         copies
+    }
+
+    /// Keeps at most the table's first `tokens`, and none if a window has moved too far to go on from there.
+    pub fn truncate(&mut self, table: &mut BlockTable, tokens: usize) {
+        let shorter = self.fork(table, tokens);
+        self.release(&mut std::mem::replace(table, shorter));
     }
 
     /// Shares at most the table's first `tokens`, and none if a window has moved too far to go on from there.

@@ -8,7 +8,7 @@ use super::config::Config;
 use super::description::{Description, Layer};
 use super::families::{FAMILIES, Family};
 use super::rope::Rope;
-use super::{Loaded, Network, Shape};
+use super::{Loaded, NarrowCopy, Network, Shape};
 use crate::backend::{Backend, CacheShape, KvFormat};
 use crate::checkpoint::config::{Document, Json, is_on};
 use crate::checkpoint::tensors::Tensors;
@@ -102,7 +102,7 @@ impl Architecture {
         let shape = self.shape(kv);
         let load = || super::load::load(&self.description, self.layer_count_option, &shape.cache, &backend, tensors);
         let decoder = backend.run_to_completion(load)?;
-        Ok(Arc::new(Loaded { backend, shape, decoder }))
+        Ok(Arc::new(Loaded { narrow_copy: NarrowCopy::of(&backend), backend, shape, decoder }))
     }
 }
 

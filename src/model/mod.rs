@@ -8,6 +8,7 @@ mod description;
 mod embeddings;
 mod families;
 mod load;
+mod narrow;
 mod rope;
 mod weights;
 
@@ -15,9 +16,10 @@ use std::sync::Arc;
 
 pub use architecture::Architecture;
 use decoder::Decoder;
+use narrow::NarrowCopy;
 
 use crate::backend::{Backend, CacheShape, Logits, Meter};
-use crate::error::Result;
+use crate::error::{Result, fail};
 use crate::step::Step;
 
 #[derive(Debug, Clone)]
@@ -38,6 +40,10 @@ pub trait Network: Send + Sync {
     fn meter(&self) -> &Meter;
     /// A forward pass with an empty cache of its own, which may grow to `most_blocks`.
     fn start(self: Arc<Self>, most_blocks: usize) -> Forward;
+    /// Whether all of its [narrow copy](narrow) has been made.
+    fn has_narrow_copy(&self) -> bool;
+    /// Makes a further part of that copy.
+    fn grow_narrow_copy(&self) -> Result<()>;
 }
 
 /// Runs one step, and gives the logits of its `logit_rows`.
@@ -47,6 +53,7 @@ struct Loaded<B: Backend> {
     backend: B,
     shape: Shape,
     decoder: Decoder<B>,
+    narrow_copy: Option<NarrowCopy<B>>,
 }
 
 impl<B: Backend> Network for Loaded<B> {
@@ -61,12 +68,23 @@ impl<B: Backend> Network for Loaded<B> {
     fn start(self: Arc<Self>, most_blocks: usize) -> Forward {
         let mut cache = self.backend.new_cache(&self.shape.cache, most_blocks);
         Box::new(move |step| {
-            let logits = self.backend.run_to_completion(|| {
-                self.backend.prepare_cache(&mut cache, step)?;
-                self.decoder.forward(&self.backend, &mut cache, step)
+            let narrow_copy = self.narrow_copy.as_ref().filter(|_| step.is_for_narrow_copy);
+            let backend = narrow_copy.map_or(&self.backend, |copy| &copy.backend);
+            let logits = backend.run_to_completion(|| {
+                backend.prepare_cache(&mut cache, step)?;
+                self.decoder.forward(backend, &mut cache, step)
             });
-            self.backend.meter().switch_to(None);
+            backend.meter().switch_to(None);
             Ok(logits?.unwrap_or_else(|| Box::new([])))
         })
+    }
+
+    fn has_narrow_copy(&self) -> bool {
+        self.narrow_copy.as_ref().is_some_and(|copy| copy.is_whole(&self.decoder))
+    }
+
+    fn grow_narrow_copy(&self) -> Result<()> {
+        let Some(copy) = &self.narrow_copy else { fail!(Device, "this device makes no narrow copy of these weights") };
+        copy.grow(&self.decoder)
     }
 }

@@ -18,6 +18,13 @@ pub fn machine_memory() -> usize {
     rlimit::memory().map_or(installed, |limit| limit.min(installed))
 }
 
+/// As [`machine_memory`], but no more than other programs leave free.
+pub fn available_memory() -> usize {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    machine_memory().min(system.available_memory() as usize)
+}
+
 impl Runtime {
     /// How far a long-lived engine's cache may grow just to keep prefixes. Such a cache does fill, so it leaves half of
     /// what the weights do not take, whatever its budget.
@@ -26,7 +33,7 @@ impl Runtime {
     }
 }
 
-/// About what the weights take. The rough copy of a float head is left out, since it can be done without.
+/// About what the weights take. The narrow copy and the rough head are left out, since they can be done without.
 pub fn weight_bytes(parameters: usize, format: Format) -> u64 {
     let bits = match format {
         Format::F32 => 32,

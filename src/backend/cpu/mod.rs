@@ -2,6 +2,7 @@
 
 mod attend;
 mod cache;
+mod linear;
 mod qkv;
 mod shortcut;
 mod source;
@@ -11,6 +12,7 @@ mod table;
 use std::sync::Arc;
 
 use cache::Cache;
+pub use linear::Linear;
 use parking_lot::Mutex;
 pub use shortcut::STEPS_BEFORE_BUILDING;
 pub use source::TensorSource;
@@ -35,6 +37,7 @@ const ROWS_PER_TASK: usize = 16;
 pub struct CpuBackend {
     cpu: Arc<Cpu>,
     format: Format,
+    reads_narrow_copy: bool,
     arena: Mutex<Arena>,
     meter: Meter,
 }
@@ -69,13 +72,6 @@ impl AsMut<[f32]> for Rows {
     }
 }
 
-pub struct Linear {
-    pub(super) weights: Matrix,
-    pub(super) bias: Option<Vec<f32>>,
-    /// How many outputs it has once any gate has been applied.
-    pub(super) outputs: usize,
-}
-
 impl<'a> From<Normed<'a, CpuBackend>> for Input<'a> {
     fn from(Normed(norm, rows): Normed<'a, CpuBackend>) -> Self {
         Self { values: rows.as_ref(), norm }
@@ -84,7 +80,7 @@ impl<'a> From<Normed<'a, CpuBackend>> for Input<'a> {
 
 impl CpuBackend {
     pub fn new(cpu: Arc<Cpu>, format: Format) -> Self {
-        Self { cpu, format, arena: Mutex::default(), meter: Meter::default() }
+        Self { cpu, format, reads_narrow_copy: false, arena: Mutex::default(), meter: Meter::default() }
     }
 
     pub(super) fn rows(&self, count: usize, width: usize) -> Result<Rows> {
@@ -153,21 +149,30 @@ impl Backend for CpuBackend {
 
     fn load_linear(&self, weights: Tensor, layout: Layout, bias: Option<Tensor>) -> Result<Linear> {
         let source = TensorSource::new(&weights, layout).equalised(self.format)?;
-        Ok(Linear {
-            weights: self.pack_whole(&source, self.format)?,
-            bias: bias.map(|bias| bias.to_vec()),
-            outputs: source.outputs(),
-        })
+        Linear::load(self, &source, bias.map(|bias| bias.to_vec()), source.outputs())
     }
 
     fn load_gated(&self, weights: Tensor, bias: Option<Tensor>) -> Result<Linear> {
         let source = TensorSource::gated(&weights).equalised(self.format)?;
         let bias = bias.map(|bias| source.in_packed_order(&bias.to_vec()));
-        Ok(Linear { weights: self.pack_whole(&source, self.format)?, bias, outputs: weights.shape[0] / 2 })
+        Linear::load(self, &source, bias, weights.shape[0] / 2)
     }
 
     fn load_norm(&self, gain: Tensor, bias: Option<Tensor>, epsilon: f32) -> Result<LayerNorm> {
         Ok(LayerNorm { gain: gain.to_vec(), bias: bias.map(|bias| bias.to_vec()), epsilon })
+    }
+
+    fn narrowed(&self) -> Option<Self> {
+        let narrowed = || Self { reads_narrow_copy: true, ..Self::new(Arc::clone(&self.cpu), Format::Q8) };
+        (!self.format.is_integer()).then(narrowed)
+    }
+
+    fn narrow_linear(&self, linear: &Linear) -> Result<()> {
+        linear.narrow(self)
+    }
+
+    fn narrow_head(&self, head: &Table) -> Result<()> {
+        head.narrow(self)
     }
 
     fn meter(&self) -> &Meter {
@@ -233,14 +238,14 @@ impl Backend for CpuBackend {
     fn project(&self, linear: &Linear, x: Normed<Self>, activation: Activation) -> Result<Rows> {
         let mut y = self.rows(x.1.count(), linear.outputs)?;
         let finish = Finish { bias: linear.bias.as_deref(), accumulate: false, activation };
-        self.matmul(x.into(), &linear.weights, finish, &mut y)?;
+        self.matmul(x.into(), linear.matrix(self), finish, &mut y)?;
         Ok(y)
     }
 
     fn project_gated(&self, linear: &Linear, x: Normed<Self>, activation: Activation) -> Result<Rows> {
         let mut y = self.rows(x.1.count(), linear.outputs)?;
-        self.count_product(y.count(), &linear.weights);
-        gated_matmul(&self.cpu, x.into(), &linear.weights, linear.bias.as_deref(), activation, y.values.get_mut())?;
+        self.count_product(y.count(), linear.matrix(self));
+        gated_matmul(&self.cpu, x.into(), linear.matrix(self), linear.bias.as_deref(), activation, y.values.get_mut())?;
         Ok(y)
     }
 
@@ -252,14 +257,14 @@ impl Backend for CpuBackend {
         cache_layer: (&mut Cache, CacheLayer),
     ) -> Result<Rows> {
         let mut y = self.rows(x.1.count(), linear.outputs)?;
-        self.count_product(y.count(), &linear.weights);
+        self.count_product(y.count(), linear.matrix(self));
         qkv::project(self, linear, x.into(), qkv, cache_layer, &mut y)?;
         Ok(y)
     }
 
     fn project_onto(&self, linear: &Linear, x: Rows, residual: &mut Rows) -> Result<()> {
         let finish = Finish { bias: linear.bias.as_deref(), accumulate: true, activation: Activation::Identity };
-        self.matmul(Input::plain(x.as_ref()), &linear.weights, finish, residual)
+        self.matmul(Input::plain(x.as_ref()), linear.matrix(self), finish, residual)
     }
 
     fn attend(&self, cache: &mut Cache, attention: Attention, qkv: Rows) -> Result<Rows> {

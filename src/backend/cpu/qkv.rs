@@ -25,7 +25,7 @@ pub fn project(
 
     // A norm over all heads together has to wait until the whole product is there.
     if qkv.norms.iter().flatten().any(|norm| norm.gain.len() > qkv.heads.size) {
-        matmul(cpu, input, &linear.weights, with_bias, output.values.get_mut())?;
+        matmul(cpu, input, linear.matrix(backend), with_bias, output.values.get_mut())?;
         let cuts: Vec<_> = (0..output.count()).step_by(ROWS_PER_TASK).chain([output.count()]).collect();
         cpu.pool.for_each_window(output.values.get_mut(), output.width, (&cuts, output.width), |mut window| {
             finish_heads(cpu.isa, &qkv, &writer, &mut window);
@@ -33,7 +33,7 @@ pub fn project(
         return Ok(());
     }
 
-    let product = Product::new(cpu, input, &linear.weights)?;
+    let product = Product::new(cpu, input, linear.matrix(backend))?;
     let mut whole_heads = (qkv.heads.size..).step_by(qkv.heads.size);
     let window_width = whole_heads.find(|width| width % product.alignment() == 0).expect("there is a common multiple");
     product.for_each_window(output.values.get_mut(), output.width, window_width, |mut window| {

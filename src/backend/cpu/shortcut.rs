@@ -1,7 +1,8 @@
 //! The best few logits of a float head, exactly, from about a third of its bytes.
 //!
 //! An 8-bit [`Split`] of the head gives every logit roughly, and Cauchy's inequality bounds its error. Only the
-//! *columns* of 64 tokens whose bound reaches the best ones are then computed exactly.
+//! *columns* of 64 tokens whose bound reaches the best ones are then computed exactly. That *rough head* is also the head
+//! of the model's narrow copy.
 
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
@@ -10,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::split::Split;
 use super::{CpuBackend, Rows};
 use crate::backend::Cost;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::kernels::formats::{Format, SLAB_INPUTS, SLAB_OUTPUTS, rounding_error};
 use crate::kernels::matmul::{Finish, Input, Product};
 use crate::kernels::matrix::{Matrix, Source, slab_ranges};
@@ -26,12 +27,12 @@ const MOST_BEST: usize = 64;
 pub struct Shortcut {
     outlier_channels: Vec<usize>,
     steps: AtomicUsize,
-    /// `None` if there was no memory for it.
-    rough: OnceLock<Option<Rough>>,
+    rough_head: OnceLock<Result<Split>>,
+    bounds: OnceLock<Bounds>,
 }
 
-struct Rough {
-    split: Split,
+/// How far the rough head can be from the exact one.
+struct Bounds {
     /// For each column, of the split's rest and of its outlier part.
     lengths: Vec<[Lengths; 2]>,
     centre_length: f32,
@@ -46,7 +47,13 @@ struct Lengths {
 
 impl Shortcut {
     pub fn new(outlier_channels: Vec<usize>) -> Self {
-        Self { outlier_channels, steps: AtomicUsize::new(0), rough: OnceLock::new() }
+        Self { outlier_channels, steps: AtomicUsize::new(0), rough_head: OnceLock::new(), bounds: OnceLock::new() }
+    }
+
+    /// The first call makes it, which fails if there is no memory.
+    pub fn rough_head(&self, backend: &CpuBackend, head: &Matrix) -> Result<&Split> {
+        let make = || Split::new(backend, head, None, self.outlier_channels.clone(), Format::BlockQ8);
+        self.rough_head.get_or_init(make).as_ref().map_err(Error::clone)
     }
 
     /// Each row's logits are as exact as its shortlist asks.
@@ -60,16 +67,17 @@ impl Shortcut {
     ) -> Result<()> {
         let pays = shortlists.iter().all(|list| list.count <= MOST_BEST)
             && self.steps.fetch_add(1, Relaxed) >= STEPS_BEFORE_BUILDING;
-        let build = || Rough::new(backend, head, self.outlier_channels.clone()).ok();
-        let Some(rough) = pays.then(|| self.rough.get_or_init(build).as_ref()).flatten() else {
+        let Some(Ok(rough)) = pays.then(|| self.rough_head(backend, head)) else {
             return backend.matmul(Input::plain(x.as_ref()), head, Finish::PLAIN, logits);
         };
-        rough.split.logits(backend, x, logits)?;
+        let bounds = self.bounds.get_or_init(|| Bounds::new(backend, head, rough));
+        rough.logits(backend, x, logits)?;
 
-        let (cpu, columns) = (&backend.cpu, rough.lengths.len());
+        let (cpu, columns) = (&backend.cpu, bounds.lengths.len());
         let mut wanted = vec![true; x.count() * columns];
         cpu.pool.for_each(wanted.chunks_mut(columns).enumerate(), |(row, wanted)| {
-            rough.rule_out(cpu.isa, x.row(row), logits.row(row), &shortlists[row], wanted);
+            let errors = bounds.errors(cpu.isa, rough, x.row(row));
+            rule_out(cpu.isa, logits.row(row), &errors, &shortlists[row], wanted);
         });
         let read = (0..columns).filter(|&column| wanted[column..].iter().step_by(columns).any(|&is| is)).count();
         let products = wanted.iter().filter(|&&is| is).count() * SLAB_OUTPUTS * x.width;
@@ -83,57 +91,55 @@ impl Shortcut {
     }
 }
 
-impl Rough {
-    fn new(backend: &CpuBackend, head: &Matrix, outlier_channels: Vec<usize>) -> Result<Self> {
-        let split = Split::new(backend, head, None, outlier_channels, Format::BlockQ8)?;
+/// Clears `wanted` for the columns that cannot hold a logit of the shortlist.
+fn rule_out(isa: Isa, rough_logits: &[f32], errors: &[f32], shortlist: &Shortlist, wanted: &mut [bool]) {
+    let columns = || rough_logits.chunks(SLAB_OUTPUTS);
+    let mut highest: Vec<_> = columns().map(|logits| scan::max(isa, logits)).collect();
+    let highs: Vec<_> = highest.iter().zip(errors).map(|(highest, error)| highest + error).collect();
+
+    // A demoted token may yet be chosen, but it cannot be relied on to beat the others, so it does not set the bar.
+    let mut demoted = shortlist.demoted.clone();
+    demoted.sort_unstable();
+    for tokens in demoted.chunk_by(|&a, &b| a as usize / SLAB_OUTPUTS == b as usize / SLAB_OUTPUTS) {
+        let column = tokens[0] as usize / SLAB_OUTPUTS;
+        let mut others = columns().nth(column).unwrap_or_default().to_vec();
+        tokens.iter().for_each(|&token| others[token as usize % SLAB_OUTPUTS] = f32::NEG_INFINITY);
+        highest[column] = scan::max(isa, &others);
+    }
+    let mut lows: Vec<_> = highest.iter().zip(errors).map(|(highest, error)| highest - error).collect();
+    if shortlist.count <= lows.len() && highs.iter().all(|high| high.is_finite()) {
+        let bar = *lows.select_nth_unstable_by(shortlist.count - 1, |a, b| b.total_cmp(a)).1;
+        wanted.iter_mut().zip(highs).for_each(|(wanted, high)| *wanted = high >= bar);
+    }
+}
+
+impl Bounds {
+    fn new(backend: &CpuBackend, head: &Matrix, rough: &Split) -> Self {
         let mut lengths = vec![[Lengths::default(); 2]; head.outputs.div_ceil(SLAB_OUTPUTS)];
         backend.cpu.pool.for_each(lengths.iter_mut().enumerate(), |(column, lengths)| {
-            let Split { centring, rest, outliers } = &split;
+            let Split { centring, rest, outliers } = rough;
             // The outlier part's last input, with its weights of 1, carries the centre and has no error.
             *lengths = [
                 Lengths::of(&centring.rest_of(head), rest, rest.inputs, column),
                 Lengths::of(&centring.outliers_of(head), outliers, outliers.inputs - 1, column),
             ];
         });
-        Ok(Self { centre_length: length(&split.centring.centre), split, lengths })
-    }
-
-    /// Clears `wanted` for the columns that cannot hold a logit of the shortlist.
-    fn rule_out(&self, isa: Isa, x: &[f32], rough_logits: &[f32], shortlist: &Shortlist, wanted: &mut [bool]) {
-        let margins = self.margins(isa, x);
-        let columns = || rough_logits.chunks(SLAB_OUTPUTS);
-        let mut highest: Vec<_> = columns().map(|logits| scan::max(isa, logits)).collect();
-        let highs: Vec<_> = highest.iter().zip(&margins).map(|(highest, margin)| highest + margin).collect();
-
-        // A demoted token may yet be chosen, but it cannot be relied on to beat the others, so it does not set the bar.
-        let mut demoted = shortlist.demoted.clone();
-        demoted.sort_unstable();
-        for tokens in demoted.chunk_by(|&a, &b| a as usize / SLAB_OUTPUTS == b as usize / SLAB_OUTPUTS) {
-            let column = tokens[0] as usize / SLAB_OUTPUTS;
-            let mut others = columns().nth(column).unwrap_or_default().to_vec();
-            tokens.iter().for_each(|&token| others[token as usize % SLAB_OUTPUTS] = f32::NEG_INFINITY);
-            highest[column] = scan::max(isa, &others);
-        }
-        let mut lows: Vec<_> = highest.iter().zip(&margins).map(|(highest, margin)| highest - margin).collect();
-        if shortlist.count <= lows.len() && highs.iter().all(|high| high.is_finite()) {
-            let bar = *lows.select_nth_unstable_by(shortlist.count - 1, |a, b| b.total_cmp(a)).1;
-            wanted.iter_mut().zip(highs).for_each(|(wanted, high)| *wanted = high >= bar);
-        }
+        Self { centre_length: length(&rough.centring.centre), lengths }
     }
 
     /// For each column, the most by which a rough logit of the row `x` can differ from the exact one.
-    fn margins(&self, isa: Isa, x: &[f32]) -> Vec<f32> {
-        let (rest, outliers) = self.split.centring.divide(x);
+    fn errors(&self, isa: Isa, rough: &Split, x: &[f32]) -> Vec<f32> {
+        let (rest, outliers) = rough.centring.divide(x);
         let x_rest = length(&rest);
         let x_outliers = length(&outliers[..outliers.len() - 1]);
         let x_error = rounding_error(isa, &rest);
         // Each of the two ways sums in f32, and may lose half a unit in the last place for each term.
         let summing = (x.len() + 2 * SLAB_INPUTS) as f32 * f32::EPSILON * length(x);
-        let margin = |[rest, outliers]: &[Lengths; 2]| {
+        let error = |[rest, outliers]: &[Lengths; 2]| {
             let rounding = rest.error * x_rest + rest.rounded * x_error + outliers.error * x_outliers;
             rounding + summing * (rest.rounded + outliers.rounded + self.centre_length)
         };
-        self.lengths.iter().map(margin).collect()
+        self.lengths.iter().map(error).collect()
     }
 }
 

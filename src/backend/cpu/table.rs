@@ -52,9 +52,20 @@ impl Table {
         }
     }
 
+    /// A head's narrow copy is the rough head of its shortcut. One without a shortcut is read as it is.
+    pub(super) fn narrow(&self, backend: &CpuBackend) -> Result<()> {
+        match self {
+            Self::Whole(matrix, Some(shortcut)) => shortcut.rough_head(backend, matrix).map(drop),
+            _ => Ok(()),
+        }
+    }
+
     pub(super) fn logits(&self, backend: &CpuBackend, x: &Rows, shortlists: Option<&[Shortlist]>) -> Result<Rows> {
         let mut logits = backend.rows(x.count(), self.shape().1)?;
         match (self, shortlists) {
+            (Self::Whole(matrix, Some(shortcut)), _) if backend.reads_narrow_copy => {
+                shortcut.rough_head(backend, matrix)?.logits(backend, x, &mut logits)
+            }
             (Self::Whole(matrix, Some(shortcut)), Some(lists)) => {
                 shortcut.logits(backend, matrix, x, lists, &mut logits)
             }

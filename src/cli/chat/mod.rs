@@ -12,6 +12,7 @@ use nextok::{FinishReason, Message, Settings};
 use super::exit::{Outcome, Stop};
 use super::options::{Decoding, ModelOptions, hiding};
 use super::statistics::statistics;
+use super::typewriter::Typewriter;
 use super::{interrupt, terminal};
 
 #[derive(Args)]
@@ -60,7 +61,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     let (settings, quiet) = (arguments.decoding.settings()?, arguments.model.quiet());
     refuse_what_chat_cannot_do(&settings)?;
     arguments.model.placement.source.is_for_chat = true;
-    let runtime = &arguments.model.load()?;
+    let runtime = &arguments.model.load_for(&settings)?;
     let mut conversation = Conversation::new(runtime)?;
     conversation.set_system(arguments.system.as_deref().unwrap_or_default());
     let mut session = Session { runtime, conversation, settings, quiet, retries: 0, dropped: 0, statistics: None };
@@ -121,12 +122,13 @@ impl Session<'_> {
                 turn.dropped
             ));
         }
-        let mut printed = Ok(());
-        let reply = self.conversation.reply(&turn, &mut |text| {
-            printed = terminal::print(text);
+        let (mut typewriter, mut printed) = (Typewriter::new(), Ok(()));
+        let reply = self.conversation.reply(&turn, &mut |text, tokens| {
+            printed = typewriter.write(text, tokens);
             printed.is_ok() && !interrupt::pressed()
         });
-        printed.and_then(|()| terminal::print(if terminal::is_interactive() { "\n\n" } else { "\n" }))?;
+        printed.and(typewriter.finish())?;
+        terminal::print(if terminal::is_interactive() { "\n\n" } else { "\n" })?;
 
         let Reply { choice, timings } = reply?;
         let (used, reach) = (turn.plan.prompt.len() + timings.decode_tokens, self.runtime.reach());

@@ -20,7 +20,7 @@ use super::{interrupt, terminal};
 #[command(
     allow_negative_numbers = true,
     mut_args = hiding(&["logprobs"]),
-    group(ArgGroup::new("odds").args(["probs", "logits"]).conflicts_with_all(["prompt_source", "chat", "system", "model"])),
+    group(ArgGroup::new("odds").args(["probs", "logits"]).conflicts_with_all(["prompt_source", "chat", "system", "model", "draft_model"])),
     after_help = "With --probs or --logits there is no model, every option defaults to off, and there is one draw."
 )]
 pub struct Arguments {
@@ -78,7 +78,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     }
 
     arguments.model.placement.source.is_for_chat = arguments.prompt.chat.is_on();
-    let (prompt, runtime) = (arguments.prompt.read()?, arguments.model.load()?);
+    let (prompt, runtime) = (arguments.prompt.read()?, arguments.model.load_for(&settings)?);
     let plan = runtime.plan(&prompt, &[&settings])?;
     let mut view = View::new(&arguments, &runtime.checkpoint.name, shown(&prompt, &plan));
     if arguments.interactive {

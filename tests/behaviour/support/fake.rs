@@ -8,12 +8,14 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use nextok::internal::backend::{CacheLayer, CacheShape, KvFormat, KvShape, Logits, Meter};
 use nextok::internal::decode::{Language, Plan, Plugins};
 use nextok::internal::engine::{Engine, EngineOptions, Event};
+use nextok::internal::error::error;
 use nextok::internal::kernels::Cpu;
 use nextok::internal::kv::{BLOCK_TOKENS, LayerGroups, Window, first_visible};
 use nextok::internal::model::{Forward, Network, Shape};
 use nextok::internal::step::Step;
 use nextok::internal::text::Vocabulary;
-use nextok::{Choice, Completion, Result, Stream, Timings};
+use nextok::{Choice, Completion, ErrorKind, Result, Stream, Timings};
+use parking_lot::Mutex;
 use serde_json::Value;
 
 use super::{best_isa, noise, settings};
@@ -26,15 +28,36 @@ type Rule = Arc<dyn Fn(&[u32]) -> Vec<f32> + Send + Sync>;
 struct Scripted {
     shape: Shape,
     rule: Rule,
+    /// The rule of its narrow copy, if it has the memory for one.
+    copy_rule: Option<Rule>,
     /// The rule is given what each group of layers sees, and an entry of the cache depends on all tokens before it.
     is_layered: bool,
     blocks_allocated: AtomicUsize,
+    work: Mutex<Vec<Work>>,
     meter: Meter,
 }
 
+/// One thing that a model has done.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Work {
+    Pass { rows: usize },
+    PassOfCopy { rows: usize },
+    PartOfCopy,
+}
+
+pub const COPY_PARTS: usize = 5;
+
+#[derive(Clone, Copy, Default)]
+struct Entry {
+    value: u32,
+    /// The narrow copy wrote it, so an exact pass must never read it.
+    is_rough: bool,
+}
+
 impl Scripted {
-    fn new(shape: Shape, rule: Rule, is_layered: bool) -> Arc<Self> {
-        Arc::new(Self { shape, rule, is_layered, blocks_allocated: 0.into(), meter: Meter::default() })
+    fn new(shape: Shape, rule: Rule, copy_rule: Option<Rule>, is_layered: bool) -> Arc<Self> {
+        let (blocks_allocated, work, meter) = Default::default();
+        Arc::new(Self { shape, rule, copy_rule, is_layered, blocks_allocated, work, meter })
     }
 }
 
@@ -55,9 +78,26 @@ impl Network for Scripted {
         &self.meter
     }
 
+    fn has_narrow_copy(&self) -> bool {
+        self.work.lock().iter().filter(|&&work| work == Work::PartOfCopy).count() == COPY_PARTS
+    }
+
+    fn grow_narrow_copy(&self) -> Result<()> {
+        self.work.lock().push(Work::PartOfCopy);
+        self.copy_rule.as_ref().map(drop).ok_or_else(|| error(ErrorKind::Memory, "no memory for the copy"))
+    }
+
     fn start(self: Arc<Self>, most_blocks: usize) -> Forward {
-        let mut blocks = HashMap::<usize, [u32; BLOCK_TOKENS]>::new();
+        let mut blocks = HashMap::<usize, [Entry; BLOCK_TOKENS]>::new();
         Box::new(move |step: &Step| {
+            let (rows, is_rough) = (step.tokens.len(), step.is_for_narrow_copy);
+            assert!(!is_rough || self.has_narrow_copy());
+            self.work.lock().push(if is_rough { Work::PassOfCopy { rows } } else { Work::Pass { rows } });
+            let rule = if is_rough { self.copy_rule.as_ref().unwrap() } else { &self.rule };
+            let read = |entry: Entry| {
+                assert!(is_rough || !entry.is_rough, "an exact pass read what the copy wrote");
+                entry.value
+            };
             for copy in &step.copies {
                 let from = blocks[&copy.from];
                 blocks.entry(copy.to).or_default()[..copy.tokens].copy_from_slice(&from[..copy.tokens]);
@@ -66,13 +106,14 @@ impl Network for Scripted {
                 for (group, run) in (0..).zip(&span.blocks) {
                     for (at, row) in (span.start..).zip(span.rows.clone()) {
                         assert_eq!(step.positions[row] as usize, at);
+                        assert!(at < self.shape.context);
                         let before = match at.checked_sub(1) {
                             _ if !self.is_layered => 0,
-                            Some(last) => blocks[&run.at(last)][last % BLOCK_TOKENS],
+                            Some(last) => read(blocks[&run.at(last)][last % BLOCK_TOKENS]),
                             None => 2 * group + u32::from(span.is_long),
                         };
-                        let entry = before.wrapping_mul(1_000_003).wrapping_add(step.tokens[row]);
-                        blocks.entry(run.at(at)).or_default()[at % BLOCK_TOKENS] = entry;
+                        let value = before.wrapping_mul(1_000_003).wrapping_add(step.tokens[row]);
+                        blocks.entry(run.at(at)).or_default()[at % BLOCK_TOKENS] = Entry { value, is_rough };
                     }
                 }
             }
@@ -88,9 +129,9 @@ impl Network for Scripted {
                 let mut seen = Vec::new();
                 for (run, &window) in span.blocks.iter().zip(&self.shape.cache.groups.windows) {
                     let visible = first_visible(window, position)..=position;
-                    seen.extend(visible.map(|at| blocks[&run.at(at)][at % BLOCK_TOKENS]));
+                    seen.extend(visible.map(|at| read(blocks[&run.at(at)][at % BLOCK_TOKENS])));
                 }
-                (self.rule)(&seen)
+                rule(&seen)
             });
             Ok(Box::new(logits.collect::<Vec<_>>()) as Logits)
         })
@@ -119,7 +160,7 @@ impl Fake {
     pub fn new(spellings: Vec<Vec<u8>>, rule: impl Fn(&[u32]) -> Vec<f32> + Send + Sync + 'static) -> Self {
         let (vocabulary, cache) = (spellings.len(), cache_shape(&[None], None));
         let shape = Shape { vocabulary, context: CONTEXT, hidden_size: 4, layers: 1, heads: 1, cache, parameters: 0 };
-        let network = Scripted::new(shape, Arc::new(rule), false);
+        let network = Scripted::new(shape, Arc::new(rule), None, false);
         let language = Language {
             vocabulary: Vocabulary::new(spellings.into_iter().map(Some)),
             context: CONTEXT,
@@ -162,18 +203,45 @@ impl Fake {
         let shape =
             Shape { cache: cache_shape(windows, longrope_switch), context: 4 * CONTEXT, ..self.network.shape.clone() };
         Arc::get_mut(&mut self.language).unwrap().context = shape.context;
-        Self { network: Scripted::new(shape, self.network.rule.clone(), true), ..self }
+        Self { network: Scripted::new(shape, self.network.rule.clone(), self.network.copy_rule.clone(), true), ..self }
+    }
+
+    /// Its narrow copy will have the logits of `other`.
+    pub fn with_copy_like(self, other: &Self) -> Self {
+        let Scripted { shape, rule, is_layered, .. } = &*self.network;
+        Self {
+            network: Scripted::new(shape.clone(), rule.clone(), Some(other.network.rule.clone()), *is_layered),
+            ..self
+        }
+    }
+
+    pub fn with_context(mut self, context: usize) -> Self {
+        Arc::get_mut(&mut self.language).unwrap().context = context;
+        Arc::get_mut(&mut self.network).unwrap().shape.context = context;
+        self
+    }
+
+    pub fn network(&self) -> Arc<dyn Network> {
+        self.network.clone()
+    }
+
+    /// A function that gives all that it has done so far.
+    pub fn work(&self) -> impl Fn() -> Vec<Work> + Send + Sync + use<> {
+        let network = self.network.clone();
+        move || network.work.lock().clone()
     }
 
     /// The same model, with a count of blocks of its own.
     pub fn twin(&self) -> Self {
-        let Scripted { shape, rule, is_layered, .. } = &*self.network;
-        Self { network: Scripted::new(shape.clone(), rule.clone(), *is_layered), language: self.language.clone() }
+        let Scripted { shape, rule, copy_rule, is_layered, .. } = &*self.network;
+        Self {
+            network: Scripted::new(shape.clone(), rule.clone(), copy_rule.clone(), *is_layered),
+            language: self.language.clone(),
+        }
     }
 
     pub fn engine(&self, threads: usize, options: EngineOptions) -> Engine {
-        let network: Arc<dyn Network> = self.network.clone();
-        Engine::new(&network, &Arc::new(Cpu::new(best_isa(), threads).unwrap()), options)
+        Engine::new(&self.network(), &Arc::new(Cpu::new(best_isa(), threads).unwrap()), options)
     }
 
     /// The most cache blocks that any of its engines has had memory for.

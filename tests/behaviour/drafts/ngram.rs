@@ -1,7 +1,7 @@
-//! Speculation changes how many steps an output takes, and nothing else.
+//! Guesses that are copied from earlier text.
 
 use nextok::Draft;
-use nextok::internal::decode::draft::{Drafter, longest_match};
+use nextok::internal::decode::ngram::{NgramGuesser, longest_match};
 use nextok::internal::engine::EngineOptions;
 use proptest::prelude::*;
 use serde_json::json;
@@ -77,10 +77,10 @@ fn a_block_that_held_wrong_guesses_is_not_found_by_them() {
 
 #[test]
 fn auto_backs_off_after_misses_and_in_a_busy_batch() {
-    let (tokens, mut drafter) = ([1, 2, 3, 4, 5, 6, 1, 2, 3], Drafter::default());
-    assert_eq!(drafter.guess(Draft::Auto, &tokens, 9), [4, 5]);
-    drafter.learn(0);
-    assert_eq!([Draft::Auto, Draft::Ngram].map(|mode| drafter.guess(mode, &tokens, 9).len()), [0, 4]);
+    let (tokens, mut guesser) = ([1, 2, 3, 4, 5, 6, 1, 2, 3], NgramGuesser::default());
+    assert_eq!(guesser.guess(Draft::Auto, &tokens, 0, 9), [4, 5]);
+    guesser.learn(0);
+    assert_eq!([Draft::Auto, Draft::Ngram].map(|mode| guesser.guess(mode, &tokens, 0, 9).len()), [0, 4]);
 
     let model = Fake::constant(&[0.0, 9.0]);
     let timings = |rows: usize| {

@@ -1,0 +1,84 @@
+//! Another model as a guesser. It has a KV cache of its own, and reads a sample's prompt only once that is to guess.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use super::estimates::Accuracy;
+use super::guesser::CheaperModel;
+use super::{Parts, SampleId, Sequence};
+use crate::backend::Logits;
+use crate::engine::request::{Kept, common_length};
+use crate::error::Result;
+use crate::kv::{BlockPool, Limits, PromptMarks};
+use crate::model::{Forward, Network};
+use crate::step::Step;
+
+/// It catches up by at most this many tokens between two steps, so that the text keeps coming.
+const STEP_TOKENS: usize = 64;
+
+pub struct DraftModel {
+    network: Arc<dyn Network>,
+    forward: Forward,
+    blocks: BlockPool,
+    /// What it has read of each sample, wrong guesses included.
+    cached: HashMap<SampleId, Kept>,
+}
+
+impl DraftModel {
+    pub fn new(network: &Arc<dyn Network>, cache_bytes: usize) -> Self {
+        let cache = &network.shape().cache;
+        let capacity = cache_bytes / cache.bytes_per_block();
+        let limits = Limits { capacity, retained: 0, of_prompts: 0, of_branch_points: 0 };
+        Self {
+            network: Arc::clone(network),
+            forward: Arc::clone(network).start(capacity),
+            blocks: BlockPool::new(cache.groups.clone(), limits, true),
+            cached: HashMap::new(),
+        }
+    }
+}
+
+impl CheaperModel for DraftModel {
+    const ACCURACY: Accuracy = Accuracy::OF_DRAFT_MODEL;
+
+    fn follow(&mut self, sequences: &[Sequence]) {
+        let live: HashSet<_> = sequences.iter().map(|sequence| sequence.id).collect();
+        self.cached.extract_if(|id, _| !live.contains(id)).for_each(|(_, kept)| kept.release(&mut self.blocks));
+    }
+
+    fn unread(&self, sequence: &Sequence) -> usize {
+        let tokens = sequence.draft.tokens();
+        let own = self.cached.get(&sequence.id).map_or(0, |kept| common_length(&kept.tokens, tokens));
+        (tokens.len() - own.max(self.blocks.findable_tokens(tokens))).max(1)
+    }
+
+    fn read(&mut self, sequence: &mut Sequence, step: &mut Step, _: &mut Parts) -> bool {
+        let (tokens, shape, blocks) = (sequence.draft.tokens(), self.network.shape(), &mut self.blocks);
+        if tokens.len() > shape.context || tokens.iter().any(|&token| token as usize >= shape.vocabulary) {
+            return false;
+        }
+        let Kept { tokens: read, table } = self.cached.entry(sequence.id).or_default();
+        let before_last = &tokens[..tokens.len() - 1];
+        blocks.truncate(table, common_length(read, before_last));
+        blocks.restart_at_longrope_switch(table, before_last.len());
+        if sequence.draft.guesses() == 0 {
+            // A window must not move past a guess, which may have to be taken back.
+            blocks.slide(table, PromptMarks::default());
+        }
+        blocks.reuse_prefix(table, before_last);
+
+        let start = table.cached();
+        let end = blocks.step_end(table, tokens.len().min(start + STEP_TOKENS), blocks.available());
+        let has_room = blocks.lacks(table, tokens.len()).max(blocks.needed(table, end)) <= blocks.available();
+        if has_room {
+            step.copies.extend(blocks.extend(table, &tokens[..end]));
+            step.push(&tokens[start..end], table, usize::from(end == tokens.len()));
+        }
+        tokens[..table.cached()].clone_into(read);
+        table.cached() == tokens.len()
+    }
+
+    fn forward(&mut self, step: &Step, _: &mut Parts) -> Result<Logits> {
+        (self.forward)(step)
+    }
+}

@@ -1,0 +1,114 @@
+//! Before each step, decides which samples guess ahead, and by what: a cheaper model, or their own earlier text.
+
+mod draft_model;
+mod estimates;
+mod guesser;
+mod narrow_copy;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use draft_model::DraftModel;
+use guesser::Guesser;
+use narrow_copy::NarrowCopy;
+
+use super::{EngineOptions, Request, RequestId};
+use crate::decode::{Draft, Drafting, LONGEST_DRAFT};
+use crate::error::Result;
+use crate::kernels::Cpu;
+use crate::kv::{BlockPool, BlockTable};
+use crate::model::{Forward, Network};
+use crate::step::Step;
+
+/// A decoding step waits for the weights to come from memory, and about this many rows share that wait.
+const CHEAP_ROWS: usize = 12;
+
+/// The models that may guess in an engine. Each comes with its *share*: its bytes over those of the exact model.
+#[derive(Clone, Default)]
+pub struct Guessers {
+    /// Set if the model can make a narrow copy of itself, and there is memory for that.
+    pub narrow_copy: Option<f64>,
+    /// Whether `auto` may make that copy. Otherwise only `self` does.
+    pub auto_makes_copy: bool,
+    /// It has the model's vocabulary. `auto` prefers it to the copy.
+    pub draft_model: Option<(Arc<dyn Network>, f64)>,
+}
+
+/// A sample, by its request and its index.
+type SampleId = (RequestId, usize);
+
+/// A sample that may guess in this step.
+struct Sequence<'a> {
+    id: SampleId,
+    draft: Drafting<'a>,
+    /// Its blocks in the model's cache.
+    table: &'a mut BlockTable,
+}
+
+/// The parts of the engine that guessing uses.
+pub struct Parts<'a> {
+    pub forward: &'a mut Forward,
+    pub blocks: &'a mut BlockPool,
+    pub cpu: &'a Cpu,
+    pub options: &'a EngineOptions,
+}
+
+/// How full the coming step is without guesses.
+#[derive(Clone, Copy)]
+struct Load {
+    sequences: usize,
+    /// How many more rows for each sequence would cost the step little.
+    spare_rows: usize,
+    has_prefill: bool,
+}
+
+pub struct Speculation {
+    narrow_copy: Option<Guesser<NarrowCopy>>,
+    draft_model: Option<Guesser<DraftModel>>,
+}
+
+impl Speculation {
+    pub fn new(network: &Arc<dyn Network>, options: &EngineOptions) -> Self {
+        let Guessers { narrow_copy, auto_makes_copy, draft_model } = &options.guessers;
+        Self {
+            narrow_copy: narrow_copy.map(|share| Guesser::new(NarrowCopy::new(network, *auto_makes_copy), share)),
+            draft_model: (draft_model.as_ref())
+                .map(|(model, share)| Guesser::new(DraftModel::new(model, options.cache_bytes), *share)),
+        }
+    }
+
+    /// Adds guesses to the samples of `requests`. Their blocks hold the same tokens afterwards as before.
+    pub fn draft(&mut self, requests: &mut [Request], mut engine: Parts) -> Result<()> {
+        let count = requests.iter().map(|request| request.tables.len()).sum::<usize>().max(1);
+        let load = Load {
+            sequences: count,
+            spare_rows: (CHEAP_ROWS / count).saturating_sub(1).min(LONGEST_DRAFT),
+            has_prefill: requests.iter().any(|request| !request.stopwatch.has_prefilled()),
+        };
+        let mut sequences = Vec::new();
+        for Request { id, strategy, tables, .. } in requests {
+            let samples = strategy.drafts().into_iter().zip(tables);
+            sequences.extend(samples.map(|(draft, table)| Sequence { id: (*id, draft.sample()), draft, table }));
+        }
+
+        let has_draft_model = self.draft_model.is_some();
+        if let Some(guesser) = &mut self.draft_model {
+            guesser.draft(&mut sequences, |mode| mode == Draft::Auto, load, &mut engine)?;
+        }
+        if let Some(guesser) = &mut self.narrow_copy {
+            let is_served = |mode| mode == Draft::NarrowCopy || (mode == Draft::Auto && !has_draft_model);
+            guesser.draft(&mut sequences, is_served, load, &mut engine)?;
+        }
+        sequences.iter_mut().for_each(|sequence| sequence.draft.copy_earlier_text(0, load.spare_rows));
+        Ok(())
+    }
+
+    /// The model's pass over `step`, with the choice of its tokens, took so long.
+    pub fn observe(&mut self, step: &Step, time: Duration) {
+        // A prompt's rows skip the head, and so say little about those of a draft.
+        if step.logit_rows.len() == step.tokens.len() {
+            self.narrow_copy.iter_mut().for_each(|guesser| guesser.observe_model(step.tokens.len(), time));
+            self.draft_model.iter_mut().for_each(|guesser| guesser.observe_model(step.tokens.len(), time));
+        }
+    }
+}
