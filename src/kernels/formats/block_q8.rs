@@ -78,7 +78,7 @@ impl<D: Dot> Multiply<D> for BlockQ8 {
         into: &mut TileSums,
     ) {
         let s = d.floats();
-        let mut totals = [[s.zero(); P]; R];
+        let mut totals = into.get::<_, R, P>(s, first);
         for (slab, inputs) in slabs.iter().zip(inputs) {
             let scales = &slab.scales[first..first + P];
             let mut sums = [[d.splat_int(0); P]; R];

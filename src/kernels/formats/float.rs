@@ -97,7 +97,7 @@ impl<T: Element, S: Simd, const SHARED: bool> Multiply<S> for Float<T, SHARED> {
         ahead: &mut Prefetch,
         into: &mut TileSums,
     ) {
-        let mut sums = [[s.zero(); P]; R];
+        let mut sums = into.get::<S, R, P>(s, first);
         let input_bytes = size_of::<[[T; LANES]; P]>();
         let parts = if SHARED { 2 } else { SLAB_INPUTS * input_bytes / STRIPE };
         for (slab, inputs) in slabs.iter().zip(inputs) {

@@ -41,6 +41,17 @@ pub struct TileSums(pub [[Lanes; TILE_VECTORS]; TILE_ROWS]);
 
 impl TileSums {
     #[inline(always)]
+    fn get<S: Simd, const R: usize, const P: usize>(&self, s: S, first: usize) -> [[S::Vector; P]; R] {
+        let mut sums = [[s.zero(); P]; R];
+        for row in 0..R {
+            for p in 0..P {
+                sums[row][p] = s.load(&self.0[row][first + p]);
+            }
+        }
+        sums
+    }
+
+    #[inline(always)]
     fn set<S: Simd, const R: usize, const P: usize>(&mut self, s: S, first: usize, sums: &[[S::Vector; P]; R]) {
         for row in 0..R {
             for p in 0..P {
@@ -81,7 +92,7 @@ pub trait Multiply<S: Features>: Slab {
 
     fn prepare(s: S, activations: &[f32; SLAB_INPUTS]) -> Self::Inputs;
 
-    /// Sets `sums[..R][first..first + P]` to the products of `inputs` and those panels of `slabs`.
+    /// Goes on with `sums[..R][first..first + P]`, by the products of `inputs` and those panels of `slabs`.
     fn multiply<const R: usize, const P: usize>(
         s: S,
         slabs: &[Self],

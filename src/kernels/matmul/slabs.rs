@@ -27,6 +27,11 @@ const TILES_TO_SHARE: usize = 4;
 /// The same where that form is a widened copy, which must repay its making.
 const TILES_TO_WIDEN: usize = 20;
 
+/// So few tiles wait for memory, and so go over a stretch together.
+const FEW_TILES: usize = 3;
+/// What few tiles take at a time. It stays in the first-level cache.
+const PIECE_BYTES: usize = 16 << 10;
+
 /// Where bands start and end, which is always between two tiles.
 pub fn row_cuts(rows: usize, least_bands: usize) -> Vec<usize> {
     let tiles = rows.div_ceil(TILE_ROWS);
@@ -103,7 +108,9 @@ impl<F: Multiply<S>, S: Features> Task<'_, F, S> {
                 activation: if stretch + 1 == stretches { self.finish.activation } else { Activation::Identity },
             };
             let stretch = Stretch { first, stored, finish };
-            if !is_shared {
+            if band.len() <= FEW_TILES && !self.reads_in_order::<F>() && self.wanted.is_none() {
+                self.pass_in_pieces(&stretch, band.clone(), window);
+            } else if !is_shared {
                 self.pass(stored, &stretch, band.clone(), window);
             } else if !is_copied {
                 self.pass::<F::Wide>(bytemuck::cast_slice(stored), &stretch, band.clone(), window);
@@ -126,29 +133,57 @@ impl<F: Multiply<S>, S: Features> Task<'_, F, S> {
         self.wanted.is_some_and(|wanted| !rows.any(|row| wanted[row * columns + index]))
     }
 
+    /// Whether the registers hold a tile's sums for all four panels, so that it reads each slab once, in address order.
+    fn reads_in_order<G: Multiply<S>>(&self) -> bool {
+        let s = self.s;
+        with_tile!(s, S::REGISTERS / G::REGISTERS_PER_SUM, self.rows.div_ceil(self.tiles), |_R, P| P == TILE_VECTORS)
+    }
+
+    /// A tile's rows, and their packed inputs from this slab on.
+    fn tile(&self, tile: usize, first_slab: usize) -> (Range<usize>, &[F::Inputs]) {
+        let rows = even_part(self.rows, self.tiles, tile);
+        let inputs = &self.packed[tile * TILE_ROWS * self.weights.depth() + first_slab * rows.len()..];
+        (rows, inputs)
+    }
+
+    /// Takes few tiles over a stretch that each must read several times. They finish one piece of it before the next, so
+    /// that memory is still read nearly in address order. Their sums wait in between, which changes no bit.
+    fn pass_in_pieces(&self, stretch: &Stretch<F>, band: Range<usize>, window: &mut Window) {
+        let slabs_per_piece = stretch.stored.len().min(PIECE_BYTES / size_of::<F>());
+        let mut ahead = Prefetch::after(&stretch.stored[..slabs_per_piece], band.len(), false);
+        let mut sums: [TileSums; FEW_TILES] = Default::default();
+        band.clone().for_each(|tile| stretch.finish.prefetch(self.isa, self.tile(tile, 0).0, window));
+        for (first, piece) in (stretch.first..).step_by(slabs_per_piece).zip(stretch.stored.chunks(slabs_per_piece)) {
+            for (tile, sums) in band.clone().zip(&mut sums) {
+                let (rows, inputs) = self.tile(tile, first);
+                multiply_tile(self.s, piece, rows.len(), inputs, &mut ahead, sums);
+            }
+        }
+        for (tile, sums) in band.zip(&sums) {
+            stretch.finish.write(self.isa, &sums.0, self.tile(tile, 0).0, window);
+        }
+    }
+
     /// Takes each tile of the band over `slabs`, which are the stretch's own or their widened copies.
     fn pass<G>(&self, slabs: &[G], stretch: &Stretch<F>, band: Range<usize>, window: &mut Window)
     where
         G: Multiply<S, Inputs = F::Inputs>,
     {
-        let s = self.s;
-        let mut sums = TileSums::default();
         // The tiles share out the prefetching of the next stretch, unless most of them are skipped.
         let sharers = if self.wanted.is_some() { 1 } else { band.len() };
-        let rows_per_tile = self.rows.div_ceil(self.tiles);
-        let is_in_order = with_tile!(s, S::REGISTERS / G::REGISTERS_PER_SUM, rows_per_tile, |_R, P| P == TILE_VECTORS);
+        let is_in_order = self.reads_in_order::<G>();
         let first_ahead = Prefetch::after(stretch.stored, sharers * size_of::<G>() / size_of::<F>(), is_in_order);
         let mut ahead = first_ahead;
         for tile in band.clone() {
-            let rows = even_part(self.rows, self.tiles, tile);
+            let (rows, inputs) = self.tile(tile, stretch.first);
             if self.is_skipped(rows.clone(), window) {
                 continue;
             }
-            let inputs = &self.packed[tile * TILE_ROWS * self.weights.depth() + stretch.first * rows.len()..];
             if self.wanted.is_some() {
                 ahead = first_ahead;
             }
             stretch.finish.prefetch(self.isa, rows.clone(), window);
+            let mut sums = TileSums::default();
             multiply_tile(self.s, slabs, rows.len(), inputs, &mut ahead, &mut sums);
             stretch.finish.write(self.isa, &sums.0, rows, window);
         }
@@ -162,7 +197,7 @@ struct Stretch<'a, F> {
     finish: Finish<'a>,
 }
 
-/// Multiplies one tile of rows by `slabs`, as many panels at a time as fit in the registers.
+/// Adds to `sums` the product of one tile of rows and `slabs`, as many panels at a time as fit in the registers.
 fn multiply_tile<F: Multiply<S>, S: Features>(
     s: S,
     slabs: &[F],
@@ -174,8 +209,16 @@ fn multiply_tile<F: Multiply<S>, S: Features>(
     with_tile!(s, S::REGISTERS / F::REGISTERS_PER_SUM, rows, |R, P| {
         // A copy can stay in registers.
         let mut copy = *ahead;
-        for first in (0..TILE_VECTORS).step_by(P) {
-            F::multiply::<R, P>(s, slabs, first, inputs.as_chunks().0, &mut copy, sums);
+        let inputs = inputs.as_chunks().0;
+        // Weights that are widened as they are loaded need registers of their own, which three rows would not leave.
+        if const { R == 3 && P < TILE_VECTORS && size_of::<F>() < size_of::<F::Wide>() } {
+            for first in 0..TILE_VECTORS {
+                F::multiply::<R, 1>(s, slabs, first, inputs, &mut copy, sums);
+            }
+        } else {
+            for first in (0..TILE_VECTORS).step_by(P) {
+                F::multiply::<R, P>(s, slabs, first, inputs, &mut copy, sums);
+            }
         }
         *ahead = copy;
     });
