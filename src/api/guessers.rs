@@ -3,14 +3,13 @@
 use std::sync::Arc;
 
 use super::memory::{available_memory, weight_bytes};
+use super::processor::Processor;
 use super::runtime::Runtime;
 use super::{Kv, LoadOptions, Weights};
 use crate::engine::Guessers;
-use crate::error::{Result, byte_size, fail};
+use crate::error::{Result, byte_size, error, fail};
 use crate::kernels::formats::Format;
 use crate::text::Vocabulary;
-
-use super::processor::Processor;
 
 /// Smaller weights stay in the processor's cache, where reading fewer bytes saves nothing.
 const LEAST_BYTES_TO_COPY: u64 = 64 << 20;
@@ -56,7 +55,8 @@ impl Runtime {
             _ if self.processor.has_cpu_bits() => Weights::Q8,
             weights => weights,
         };
-        let draft = Self::load_one(name, &own_options, weights, Arc::clone(&self.cpu), self.processor.clone())?;
+        let draft = Self::load_one(name, &own_options, weights, Arc::clone(&self.cpu), self.processor.clone())
+            .map_err(|why| error(why.kind(), format!("cannot load `draft_model`: {why}")))?;
         let [own, other] = [self, &draft].map(|runtime| &runtime.language.vocabulary);
         if let Some(difference) = difference(own, other) {
             let [model, draft] = [self, &draft].map(|runtime| &runtime.checkpoint.name);

@@ -1,7 +1,7 @@
 //! Shows a text on a terminal at an even pace.
 //!
-//! A step whose guesses were right gives several tokens at once, after a longer wait. They are shown one by one, over as
-//! long as they took to make, while the next step runs. A pipe gets all text at once.
+//! A step whose guesses were right gives several tokens at once, after a longer wait. They are shown one by one while the
+//! next step runs. A pipe gets all text at once.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
@@ -25,7 +25,7 @@ pub struct Typewriter {
 impl Typewriter {
     pub fn new() -> Self {
         let (sender, bursts) = channel();
-        let spawn = || std::thread::Builder::new().spawn(move || type_out(&bursts, terminal::print)).ok();
+        let spawn = || std::thread::Builder::new().spawn(move || type_out(&bursts)).ok();
         let typist = terminal::is_interactive().then(spawn).flatten().map(|thread| (sender, thread));
         Self { typist, last_burst: Instant::now() }
     }
@@ -48,25 +48,28 @@ impl Typewriter {
     }
 }
 
-/// What is left of a burst when the next one comes is shown at the pace of that one.
-fn type_out(bursts: &Receiver<Burst>, mut print: impl FnMut(&str) -> Outcome) -> Outcome {
-    let (mut waiting, mut tokens, mut pause) = (String::new(), 0, Duration::ZERO);
+/// Spreads the waiting tokens over the longest of the recent waits for a burst, since the next may be as long.
+fn type_out(bursts: &Receiver<Burst>) -> Outcome {
+    const FADING: f64 = 0.9;
+    let (mut waiting, mut tokens) = (String::new(), 0);
+    let (mut longest_wait, mut pause) = (Duration::ZERO, Duration::ZERO);
     loop {
         match bursts.recv_timeout(if tokens == 0 { Duration::MAX } else { pause }) {
             Ok(burst) => {
+                longest_wait = longest_wait.mul_f64(FADING);
+                // The wait for a single token may have been a prefill.
+                if burst.tokens > 1 {
+                    longest_wait = longest_wait.max(burst.took);
+                }
                 waiting += &burst.text;
                 tokens += burst.tokens;
-                pause = burst.took / tokens;
-                // A single token shows that guessing has paused, and then nothing should lag behind.
-                if burst.tokens == 1 {
-                    tokens = 1;
-                }
+                pause = longest_wait / tokens;
             }
             Err(RecvTimeoutError::Timeout) => {}
-            Err(RecvTimeoutError::Disconnected) => return print(&waiting),
+            Err(RecvTimeoutError::Disconnected) => return terminal::print(&waiting),
         }
-        let end = waiting.ceil_char_boundary(waiting.len() / tokens as usize);
-        print(waiting.drain(..end).as_str())?;
+        let end = waiting.ceil_char_boundary(waiting.len().div_ceil(tokens as usize));
+        terminal::print(waiting.drain(..end).as_str())?;
         tokens -= 1;
     }
 }
