@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::memory::{available_memory, weight_bytes};
+use super::memory::weight_bytes;
 use super::processor::Processor;
 use super::runtime::Runtime;
 use super::{Kv, LoadOptions, Weights};
@@ -14,13 +14,8 @@ use crate::text::Vocabulary;
 /// Smaller weights stay in the processor's cache, where reading fewer bytes saves nothing.
 const LEAST_BYTES_TO_COPY: u64 = 64 << 20;
 
-/// The bytes of a model's narrow copy, or why it can have none. It must be called before the weights take their memory.
-pub fn narrow_copy_bytes(
-    processor: &Processor,
-    format: Format,
-    weights: u64,
-    parameters: usize,
-) -> Result<u64, String> {
+/// The bytes of a model's narrow copy, or why it can have none. `room` is the memory that the weights leave for it.
+fn narrow_copy_bytes(processor: &Processor, format: Format, parameters: usize, room: u64) -> Result<u64, String> {
     if !matches!(processor, Processor::Cpu) {
         return Err("only the CPU makes a narrower copy".into());
     }
@@ -28,25 +23,50 @@ pub fn narrow_copy_bytes(
         return Err("these weights are integers already, and a narrower copy would guess too badly to pay".into());
     }
     let copy = weight_bytes(parameters, Format::Q8);
-    // The rest is for the KV cache and the activations, which must never fail for the sake of the copy.
-    if weights + copy > available_memory() as u64 / 3 * 2 {
+    if copy > room {
         return Err(format!("there is too little memory for a narrower copy of {}", byte_size(copy)));
     }
     Ok(copy)
 }
 
 impl Runtime {
+    /// Loads the draft model, if `options` name one, and decides whether there may be a narrow copy. `free_memory` is
+    /// what there was before any weights were loaded.
+    pub(super) fn with_guessers(mut self, options: &LoadOptions, free_memory: usize) -> Result<Self> {
+        if let Some(name) = &options.draft_model {
+            let draft = self.load_draft_model(name, options)?;
+            if draft.network.shape().parameters > self.network.shape().parameters {
+                let [model, draft] = [&self, &draft].map(|runtime| &runtime.checkpoint.name);
+                let warning = format!("the draft model {draft} is larger than {model}; swap `model` and `draft_model`");
+                self.checkpoint.warnings.push(warning);
+            }
+            self.load_time += draft.load_time;
+            self.draft_model = Some(Box::new(draft));
+        }
+        // The last third is for the KV cache and the activations, which must never fail for the sake of the copy.
+        let room = (free_memory as u64 / 3 * 2).saturating_sub(self.all_weight_bytes());
+        self.narrow_copy_bytes =
+            narrow_copy_bytes(&self.processor, self.width.format, self.network.shape().parameters, room);
+        Ok(self)
+    }
+
+    /// About what the weights take, with those of the draft model and of the narrow copy that there may be.
+    pub(super) fn all_weight_bytes(&self) -> u64 {
+        let draft_model = self.draft_model.as_ref().map_or(0, |draft| draft.weight_bytes);
+        self.weight_bytes + draft_model + self.narrow_copy_bytes.as_ref().map_or(0, |&bytes| bytes)
+    }
+
     pub fn guessers(&self) -> Guessers {
-        let share = |bytes: u64| bytes as f64 / self.weight_bytes.max(1) as f64;
+        let ratio = |bytes: u64| bytes as f64 / self.weight_bytes.max(1) as f64;
         Guessers {
-            narrow_copy: self.narrow_copy_bytes.as_ref().ok().map(|&bytes| share(bytes)),
+            narrow_copy: self.narrow_copy_bytes.as_ref().ok().map(|&bytes| ratio(bytes)),
             auto_makes_copy: self.width.format == Format::F32 && self.weight_bytes >= LEAST_BYTES_TO_COPY,
-            draft_model: self.draft_model.as_ref().map(|draft| (Arc::clone(&draft.network), share(draft.weight_bytes))),
+            draft_model: self.draft_model.as_ref().map(|draft| (Arc::clone(&draft.network), ratio(draft.weight_bytes))),
         }
     }
 
     /// Loads `name` onto the same device and threads.
-    pub(super) fn load_draft_model(&self, name: &str, options: &LoadOptions) -> Result<Self> {
+    fn load_draft_model(&self, name: &str, options: &LoadOptions) -> Result<Self> {
         let own_options = LoadOptions { adapter: None, tokenizer: None, kv: Kv::Auto, ..options.clone() };
         // A guess need not be exact, so on our own kernels floats are rounded to 8 bits, where they are fastest.
         let weights = |is_quantized: bool| match options.weights {

@@ -4,9 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::guessers::narrow_copy_bytes;
 use super::language::Text;
-use super::memory::{refuse_unless_it_fits, weight_bytes};
+use super::memory::{available_memory, refuse_unless_it_fits, weight_bytes};
 use super::packed::WritesCopy;
 use super::processor::Processor;
 use super::runtime::Runtime;
@@ -107,16 +106,11 @@ impl Runtime {
 
     pub fn load_onto(name: &str, options: &LoadOptions, isa: Isa, processor: Processor) -> Result<Self> {
         let cpu = Arc::new(Cpu::new(isa, options.threads.unwrap_or_else(available_threads))?);
-        let mut runtime = Self::load_one(name, options, |_| options.weights, cpu, processor)?;
-        if let Some(name) = &options.draft_model {
-            let draft = runtime.load_draft_model(name, options)?;
-            runtime.load_time += draft.load_time;
-            runtime.draft_model = Some(Box::new(draft));
-        }
-        Ok(runtime)
+        let free_memory = available_memory();
+        Self::load_one(name, options, |_| options.weights, cpu, processor)?.with_guessers(options, free_memory)
     }
 
-    /// Without a draft model. `weights` gives the width, from whether the model's file is quantized.
+    /// Loads a model without its guessers. `weights` gives the width, from whether the model's file is quantized.
     pub(super) fn load_one(
         name: &str,
         options: &LoadOptions,
@@ -141,7 +135,6 @@ impl Runtime {
         let need = |format| bytes_needed(&architecture, &tensors, &processor, format);
         refuse_unless_it_fits(&checkpoint.name, need, &width, memory)?;
         let weight_bytes = need(width.format);
-        let narrow_copy_bytes = narrow_copy_bytes(&processor, width.format, weight_bytes, architecture.parameters());
         let copies =
             (options.packed_copies && processor.has_cpu_bits()).then(CopyFolder::from_environment).transpose()?;
 
@@ -187,7 +180,7 @@ impl Runtime {
             width,
             weight_bytes,
             copy_writer,
-            narrow_copy_bytes,
+            narrow_copy_bytes: Err("it was loaded without guessers".into()),
             draft_model: None,
             load_time: started.elapsed(),
         })

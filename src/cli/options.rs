@@ -208,6 +208,9 @@ impl ModelOptions {
         if let (Some(Draft::NarrowCopy), Err(why)) = (settings.draft, &runtime.narrow_copy_bytes) {
             terminal::warn(&format!("--draft self will guess only by earlier text: {why}"));
         }
+        if settings.draft == Some(Draft::NarrowCopy) && settings.beams > Some(1) {
+            terminal::warn("--draft self guesses only without --beams");
+        }
         if self.draft_model.is_some() && (settings.draft.unwrap_or_default() != Draft::Auto || settings.beams > Some(1))
         {
             terminal::warn("--draft-model guesses only with --draft auto, and without --beams");

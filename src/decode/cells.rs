@@ -1,8 +1,9 @@
 //! Reads an option from what a person typed or a spreadsheet saved.
 
+use clap::ValueEnum;
 use serde_json::{Map, Value, json};
 
-use super::{Settings, unescape};
+use super::{Draft, Settings, unescape};
 use crate::rows::{Cell, Rules, python_list};
 
 /// [`Settings`] is the one list of options and their types, so it is asked.
@@ -33,7 +34,7 @@ pub fn typed_by(rules: Rules, option: &str, cell: &Cell) -> Result<Value, String
             (json!(1), "a whole number without a sign or separators"),
             (json!(true), "true or false"),
             (json!("."), "a text or a list of texts"),
-            (json!("off"), "auto, off or ngram"),
+            (json!("off"), "auto, off, ngram or self"),
         ];
         let kind = kinds.iter().find(|(sample, _)| accepts(option, sample));
         let kind = if option == "json_schema" { Some(&(Value::Null, "a JSON object")) } else { kind };
@@ -92,7 +93,7 @@ fn loose_readings(text: &str) -> Vec<Value> {
         serde_json::from_str(&text).ok(),
         list.collect::<Option<Value>>(),
         biases.collect::<Option<Map<_, _>>>().map(Value::from),
-        ["auto", "off", "ngram"].contains(&text.as_str()).then(|| text.clone().into()),
+        Draft::from_str(&text, false).is_ok().then(|| text.clone().into()),
     ];
     readings.into_iter().flatten().collect()
 }

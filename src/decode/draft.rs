@@ -21,14 +21,29 @@ pub struct Drafter {
     ahead: Vec<u32>,
     ngram: NgramGuesser,
     /// The filters for a model's guesses, and how many of the branch's tokens they have accepted.
-    follower: Option<(Chain, usize)>,
+    chain: Option<(Chain, usize)>,
     /// A copy of those filters that has also accepted this step's guesses.
-    guessing: Option<Chain>,
+    chain_after_guesses: Option<Chain>,
     /// The margins of the sample's latest tokens.
     margins: VecDeque<f32>,
 }
 
 impl Drafter {
+    /// For another sample of the same prompt. Their guesses share one copy of the constraint's tables.
+    pub fn for_sibling(&mut self, root: &Branch) -> Self {
+        if root.chain.constraint.is_some() && root.plan.draft != Draft::Off {
+            self.chain_after_output(root);
+        }
+        Self { chain: self.chain.clone(), ..Self::default() }
+    }
+
+    /// The filters for a model's guesses, once they have accepted all of the branch's tokens.
+    fn chain_after_output(&mut self, Branch { chain, tokens, .. }: &Branch) -> &Chain {
+        let (own, accepted) = self.chain.get_or_insert_with(|| (chain.for_guesses(), tokens.len()));
+        tokens[std::mem::replace(accepted, tokens.len())..].iter().for_each(|&token| own.accept(token));
+        own
+    }
+
     /// The tokens that the next step reads.
     pub fn tokens<'a>(&'a self, branch: &'a Branch) -> &'a [u32] {
         if self.ahead.is_empty() { &branch.tokens } else { &self.ahead }
@@ -43,14 +58,14 @@ impl Drafter {
 
     /// So many of this step's guesses were right.
     pub fn learn(&mut self, accepted: usize) {
-        if self.guessing.is_none() {
+        if self.chain_after_guesses.is_none() {
             self.ngram.learn(accepted);
         }
     }
 
     pub fn clear(&mut self) {
         self.ahead.clear();
-        self.guessing = None;
+        self.chain_after_guesses = None;
     }
 }
 
@@ -101,7 +116,11 @@ impl Drafting<'_> {
     /// pick none, or one that ends the output.
     pub fn guess_from(&mut self, logits: &[f32]) -> Option<Pick> {
         thread_local!(static LOGITS: std::cell::Cell<Vec<f32>> = const { std::cell::Cell::new(Vec::new()) });
-        let mut chain = self.drafter.guessing.take().unwrap_or_else(|| self.caught_up_follower());
+        let mut chain = self
+            .drafter
+            .chain_after_guesses
+            .take()
+            .unwrap_or_else(|| self.drafter.chain_after_output(self.branch).clone());
         let plan = &self.branch.plan;
         // Two models may pad one vocabulary to different sizes. The ids that only one has are without text.
         let pick = with_buffer(&LOGITS, plan.language.vocabulary.size(), |own| {
@@ -115,7 +134,7 @@ impl Drafting<'_> {
             chain.accept(token);
             self.push(token);
         }
-        self.drafter.guessing = (self.guesses() > 0).then_some(chain);
+        self.drafter.chain_after_guesses = (self.guesses() > 0).then_some(chain);
         pick
     }
 
@@ -132,12 +151,5 @@ impl Drafting<'_> {
             self.drafter.ahead.clone_from(&self.branch.tokens);
         }
         self.drafter.ahead.push(token);
-    }
-
-    fn caught_up_follower(&mut self) -> Chain {
-        let Branch { chain, tokens, .. } = &*self.branch;
-        let (follower, accepted) = self.drafter.follower.get_or_insert_with(|| (chain.for_guesses(), tokens.len()));
-        tokens[std::mem::replace(accepted, tokens.len())..].iter().for_each(|&token| follower.accept(token));
-        follower.clone()
     }
 }

@@ -104,7 +104,9 @@ impl Strategy for Samples {
 
     fn read<'a>(&'a mut self, rows: &[Row<'a>]) -> Vec<Task<'a>> {
         for sample in 1..=std::mem::take(&mut self.unborn) {
-            self.live.push(Sample::new(Branch { sample, ..self.live[0].branch.clone() }, 0, Drafter::default()));
+            let Sample { branch, drafter, .. } = &mut self.live[0];
+            let sibling = Sample::new(Branch { sample, ..branch.clone() }, 0, drafter.for_sibling(branch));
+            self.live.push(sibling);
         }
         let task = |sample: &'a mut Sample| -> Option<Task<'a>> {
             let own: Vec<_> = rows.iter().filter(|row| row.sequence == sample.sequence).map(|row| row.logits).collect();

@@ -147,7 +147,7 @@ pub enum Draft {
     Off,
     /// By earlier text, whenever the last two tokens occurred before
     Ngram,
-    /// By an 8-bit copy of the model, in every step
+    /// By an 8-bit copy of the model, whether or not that pays
     #[value(name = "self")]
     #[serde(rename = "self")]
     NarrowCopy,

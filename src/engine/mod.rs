@@ -18,7 +18,7 @@ pub use in_order::{Done, InOrder};
 use request::{Kept, Request, common_length};
 use scheduler::Scheduler;
 pub use speculation::Guessers;
-use speculation::{Parts, Speculation};
+use speculation::{EngineParts, Speculation};
 pub use timings::Timings;
 
 use crate::backend::Meter;
@@ -261,8 +261,12 @@ impl Engine {
     /// After an error the cache holds blocks that were never written, so the engine must be dropped.
     pub fn step(&mut self) -> Result<Vec<Event>> {
         let requests = self.requests.make_contiguous();
-        let parts =
-            Parts { forward: &mut self.forward, blocks: &mut self.blocks, cpu: &self.cpu, options: &self.options };
+        let parts = EngineParts {
+            forward: &mut self.forward,
+            blocks: &mut self.blocks,
+            cpu: &self.cpu,
+            options: &self.options,
+        };
         self.speculation.draft(requests, parts)?;
         let (step, owners) = Scheduler::plan(requests, &mut self.blocks, &mut self.fairness, &self.options);
         if step.tokens.is_empty() {

@@ -29,7 +29,7 @@ impl Runtime {
     /// How far a long-lived engine's cache may grow just to keep prefixes. Such a cache does fill, so it leaves half of
     /// what the weights do not take, whatever its budget.
     pub fn retained_cache_bytes(&self) -> usize {
-        self.cache_bytes.min(self.processor.memory().saturating_sub(self.weight_bytes as usize) / 2)
+        self.cache_bytes.min(self.processor.memory().saturating_sub(self.all_weight_bytes() as usize) / 2)
     }
 }
 

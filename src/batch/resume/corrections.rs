@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::api::Prompt;
 use crate::batch::Shard;
-use crate::decode::Plan;
+use crate::decode::{Draft, Plan};
 
 /// Indentation used to count towards a schema's limit of 256 KiB. It does not make a schema smaller than this so large.
 const SMALLEST_SCHEMA_PAST_LIMIT: usize = 16 << 10;
@@ -93,6 +93,8 @@ pub fn explains_failure(error: &str, prompt: &Prompt, plan: &Plan) -> bool {
         schema.is_some_and(|schema| schema.len() >= SMALLEST_SCHEMA_PAST_LIMIT)
     } else if error.starts_with("the filter json_schema:") {
         schema.is_some()
+    } else if let Some(value) = after("draft must be auto, off or ngram, not ") {
+        plan.draft == Draft::NarrowCopy && value.to_lowercase().contains("self")
     } else if error.contains("has no start token") {
         matches!(prompt, Prompt::Text(text) if text.is_empty())
     } else {

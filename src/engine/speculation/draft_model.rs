@@ -1,11 +1,11 @@
-//! Another model as a guesser. It has a KV cache of its own, and reads a sample's prompt only once that is to guess.
+//! Another model as a guesser. It has a KV cache of its own, and reads a prompt only when its first guess is wanted.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::estimates::Accuracy;
 use super::guesser::CheaperModel;
-use super::{Parts, SampleId, Sequence};
+use super::{EngineParts, SampleId, Sequence};
 use crate::backend::Logits;
 use crate::engine::request::{Kept, common_length};
 use crate::error::Result;
@@ -41,7 +41,7 @@ impl DraftModel {
 impl CheaperModel for DraftModel {
     const ACCURACY: Accuracy = Accuracy::OF_DRAFT_MODEL;
 
-    fn follow(&mut self, sequences: &[Sequence]) {
+    fn release_finished(&mut self, sequences: &[Sequence]) {
         let live: HashSet<_> = sequences.iter().map(|sequence| sequence.id).collect();
         self.cached.extract_if(|id, _| !live.contains(id)).for_each(|(_, kept)| kept.release(&mut self.blocks));
     }
@@ -52,7 +52,7 @@ impl CheaperModel for DraftModel {
         (tokens.len() - own.max(self.blocks.findable_tokens(tokens))).max(1)
     }
 
-    fn read(&mut self, sequence: &mut Sequence, step: &mut Step, _: &mut Parts) -> bool {
+    fn read(&mut self, sequence: &mut Sequence, step: &mut Step, _: &mut EngineParts) -> bool {
         let (tokens, shape, blocks) = (sequence.draft.tokens(), self.network.shape(), &mut self.blocks);
         if tokens.len() > shape.context || tokens.iter().any(|&token| token as usize >= shape.vocabulary) {
             return false;
@@ -78,7 +78,7 @@ impl CheaperModel for DraftModel {
         table.cached() == tokens.len()
     }
 
-    fn forward(&mut self, step: &Step, _: &mut Parts) -> Result<Logits> {
+    fn forward(&mut self, step: &Step, _: &mut EngineParts) -> Result<Logits> {
         (self.forward)(step)
     }
 }

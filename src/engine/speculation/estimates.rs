@@ -23,12 +23,12 @@ pub struct Batch<'a> {
 }
 
 impl Estimates {
-    /// From one pass of the model, and the share of its bytes that the guesser has.
-    pub fn first(rows: usize, seconds: f64, share: f64, accuracy: Accuracy) -> Self {
+    /// The estimates after one pass of the model. `size_ratio` is the guesser's bytes over the model's.
+    pub fn first(rows: usize, seconds: f64, size_ratio: f64, accuracy: Accuracy) -> Self {
         let one_row = seconds / (1.0 + MODEL_ROW_SHARE * (rows - 1) as f64);
         Self {
             model: PassTime::assumed(rows, seconds, MODEL_ROW_SHARE * one_row),
-            guesser: PassTime::assumed(1, share * one_row, GUESSER_ROW_SHARE * share * one_row),
+            guesser: PassTime::assumed(1, size_ratio * one_row, GUESSER_ROW_SHARE * size_ratio * one_row),
             accuracy,
         }
     }
@@ -46,7 +46,7 @@ impl Estimates {
         seconds / (batch.sequences as f64 + batch.chances.iter().map(accepted).sum::<f64>())
     }
 
-    /// The same at the best number of guesses, which may be none. It is what a right guess is worth.
+    /// The seconds that a token takes at the best number of guesses, which may be none. A right guess saves that long.
     pub fn best_token_time(&self, batch: &Batch) -> f64 {
         (0..=batch.most_guesses).map(|guesses| self.token_time(batch, guesses)).fold(f64::INFINITY, f64::min)
     }

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use super::estimates::{Accuracy, Batch, Estimates};
-use super::{Load, Parts, SampleId, Sequence};
+use super::{EngineParts, Occupancy, SampleId, Sequence};
 use crate::backend::Logits;
 use crate::decode::choosers::Pick;
 use crate::decode::{Draft, LONGEST_DRAFT};
@@ -22,19 +22,24 @@ const LEAST_GAIN_TO_RESUME: f64 = 0.2;
 const HORIZON: usize = 256;
 /// After a match of so many tokens, copying earlier text is better than a model's guesses.
 const BETTER_MATCH: usize = 5;
-/// After this many steps in which guessing seemed not to pay, it gets another try. The wait grows fourfold each time, up
-/// to the second number.
-const PATIENCE: [usize; 2] = [16, 512];
+/// After this many steps in which guessing seemed not to pay, it gets another try. The wait grows fourfold each time.
+const FIRST_WAIT: usize = 16;
+const LONGEST_WAIT: usize = 512;
+/// Before such a try, a draft model may take the time of this many steps to catch up, and this share of the wait.
+const RETRY_STEPS: f64 = 4.0;
+const RETRY_SHARE: f64 = 0.02;
+/// Stands for a guess that the filters could not make. If the output goes on, it counts as a confident miss.
+const NO_GUESS: Pick = Pick { token: u32::MAX, margin: 0.5 };
 
 /// What a [`Guesser`] needs of a cheaper model and its cache.
 pub trait CheaperModel {
     const ACCURACY: Accuracy;
 
     /// Called before each step, with every sample that the engine has.
-    fn follow(&mut self, _sequences: &[Sequence]) {}
+    fn release_finished(&mut self, _sequences: &[Sequence]) {}
 
     /// Called when guessing would pay. Does some of the work that must come first, and says whether all of it is done.
-    fn prepare(&mut self, _prospect: &Prospect, _engine: &Parts) -> bool {
+    fn prepare(&mut self, _prospect: &Prospect, _engine: &EngineParts) -> bool {
         true
     }
 
@@ -44,12 +49,12 @@ pub trait CheaperModel {
     }
 
     /// Adds the sequence's unread tokens to `step`, as far as there is room. True if that gives a row of logits.
-    fn read(&mut self, sequence: &mut Sequence, step: &mut Step, engine: &mut Parts) -> bool;
+    fn read(&mut self, sequence: &mut Sequence, step: &mut Step, engine: &mut EngineParts) -> bool;
 
-    fn forward(&mut self, step: &Step, engine: &mut Parts) -> Result<Logits>;
+    fn forward(&mut self, step: &Step, engine: &mut EngineParts) -> Result<Logits>;
 
     /// Called after the last round, with each sequence that was [read](Self::read).
-    fn finish(&mut self, _sequence: &mut Sequence, _engine: &mut Parts) {}
+    fn finish(&mut self, _sequence: &mut Sequence, _engine: &mut EngineParts) {}
 }
 
 /// What guessing is expected to bring from now on.
@@ -64,11 +69,12 @@ pub struct Prospect {
 
 pub struct Guesser<M> {
     model: M,
-    share: f64,
+    /// Its bytes over those of the exact model.
+    size_ratio: f64,
     /// `None` until a pass of the exact model has been timed.
     estimates: Option<Estimates>,
     idle_steps: usize,
-    patience: usize,
+    wait: usize,
     /// Each sample's guesses in the last step, and the position of the first.
     unchecked: HashMap<SampleId, (usize, Vec<Pick>)>,
 }
@@ -86,7 +92,7 @@ struct Run<'a, 'b> {
 }
 
 impl Run<'_, '_> {
-    /// `self` guesses at least once in each step, whatever that costs.
+    /// `self` makes its first guess of a step whatever that costs.
     fn must_guess(&self) -> bool {
         self.sequence.draft.mode() != Draft::Auto && self.picks.is_empty()
     }
@@ -97,15 +103,15 @@ impl Run<'_, '_> {
 }
 
 impl<M: CheaperModel> Guesser<M> {
-    pub fn new(model: M, share: f64) -> Self {
-        Self { model, share, estimates: None, idle_steps: 0, patience: PATIENCE[0], unchecked: HashMap::new() }
+    pub fn new(model: M, size_ratio: f64) -> Self {
+        Self { model, size_ratio, estimates: None, idle_steps: 0, wait: FIRST_WAIT, unchecked: HashMap::new() }
     }
 
     pub fn observe_model(&mut self, rows: usize, time: Duration) {
         let seconds = time.max(Duration::from_nanos(1)).as_secs_f64();
         match &mut self.estimates {
             Some(estimates) => estimates.model.observe(rows, seconds),
-            None => self.estimates = Some(Estimates::first(rows, seconds, self.share, M::ACCURACY)),
+            None => self.estimates = Some(Estimates::first(rows, seconds, self.size_ratio, M::ACCURACY)),
         }
     }
 
@@ -114,20 +120,20 @@ impl<M: CheaperModel> Guesser<M> {
         &mut self,
         sequences: &mut [Sequence],
         is_served: impl Fn(Draft) -> bool,
-        load: Load,
-        engine: &mut Parts,
+        occupancy: Occupancy,
+        engine: &mut EngineParts,
     ) -> Result<()> {
-        self.model.follow(sequences);
+        self.model.release_finished(sequences);
         self.check_last_guesses(sequences);
         let Some(mut estimates) = self.estimates else { return Ok(()) };
         let mut runs = Vec::new();
         for sequence in sequences.iter_mut().filter(|sequence| is_served(sequence.draft.mode())) {
             if sequence.draft.mode() == Draft::Auto {
-                sequence.draft.copy_earlier_text(BETTER_MATCH, load.spare_rows);
+                sequence.draft.copy_earlier_text(BETTER_MATCH, occupancy.spare_rows);
             }
-            runs.extend(start(sequence, &estimates, load, engine));
+            runs.extend(start(sequence, &estimates, occupancy, engine));
         }
-        let Some(token_time) = self.keep_what_pays(&mut runs, &estimates, load, engine) else { return Ok(()) };
+        let Some(token_time) = self.keep_what_pays(&mut runs, &estimates, occupancy, engine) else { return Ok(()) };
 
         while end_what_does_not_pay(&mut runs, &estimates, token_time) {
             self.guess_once(&mut runs, &mut estimates, token_time, engine)?;
@@ -162,18 +168,18 @@ impl<M: CheaperModel> Guesser<M> {
         &mut self,
         runs: &mut Vec<Run>,
         estimates: &Estimates,
-        load: Load,
-        engine: &Parts,
+        occupancy: Occupancy,
+        engine: &EngineParts,
     ) -> Option<f64> {
         let chances: Vec<_> = runs.iter().map(|run| run.usual_chance).collect();
         let most_guesses = runs.iter().map(|run| run.most_guesses).max()?;
-        let batch = Batch { sequences: load.sequences, chances: &chances, most_guesses };
+        let batch = Batch { sequences: occupancy.sequences, chances: &chances, most_guesses };
         let plain = estimates.token_time(&batch, 0);
         let best = estimates.best_token_time(&batch);
 
         let saving = |run: &Run| (plain - best) * run.sequence.draft.room().min(HORIZON) as f64;
         let catching_up = |run: &Run| estimates.catching_up(self.model.unread(run.sequence) - 1);
-        let step_time = estimates.model.of(load.sequences);
+        let step_time = estimates.model.of(occupancy.sequences);
         let least_catching_up = runs.iter().map(catching_up).fold(f64::INFINITY, f64::min);
         let least_gain = if self.idle_steps == 0 { LEAST_GAIN } else { LEAST_GAIN_TO_RESUME };
         runs.retain(|run| run.must_guess() || (best < (1.0 - least_gain) * plain && saving(run) > catching_up(run)));
@@ -189,14 +195,14 @@ impl<M: CheaperModel> Guesser<M> {
         self.model.prepare(&prospect, engine).then_some(best)
     }
 
-    /// Nothing is learnt without guesses, so now and then the estimates start afresh. That must cost little beside the
-    /// steps since the last try, even for a model that first needs `catching_up` steps' time to read their tokens.
+    /// Nothing is learnt without guesses, so now and then the estimates start afresh. `catching_up` is the time, in steps,
+    /// that the guesser would first need to read the tokens that it has missed.
     fn count_idle_step(&mut self, catching_up: f64) {
         self.idle_steps += 1;
-        if self.idle_steps > self.patience && catching_up < 4.0 + self.idle_steps as f64 / 50.0 {
+        if self.idle_steps > self.wait && catching_up < RETRY_STEPS + RETRY_SHARE * self.idle_steps as f64 {
             self.estimates = None;
             self.idle_steps = 0;
-            self.patience = PATIENCE[1].min(4 * self.patience);
+            self.wait = LONGEST_WAIT.min(4 * self.wait);
         }
     }
 
@@ -206,7 +212,7 @@ impl<M: CheaperModel> Guesser<M> {
         runs: &mut [Run],
         estimates: &mut Estimates,
         token_time: f64,
-        engine: &mut Parts,
+        engine: &mut EngineParts,
     ) -> Result<()> {
         let started = (engine.options.clock)();
         let mut step = Step::default();
@@ -222,7 +228,11 @@ impl<M: CheaperModel> Guesser<M> {
 
         let guessing = runs.iter_mut().filter(|run| !run.is_over).zip(logits.chunks(vocabulary));
         engine.cpu.pool.for_each(guessing, |(run, logits)| {
-            let Some(pick) = run.sequence.draft.guess_from(logits) else { return run.is_over = true };
+            let Some(pick) = run.sequence.draft.guess_from(logits) else {
+                run.picks.push(NO_GUESS);
+                run.is_over = true;
+                return;
+            };
             run.chance_so_far *= estimates.accuracy.chance(pick.margin);
             if run.chance_so_far * token_time < estimates.model.per_row && !run.must_guess() {
                 run.sequence.draft.retract();
@@ -231,6 +241,7 @@ impl<M: CheaperModel> Guesser<M> {
             run.picks.push(pick);
         });
         self.idle_steps = 0;
+        // After a step whose guesses all held, a draft model has two tokens to read. More than that is catching up.
         if step.tokens.len() <= 2 * step.logit_rows.len() {
             estimates.guesser.observe(step.logit_rows.len(), ((engine.options.clock)() - started).as_secs_f64());
         }
@@ -242,14 +253,14 @@ impl<M: CheaperModel> Guesser<M> {
 fn start<'a, 'b>(
     sequence: &'a mut Sequence<'b>,
     estimates: &Estimates,
-    load: Load,
-    engine: &Parts,
+    occupancy: Occupancy,
+    engine: &EngineParts,
 ) -> Option<Run<'a, 'b>> {
     let Sequence { draft, table, .. } = &*sequence;
     let rows = match draft.mode() {
-        Draft::Auto if load.has_prefill => 0,
-        Draft::Auto => load.spare_rows,
-        _ => (engine.options.step_logits.min(engine.options.step_tokens) / load.sequences).saturating_sub(1),
+        Draft::Auto if occupancy.has_prefill => 0,
+        Draft::Auto => occupancy.spare_rows,
+        _ => (engine.options.step_logits.min(engine.options.step_tokens) / occupancy.sequences).saturating_sub(1),
     };
     let most_guesses = rows.min(LONGEST_DRAFT).min(estimates.accuracy.longest_trusted_draft()).min(draft.room());
     if most_guesses == 0 || draft.guesses() > 0 || table.cached() + 1 != draft.tokens().len() {

@@ -3,18 +3,18 @@
 mod draft_model;
 mod estimates;
 mod guesser;
-mod narrow_copy;
+mod self_draft;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use draft_model::DraftModel;
 use guesser::Guesser;
-use narrow_copy::NarrowCopy;
+use self_draft::SelfDraft;
 
 use super::{EngineOptions, Request, RequestId};
 use crate::decode::{Draft, Drafting, LONGEST_DRAFT};
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::kernels::Cpu;
 use crate::kv::{BlockPool, BlockTable};
 use crate::model::{Forward, Network};
@@ -23,7 +23,7 @@ use crate::step::Step;
 /// A decoding step waits for the weights to come from memory, and about this many rows share that wait.
 const CHEAP_ROWS: usize = 12;
 
-/// The models that may guess in an engine. Each comes with its *share*: its bytes over those of the exact model.
+/// The models that may guess in an engine. Each comes with its *size ratio*: its bytes over those of the exact model.
 #[derive(Clone, Default)]
 pub struct Guessers {
     /// Set if the model can make a narrow copy of itself, and there is memory for that.
@@ -46,7 +46,7 @@ struct Sequence<'a> {
 }
 
 /// The parts of the engine that guessing uses.
-pub struct Parts<'a> {
+pub struct EngineParts<'a> {
     pub forward: &'a mut Forward,
     pub blocks: &'a mut BlockPool,
     pub cpu: &'a Cpu,
@@ -55,7 +55,7 @@ pub struct Parts<'a> {
 
 /// How full the coming step is without guesses.
 #[derive(Clone, Copy)]
-struct Load {
+struct Occupancy {
     sequences: usize,
     /// How many more rows for each sequence would cost the step little.
     spare_rows: usize,
@@ -63,7 +63,7 @@ struct Load {
 }
 
 pub struct Speculation {
-    narrow_copy: Option<Guesser<NarrowCopy>>,
+    narrow_copy: Option<Guesser<SelfDraft>>,
     draft_model: Option<Guesser<DraftModel>>,
 }
 
@@ -71,16 +71,17 @@ impl Speculation {
     pub fn new(network: &Arc<dyn Network>, options: &EngineOptions) -> Self {
         let Guessers { narrow_copy, auto_makes_copy, draft_model } = &options.guessers;
         Self {
-            narrow_copy: narrow_copy.map(|share| Guesser::new(NarrowCopy::new(network, *auto_makes_copy), share)),
+            narrow_copy: narrow_copy
+                .map(|size_ratio| Guesser::new(SelfDraft::new(network, *auto_makes_copy), size_ratio)),
             draft_model: (draft_model.as_ref())
-                .map(|(model, share)| Guesser::new(DraftModel::new(model, options.cache_bytes), *share)),
+                .map(|(model, size_ratio)| Guesser::new(DraftModel::new(model, options.cache_bytes), *size_ratio)),
         }
     }
 
     /// Adds guesses to the samples of `requests`. Their blocks hold the same tokens afterwards as before.
-    pub fn draft(&mut self, requests: &mut [Request], mut engine: Parts) -> Result<()> {
+    pub fn draft(&mut self, requests: &mut [Request], mut engine: EngineParts) -> Result<()> {
         let count = requests.iter().map(|request| request.tables.len()).sum::<usize>().max(1);
-        let load = Load {
+        let occupancy = Occupancy {
             sequences: count,
             spare_rows: (CHEAP_ROWS / count).saturating_sub(1).min(LONGEST_DRAFT),
             has_prefill: requests.iter().any(|request| !request.stopwatch.has_prefilled()),
@@ -93,13 +94,17 @@ impl Speculation {
 
         let has_draft_model = self.draft_model.is_some();
         if let Some(guesser) = &mut self.draft_model {
-            guesser.draft(&mut sequences, |mode| mode == Draft::Auto, load, &mut engine)?;
+            match guesser.draft(&mut sequences, |mode| mode == Draft::Auto, occupancy, &mut engine) {
+                // The requests can do without it, and dropping it frees its cache for them.
+                Err(why) if why.kind() == ErrorKind::Memory => self.draft_model = None,
+                outcome => outcome?,
+            }
         }
         if let Some(guesser) = &mut self.narrow_copy {
             let is_served = |mode| mode == Draft::NarrowCopy || (mode == Draft::Auto && !has_draft_model);
-            guesser.draft(&mut sequences, is_served, load, &mut engine)?;
+            guesser.draft(&mut sequences, is_served, occupancy, &mut engine)?;
         }
-        sequences.iter_mut().for_each(|sequence| sequence.draft.copy_earlier_text(0, load.spare_rows));
+        sequences.iter_mut().for_each(|sequence| sequence.draft.copy_earlier_text(0, occupancy.spare_rows));
         Ok(())
     }
 

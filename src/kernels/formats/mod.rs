@@ -92,7 +92,7 @@ pub trait Multiply<S: Features>: Slab {
 
     fn prepare(s: S, activations: &[f32; SLAB_INPUTS]) -> Self::Inputs;
 
-    /// Goes on with `sums[..R][first..first + P]`, by the products of `inputs` and those panels of `slabs`.
+    /// Adds to `sums[..R][first..first + P]` the products of `inputs` and those panels of `slabs`, one term after another.
     fn multiply<const R: usize, const P: usize>(
         s: S,
         slabs: &[Self],

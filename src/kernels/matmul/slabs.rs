@@ -27,9 +27,9 @@ const TILES_TO_SHARE: usize = 4;
 /// The same where that form is a widened copy, which must repay its making.
 const TILES_TO_WIDEN: usize = 20;
 
-/// So few tiles wait for memory, and so go over a stretch together.
+/// Up to this many tiles are limited by memory and not by arithmetic, so the order of their reads matters.
 const FEW_TILES: usize = 3;
-/// What few tiles take at a time. It stays in the first-level cache.
+/// Those tiles take a stretch in pieces of this size, which stay in the first-level cache.
 const PIECE_BYTES: usize = 16 << 10;
 
 /// Where bands start and end, which is always between two tiles.

@@ -117,7 +117,10 @@ fn a_stored_failure_that_works_now_is_kept_only_if_its_cause_is_still_in_the_row
     let (text, chat) =
         (json!({"prompt": "The keeper ".repeat(14)}), json!({"messages": [{"role": "user", "content": "a"}]}));
     let schema = json!({"prompt": "a", "json_schema": {"type": "string", "format": "date"}});
+    let by_copy = json!({"prompt": "a", "draft": "self"});
     let cases = [
+        (&by_copy, r#"draft must be auto, off or ngram, not "self""#.into(), true),
+        (&by_copy, r#"draft must be auto, off or ngram, not "slef""#.into(), false),
         (&text, "the prompt has 130 tokens, but the context holds 128; shorten it or use truncate".into(), true),
         (&text, "the prompt has 900 tokens, but the context holds 128; shorten it or use truncate".into(), false),
         (&chat, format!("{TEMPLATE}: unknown method: string has no method named rsplit"), true),

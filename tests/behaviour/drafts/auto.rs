@@ -95,9 +95,19 @@ fn a_copy_that_gets_no_memory_is_tried_once_and_is_no_error() {
 }
 
 #[test]
+fn a_draft_model_that_gets_no_memory_is_dropped() {
+    let (model, draft_model) = (exact(), exact().with_memory_for(1));
+    let plan = [model.plan(&[1], json!({"max_tokens": 90})).unwrap()];
+    let got = run_together(&mut model.engine(1, with_guessers(&model, Some(&draft_model), USUAL_PRICES)), &plan);
+    assert_eq!(got[0].0, run_together(&mut model.engine(1, Default::default()), &plan)[0].0);
+    assert!((1..32).contains(&got[0].1.accepted_tokens), "{:?}", got[0].1);
+}
+
+#[test]
 fn guessing_stops_if_the_guesses_are_wrong_or_dear() {
     let cases = [
         ("wrong guesses", always_wrong(), USUAL_PRICES),
+        ("guesses that are no numbers", distorted(f32::NAN, 0.0), USUAL_PRICES),
         ("dear guesses", exact(), Prices { guess: 1.2, ..USUAL_PRICES }),
         ("dear rows", exact(), Prices { further_row: 1.0, ..USUAL_PRICES }),
     ];

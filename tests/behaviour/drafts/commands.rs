@@ -1,5 +1,8 @@
 //! `--draft self` and `--draft-model`, as a user meets them.
 
+use clap::ValueEnum;
+use nextok::Draft;
+
 use crate::support::folder::Folder;
 use crate::support::program::{pipe, run};
 use crate::support::{assert_mentions, fixture};
@@ -22,9 +25,14 @@ fn a_result_does_not_depend_on_the_guesser_and_does_not_name_it() {
 }
 
 #[test]
-fn a_row_may_ask_for_the_copy() {
-    let batch = |draft: &str| pipe("batch - -s 1 -n 20", format!(r#"{{"prompt": "lamp", "draft": "{draft}"}}"#)).json();
-    assert_eq!(batch("self")["choices"], batch("off")["choices"]);
+fn a_row_may_name_any_mode_in_any_letter_case() {
+    let batch = |draft: &str| pipe("batch - --input-format csv -s 1 -n 20", format!("prompt,draft\nlamp,{draft}\n"));
+    let (plain, refusal) = (batch("off").json(), batch("other").stdout);
+    for mode in Draft::value_variants() {
+        let name = mode.to_possible_value().unwrap().get_name().to_owned();
+        assert_eq!(batch(&name.to_uppercase()).json()["choices"], plain["choices"]);
+        assert_mentions(&refusal, &[&name]);
+    }
 }
 
 #[test]
@@ -41,6 +49,7 @@ fn a_guesser_that_cannot_be_used_gives_a_warning_and_the_same_text() {
         ("--weights q8", "--draft self", "integers already"),
         ("--device candle-cpu", "--draft self", "only the CPU"),
         ("--beams 2", &draft_model, "without --beams"),
+        ("--beams 2", "--draft self", "without --beams"),
         ("--draft ngram", &draft_model, "only with --draft auto"),
     ] {
         let ran = run(&format!("{GENERATE} {common} {flags}"));

@@ -7,6 +7,7 @@ use nextok::internal::backend::Meter;
 use nextok::internal::decode::{Plan, Plugins};
 use nextok::internal::engine::{Engine, EngineOptions, Guessers};
 use nextok::internal::model::{Forward, Network, Shape};
+use nextok::internal::step::Step;
 use nextok::{Choice, Chooser, Context, Filter, FinishReason, LoadOptions, Result, Stream, Timings, Weights};
 use parking_lot::Mutex;
 use proptest::prelude::*;
@@ -16,7 +17,8 @@ use serde_json::{Value, json};
 use super::{Prices, always_wrong, distorted, exact, with_guessers};
 use crate::bit_identity::{FAMILIES, tokens};
 use crate::support::fake::{BLOCK_BYTES, Fake, run_together};
-use crate::support::{LATER_FAMILIES, best_isa, bits, fixture, load, seeded, settings};
+use crate::support::sequence::Sequence;
+use crate::support::{LATER_FAMILIES, best_isa, bits, fixture, last_logits, load, seeded, settings};
 
 /// At these prices even a hopeless guess is made.
 const FREE: Prices = Prices { further_row: 0.0, guess: 0.0 };
@@ -97,9 +99,9 @@ fn a_guesser_with_the_same_logits_is_never_wrong() {
 #[test]
 fn guesses_keep_to_a_constraint() {
     let model = exact().with_copy_like(&exact());
-    let plan = model.plan(&[1], json!({"regex": "(<1[0-9]><2[0-9]><3>){20}", "draft": "self"})).unwrap();
+    let plan = model.plan(&[1], json!({"regex": "(<1[0-9]><2[0-9]><3>){20}", "samples": 2, "draft": "self"})).unwrap();
     let (choices, timings) = run_together(&mut model.engine(1, with_guessers(&model, None, FREE)), &[plan]).remove(0);
-    assert_eq!((choices[0].token_ids.len(), choices[0].finish_reason), (60, FinishReason::Eos));
+    assert!(choices.iter().all(|choice| (choice.token_ids.len(), choice.finish_reason) == (60, FinishReason::Eos)));
     assert!(timings.decode_steps < 20, "{timings:?}");
 }
 
@@ -230,5 +232,27 @@ fn every_family_keeps_its_bits_with_good_and_hopeless_guessers_in_a_full_cache_t
             // Some of the guesses of `auto` are copied from earlier text, and those may be right in both runs.
             assert!(good > hopeless, "{name} at {weights:?}, {draft}: {good} and {hopeless} were accepted");
         }
+    }
+}
+
+#[test]
+fn the_copy_has_nearly_the_logits_of_the_model_and_leaves_those_as_they_were() {
+    for name in FAMILIES.into_iter().chain(LATER_FAMILIES) {
+        let runtime = load(&fixture(name), LoadOptions::default().weights(Weights::F32), best_isa());
+        let (network, prompt) = (&runtime.network, tokens(9, 0));
+        let exact = last_logits(&runtime, &prompt);
+        while !network.has_narrow_copy() {
+            network.grow_narrow_copy().unwrap();
+        }
+        let step = Sequence::new(&network.shape().cache.groups).step(&prompt, 1);
+        let before = network.meter().total();
+        let rough = network.clone().start(usize::MAX)(&Step { is_for_narrow_copy: true, ..step }).unwrap();
+        assert_eq!(network.meter().total(), before, "{name}: the exact backend ran");
+
+        let length = |values: &mut dyn Iterator<Item = f32>| values.map(|value| value * value).sum::<f32>().sqrt();
+        let errors = &mut (*rough).as_ref().iter().zip(&exact).map(|(rough, exact)| rough - exact);
+        let error = length(errors) / length(&mut exact.iter().copied());
+        assert!((1e-4..0.15).contains(&error), "{name}: {error}");
+        assert_eq!(bits(&last_logits(&runtime, &prompt)), bits(&exact));
     }
 }

@@ -33,6 +33,8 @@ struct Scripted {
     /// The rule is given what each group of layers sees, and an entry of the cache depends on all tokens before it.
     is_layered: bool,
     blocks_allocated: AtomicUsize,
+    /// A step that needs more blocks than this gets no memory.
+    affordable_blocks: usize,
     work: Mutex<Vec<Work>>,
     meter: Meter,
 }
@@ -57,7 +59,16 @@ struct Entry {
 impl Scripted {
     fn new(shape: Shape, rule: Rule, copy_rule: Option<Rule>, is_layered: bool) -> Arc<Self> {
         let (blocks_allocated, work, meter) = Default::default();
-        Arc::new(Self { shape, rule, copy_rule, is_layered, blocks_allocated, work, meter })
+        Arc::new(Self {
+            shape,
+            rule,
+            copy_rule,
+            is_layered,
+            blocks_allocated,
+            affordable_blocks: usize::MAX,
+            work,
+            meter,
+        })
     }
 }
 
@@ -90,6 +101,9 @@ impl Network for Scripted {
     fn start(self: Arc<Self>, most_blocks: usize) -> Forward {
         let mut blocks = HashMap::<usize, [Entry; BLOCK_TOKENS]>::new();
         Box::new(move |step: &Step| {
+            if step.blocks_needed() > self.affordable_blocks {
+                return Err(error(ErrorKind::Memory, "no memory for the cache"));
+            }
             let (rows, is_rough) = (step.tokens.len(), step.is_for_narrow_copy);
             assert!(!is_rough || self.has_narrow_copy());
             self.work.lock().push(if is_rough { Work::PassOfCopy { rows } } else { Work::Pass { rows } });
@@ -218,6 +232,11 @@ impl Fake {
     pub fn with_context(mut self, context: usize) -> Self {
         Arc::get_mut(&mut self.language).unwrap().context = context;
         Arc::get_mut(&mut self.network).unwrap().shape.context = context;
+        self
+    }
+
+    pub fn with_memory_for(mut self, blocks: usize) -> Self {
+        Arc::get_mut(&mut self.network).unwrap().affordable_blocks = blocks;
         self
     }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::estimates::Accuracy;
 use super::guesser::{CheaperModel, Prospect};
-use super::{Parts, Sequence};
+use super::{EngineParts, Sequence};
 use crate::backend::Logits;
 use crate::error::Result;
 use crate::model::Network;
@@ -23,7 +23,7 @@ const STEPS_OF_A_LONG_RUN: usize = 256;
 /// The copy is made in pauses of about this length between steps, so that the text keeps coming.
 const PAUSE: Duration = Duration::from_millis(20);
 
-pub struct NarrowCopy {
+pub struct SelfDraft {
     network: Arc<dyn Network>,
     auto_makes_it: bool,
     steps_without_it: usize,
@@ -37,7 +37,7 @@ enum State {
     OutOfMemory,
 }
 
-impl NarrowCopy {
+impl SelfDraft {
     pub fn new(network: &Arc<dyn Network>, auto_makes_it: bool) -> Self {
         Self { network: Arc::clone(network), auto_makes_it, steps_without_it: 0, state: State::NotBegun }
     }
@@ -49,10 +49,10 @@ impl NarrowCopy {
     }
 }
 
-impl CheaperModel for NarrowCopy {
+impl CheaperModel for SelfDraft {
     const ACCURACY: Accuracy = Accuracy::OF_NARROW_COPY;
 
-    fn prepare(&mut self, prospect: &Prospect, engine: &Parts) -> bool {
+    fn prepare(&mut self, prospect: &Prospect, engine: &EngineParts) -> bool {
         self.steps_without_it += 1;
         if self.state == State::NotBegun && self.is_worth_making(prospect) {
             self.state = State::Growing;
@@ -66,7 +66,12 @@ impl CheaperModel for NarrowCopy {
         self.network.has_narrow_copy()
     }
 
-    fn read(&mut self, Sequence { draft, table, .. }: &mut Sequence, step: &mut Step, engine: &mut Parts) -> bool {
+    fn read(
+        &mut self,
+        Sequence { draft, table, .. }: &mut Sequence,
+        step: &mut Step,
+        engine: &mut EngineParts,
+    ) -> bool {
         let tokens = draft.tokens();
         // The exact pass reads the guess too, so there must be room for one more token.
         let end = tokens.len() + 1;
@@ -80,11 +85,11 @@ impl CheaperModel for NarrowCopy {
         true
     }
 
-    fn forward(&mut self, step: &Step, engine: &mut Parts) -> Result<Logits> {
+    fn forward(&mut self, step: &Step, engine: &mut EngineParts) -> Result<Logits> {
         (engine.forward)(step)
     }
 
-    fn finish(&mut self, Sequence { draft, table, .. }: &mut Sequence, engine: &mut Parts) {
+    fn finish(&mut self, Sequence { draft, table, .. }: &mut Sequence, engine: &mut EngineParts) {
         engine.blocks.truncate(table, draft.tokens().len() - draft.guesses() - 1);
     }
 }
