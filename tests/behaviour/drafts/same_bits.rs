@@ -82,17 +82,18 @@ proptest! {
     }
 }
 
-/// The fake model fails if an exact pass reads what the copy wrote.
+/// The fake model fails if an exact pass reads what the copy wrote. Two samples want more than their share of a step, and
+/// so the later request goes first.
 #[test]
 fn a_prompt_that_runs_before_the_exact_pass_does_not_find_the_blocks_of_the_copy() {
     let model = exact().with_copy_like(&exact());
     for length in 20..32 {
         let prompt = vec![1; length];
-        let first = model.plan(&prompt, json!({"max_tokens": 40, "draft": "self"})).unwrap();
+        let first = model.plan(&prompt, json!({"max_tokens": 40, "samples": 2, "draft": "self"})).unwrap();
         let output = run_together(&mut model.engine(1, Default::default()), std::slice::from_ref(&first)).remove(0).0;
         let second = model.plan(&[&prompt[..], &output[0].token_ids].concat(), json!({"max_tokens": 1})).unwrap();
-        for head_start in 6..12 {
-            let mut engine = model.engine(1, EngineOptions { step_tokens: 4, ..with_guessers(&model, None, FREE) });
+        for head_start in 3..8 {
+            let mut engine = model.engine(1, EngineOptions { step_tokens: 9, ..with_guessers(&model, None, FREE) });
             engine.submit_in(1, first.strategy(Plugins::default()).unwrap()).unwrap();
             (0..head_start).for_each(|_| drop(engine.step().unwrap()));
             engine.submit_in(0, second.strategy(Plugins::default()).unwrap()).unwrap();
