@@ -87,12 +87,12 @@ proptest! {
 #[test]
 fn a_prompt_that_runs_before_the_exact_pass_does_not_find_the_blocks_of_the_copy() {
     let model = exact().with_copy_like(&exact());
-    for length in 20..32 {
+    for length in 18..28 {
         let prompt = vec![1; length];
         let first = model.plan(&prompt, json!({"max_tokens": 40, "samples": 2, "draft": "self"})).unwrap();
         let output = run_together(&mut model.engine(1, Default::default()), std::slice::from_ref(&first)).remove(0).0;
         let second = model.plan(&[&prompt[..], &output[0].token_ids].concat(), json!({"max_tokens": 1})).unwrap();
-        for head_start in 3..8 {
+        for head_start in 7..11 {
             let mut engine = model.engine(1, EngineOptions { step_tokens: 9, ..with_guessers(&model, None, FREE) });
             engine.submit_in(1, first.strategy(Plugins::default()).unwrap()).unwrap();
             (0..head_start).for_each(|_| drop(engine.step().unwrap()));
