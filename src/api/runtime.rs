@@ -37,7 +37,7 @@ pub struct Runtime {
     pub(super) weight_bytes: u64,
     /// Set if this run is to leave a packed copy.
     pub copy_writer: Option<Arc<Writer>>,
-    /// Or why the model can have no narrow copy.
+    /// About what a narrow copy would take, or why the model can have none.
     pub narrow_copy_bytes: Result<u64, String>,
     pub draft_model: Option<Box<Runtime>>,
     pub cache_bytes: usize,
