@@ -56,7 +56,7 @@ impl Drafter {
         self.margins.push_back(margin);
     }
 
-    /// So many of this step's guesses were right.
+    /// Tells the n-gram guesser how many of this step's guesses were right, unless a model made them.
     pub fn learn(&mut self, accepted: usize) {
         if self.chain_after_guesses.is_none() {
             self.ngram.learn(accepted);

@@ -21,6 +21,7 @@ impl<B: Backend> NarrowCopy<B> {
         Some(Self { backend: backend.narrowed()?, made: Mutex::new(0) })
     }
 
+    /// False also while another thread is making a part, so that the caller never waits for that.
     pub fn is_whole(&self, decoder: &Decoder<B>) -> bool {
         self.made.try_lock().is_some_and(|made| *made > decoder.layers.len())
     }

@@ -37,6 +37,7 @@ const ROWS_PER_TASK: usize = 16;
 pub struct CpuBackend {
     cpu: Arc<Cpu>,
     format: Format,
+    /// Set for the second backend of a model, which multiplies by the 8-bit copies of its matrices.
     reads_narrow_copy: bool,
     arena: Mutex<Arena>,
     meter: Meter,

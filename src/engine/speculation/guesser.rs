@@ -73,7 +73,9 @@ pub struct Guesser<M> {
     size_ratio: f64,
     /// `None` until a pass of the exact model has been timed.
     estimates: Option<Estimates>,
+    /// The steps since the last guess in which guessing seemed not to pay.
     idle_steps: usize,
+    /// How many idle steps must pass before the next try.
     wait: usize,
     /// Each sample's guesses in the last step, and the position of the first.
     unchecked: HashMap<SampleId, (usize, Vec<Pick>)>,
@@ -92,9 +94,9 @@ struct Run<'a, 'b> {
 }
 
 impl Run<'_, '_> {
-    /// `self` makes its first guess of a step whatever that costs.
+    /// Under `--draft self`, the first guess of a step is made whatever it costs.
     fn must_guess(&self) -> bool {
-        self.sequence.draft.mode() != Draft::Auto && self.picks.is_empty()
+        self.sequence.draft.mode() == Draft::NarrowCopy && self.picks.is_empty()
     }
 
     fn next_chance(&self) -> f64 {
@@ -178,11 +180,15 @@ impl<M: CheaperModel> Guesser<M> {
         let best = estimates.best_token_time(&batch);
 
         let saving = |run: &Run| (plain - best) * run.sequence.draft.room().min(HORIZON) as f64;
-        let catching_up = |run: &Run| estimates.catching_up(self.model.unread(run.sequence) - 1);
         let step_time = estimates.model.of(occupancy.sequences);
-        let least_catching_up = runs.iter().map(catching_up).fold(f64::INFINITY, f64::min);
         let least_gain = if self.idle_steps == 0 { LEAST_GAIN } else { LEAST_GAIN_TO_RESUME };
-        runs.retain(|run| run.must_guess() || (best < (1.0 - least_gain) * plain && saving(run) > catching_up(run)));
+        let pays = best < (1.0 - least_gain) * plain;
+        let mut least_catching_up = f64::INFINITY;
+        runs.retain(|run| {
+            let catching_up = estimates.catching_up(self.model.unread(run.sequence) - 1);
+            least_catching_up = least_catching_up.min(catching_up);
+            run.must_guess() || (pays && saving(run) > catching_up)
+        });
         if runs.is_empty() {
             self.count_idle_step(least_catching_up / step_time);
             return None;
@@ -206,7 +212,7 @@ impl<M: CheaperModel> Guesser<M> {
         }
     }
 
-    /// One round.
+    /// Runs one pass of the cheaper model, which gives each run that goes on one more guess.
     fn guess_once(
         &mut self,
         runs: &mut [Run],

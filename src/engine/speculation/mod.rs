@@ -13,7 +13,7 @@ use guesser::Guesser;
 use self_draft::SelfDraft;
 
 use super::{EngineOptions, Request, RequestId};
-use crate::decode::{Draft, Drafting, LONGEST_DRAFT};
+use crate::decode::{Draft, Drafting};
 use crate::error::{ErrorKind, Result};
 use crate::kernels::Cpu;
 use crate::kv::{BlockPool, BlockTable};
@@ -83,7 +83,7 @@ impl Speculation {
         let count = requests.iter().map(|request| request.tables.len()).sum::<usize>().max(1);
         let occupancy = Occupancy {
             sequences: count,
-            spare_rows: (CHEAP_ROWS / count).saturating_sub(1).min(LONGEST_DRAFT),
+            spare_rows: (CHEAP_ROWS / count).saturating_sub(1),
             has_prefill: requests.iter().any(|request| !request.stopwatch.has_prefilled()),
         };
         let mut sequences = Vec::new();
@@ -104,6 +104,7 @@ impl Speculation {
             let is_served = |mode| mode == Draft::NarrowCopy || (mode == Draft::Auto && !has_draft_model);
             guesser.draft(&mut sequences, is_served, occupancy, &mut engine)?;
         }
+        // A sample for which no model has guessed settles for a shorter match.
         sequences.iter_mut().for_each(|sequence| sequence.draft.copy_earlier_text(0, occupancy.spare_rows));
         Ok(())
     }
