@@ -6,7 +6,7 @@ mod baseline;
 mod sequence;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use nextok::internal::api::runtime::Runtime;
+use nextok::internal::runtime::Runtime;
 use nextok::{Device, LoadOptions, Weights};
 use sequence::Sequence;
 

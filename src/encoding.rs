@@ -9,6 +9,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use crate::error::{Result, cannot, fail, fault};
 
 pub const MIB: usize = 1 << 20;
+pub const PROMPT_LIMIT_MIB: usize = 4;
 pub const SAVE_AS_UTF8: &str = "is not UTF-8 text; save it as UTF-8";
 
 /// Drops a byte-order mark and turns UTF-16 into UTF-8. Other bytes pass unchanged, so that bad ones can be refused.
@@ -48,4 +49,10 @@ pub fn read_input_text(path: &Path, limit_mib: usize) -> Result<String> {
     let (bytes, name) = open_input(path)?;
     let text = read_text(bytes, name, limit_mib)?.replace("\r\n", "\n");
     Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
+}
+
+/// Understands `\n`, `\t` and `\\`, which are hard to type in a flag or a cell.
+pub fn unescape(text: &str) -> String {
+    let parts = text.split(r"\\").map(|part| part.replace(r"\n", "\n").replace(r"\t", "\t"));
+    parts.collect::<Vec<_>>().join(r"\")
 }

@@ -5,22 +5,27 @@ use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
+use crate::wording::Wording;
+
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, in a message meant for the user.
 #[derive(Debug, Clone, thiserror::Error)]
-#[error("{message}")]
+#[error("{wording}")]
 pub struct Error {
     kind: ErrorKind,
     cause: Option<Cause>,
-    message: String,
+    wording: Wording,
 }
 
-/// Finer than a kind, where the server's status depends on it.
+/// A failure that a caller may want to tell from the others of its [kind](ErrorKind).
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Cause {
+#[non_exhaustive]
+pub enum Cause {
+    /// The prompt has more tokens than the model's context.
     PromptPastContext,
+    /// The model gave NaN or an infinity, so the fault is not the request's.
     ModelGaveNoNumber,
 }
 
@@ -49,7 +54,7 @@ pub enum ErrorKind {
 impl Error {
     /// An error for a plugged-in [`Filter`](crate::Filter) or [`Chooser`](crate::Chooser) to return.
     pub fn decoding(message: impl Display) -> Self {
-        error(ErrorKind::Decoding, message)
+        Self { kind: ErrorKind::Decoding, cause: None, wording: Wording::plain(message) }
     }
 
     /// The part of the job that failed.
@@ -57,17 +62,46 @@ impl Error {
         self.kind
     }
 
+    /// What happened, if it is one of the few failures that have a name.
+    pub fn known_cause(&self) -> Option<Cause> {
+        self.cause
+    }
+
+    /// The options that the message names, in its order, such as `top_k` or `cache_size`.
+    pub fn options(&self) -> impl Iterator<Item = &str> {
+        self.wording.options()
+    }
+
+    /// The message, with each option as `spell` writes it. [`Display`] puts them in backquotes.
+    ///
+    /// ```
+    /// let mut settings = nextok::Settings::default();
+    /// settings.top_p = Some(2.0);
+    /// let message = settings.check().unwrap_err().spelled(|option| format!("--{}", option.replace('_', "-")));
+    /// assert_eq!(message, "--top-p must be from 0 to 1, not 2");
+    /// ```
+    pub fn spelled(&self, spell: impl Fn(&str) -> String) -> String {
+        self.wording.spelled(spell)
+    }
+
     pub(crate) fn caused_by(self, cause: Cause) -> Self {
         Self { cause: Some(cause), ..self }
     }
 
-    pub(crate) fn known_cause(&self) -> Option<Cause> {
-        self.cause
+    /// Puts words of ours before the message.
+    pub(crate) fn after(self, start: impl Display) -> Self {
+        Self { wording: Wording::new(start).then(self.wording), ..self }
+    }
+
+    /// Puts words of ours after the message.
+    pub(crate) fn before(self, end: impl Display) -> Self {
+        Self { wording: self.wording.then(Wording::new(end)), ..self }
     }
 }
 
+/// `message` marks each option that it names with backquotes.
 pub fn error(kind: ErrorKind, message: impl Display) -> Error {
-    Error { kind, cause: None, message: message.to_string() }
+    Error { kind, cause: None, wording: Wording::new(message) }
 }
 
 /// For `map_err`: "cannot read FILE: why".

@@ -8,21 +8,24 @@
 //! # Ok::<(), nextok::Error>(())
 //! ```
 //!
-//! A [`Request`] carries the [`Settings`], and any [`Filter`] or [`Chooser`] of your own.
+//! A [`Request`] carries the [`Settings`], and any [`Filter`] or [`Chooser`] of your own. A [`Session`] runs many requests
+//! together, and the `nextok` program's commands are built on it.
 //!
 //! # Compatibility
 //!
 //! Every item in this documentation keeps working in later releases. Hidden items, which are the `internal` module
-//! and a few methods, serve the `nextok` program and its tests, and may change at any time.
+//! and a few others, serve the `nextok` program and its tests, and may change at any time.
 
 // Each module imports only from those above it.
+mod wording;
+
 mod error;
 
 mod encoding;
 
 mod non_finite;
 
-mod rows;
+mod system;
 
 mod kv;
 
@@ -44,7 +47,16 @@ mod decode;
 
 mod engine;
 
+mod runtime;
+
 mod api;
+
+// What the uses share.
+mod option_names;
+
+mod record;
+
+mod rows;
 
 // One folder for each use. None imports another.
 mod batch;
@@ -54,26 +66,17 @@ mod explain;
 mod score;
 mod server;
 
-pub use api::{Completion, Device, Kv, LoadOptions, Model, Request, Stream, Weights};
-pub use decode::{
-    Alternative, Candidate, Choice, Chooser, Context, Draft, Filter, FinishReason, Piece, Settings, Survivors,
-    TokenLogprob, Trace,
+pub use api::{
+    Model, Notice, NoticeKind, PrefixCache, Prepared, Prompt, Request, RequestId, ScoreRequest, Session,
+    SessionOptions, Stream,
 };
-pub use engine::Timings;
-pub use error::{Error, ErrorKind, Result};
+pub use decode::{
+    Alternative, Candidate, Choice, Chooser, CompactLogprob, Completion, Context, Draft, Event, Filter, FinishReason,
+    Piece, Score, Settings, Survivors, Timings, TokenLogprob, TokenScore, Trace,
+};
+pub use error::{Cause, Error, ErrorKind, Result};
+pub use runtime::{Device, Kv, LoadOptions, Weights};
 pub use text::Message;
 
-/// The engine, the cache, the backend and the rest. Outside the compatibility promise.
 #[doc(hidden)]
-pub mod internal {
-    macro_rules! expose {
-        ($($module:ident),+) => {$(
-            pub mod $module {
-                pub use crate::$module::*;
-            }
-        )+};
-    }
-
-    expose!(error, encoding, rows, kv, step, quant, checkpoint, text, kernels, backend, model, decode, engine, api);
-    expose!(batch, bench, chat, explain, score, server);
-}
+pub mod internal;

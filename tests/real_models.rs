@@ -14,16 +14,16 @@ mod transplant;
 use std::io::Write;
 
 use answers::{Answers, recorded};
-use nextok::internal::api::Prompt;
-use nextok::internal::api::load::open_checkpoint;
-use nextok::internal::api::processor::Processor;
-use nextok::internal::api::runtime::Runtime;
+use nextok::internal::api::inside::{model_of, runtime_of};
 use nextok::internal::backend::candle::Accelerator;
 use nextok::internal::bench::{Case, Limits, Repeats};
 use nextok::internal::checkpoint::HubAccess;
 use nextok::internal::kernels::simd::Isa;
+use nextok::internal::runtime::Runtime;
+use nextok::internal::runtime::load::open_checkpoint;
+use nextok::internal::runtime::processor::Processor;
 use nextok::internal::score::Windows;
-use nextok::{Device, ErrorKind, FinishReason, LoadOptions, Message, Model, Request, Settings, Stream, Weights};
+use nextok::{Device, ErrorKind, FinishReason, LoadOptions, Message, Model, Request, Settings, Weights};
 use serde_json::{Value, json};
 
 const SMOL: &str = "smollm2-135m-instruct";
@@ -49,7 +49,7 @@ fn check_against_transformers(name: &str, devices: &[Device]) {
     for &device in devices {
         let (answers, options) = (recorded::<Answers>(name), LoadOptions::default().device(device));
         answers.check_searches(&Model::load_with(name, &options).unwrap(), tolerance);
-        answers.check_perplexities(&Runtime::load(name, &options).unwrap());
+        answers.check_perplexities(&Model::load_with(name, &options).unwrap());
     }
 }
 
@@ -89,7 +89,7 @@ fn distilgpt2_gives_its_answers_when_saved_as_opt_and_as_starcoder() {
         let (answers, name) = (recorded::<Answers>("distilgpt2"), folder.path().to_str().unwrap());
         let options = LoadOptions::default().device(Device::Cpu).packed_copies(false);
         answers.check_searches(&Model::load_with(name, &options).unwrap(), 1e-3);
-        answers.check_perplexities(&Runtime::load(name, &options).unwrap());
+        answers.check_perplexities(&Model::load_with(name, &options).unwrap());
     }
 }
 
@@ -101,8 +101,8 @@ fn one_seed_gives_one_result_on_every_instruction_set_and_thread_count() {
         let run = |(isa, threads)| {
             let runtime =
                 Runtime::load_on("distilgpt2", &LoadOptions::default().threads(threads).weights(weights), isa).unwrap();
-            let plan = runtime.plan(&Prompt::Text("The lighthouse keeper found a letter".into()), &[&options]).unwrap();
-            Stream::of_plan(runtime.engine(), plan, Default::default()).unwrap().finish().unwrap().choices
+            let request = Request::new("The lighthouse keeper found a letter").settings(options.clone());
+            model_of(runtime).generate(request).unwrap().choices
         };
         let results: Vec<_> = Isa::available().into_iter().zip(1..).map(run).collect();
         assert!(results.iter().all(|choices| choices == &results[0]), "{weights:?}");
@@ -131,13 +131,13 @@ fn our_cuda_kernels_give_distilgpt2_the_cpus_tokens_and_log_probabilities() {
 #[test]
 #[ignore = "downloads models"]
 fn narrow_weights_stay_within_their_limits() {
-    let exact = Runtime::load("gpt2", &LoadOptions::default().device(Device::Cpu)).unwrap();
+    let exact = Model::load_with("gpt2", &LoadOptions::default().device(Device::Cpu)).unwrap();
     let windows = Windows::new(&exact, &recorded::<Answers>("gpt2").text, Default::default()).unwrap();
     let check = |weights, processor, limit| {
         let options = LoadOptions::default().weights(weights);
-        let runtime = Runtime::load_onto("gpt2", &options, exact.cpu.isa, processor).unwrap();
-        let damage = windows.score(&runtime, Some(&exact), &mut |_| ()).unwrap().damage.unwrap();
-        assert!(damage.kl <= limit, "{weights:?} on {}: {damage:?}", runtime.device_name());
+        let model = model_of(Runtime::load_onto("gpt2", &options, runtime_of(&exact).cpu.isa, processor).unwrap());
+        let damage = windows.score(&model, Some(&exact), &mut |_| ()).unwrap().damage.unwrap();
+        assert!(damage.kl <= limit, "{weights:?} on {}: {damage:?}", model.device_name());
     };
     for (weights, limit) in
         [(Weights::F16, 0.000125), (Weights::Bf16, 0.006), (Weights::Q8, 0.0025), (Weights::Q4, 0.1)]
@@ -158,7 +158,7 @@ fn a_decoding_step_takes_few_parallel_calls_and_keeps_many_threads_busy() {
     for (name, layers) in [("gpt2", 12), (SMOL, 30)].into_iter().filter(|&(name, _)| name != SMOL || is_served(name)) {
         for (threads, least_balance) in [(8, 0.8), (16, 0.7)] {
             let options = LoadOptions::default().device(Device::Cpu).weights(Weights::Q8).threads(threads);
-            let outcome = case.run(&Runtime::load(name, &options).unwrap(), &Settings::default(), repeats, limits);
+            let outcome = case.run(&Model::load_with(name, &options).unwrap(), &Settings::default(), repeats, limits);
             let counts = outcome.unwrap().measurement.profiled.unwrap();
             let (calls, balance) = (counts.parallel_calls.unwrap(), counts.decode_balance.unwrap());
             // The head takes one call more.

@@ -6,8 +6,9 @@ pub mod sequence;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use nextok::LoadOptions;
-use nextok::internal::api::runtime::Runtime;
+use nextok::{LoadOptions, Model};
+use nextok::internal::api::inside::model_of;
+use nextok::internal::runtime::Runtime;
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures").join(name)
@@ -17,5 +18,5 @@ pub fn load(model: &Path) -> nextok::Result<Runtime> {
     Runtime::load(&model.to_string_lossy(), &LoadOptions::default().threads(1))
 }
 
-pub static GPT2: LazyLock<Runtime> = LazyLock::new(|| load(&fixture("tiny-gpt2")).unwrap());
-pub static CHAT: LazyLock<Runtime> = LazyLock::new(|| load(&fixture("tiny-qwen3")).unwrap());
+pub static GPT2: LazyLock<Model> = LazyLock::new(|| model_of(load(&fixture("tiny-gpt2")).unwrap()));
+pub static CHAT: LazyLock<Model> = LazyLock::new(|| model_of(load(&fixture("tiny-qwen3")).unwrap()));

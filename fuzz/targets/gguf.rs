@@ -3,8 +3,8 @@
 
 use std::fs;
 
-use nextok::internal::api::language::Text;
-use nextok::internal::api::load::open_tokenizer;
+use nextok::internal::runtime::text::Text;
+use nextok::internal::runtime::load::open_tokenizer;
 use nextok::internal::error::hush_contained_panics;
 use nextok_fuzz::sequence::Sequence;
 use nextok_fuzz::{fixture, load};

@@ -1,7 +1,7 @@
 //! Any bytes in any format give rows in the order of their lines, and each row a plan or an error.
 #![no_main]
 
-use nextok::internal::api::pipeline::Work;
+use nextok::internal::rows::pipeline::Work;
 use nextok::internal::batch::Batch;
 use nextok::internal::rows::{Format, read};
 use nextok_fuzz::CHAT;

@@ -1,44 +1,86 @@
-//! What is asked of a model, and what comes back.
+//! What is asked of a model: a prompt, and how to continue it.
 
 use std::fmt;
+use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::decode::{Choice, Chooser, Filter, Plan, Plugins, Settings};
-use crate::engine::Timings;
+use super::Prepared;
+use crate::checkpoint::config::Json;
+use crate::decode::{Chooser, Filter, Plan, Plugins, Settings};
+use crate::error::{Result, fault};
+use crate::kv::Budget;
+use crate::runtime::Runtime;
 use crate::text::Message;
 
-#[derive(Debug, Clone, Serialize)]
+/// What the model is given.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
 pub enum Prompt {
+    /// A text to continue. An empty one starts from the model's start token.
     #[serde(rename = "prompt")]
     Text(String),
+    /// A conversation to reply to, through the model's chat template.
     #[serde(rename = "messages")]
     Messages(Vec<Message>),
+    /// Tokens to continue.
+    #[serde(rename = "tokens")]
+    Tokens(Vec<u32>),
+    /// A conversation to reply to, as [`Model::tokenize_chat`](crate::Model::tokenize_chat) gave it.
+    #[serde(rename = "chat_tokens")]
+    ChatTokens(Vec<u32>),
 }
 
 /// A prompt, and how to continue it. A `&str` is a request with the default settings.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Request {
-    pub(super) prompt: Prompt,
-    pub(super) settings: Settings,
-    pub(super) plugins: Plugins,
+    prompt: Prompt,
+    settings: Settings,
+    defaults: Settings,
+    /// An error waits here until the request is prepared, so that the builder's methods cannot fail.
+    template_variables: Result<Json>,
+    ignores_cache_size: bool,
+    plugins: Plugins,
 }
 
 impl Request {
     /// An empty prompt starts from the model's start token.
     pub fn new(prompt: impl Into<String>) -> Self {
-        Self { prompt: Prompt::Text(prompt.into()), settings: Settings::default(), plugins: Plugins::default() }
+        Prompt::Text(prompt.into()).into()
     }
 
     /// Asks for the next message of a conversation, through the model's chat template.
     pub fn chat(messages: impl IntoIterator<Item = Message>) -> Self {
-        Self { prompt: Prompt::Messages(messages.into_iter().collect()), ..Self::new("") }
+        Prompt::Messages(messages.into_iter().collect()).into()
     }
 
     /// Sets how tokens are chosen.
     pub fn settings(self, settings: Settings) -> Self {
         Self { settings, ..self }
+    }
+
+    /// Settings that apply where [`settings`](Self::settings) give none, as `batch`'s flags do for its rows. They give
+    /// way without an error: a request may ask for beams although its defaults have a temperature.
+    pub fn defaults(self, defaults: Settings) -> Self {
+        Self { defaults, ..self }
+    }
+
+    /// Gives the chat template a further variable, such as `enable_thinking`.
+    pub fn template_variable(mut self, name: &str, value: impl Serialize) -> Self {
+        self.template_variables = self.template_variables.and_then(|mut variables| {
+            let value = serde_json::to_value(value)
+                .map_err(|why| fault!(Input, "the template variable {name} cannot be written as JSON: {why}"))?;
+            variables.insert(name.into(), value);
+            Ok(variables)
+        });
+        self
+    }
+
+    /// A reply normally ends where the KV cache is full. With this, one that could outgrow the cache is refused
+    /// instead, so that no result depends on the machine's memory.
+    pub fn independent_of_cache_size(self) -> Self {
+        Self { ignores_cache_size: true, ..self }
     }
 
     /// Adds a filter, after those added before.
@@ -58,6 +100,31 @@ impl Request {
         self.plugins.chooser = Some(Box::new(chooser));
         self
     }
+
+    /// Log-probabilities then come only in [`Piece::compact_logprobs`](crate::Piece::compact_logprobs), without the
+    /// tokens' texts. That takes about a fifteenth of the memory.
+    pub fn compact_logprobs(mut self) -> Self {
+        self.plugins.compact_logprobs = true;
+        self
+    }
+
+    pub(super) fn prepare(self, runtime: &Runtime) -> Result<Prepared> {
+        Prepared::new(self.plan(runtime)?, self.plugins)
+    }
+
+    fn plan(&self, runtime: &Runtime) -> Result<Arc<Plan>> {
+        let (language, given) = (&runtime.language, &[&self.settings, &self.defaults]);
+        let cache = if self.ignores_cache_size { Budget::UNLIMITED } else { runtime.cache_budget() };
+        match &self.prompt {
+            Prompt::Text(text) => Plan::new(language, runtime.encode(text)?, given),
+            Prompt::Tokens(tokens) => Plan::new(language, tokens.clone(), given),
+            Prompt::Messages(messages) => {
+                let tokens = runtime.encode_chat(messages, &self.template_variables.clone()?)?;
+                Plan::reply(language, tokens, given, cache)
+            }
+            Prompt::ChatTokens(tokens) => Plan::reply(language, tokens.clone(), given, cache),
+        }
+    }
 }
 
 impl fmt::Debug for Request {
@@ -66,6 +133,19 @@ impl fmt::Debug for Request {
             .field("prompt", &self.prompt)
             .field("settings", &self.settings)
             .finish_non_exhaustive()
+    }
+}
+
+impl From<Prompt> for Request {
+    fn from(prompt: Prompt) -> Self {
+        Self {
+            prompt,
+            settings: Settings::default(),
+            defaults: Settings::default(),
+            template_variables: Ok(Json::new()),
+            ignores_cache_size: false,
+            plugins: Plugins::default(),
+        }
     }
 }
 
@@ -78,48 +158,5 @@ impl From<&str> for Request {
 impl From<String> for Request {
     fn from(prompt: String) -> Self {
         Self::new(prompt)
-    }
-}
-
-/// The result of a request.
-#[derive(Debug, Clone, Serialize)]
-#[non_exhaustive]
-pub struct Completion {
-    /// The prompt's tokens that the model read.
-    pub prompt_tokens: usize,
-    /// Those that `truncate` dropped from its start.
-    #[serde(skip_serializing_if = "is_zero")]
-    pub truncated_tokens: usize,
-    /// The seed that was given, or the one that was drawn.
-    pub seed: u64,
-    /// The settings that shaped the output. Here `None` means off.
-    pub settings: Settings,
-    /// One for each sample; with beams, best first.
-    pub choices: Vec<Choice>,
-    /// Left out when serialised, so that equal runs are equal byte for byte.
-    #[serde(skip)]
-    pub timings: Timings,
-}
-
-fn is_zero(count: &usize) -> bool {
-    *count == 0
-}
-
-impl Completion {
-    pub(crate) fn new(plan: &Plan, choices: Vec<Choice>, timings: Timings) -> Self {
-        let &Plan { seed, truncated_tokens, .. } = plan;
-        Self {
-            prompt_tokens: plan.prompt.len(),
-            truncated_tokens,
-            seed,
-            settings: plan.settings.clone(),
-            choices,
-            timings,
-        }
-    }
-
-    /// The text of the first choice.
-    pub fn text(&self) -> &str {
-        self.choices.first().map_or("", |choice| &choice.text)
     }
 }

@@ -1,79 +1,34 @@
 //! One request, run as it is read.
 
-use std::collections::VecDeque;
 use std::fmt;
-use std::sync::Arc;
 
-use super::runtime::Runtime;
-use super::{Completion, Request};
-use crate::decode::{Piece, Plan, Plugins, Report};
-use crate::engine::{Engine, Event, RequestId, Timings};
+use super::{Prepared, Session};
+use crate::decode::{Completion, Event, Piece};
 use crate::error::Result;
 
 /// The pieces of a request's output as they are made. Dropping it cancels the request.
 pub struct Stream {
-    engine: Engine,
-    id: RequestId,
-    plan: Arc<Plan>,
-    ready: VecDeque<Piece>,
+    session: Session,
+    seed: u64,
     outcome: Option<Result<Completion>>,
-    failure_was_read: bool,
 }
 
 impl Stream {
-    pub(super) fn start(runtime: &Runtime, request: Request) -> Result<Self> {
-        let plan = runtime.plan(&request.prompt, &[&request.settings])?;
-        Self::of_plan(runtime.engine(), plan, request.plugins)
-    }
-
-    #[doc(hidden)]
-    pub fn of_plan(mut engine: Engine, plan: Arc<Plan>, plugins: Plugins) -> Result<Self> {
-        let id = engine.submit(plan.strategy(plugins)?)?;
-        Ok(Self { engine, id, plan, ready: VecDeque::new(), outcome: None, failure_was_read: false })
+    pub(super) fn start(mut session: Session, request: &Prepared) -> Result<Self> {
+        session.submit_prepared(request)?;
+        Ok(Self { session, seed: request.seed(), outcome: None })
     }
 
     /// Runs what is left of the request, and gives its whole result.
     pub fn finish(mut self) -> Result<Completion> {
-        loop {
-            if let Some(outcome) = self.outcome {
-                return outcome;
-            }
-            self.step();
-        }
-    }
-
-    /// Runs one step, which may give no piece. `None` once the request has ended.
-    #[doc(hidden)]
-    pub fn poll(&mut self) -> Option<Vec<Piece>> {
-        self.outcome.is_none().then(|| {
-            self.step();
-            self.ready.drain(..).collect()
-        })
-    }
-
-    #[doc(hidden)]
-    pub fn cancel(mut self) -> Timings {
-        self.engine.cancel(self.id).unwrap_or_default()
-    }
-
-    fn step(&mut self) {
-        let events = self.engine.step().unwrap_or_else(|why| vec![Event::Finished(self.id, Err(why))]);
-        for event in events {
-            match event {
-                Event::Report(_, Report::Piece(piece)) => self.ready.push_back(piece),
-                Event::Report(..) => {}
-                Event::Finished(_, outcome) => {
-                    self.outcome =
-                        Some(outcome.map(|(choices, timings)| Completion::new(&self.plan, choices, timings)));
-                }
-            }
-        }
+        self.by_ref().for_each(drop);
+        self.outcome.expect("a stream ends only with its outcome")
     }
 }
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("Stream").field("seed", &self.plan.seed).finish_non_exhaustive()
+        f.debug_struct("Stream").field("seed", &self.seed).finish_non_exhaustive()
     }
 }
 
@@ -81,12 +36,17 @@ impl Iterator for Stream {
     type Item = Result<Piece>;
 
     fn next(&mut self) -> Option<Result<Piece>> {
-        while self.ready.is_empty() && self.outcome.is_none() {
-            self.step();
+        while self.outcome.is_none() {
+            match self.session.next_event().transpose()? {
+                Ok((_, Event::Piece(piece))) => return Some(Ok(piece)),
+                Ok((_, Event::Finished(completion))) => self.outcome = Some(Ok(*completion)),
+                Ok((_, Event::Failed(why))) | Err(why) => {
+                    self.outcome = Some(Err(why.clone()));
+                    return Some(Err(why));
+                }
+                Ok(_) => {}
+            }
         }
-        self.ready.pop_front().map(Ok).or_else(|| {
-            let failure = self.outcome.as_ref()?.as_ref().err()?;
-            (!std::mem::replace(&mut self.failure_was_read, true)).then(|| Err(failure.clone()))
-        })
+        None
     }
 }

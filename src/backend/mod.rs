@@ -10,7 +10,7 @@ mod meter;
 use std::ops::Range;
 
 pub use cache_shape::{CacheLayer, CacheShape, KvFormat, KvShape};
-pub use meter::{Cost, Meter, Part, Usage, Usages};
+pub use meter::{Cost, Meter, Part, Usages};
 
 pub use crate::checkpoint::tensors::Layout;
 use crate::checkpoint::tensors::Tensor;

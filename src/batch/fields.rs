@@ -2,24 +2,25 @@
 
 use serde_json::{Map, Value};
 
-use crate::api::Prompt;
-use crate::decode::Settings;
-use crate::decode::cells::{accepts, typed_by};
+use crate::option_names::is_option;
+use crate::rows::options::typed_by;
 use crate::rows::{Cell, Extra, Field, MESSAGES, Row, Rules, key};
+use crate::{Prompt, Settings};
 
-pub struct Sorted {
+/// What a row asks for, and the fields that only pass through.
+pub struct RowRequest {
     pub prompt: Prompt,
     pub settings: Settings,
     pub extra: Extra,
 }
 
-impl Sorted {
+impl RowRequest {
     pub fn new(mut row: Row, prompt_field: &str, rules: Rules) -> Result<Self, String> {
         let prompt = take_prompt(&mut row, prompt_field);
         let (mut options, mut extra) = (Map::new(), Vec::new());
         for Field { name, value } in row.fields? {
             let option = key(&name);
-            if !accepts(&option, &Value::Null) {
+            if !is_option(&option) {
                 extra.push(Field { name, value });
             } else if options.insert(option.clone(), typed_by(rules, &option, &value)?).is_some() {
                 return Err(format!("the row has two fields named {option}; remove one"));
@@ -63,7 +64,7 @@ impl FieldNames {
             if is_known || ["id", MESSAGES, &key(prompt_field)].contains(&key(name).as_str()) {
                 continue;
             }
-            let list = if accepts(&key(name), &Value::Null) { &mut self.options } else { &mut self.passed_through };
+            let list = if is_option(&key(name)) { &mut self.options } else { &mut self.passed_through };
             if list.len() < Self::MOST_SHOWN {
                 list.push(name.clone());
                 is_new = true;

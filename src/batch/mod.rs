@@ -5,10 +5,8 @@ mod output;
 mod resume;
 mod shard;
 
-use std::sync::Arc;
-
 pub use fields::FieldNames;
-use fields::Sorted;
+use fields::RowRequest;
 pub use output::{Existing, OutputFile, refuse_stdout_onto};
 pub use resume::Resumed;
 use ring::digest::{SHA256, digest};
@@ -16,18 +14,13 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 pub use shard::Shard;
 
-use crate::api::pipeline::{Work, json_line};
-use crate::api::record::{Provenance, Record};
-use crate::api::runtime::Runtime;
-use crate::api::{Completion, Prompt};
-use crate::decode::{Constraint, Plan, Plugins, Settings, Strategy};
-use crate::engine::Done;
-use crate::error::Result;
-use crate::kv::Budget;
+use crate::record::{Provenance, Record, json_line};
+use crate::rows::pipeline::{Work, bad_row};
 use crate::rows::{Cell, Extra, Row, Rules};
+use crate::{Completion, Event, Model, Prepared, Prompt, Request, RequestId, Result, Session, Settings};
 
 pub struct Batch<'a> {
-    runtime: &'a Runtime,
+    model: &'a Model,
     provenance: Provenance,
     /// The flags, which rows override.
     defaults: Settings,
@@ -36,13 +29,7 @@ pub struct Batch<'a> {
     /// Sees each row before it is taken apart.
     pub on_row: Box<dyn FnMut(&Row) + 'a>,
     /// May turn a row's text into a conversation.
-    pub dress: Box<dyn Fn(Prompt) -> Prompt + 'a>,
-}
-
-pub struct Job {
-    prompt: Prompt,
-    plan: Arc<Plan>,
-    extra: Extra,
+    pub apply_chat_flags: Box<dyn Fn(Prompt) -> Prompt + 'a>,
 }
 
 #[derive(Serialize)]
@@ -50,7 +37,7 @@ struct Line<'a> {
     #[serde(flatten)]
     record: Record<'a>,
     #[serde(skip_serializing_if = "Extra::is_empty")]
-    extra: Extra,
+    extra: &'a Extra,
 }
 
 /// The first 53 bits of the SHA-256 of "SEED:ID". Stored results depend on it.
@@ -60,55 +47,52 @@ pub fn row_seed(run_seed: u64, id: &str) -> u64 {
 }
 
 impl<'a> Batch<'a> {
-    pub fn new(runtime: &'a Runtime, defaults: Settings, prompt_field: &str, shard: Shard) -> Result<Self> {
-        runtime.language.check_token_ids(&defaults)?;
-        Constraint::new(&runtime.language, &defaults, &Arc::default())?;
-        let (provenance, prompt_field) = (runtime.provenance()?, prompt_field.to_owned());
+    pub fn new(model: &'a Model, defaults: Settings, prompt_field: &str, shard: Shard) -> Result<Self> {
         Ok(Self {
-            runtime,
-            provenance,
+            model,
+            provenance: Provenance::of(model)?,
             defaults,
-            prompt_field,
+            prompt_field: prompt_field.to_owned(),
             shard,
             on_row: Box::new(|_| ()),
-            dress: Box::new(|prompt| prompt),
+            apply_chat_flags: Box::new(|prompt| prompt),
         })
     }
 
     /// What a row asks for, with its seed and with `chat` applied.
-    fn request(&self, id: &Cell, row: Row, rules: Rules) -> Result<Sorted, String> {
-        let Sorted { prompt, mut settings, extra } = Sorted::new(row, &self.prompt_field, rules)?;
-        settings.seed.get_or_insert_with(|| row_seed(self.defaults.seed.unwrap_or(0), &id.text()));
-        Ok(Sorted { prompt: (self.dress)(prompt), settings, extra })
+    fn read_row(&self, id: &Cell, row: Row, rules: Rules) -> Result<RowRequest> {
+        let mut request = RowRequest::new(row, &self.prompt_field, rules).map_err(bad_row)?;
+        request.settings.seed.get_or_insert_with(|| row_seed(self.defaults.seed.unwrap_or(0), &id.text()));
+        Ok(RowRequest { prompt: (self.apply_chat_flags)(request.prompt), ..request })
     }
 
-    fn plan(&self, request: &Sorted) -> Result<(Arc<Plan>, Box<dyn Strategy>)> {
-        // A reply is not limited to what the cache holds, or the result would depend on the cache's budget.
-        let plan =
-            self.runtime.plan_within(&request.prompt, &[&request.settings, &self.defaults], Budget::UNLIMITED)?;
-        let strategy = plan.strategy(Plugins::default())?;
-        Ok((plan, strategy))
+    fn prepare(&self, prompt: Prompt, settings: &Settings) -> Result<Prepared> {
+        let request = Request::from(prompt).settings(settings.clone()).defaults(self.defaults.clone());
+        self.model.prepare(request.independent_of_cache_size())
+    }
+
+    fn result_line(&self, id: &RawValue, row: &RowRequest, completion: &Completion) -> String {
+        let record = Record { id, provenance: &self.provenance, prompt: &row.prompt, completion };
+        json_line(&Line { record, extra: &row.extra })
     }
 }
 
 impl Work for Batch<'_> {
-    type Job = Job;
+    type Job = RowRequest;
 
     fn wants(&self, row: &Row) -> bool {
         self.shard.holds(row.number)
     }
 
-    fn start(&mut self, id: &Cell, row: Row) -> Result<(Job, Box<dyn Strategy>), String> {
+    fn start(&mut self, session: &mut Session, id: &Cell, row: Row) -> Result<(RowRequest, RequestId)> {
         (self.on_row)(&row);
-        let request = self.request(id, row, Rules::Current)?;
-        let (plan, strategy) = self.plan(&request).map_err(|why| why.to_string())?;
-        Ok((Job { prompt: request.prompt, plan, extra: request.extra }, strategy))
+        let row = self.read_row(id, row, Rules::Current)?;
+        let request = session.submit_prepared(&self.prepare(row.prompt.clone(), &row.settings)?)?;
+        Ok((row, request))
     }
 
-    fn finish(&self, id: &RawValue, Done { job, outcome, .. }: Done<Job>) -> Result<String> {
-        let (choices, timings) = outcome?;
-        let completion = &Completion::new(&job.plan, choices, timings);
-        let record = Record { id, provenance: &self.provenance, prompt: &job.prompt, completion };
-        Ok(json_line(&Line { record, extra: job.extra }))
+    fn line(&self, id: &RawValue, row: RowRequest, last: Event) -> String {
+        let Event::Finished(completion) = last else { unreachable!("a request to generate ends with its completion") };
+        self.result_line(id, &row, &completion)
     }
 }

@@ -5,10 +5,10 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::{Case, Outcome};
-use crate::api::record::Numerics;
 use crate::decode::Settings;
 use crate::encoding::read_file;
 use crate::error::{Result, fail, fault};
+use crate::record::Numerics;
 
 const LIMIT_MIB: usize = 16;
 

@@ -6,8 +6,6 @@ use std::time::{Duration, Instant};
 use candle_core::{DType, Tensor};
 use serde::Serialize;
 
-use crate::api::processor::Processor;
-use crate::api::runtime::Runtime;
 use crate::backend::Cost;
 use crate::backend::candle::Accelerator;
 use crate::encoding::MIB;
@@ -16,6 +14,8 @@ use crate::kernels::Cpu;
 use crate::kernels::formats::Format;
 use crate::kernels::memory::{Arena, CACHE_LINE};
 use crate::kernels::simd::{Dot, LANES, Lanes, Simd, dispatch, dispatch_dot};
+use crate::runtime::Runtime;
+use crate::runtime::processor::Processor;
 
 /// Well beyond most CPUs' caches.
 const READ_BYTES: usize = 256 * MIB;
@@ -83,7 +83,7 @@ impl Limits {
             Processor::Cpu => Ok(self),
             // Our kernels multiply in f32 at every float width.
             Processor::Cuda(gpu) => Self::of_accelerator(&gpu.accelerator, Format::F32),
-            Processor::Candle(accelerator) => Self::of_accelerator(accelerator, runtime.width.format),
+            Processor::Candle(accelerator) => Self::of_accelerator(accelerator, runtime.weights.format),
         }
     }
 

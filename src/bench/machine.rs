@@ -3,10 +3,10 @@
 use serde::Serialize;
 use sysinfo::{CpuRefreshKind, System};
 
-use crate::api::memory::machine_memory;
-use crate::api::runtime::Runtime;
 use crate::encoding::MIB;
 use crate::kernels::pool::available_threads;
+use crate::runtime::Runtime;
+use crate::system::machine_memory;
 
 #[derive(Debug, Clone, Serialize)]
 pub struct Machine {

@@ -23,16 +23,17 @@ use serde::{Deserialize, Serialize};
 pub use statistics::Percentiles;
 pub use summary::{Figures, Phase, Summary};
 pub use sweep::{Curve, Point, Sweep};
-pub use timing::{Measurement, Profiled, Repeats};
+pub use timing::{Measurement, Repeats};
 
-use crate::api::processor::Processor;
-use crate::api::record::Numerics;
-use crate::api::runtime::Runtime;
+use crate::api::Model;
+use crate::api::inside::{runtime_of, session_on};
 use crate::backend::cpu::STEPS_BEFORE_BUILDING;
 use crate::decode::{Draft, Language, Plan, Settings};
 use crate::engine::EngineOptions;
 use crate::error::{Result, byte_size, fail};
 use crate::kv::{BLOCK_TOKENS, Footprint};
+use crate::record::Numerics;
+use crate::runtime::processor::Processor;
 
 /// One workload.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -72,15 +73,16 @@ pub struct Outcome {
 }
 
 impl Case {
-    pub fn run(&self, runtime: &Runtime, settings: &Settings, repeats: Repeats, limits: Limits) -> Result<Outcome> {
+    pub fn run(&self, model: &Model, settings: &Settings, repeats: Repeats, limits: Limits) -> Result<Outcome> {
+        let runtime = runtime_of(model);
         let plans = self.plans(&runtime.language, settings)?;
-        let engine = |options| runtime.engine_with(options);
+        let session = |options| session_on(model, &runtime.language, runtime.engine_with(options), self.batch);
         // The head's shortcut is built once, after some steps, and that must not fall into a timed run.
         let step = Self { depth: 0, prompt_tokens: 1, decode_steps: 0, batch: 1, ..*self };
         let warm_up = Repeats { count: STEPS_BEFORE_BUILDING, ..repeats };
-        step.measure(engine, EngineOptions::default(), &step.plans(&runtime.language, settings)?, warm_up)?;
+        step.measure(session, EngineOptions::default(), &step.plans(&runtime.language, settings)?, warm_up)?;
 
-        let mut measurement = self.measure(engine, EngineOptions::default(), &plans, repeats)?;
+        let mut measurement = self.measure(session, EngineOptions::default(), &plans, repeats)?;
         if let Some(profiled) = measurement.profiled.as_mut().filter(|_| !matches!(runtime.processor, Processor::Cpu)) {
             // Our threads only choose the tokens there, so their counts say nothing of the model.
             profiled.parallel_calls = None;
@@ -89,9 +91,9 @@ impl Case {
         let [prefill_achieved, decode_achieved] = measurement.costs.map(|(cost, time)| limits.compare(cost, time));
         Ok(Outcome {
             model: runtime.checkpoint.name.clone(),
-            weights: runtime.width.name,
-            device: runtime.device_name(),
-            numerics: runtime.numerics(),
+            weights: runtime.weights.name,
+            device: runtime.processor.name(),
+            numerics: Numerics::of(runtime),
             threads: runtime.cpu.pool.threads(),
             case: *self,
             settings: plans[0].settings.clone(),
@@ -107,7 +109,8 @@ impl Case {
     }
 
     /// Refuses a case that cannot run, or whose sequences would have to wait for room in the cache.
-    pub fn check(&self, runtime: &Runtime, settings: &Settings) -> Result<()> {
+    pub fn check(&self, model: &Model, settings: &Settings) -> Result<()> {
+        let runtime = runtime_of(model);
         self.plans(&runtime.language, settings)?;
         // A beam that forks takes one more block for a moment, for its copy.
         let shared_tokens = self.depth + self.prompt_tokens;

@@ -1,4 +1,4 @@
-//! Runs a case through the engine, against its clock.
+//! Runs a case through a session, against its engine's clock.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,9 +7,11 @@ use serde::Serialize;
 
 use super::statistics::{Percentiles, median, spread};
 use super::{Breakdown, Case, Profile};
+use crate::api::Session;
+use crate::api::inside::{engine_of, prepared_of};
 use crate::backend::Cost;
-use crate::decode::{Plan, Plugins};
-use crate::engine::{Engine, EngineOptions, Event};
+use crate::decode::{Event, Plan, Plugins};
+use crate::engine::{Engine, EngineOptions};
 use crate::error::{Result, fail};
 use crate::kernels::pool::Tally;
 
@@ -69,13 +71,13 @@ impl Case {
     /// One run to warm up, and then `repeats` that count.
     pub fn measure(
         &self,
-        engine: impl FnOnce(EngineOptions) -> Engine,
+        session: impl FnOnce(EngineOptions) -> Session,
         options: EngineOptions,
         plans: &[Arc<Plan>],
         Repeats { count: repeats, is_profiled, give_up }: Repeats,
     ) -> Result<Measurement> {
         let (clock, options) = (Arc::clone(&options.clock), options.with_room_for(self.batch * self.beams));
-        let mut engine = engine(EngineOptions {
+        let mut session = session(EngineOptions {
             prefix_cache: false,
             keep_cache: self.kv_cache,
             prefill_first: true,
@@ -83,10 +85,11 @@ impl Case {
             ..options
         });
         let now = || clock().as_nanos() as f64 / 1e6;
-        engine.meter().set_profiling(is_profiled);
+        engine_of(&mut session).meter().set_profiling(is_profiled);
         // Counting a step slows it down, so it is done in the run that warms up.
-        let run = |index| self.time(&mut engine, plans, &now, give_up, is_profiled && index == 0);
+        let run = |index| self.time(&mut session, plans, &now, give_up, is_profiled && index == 0);
         let runs = (0..=repeats).map(run).collect::<Result<Vec<_>>>();
+        let engine = engine_of(&mut session);
         engine.meter().set_profiling(false);
         let runs = runs?;
         let tally = runs[0].tally;
@@ -126,59 +129,61 @@ impl Case {
 
     fn time(
         &self,
-        engine: &mut Engine,
+        session: &mut Session,
         plans: &[Arc<Plan>],
         now: &dyn Fn() -> f64,
         give_up: fn() -> bool,
         is_counted: bool,
     ) -> Result<Run> {
         let mut run = Run::default();
-        let mut step = |engine: &mut Engine| -> Result<()> {
+        let mut step = |session: &mut Session| -> Result<()> {
             if give_up() {
                 fail!(Io, "the benchmark was interrupted");
             }
-            for event in engine.step()? {
-                if let Event::Finished(_, outcome) = event {
-                    run.first_tokens.push(outcome?.1.prefill_ms);
+            for (_, event) in session.step()? {
+                match event {
+                    Event::Finished(completion) => run.first_tokens.push(completion.timings.prefill_ms),
+                    Event::Failed(why) => return Err(why),
+                    _ => {}
                 }
             }
             Ok(())
         };
         let submitted = now();
         for plan in plans {
-            engine.submit(plan.strategy(Plugins::default())?)?;
+            session.submit_prepared(&prepared_of(Arc::clone(plan), Plugins::default())?)?;
         }
         let filling = now();
-        engine.pause_at(self.depth);
-        while !engine.is_paused() {
-            step(engine)?;
+        engine_of(session).pause_at(self.depth);
+        while !engine_of(session).is_paused() {
+            step(session)?;
         }
-        engine.pause_at(usize::MAX);
+        engine_of(session).pause_at(usize::MAX);
         let untimed = now() - filling;
 
-        let phase = PhaseStart::of(engine);
-        while engine.is_prefilling() {
-            step(engine)?;
+        let phase = PhaseStart::of(engine_of(session));
+        while engine_of(session).is_prefilling() {
+            step(session)?;
         }
         let mut last = now();
         run.prefill = last - submitted - untimed;
-        run.costs[0] = phase.cost(engine);
-        run.breakdowns[0] = phase.breakdown(engine, run.prefill, 1);
+        run.costs[0] = phase.cost(engine_of(session));
+        run.breakdowns[0] = phase.breakdown(engine_of(session), run.prefill, 1);
 
-        let phase = PhaseStart::of(engine);
-        while engine.requests() > 0 {
+        let phase = PhaseStart::of(engine_of(session));
+        while session.active_requests() > 0 {
             if is_counted && run.steps.len() == self.decode_steps / 2 {
-                let (outcome, tally) = Arc::clone(engine.cpu()).pool.count(|| step(engine));
+                let (outcome, tally) = Arc::clone(engine_of(session).cpu()).pool.count(|| step(session));
                 run.tally = Some(outcome.map(|()| tally)?);
             } else {
-                step(engine)?;
+                step(session)?;
             }
             let previous = std::mem::replace(&mut last, now());
             run.steps.push(last - previous);
         }
-        run.sampling = phase.sampling_ms(engine);
-        run.costs[1] = phase.cost(engine);
-        run.breakdowns[1] = phase.breakdown(engine, run.steps.iter().sum(), run.steps.len());
+        run.sampling = phase.sampling_ms(engine_of(session));
+        run.costs[1] = phase.cost(engine_of(session));
+        run.breakdowns[1] = phase.breakdown(engine_of(session), run.steps.iter().sum(), run.steps.len());
         run.first_tokens.iter_mut().for_each(|time| *time -= untimed);
         Ok(run)
     }

@@ -5,10 +5,10 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
+use crate::Message;
 use crate::encoding::{MIB, read_file};
 use crate::error::{Result, cannot, fail, fault};
 use crate::rows::{MESSAGES, key};
-use crate::text::Message;
 
 const LIMIT_MIB: usize = 256;
 

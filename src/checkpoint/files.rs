@@ -7,7 +7,6 @@ use serde_json::Value;
 
 use super::config::{invalid, read_config, read_optional_config};
 use super::gguf::file_names;
-use super::location::is_plain_path;
 use crate::error::{Error, Result, fault};
 
 pub const CONFIG: &str = "config.json";
@@ -240,4 +239,12 @@ pub(super) fn names_in(folder: &Path) -> Vec<String> {
     names.retain(|name| folder.join(name).is_file());
     names.sort();
     names
+}
+
+/// Whether `name` is safe both in a URL and below a folder.
+pub fn is_plain_path(name: &str) -> bool {
+    name.split('/').all(|part| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    })
 }

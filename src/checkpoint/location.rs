@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::catalog::presets;
 use super::environment::PUBLIC_HUB;
-use super::files::{ADAPTER_CONFIG, CONFIG};
+use super::files::{ADAPTER_CONFIG, CONFIG, is_plain_path};
 use super::gguf::MAGIC;
 use super::gguf::file_names::is_gguf;
 use crate::error::{Result, fail};
@@ -105,12 +105,4 @@ impl Location {
 fn starts_as_gguf(path: &Path) -> bool {
     let mut start = [0; MAGIC.len()];
     File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok_and(|()| start == *MAGIC)
-}
-
-/// Whether `name` is safe both in a URL and below a folder.
-pub fn is_plain_path(name: &str) -> bool {
-    name.split('/').all(|part| {
-        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    })
 }

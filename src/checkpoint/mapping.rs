@@ -13,6 +13,9 @@ use memmap2::Mmap;
 use super::config::refuse_lfs_pointer;
 use crate::error::{Result, cannot, fail};
 
+/// Bytes that are in memory or mapped from a file.
+pub type SharedBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
 /// Some bytes of a file.
 #[derive(Clone)]
 pub struct Mapped {

@@ -22,6 +22,7 @@ pub mod source;
 mod stored;
 mod tensor;
 pub mod tensors;
+mod version;
 
 use std::sync::{Arc, OnceLock};
 
@@ -34,7 +35,7 @@ use identity::Identity;
 pub use place::{HubAccess, Place};
 use source::{Source, WithTokenizer};
 
-use crate::error::{Result, error, fail};
+use crate::error::{Result, fail};
 
 /// What to open. Each name is a folder, a file, a preset or a hub id.
 #[derive(Clone, Copy)]
@@ -138,7 +139,8 @@ impl Opening<'_> {
             _ if self.names_the_base() => open(self.model)?,
             _ if adapter.holds_a_model() => open(&adapter.folder.to_string_lossy())?,
             Some(base) => open(&base).map_err(|why| {
-                error(why.kind(), format!("{} is an adapter for {base:.200}, but {why}; or {NAME_IT}", adapter.name))
+                why.after(format!("{} is an adapter for {base:.200}, but ", adapter.name))
+                    .before(format!("; or {NAME_IT}"))
             })?,
             None => fail!(Model, "{} names no base model; {NAME_IT}", config.document.path.display()),
         };

@@ -8,8 +8,8 @@ use super::environment;
 use super::files::{CONFIG, Files, Role, TOKENIZER_SETTINGS, WEIGHT_FILES, Wanted, names_in};
 use super::gguf::file_names;
 use super::hub::{Download, DownloadObserver};
-use super::identity::Version;
 use super::location::{Location, Repository};
+use super::version::Version;
 use crate::error::{Error, Result, cannot, fail, fault};
 
 /// When the hub may be asked.

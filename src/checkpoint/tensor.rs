@@ -4,12 +4,10 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use super::mapping::Mapped;
+use super::mapping::SharedBytes;
 use super::packed::PackedCopy;
 use super::stored::Stored;
 use crate::error::Result;
-
-/// Bytes that are in memory or mapped from a file.
-pub type SharedBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
 /// Which axis of a stored matrix comes first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -7,7 +7,7 @@ use std::sync::Arc;
 pub use super::names::HEAD;
 use super::packed::PackedCopy;
 pub use super::stored::Stored;
-pub use super::tensor::{Layout, SharedBytes, Tensor};
+pub use super::tensor::{Layout, Tensor};
 use crate::error::{Result, fail, fault};
 
 #[derive(Clone)]

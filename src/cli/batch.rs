@@ -4,13 +4,14 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use nextok::internal::api::pipeline::Tally;
 use nextok::internal::batch::{Batch, Existing, FieldNames, OutputFile, Resumed, Shard, refuse_stdout_onto};
+use nextok::internal::rows::pipeline::Tally;
 
-use super::exit::{Outcome, Stop, with_flags};
+use super::exit::{Outcome, Stop};
 use super::options::{Decoding, ModelOptions};
 use super::prompt::ChatOptions;
 use super::rows::{RowOptions, Run, preview};
+use super::spelling::with_flags;
 use super::terminal;
 
 #[derive(Args)]
@@ -55,8 +56,8 @@ pub struct Arguments {
 
 pub fn run(mut arguments: Arguments) -> Outcome {
     arguments.model.placement.source.is_for_chat = arguments.chat.is_on();
-    let Arguments { rows: options, model, shard, .. } = &arguments;
-    let (defaults, quiet) = (arguments.decoding.row_defaults()?, model.quiet());
+    let Arguments { rows: options, shard, .. } = &arguments;
+    let (defaults, quiet) = (arguments.decoding.row_defaults()?, arguments.model.quiet());
     let existing = match (arguments.resume, arguments.overwrite) {
         (true, _) => Existing::Resume,
         (_, true) => Existing::Overwrite,
@@ -81,11 +82,11 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     // An earlier release may have read a file that this one refuses, and `resume` then goes on as that release did.
     let has_results = arguments.resume && path.is_some_and(|path| path.metadata().is_ok_and(|file| file.len() > 0));
     let total = total.or_else(|why| if has_results { Ok(None) } else { Err(why) })?;
-    let runtime = model.load_for(&defaults)?;
-    let mut batch = Batch::new(&runtime, defaults, &options.prompt_field, *shard)?;
+    let model = arguments.model.load_for(&defaults)?;
+    let mut batch = Batch::new(&model, defaults, &options.prompt_field, *shard)?;
     if arguments.chat.is_on() {
-        runtime.template()?;
-        batch.dress = Box::new(|prompt| arguments.chat.dress(prompt));
+        model.chat_template()?;
+        batch.apply_chat_flags = Box::new(|prompt| arguments.chat.apply(prompt));
     }
     let mut file = path.map(|path| OutputFile::open(path, existing, &input)).transpose()?;
     if !quiet && total.is_some() {
@@ -108,7 +109,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     };
     warnings.iter().for_each(|warning| terminal::warn(&with_flags(warning)));
     let named_file = file.as_mut().map(|file| file as &mut dyn Write).zip(path);
-    let outcome = Run { runtime: &runtime, options, quiet, total, earlier, file: named_file }.go(&feed, &mut batch);
+    let outcome = Run { model: &model, options, quiet, total, earlier, file: named_file }.go(&feed, &mut batch);
     let Some((mut file, path)) = file.zip(path) else { return outcome };
     let is_complete = matches!(outcome, Ok(()) | Err(Stop::RowsFailed(_)));
     let saved = file.sync().and_then(|()| if is_complete { file.confirm_contents() } else { Ok(()) });

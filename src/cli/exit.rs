@@ -1,16 +1,12 @@
-//! How the program ends: its last message and its status.
+//! The ways in which a command can end, and their exit statuses.
 
 use std::io;
-use std::process::ExitCode;
 
-use clap::{Command, CommandFactory};
 use nextok::internal::error::error;
 use nextok::{Error, ErrorKind};
 
-use super::{Cli, terminal};
-
 pub const WRONG_USAGE: u8 = 2;
-const ROWS_FAILED: u8 = 3;
+pub const ROWS_FAILED: u8 = 3;
 pub const INTERRUPTED: u8 = 130;
 
 pub type Outcome<T = ()> = Result<T, Stop>;
@@ -44,29 +40,4 @@ impl Stop {
             _ => Self::Failed(error(ErrorKind::Io, format!("cannot write to {place}: {why}"))),
         }
     }
-}
-
-pub fn report(outcome: Outcome) -> ExitCode {
-    match outcome {
-        Ok(()) | Err(Stop::OutputClosed) => ExitCode::SUCCESS,
-        Err(Stop::Interrupted) => INTERRUPTED.into(),
-        Err(Stop::Reported) => ExitCode::FAILURE,
-        Err(Stop::RowsFailed(summary)) => {
-            terminal::complain(&summary);
-            ROWS_FAILED.into()
-        }
-        Err(Stop::Failed(error)) => {
-            terminal::complain(&with_flags(&error.to_string()));
-            if error.kind() == ErrorKind::Settings { WRONG_USAGE.into() } else { ExitCode::FAILURE }
-        }
-    }
-}
-
-/// The library writes an option as `top_k`; here it is --top-k.
-pub fn with_flags(message: &str) -> String {
-    let cli = Cli::command();
-    let flags = cli.get_subcommands().flat_map(Command::get_arguments).filter_map(|argument| argument.get_long());
-    flags.fold(message.to_owned(), |message, flag| {
-        message.replace(&format!("`{}`", flag.replace('-', "_")), &format!("--{flag}"))
-    })
 }

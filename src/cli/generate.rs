@@ -3,11 +3,8 @@
 use std::mem::ManuallyDrop;
 
 use clap::Args;
-use nextok::internal::api::Prompt;
-use nextok::internal::api::record::{Provenance, Record};
-use nextok::internal::api::runtime::Runtime;
-use nextok::internal::decode::Plugins;
-use nextok::{Choice, Completion, Settings, Stream, Timings};
+use nextok::internal::record::{Provenance, Record};
+use nextok::{Choice, Completion, Event, Model, Prompt, Request, Settings, Timings};
 use serde::Serialize;
 
 use super::exit::{Outcome, Stop};
@@ -46,61 +43,63 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     arguments.model.placement.source.is_for_chat = arguments.prompt.chat.is_on();
     let prompt = arguments.prompt.read()?;
     // Freeing a large vocabulary one token at a time takes longer than a first token does.
-    let runtime = ManuallyDrop::new(arguments.model.load_for(&settings)?);
-    let outcome = generate(&runtime, &prompt, &settings, json, quiet);
-    runtime.copy_writers().for_each(|writer| writer.wait());
+    let model = ManuallyDrop::new(arguments.model.load_for(&settings)?);
+    let outcome = generate(&model, &prompt, settings, json, quiet);
+    model.wait_for_packed_copy();
     outcome
 }
 
-fn generate(runtime: &Runtime, prompt: &Prompt, settings: &Settings, json: bool, quiet: bool) -> Outcome {
+fn generate(model: &Model, prompt: &Prompt, settings: Settings, json: bool, quiet: bool) -> Outcome {
     let samples = settings.samples.unwrap_or(1);
-    let provenance = json.then(|| runtime.provenance()).transpose()?;
-    let plan = runtime.plan(prompt, &[settings])?;
-    let mut stream = Stream::of_plan(runtime.engine(), plan.clone(), Plugins::default())?;
-    let shown_prompt = shown(prompt, &plan);
+    let provenance = json.then(|| Provenance::of(model)).transpose()?;
+    let request = model.prepare(Request::from(prompt.clone()).settings(settings))?;
+    let shown_prompt = shown(model, prompt, &request);
 
     // A single output streams. Several are gathered, and listed when they end.
-    let listed = !json && terminal::is_interactive() && (samples > 1 || plan.settings.beams.is_some());
-    let (streams, mut texts) = (!json && !listed, vec![String::new(); samples]);
-    if terminal::is_interactive() && streams {
+    let listed = !json && terminal::is_interactive() && (samples > 1 || request.settings().beams.is_some());
+    let streams = !json && !listed;
+    if streams && terminal::is_interactive() {
         terminal::print_styled(DIM, &shown_prompt)?;
     }
+    let mut texts = vec![String::new(); samples];
     let mut typewriter = Typewriter::new();
-    interrupt::defer();
-    while !interrupt::pressed()
-        && let Some(pieces) = stream.poll()
-    {
-        for piece in pieces {
+    let mut show = |events: Vec<Event>| -> Outcome {
+        for event in events {
+            let Event::Piece(piece) = event else { continue };
             if streams {
                 typewriter.write(&piece.text, piece.token_ids.len())?;
             }
             texts[piece.choice] += &piece.text;
         }
-    }
-    typewriter.finish()?;
-    if streams {
+        Ok(())
+    };
+    let mut printed = Ok(());
+    interrupt::defer();
+    let completion = model.session().run(&request, |events| {
+        printed = show(events);
+        printed.is_ok() && !interrupt::pressed()
+    });
+    printed.and(typewriter.finish())?;
+    // A request that failed before its first word leaves a pipe empty.
+    if streams && (completion.is_ok() || !texts[0].is_empty() || terminal::is_interactive()) {
         terminal::print("\n")?;
     }
 
-    let (choices, timings, outcome) = if interrupt::pressed() {
-        (Vec::new(), stream.cancel(), Err(Stop::Interrupted))
-    } else {
-        let completion = stream.finish()?;
-        if let Some(provenance) = &provenance {
-            return print_record(runtime, provenance, prompt, &completion);
-        }
-        (completion.choices, completion.timings, Ok(()))
-    };
+    let completion = completion?;
+    let is_interrupted = completion.choices.is_empty();
+    if let Some(provenance) = provenance.filter(|_| !is_interrupted) {
+        return print_record(model, &provenance, prompt, &completion);
+    }
     if listed {
-        list(&shown_prompt, &texts, &choices)?;
+        list(&shown_prompt, &texts, &completion.choices)?;
     }
     if !quiet {
-        terminal::note(&statistics(runtime, &timings, &choices, plan.seed));
+        terminal::note(&statistics(model, &completion));
     }
-    outcome
+    if is_interrupted { Err(Stop::Interrupted) } else { Ok(()) }
 }
 
-fn print_record(runtime: &Runtime, provenance: &Provenance, prompt: &Prompt, completion: &Completion) -> Outcome {
+fn print_record(model: &Model, provenance: &Provenance, prompt: &Prompt, completion: &Completion) -> Outcome {
     #[derive(Serialize)]
     struct Timed<'a> {
         #[serde(flatten)]
@@ -115,7 +114,7 @@ fn print_record(runtime: &Runtime, provenance: &Provenance, prompt: &Prompt, com
     }
     let id = serde_json::value::to_raw_value(&1).expect("a number is JSON");
     let record = Record { id: &id, provenance, prompt, completion };
-    let timings = WithLoad { load_ms: runtime.load_time.as_secs_f64() * 1e3, request: completion.timings };
+    let timings = WithLoad { load_ms: model.load_time().as_secs_f64() * 1e3, request: completion.timings };
     terminal::print_json(&Timed { record, timings })
 }
 

@@ -13,9 +13,11 @@ mod manuals;
 mod models;
 mod options;
 mod prompt;
+mod report;
 mod rows;
 mod score;
 mod serve;
+mod spelling;
 mod statistics;
 mod table;
 mod terminal;
@@ -71,7 +73,7 @@ pub fn main() -> ExitCode {
     interrupt::install();
     bus_error::report_as_error();
     hush_contained_panics();
-    exit::report(match command {
+    report::report(match command {
         Command::Generate(arguments) => generate::run(arguments),
         Command::Chat(arguments) => chat::run(arguments),
         Command::Batch(arguments) => batch::run(arguments),

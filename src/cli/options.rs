@@ -5,12 +5,11 @@ use std::path::{Path, PathBuf};
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Arg, ArgAction, Args, ValueHint};
-use nextok::internal::api::runtime::Runtime;
-use nextok::internal::decode::idle_keywords;
-use nextok::{Device, Draft, Kv, LoadOptions, Settings, Weights};
+use nextok::{Device, Kv, LoadOptions, Model, Notice, NoticeKind, Settings, Weights};
 use parking_lot::Mutex;
 
-use super::exit::{Outcome, with_flags};
+use super::exit::Outcome;
+use super::spelling::{as_flag, with_flags};
 use super::{download, terminal};
 
 /// Parses a count within these bounds.
@@ -98,13 +97,16 @@ impl Source {
 }
 
 /// Prints each warning once, although `bench` and `score --against` load a model several times.
-pub fn print_warnings<'a>(warnings: impl IntoIterator<Item = &'a String>) {
+fn warn_once(warning: String) {
     static PRINTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    for warning in warnings {
-        if PRINTED.lock().insert(warning.clone()) {
-            terminal::warn(&with_flags(warning));
-        }
+    if PRINTED.lock().insert(warning.clone()) {
+        terminal::warn(&warning);
     }
+}
+
+/// For a command that reads a model's files without loading it.
+pub fn print_warnings<'a>(warnings: impl IntoIterator<Item = &'a String>) {
+    warnings.into_iter().for_each(|warning| warn_once(with_flags(warning)));
 }
 
 /// Where the model runs.
@@ -134,12 +136,12 @@ fn byte_count(size: &str) -> Result<usize, &'static str> {
 }
 
 impl Placement {
-    pub fn load(&self, model: &str, weights: Weights, threads: Option<usize>) -> Outcome<Runtime> {
+    pub fn load(&self, model: &str, weights: Weights, threads: Option<usize>) -> Outcome<Model> {
         self.load_on(model, self.device, self.options(weights, threads).kv(self.kv))
     }
 
     /// The model to compare with. Its cache is always f32, so that a comparison shows what `--kv` costs.
-    pub fn load_reference(&self, device: Device, weights: Weights, threads: Option<usize>) -> Outcome<Runtime> {
+    pub fn load_reference(&self, device: Device, weights: Weights, threads: Option<usize>) -> Outcome<Model> {
         self.load_on(&self.source.model(), device, self.options(weights, threads).kv(Kv::F32))
     }
 
@@ -154,24 +156,20 @@ impl Placement {
         options
     }
 
-    fn load_on(&self, model: &str, device: Device, options: LoadOptions) -> Outcome<Runtime> {
-        let runtime = Runtime::load(model, &options.device(device))?;
-        print_warnings(&runtime.checkpoint.warnings);
-        // This is said only once in the folder's life, so even a quiet run says it.
-        if let Some(folder) = runtime.copy_writers().find_map(|writer| writer.new_folder.as_ref()) {
-            terminal::note(&format!(
-                "keeping packed weights in {} for a faster start, up to {}; NEXTOK_CACHE_LIMIT=0 keeps none",
-                folder.path.display(),
-                bytesize::ByteSize(folder.limit).display().si()
-            ));
+    fn load_on(&self, name: &str, device: Device, options: LoadOptions) -> Outcome<Model> {
+        let model = Model::load_with(name, &options.device(device))?;
+        model.notices().iter().for_each(|notice| self.show(notice, device));
+        Ok(model)
+    }
+
+    fn show(&self, notice: &Notice, device: Device) {
+        let text = notice.spelled(as_flag);
+        match notice.kind() {
+            NoticeKind::Device if device != Device::Auto || self.source.quiet => {}
+            // A new folder is mentioned only once in its life, so even a quiet run says it.
+            NoticeKind::Device | NoticeKind::Disk => terminal::note(&text),
+            _ => warn_once(text),
         }
-        match (runtime.processor.description(), &runtime.why_no_gpu) {
-            _ if device != Device::Auto || self.source.quiet => {}
-            (Some(gpu), _) => terminal::note(&format!("running on {gpu}")),
-            (_, Some(why)) => terminal::note(&format!("running on the CPU: {}", with_flags(&why.to_string()))),
-            (None, None) => {}
-        }
-        Ok(runtime)
     }
 }
 
@@ -195,27 +193,18 @@ pub struct ModelOptions {
 }
 
 impl ModelOptions {
-    pub fn load(&self) -> Outcome<Runtime> {
+    pub fn load(&self) -> Outcome<Model> {
         let Self { placement, .. } = self;
         let options = placement.options(self.weights, self.threads).kv(placement.kv);
         let options = self.draft_model.iter().fold(options, LoadOptions::draft_model);
         placement.load_on(&placement.source.model(), placement.device, options)
     }
 
-    /// Also warns if these settings ask for a guesser that is not there, or leave the draft model idle.
-    pub fn load_for(&self, settings: &Settings) -> Outcome<Runtime> {
-        let runtime = self.load()?;
-        if let (Some(Draft::NarrowCopy), Err(why)) = (settings.draft, &runtime.narrow_copy_bytes) {
-            terminal::warn(&format!("--draft self will guess only by earlier text: {why}"));
-        }
-        if settings.draft == Some(Draft::NarrowCopy) && settings.beams > Some(1) {
-            terminal::warn("--draft self guesses only without --beams");
-        }
-        if self.draft_model.is_some() && (settings.draft.unwrap_or_default() != Draft::Auto || settings.beams > Some(1))
-        {
-            terminal::warn("--draft-model guesses only with --draft auto, and without --beams");
-        }
-        Ok(runtime)
+    /// Also refuses settings that do not suit the model, and warns of those that would have no effect.
+    pub fn load_for(&self, settings: &Settings) -> Outcome<Model> {
+        let model = self.load()?;
+        model.check_settings(settings)?.iter().for_each(|notice| self.placement.show(notice, self.placement.device));
+        Ok(model)
     }
 
     pub fn quiet(&self) -> bool {
@@ -243,28 +232,21 @@ impl Decoding {
         settings
     }
 
-    fn accepted(&self) -> Settings {
-        if let Some(names) = self.settings.json_schema.as_deref().and_then(idle_keywords) {
-            terminal::warn(&format!(
-                "--json-schema allows any JSON, since none of these is a keyword that narrows it: {names:.200}; \
-                 give the schema itself, such as {{\"type\": \"integer\"}}"
-            ));
-        }
-        self.unchecked()
-    }
-
     /// Checked, so that a wrong value is refused before a model is loaded.
     pub fn settings(&self) -> Outcome<Settings> {
-        self.unchecked().check_alone()?;
-        Ok(self.accepted())
+        let settings = self.unchecked();
+        settings.check()?;
+        Ok(settings)
     }
 
     /// As [`settings`](Self::settings), but rows may still supply the `beams` that `length_penalty` depends on.
     pub fn row_defaults(&self) -> Outcome<Settings> {
-        let mut independent = self.unchecked();
-        independent.check()?;
-        independent.length_penalty = None;
-        independent.check_alone()?;
-        Ok(self.accepted())
+        let mut others = self.unchecked();
+        let mut with_beams = Settings::default();
+        with_beams.beams = Some(2);
+        with_beams.length_penalty = others.length_penalty.take();
+        with_beams.check()?;
+        others.check()?;
+        Ok(self.unchecked())
     }
 }

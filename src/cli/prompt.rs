@@ -4,11 +4,8 @@ use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
 use clap::{ArgGroup, Args};
-use nextok::Message;
-use nextok::internal::api::Prompt;
-use nextok::internal::api::runtime::PROMPT_LIMIT_MIB;
-use nextok::internal::decode::Plan;
-use nextok::internal::encoding::read_input_text;
+use nextok::internal::encoding::{PROMPT_LIMIT_MIB, read_input_text};
+use nextok::{Message, Model, Prepared, Prompt};
 
 use super::exit::{Outcome, Stop};
 use super::terminal;
@@ -48,19 +45,22 @@ impl PromptOptions {
     }
 
     pub fn read(&self) -> Outcome<Prompt> {
-        Ok(self.chat.dress(Prompt::Text(self.text()?)))
+        Ok(self.chat.apply(Prompt::Text(self.text()?)))
     }
 }
 
 /// What to show before the output. It also tells the user of any tokens that `truncate` dropped.
-pub fn shown(prompt: &Prompt, plan: &Plan) -> String {
-    if plan.truncated_tokens > 0 {
-        terminal::note(&format!("dropped the first {} tokens of the prompt to fit the context", plan.truncated_tokens));
-        return plan.language.vocabulary.text(&plan.prompt);
+pub fn shown(model: &Model, prompt: &Prompt, request: &Prepared) -> String {
+    let dropped = request.truncated_tokens();
+    if dropped > 0 {
+        terminal::note(&format!("dropped the first {dropped} tokens of the prompt to fit the context"));
     }
     match prompt {
-        Prompt::Text(text) => text.clone(),
-        Prompt::Messages(messages) => messages.iter().map(|message| format!("{}\n", message.content)).collect(),
+        Prompt::Text(text) if dropped == 0 => text.clone(),
+        Prompt::Messages(messages) if dropped == 0 => {
+            messages.iter().map(|message| format!("{}\n", message.content)).collect()
+        }
+        _ => model.detokenize(request.prompt()),
     }
 }
 
@@ -81,8 +81,8 @@ impl ChatOptions {
         self.chat || self.system.is_some()
     }
 
-    /// A conversation's own system message wins.
-    pub fn dress(&self, prompt: Prompt) -> Prompt {
+    /// Makes a text the user's message, and adds the system message unless the conversation has its own.
+    pub fn apply(&self, prompt: Prompt) -> Prompt {
         let messages = match prompt {
             Prompt::Text(text) if self.is_on() => vec![Message::user(text)],
             Prompt::Messages(messages) if messages.first().is_some_and(|first| first.role != "system") => messages,

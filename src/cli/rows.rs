@@ -5,14 +5,14 @@ use std::path::Path;
 use std::time::Instant;
 
 use clap::Args;
-use nextok::internal::api::pipeline::{Halt, Pipeline, Tally, Work};
-use nextok::internal::api::runtime::Runtime;
-use nextok::internal::decode::cells::accepts;
+use nextok::Model;
+use nextok::internal::option_names::is_option;
+use nextok::internal::rows::pipeline::{Halt, Pipeline, Tally, Work};
 use nextok::internal::rows::{CONTINUATION, Feed, Format, Hooks, Input, Row};
-use serde_json::Value;
 
-use super::exit::{Outcome, Stop, with_flags};
+use super::exit::{Outcome, Stop};
 use super::options::from;
+use super::spelling::with_flags;
 use super::{interrupt, terminal};
 
 #[derive(Args)]
@@ -34,7 +34,7 @@ pub struct RowOptions {
 impl RowOptions {
     pub fn input(&self, path: &Path) -> Input {
         let hooks = Hooks {
-            is_known: |name| name == CONTINUATION || accepts(name, &Value::Null),
+            is_known: |name| name == CONTINUATION || is_option(name),
             warn: |text| terminal::warn(&with_flags(text)),
         };
         Input::new(path, self.input_format, &self.prompt_field, hooks)
@@ -50,7 +50,7 @@ pub fn preview(input: &Input, mut wanted: impl FnMut(&Row) -> bool) -> Outcome<O
 }
 
 pub struct Run<'a> {
-    pub runtime: &'a Runtime,
+    pub model: &'a Model,
     pub options: &'a RowOptions,
     pub quiet: bool,
     pub total: Option<u64>,
@@ -86,7 +86,7 @@ impl Run<'_> {
         };
         interrupt::defer();
         let batch_size = self.options.batch_size;
-        let outcome = Pipeline { runtime: self.runtime, batch_size, output, tally: &mut tally, watch }.run(feed, work);
+        let outcome = Pipeline { model: self.model, batch_size, output, tally: &mut tally, watch }.run(feed, work);
         bar.finish_and_clear();
 
         let is_closed = matches!(&outcome, Err(Halt::Writing(why)) if why.kind() == io::ErrorKind::BrokenPipe);

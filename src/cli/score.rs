@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use clap::{ArgGroup, Args};
-use nextok::internal::api::pipeline::Tally;
-use nextok::internal::api::record::Provenance;
 use nextok::internal::batch::refuse_stdout_onto;
 use nextok::internal::encoding::read_input_text;
+use nextok::internal::record::Provenance;
+use nextok::internal::rows::pipeline::Tally;
 use nextok::internal::score::{Damage, Pairs, Perplexity, TEXT_LIMIT_MIB, WindowOptions, Windows};
-use nextok::{Device, Weights};
+use nextok::{Device, Model, Weights};
 use serde::Serialize;
 
 use super::exit::{Outcome, Stop};
@@ -75,34 +75,38 @@ pub fn run(arguments: Arguments) -> Outcome {
 fn score_pairs(Arguments { rows: options, model, .. }: &Arguments, path: &Path) -> Outcome {
     let input = options.input(path);
     refuse_stdout_onto(&input)?;
-    let (total, runtime) = (preview(&input, |_| true)?, &model.load()?);
-    let run = Run { runtime, options, quiet: model.quiet(), total, earlier: Tally::default(), file: None };
-    run.go(&input.feed()?, &mut Pairs { runtime, prompt_field: &options.prompt_field })
+    let total = preview(&input, |_| true)?;
+    let run =
+        Run { model: &model.load()?, options, quiet: model.quiet(), total, earlier: Tally::default(), file: None };
+    run.go(&input.feed()?, &mut Pairs { prompt_field: &options.prompt_field })
 }
 
 fn score_text(arguments: &Arguments, path: &Path) -> Outcome {
-    let (model, text) = (&arguments.model, read_input_text(path, TEXT_LIMIT_MIB)?);
-    let runtime = model.load()?;
-    let provenance = arguments.json.then(|| runtime.provenance()).transpose()?;
+    let options = &arguments.model;
+    let text = read_input_text(path, TEXT_LIMIT_MIB)?;
+    let model = options.load()?;
+    let provenance = arguments.json.then(|| Provenance::of(&model)).transpose()?;
     let &Arguments { window, stride, limit, .. } = arguments;
-    let windows = Windows::new(&runtime, &text, WindowOptions { window, stride, limit })?;
-    let device = arguments.against_device.unwrap_or(model.placement.device);
-    let reference =
-        arguments.against.map(|weights| model.placement.load_reference(device, weights, model.threads)).transpose()?;
+    let windows = Windows::new(&model, &text, WindowOptions { window, stride, limit })?;
+    let device = arguments.against_device.unwrap_or(options.placement.device);
+    let reference = arguments
+        .against
+        .map(|weights| options.placement.load_reference(device, weights, options.threads))
+        .transpose()?;
 
-    let bar = terminal::progress_bar("[{wide_bar}] {pos}/{len} tokens, {eta} left", model.quiet());
+    let bar = terminal::progress_bar("[{wide_bar}] {pos}/{len} tokens, {eta} left", options.quiet());
     bar.set_length(windows.scored_tokens() as u64);
-    let result = windows.score(&runtime, reference.as_ref(), &mut |tokens| bar.inc(tokens as u64))?;
+    let result = windows.score(&model, reference.as_ref(), &mut |tokens| bar.inc(tokens as u64))?;
     bar.finish_and_clear();
 
-    let against = reference.map(|reference| reference.width.name);
+    let against = reference.as_ref().map(Model::weights_name);
     if let Some(provenance) = provenance {
         #[derive(Serialize)]
-        struct Line {
+        struct Line<'a> {
             #[serde(flatten)]
             provenance: Provenance,
             #[serde(skip_serializing_if = "Option::is_none")]
-            against: Option<&'static str>,
+            against: Option<&'a str>,
             #[serde(flatten)]
             result: Perplexity,
         }
@@ -110,6 +114,6 @@ fn score_text(arguments: &Arguments, path: &Path) -> Outcome {
     }
     terminal::print(&format!("perplexity {:.4} over {} tokens\n", result.perplexity, result.tokens))?;
     let Some((Damage { kl, top1_agreement }, against)) = result.damage.zip(against) else { return Ok(()) };
-    let (weights, percent) = (runtime.width.name, top1_agreement * 100.0);
+    let (weights, percent) = (model.weights_name(), top1_agreement * 100.0);
     terminal::print(&format!("{weights} against {against}: KL {kl:.6}, same top token {percent:.2}%\n"))
 }

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use clap::Args;
 use nextok::ErrorKind;
-use nextok::internal::api::memory::{machine_memory, rlimit};
 use nextok::internal::error::error;
 use nextok::internal::server::{Guard, Server};
+use nextok::internal::system::{machine_memory, rlimit};
 
 use super::exit::{Outcome, Stop};
 use super::options::{ModelOptions, from};
@@ -57,7 +57,8 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Outcome {
-    let Arguments { host, port, api_key, mut allow_host, allow_origin, batch_size, max_queue, model, .. } = arguments;
+    let Arguments { host, port, api_key, mut allow_host, allow_origin, batch_size, max_queue, model: options, .. } =
+        arguments;
     let key = api_key.as_deref().map(str::trim);
     if key == Some("") {
         return Err(Stop::usage("the API key is empty; give one, or unset NEXTOK_API_KEY"));
@@ -74,17 +75,13 @@ pub fn run(arguments: Arguments) -> Outcome {
         terminal::warn(&format!("--allow-origin {origin} matches no page; give its scheme too, as in http://{origin}"));
     }
     rlimit::share_malloc_arenas();
-    let runtime = model.load()?;
+    let model = options.load()?;
 
     let terminated = Arc::new(AtomicBool::new(false));
     signal_hook::flag::register(signal_hook::consts::SIGTERM, Arc::clone(&terminated)).map_err(unusable)?;
     interrupt::defer();
-    if !model.quiet() || port == 0 {
-        terminal::note(&format!(
-            "serving {} on {} at http://{address}",
-            runtime.checkpoint.name,
-            runtime.device_name()
-        ));
+    if !options.quiet() || port == 0 {
+        terminal::note(&format!("serving {} on {} at http://{address}", model.name(), model.device_name()));
     }
     allow_host.push(host.clone());
     let (guard, grace) = (
@@ -92,8 +89,8 @@ pub fn run(arguments: Arguments) -> Outcome {
         Duration::from_secs(arguments.shutdown_timeout.into()),
     );
     let server = Server {
-        runtime,
-        model: model.placement.source.model(),
+        model,
+        given_name: options.placement.source.model(),
         listener,
         guard,
         batch_size,

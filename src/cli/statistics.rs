@@ -1,7 +1,6 @@
 //! The line that follows an output.
 
-use nextok::internal::api::runtime::Runtime;
-use nextok::{Choice, FinishReason, Timings};
+use nextok::{Choice, Completion, FinishReason, Model};
 
 pub fn ending(choice: &Choice) -> &'static str {
     match choice.finish_reason {
@@ -13,7 +12,8 @@ pub fn ending(choice: &Choice) -> &'static str {
 }
 
 /// Without choices, the output was interrupted.
-pub fn statistics(runtime: &Runtime, timings: &Timings, choices: &[Choice], seed: u64) -> String {
+pub fn statistics(model: &Model, completion: &Completion) -> String {
+    let Completion { timings, choices, seed, .. } = completion;
     let phase = |name: &str, count: usize, rate: f64| match count {
         0 => format!("no {name}"),
         _ => format!("{name} {count} at {rate:.*} tok/s", usize::from(rate < 99.95)),
@@ -28,5 +28,5 @@ pub fn statistics(runtime: &Runtime, timings: &Timings, choices: &[Choice], seed
         Some(percent) => format!(", {percent}% of {} drafts accepted", timings.drafted_tokens),
         None => String::new(),
     };
-    format!("{}: {prefill}, {decode}, {ending}, seed {seed}{drafts}", runtime.device_name())
+    format!("{}: {prefill}, {decode}, {ending}, seed {seed}{drafts}", model.device_name())
 }

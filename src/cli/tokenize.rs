@@ -1,11 +1,11 @@
 //! `nextok tokenize`.
 
 use clap::Args;
-use nextok::internal::api::Prompt;
-use nextok::internal::api::language::Text;
-use nextok::internal::api::load::open_tokenizer;
-use nextok::internal::api::runtime::refuse_huge_prompt;
+use nextok::Prompt;
 use nextok::internal::explain::table::visible;
+use nextok::internal::runtime::load::open_tokenizer;
+use nextok::internal::runtime::text::Text;
+use nextok::internal::runtime::{refuse_huge_conversation, refuse_huge_prompt};
 use serde_json::json;
 
 use super::exit::Outcome;
@@ -38,18 +38,22 @@ pub struct Arguments {
 pub fn run(mut arguments: Arguments) -> Outcome {
     arguments.source.is_for_chat = arguments.prompt.chat.is_on();
     let prompt = arguments.prompt.read()?;
-    refuse_huge_prompt(&prompt)?;
     let checkpoint = open_tokenizer(&arguments.source.model_or_tokenizer(), &arguments.source.load_options())?;
     let Text { tokenizer, template, warnings } = Text::load(&checkpoint)?;
     print_warnings(checkpoint.warnings.iter().chain(&warnings));
 
     let (ids, start) = match &prompt {
-        Prompt::Text(text) => (tokenizer.encode(text)?, tokenizer.prefix()),
+        Prompt::Text(text) => {
+            refuse_huge_prompt(text.len())?;
+            (tokenizer.encode(text)?, tokenizer.prefix())
+        }
         Prompt::Messages(messages) => {
+            refuse_huge_conversation(messages)?;
             let template = template?;
             let written = if template.writes_start_token { tokenizer.start_token.as_slice() } else { &[] };
             (tokenizer.encode_chat(&template, messages, &Default::default())?, written)
         }
+        _ => unreachable!("a command line gives a text or messages"),
     };
     let ids = ids.strip_prefix(start).filter(|_| arguments.no_start_token).unwrap_or(&ids);
     let vocabulary = tokenizer.vocabulary(ids.iter().max().map_or(0, |&id| id as usize + 1));

@@ -1,8 +1,10 @@
 //! Beam search, ranked and stopped as transformers does by default.
 
+use std::sync::Arc;
+
 use super::branch::{Branch, Ending};
 use super::cuts::best;
-use super::{Choice, CompactLogprob, Extension, Fate, Need, Report, Row, Strategy, Task, log_sum_exp};
+use super::{CompactLogprob, Event, Extension, Fate, Need, Report, Row, Strategy, Task, Timings, log_sum_exp};
 use crate::error::Result;
 use crate::kernels::scan;
 use crate::kv::Footprint;
@@ -81,10 +83,6 @@ impl Strategy for Beams {
         self.live[0].branch.plan.footprint()
     }
 
-    fn keep_logprobs_compact(&mut self) {
-        self.live.iter_mut().for_each(|beam| beam.branch.spells_logprobs = false);
-    }
-
     fn read<'a>(&'a mut self, rows: &[Row<'a>]) -> Vec<Task<'a>> {
         let width = self.width;
         let task = |(sequence, beam): (usize, &'a mut Beam)| -> Option<Task<'a>> {
@@ -94,7 +92,7 @@ impl Strategy for Beams {
         self.live.iter_mut().enumerate().filter_map(task).collect()
     }
 
-    fn advance(&mut self, report: &mut dyn FnMut(Report)) -> Result<Vec<usize>> {
+    fn advance(&mut self, report: &mut Report) -> Result<Vec<usize>> {
         if self.live.iter().any(|beam| beam.offers.is_none()) {
             return Ok((0..self.live.len()).collect());
         }
@@ -118,7 +116,7 @@ impl Strategy for Beams {
                 let (id, vocabulary) = (offer.token, &first.plan.language.vocabulary);
                 let text = vocabulary.text(&[id]);
                 let bytes = vocabulary.bytes(id).to_vec();
-                extensions.push(Extension { parent, id, text, sum: offer.sum, fate, bytes });
+                extensions.push(Extension { parent, id, text, sum: offer.sum, fate, before: String::new(), bytes });
             }
             if fate == Fate::Dropped {
                 continue;
@@ -133,7 +131,7 @@ impl Strategy for Beams {
             }
         }
         if !extensions.is_empty() {
-            report(Report::Extensions(extensions));
+            report.events.push(Event::Beams(extensions));
         }
         self.finished.sort_by(|a, b| b.score.total_cmp(&a.score));
         self.finished.truncate(self.width);
@@ -147,13 +145,14 @@ impl Strategy for Beams {
         }
         self.finished.truncate(first.plan.choices());
         for (choice, hypothesis) in self.finished.iter_mut().enumerate() {
-            report(Report::Piece(hypothesis.branch.take_piece(choice, 0, Vec::new())));
+            report.events.push(Event::Piece(hypothesis.branch.take_piece(choice, 0, Vec::new())));
         }
         Ok(Vec::new())
     }
 
-    fn into_choices(self: Box<Self>) -> Vec<Choice> {
+    fn finish(self: Box<Self>, timings: Timings) -> Event {
+        let plan = Arc::clone(&self.finished[0].branch.plan);
         let choice = |Hypothesis { branch, ending, score }| branch.into_choice(ending, Some(score));
-        self.finished.into_iter().map(choice).collect()
+        Event::Finished(Box::new(plan.completion(self.finished.into_iter().map(choice).collect(), timings)))
     }
 }

@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use super::{
-    Chain, Choice, CompactLogprob, Constraint, Context, FinishReason, Piece, Plan, TokenLogprob, Trace, describer,
-    with_buffer,
+    Chain, Choice, CompactLogprob, Constraint, Context, FinishReason, Grammar, Piece, Plan, Plugins, TokenLogprob,
+    Trace, describer, with_buffer,
 };
 use crate::error::Result;
 use crate::text::TextStream;
@@ -28,7 +28,9 @@ pub struct Branch {
 pub type Ending = (FinishReason, Option<String>);
 
 impl Branch {
-    pub fn new(plan: &Arc<Plan>, chain: Chain) -> Self {
+    pub fn new(plan: &Arc<Plan>, grammar: Option<Grammar>, plugins: Plugins) -> Self {
+        let spells_logprobs = !plugins.compact_logprobs;
+        let chain = Chain::new(plan, grammar, plugins);
         let text = plan.text_stream();
         Self {
             plan: Arc::clone(plan),
@@ -38,7 +40,7 @@ impl Branch {
             text,
             logprobs: Vec::new(),
             end_logprob: None,
-            spells_logprobs: true,
+            spells_logprobs,
         }
     }
 
@@ -65,7 +67,7 @@ impl Branch {
     }
 
     pub fn next_is_last(&self) -> bool {
-        self.generated().len() + 1 >= self.plan.limit.0
+        self.generated().len() + 1 >= self.plan.limit.tokens
     }
 
     pub fn would_end(&self, token: u32) -> bool {
@@ -89,7 +91,7 @@ impl Branch {
                 None if self.chain.constraint.as_ref().is_some_and(Constraint::is_complete) => {
                     (FinishReason::Eos, None)
                 }
-                None if is_last => (self.plan.limit.1, None),
+                None if is_last => (self.plan.limit.reason, None),
                 None => return None,
             }
         };

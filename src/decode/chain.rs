@@ -5,18 +5,20 @@ use std::sync::Arc;
 use super::choosers::{Pick, draw, greedy};
 use super::cuts::{MinP, Temperature, TopK, TopP};
 use super::penalties::{CountPenalty, LogitBias, MinTokens, NoRepeatNgram, RepetitionPenalty};
-use super::{Chooser, Constraint, Context, Filter, Settings};
+use super::{Chooser, Constraint, Context, Filter, Grammar, Plan};
 use crate::error::{Cause, Error, Result, fail, fault};
 use crate::kernels::scan;
 use crate::step::Shortlist;
 
-/// The steps that a library user adds.
+/// The steps that a library user adds, and what is reported of each token.
 #[derive(Clone, Default)]
 pub struct Plugins {
     pub filters: Vec<Box<dyn Filter>>,
     pub chooser: Option<Box<dyn Chooser>>,
     /// If set, each step is traced with this many candidates.
     pub trace: Option<usize>,
+    /// If set, log-probabilities are not spelled. They come once, with the pieces, and the choices have none.
+    pub compact_logprobs: bool,
 }
 
 #[derive(Clone)]
@@ -39,8 +41,9 @@ pub struct Chain {
 }
 
 impl Chain {
-    /// `settings` are the effective ones.
-    pub fn new(settings: &Settings, end_tokens: &Arc<[u32]>, constraint: Option<Constraint>, plugins: Plugins) -> Self {
+    pub fn new(plan: &Plan, grammar: Option<Grammar>, plugins: Plugins) -> Self {
+        let (settings, end_tokens) = (&plan.settings, &plan.end_tokens);
+        let constraint = grammar.map(|grammar| Constraint::new(plan, &grammar));
         fn boxed(filter: impl Filter + 'static) -> Box<dyn Filter> {
             Box::new(filter)
         }
@@ -129,15 +132,16 @@ impl Chain {
         mut watch: impl FnMut(&str, &[f32]),
     ) -> Result<bool> {
         refuse_non_numbers(logits, context, "the model").map_err(|why| {
-            fault!(Decoding, "{why}; its weights may be damaged, or need `weights` f32")
-                .caused_by(Cause::ModelGaveNoNumber)
+            why.before("; its weights may be damaged, or need `weights` f32").caused_by(Cause::ModelGaveNoNumber)
         })?;
         if !context.vocabulary.textless().is_empty() {
             context.vocabulary.textless().iter().for_each(|&token| logits[token as usize] = f32::NEG_INFINITY);
             watch("vocabulary", logits);
         }
         for filter in self.editors() {
-            filter.apply(logits, context).map_err(|why| fault!(Decoding, "the filter {}: {why}", filter.name()))?;
+            filter
+                .apply(logits, context)
+                .map_err(|why| Error::decoding(format!("the filter {}: {why}", filter.name())))?;
             refuse_non_numbers(logits, context, &format!("the filter {}", filter.name()))?;
             watch(filter.name(), logits);
         }

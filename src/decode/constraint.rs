@@ -6,7 +6,7 @@ use llguidance::Matcher;
 use llguidance::toktrie::SimpleVob;
 
 use super::grammars::brief;
-use super::{Context, Filter, Language, Settings};
+use super::{Context, Filter, Grammar, Language, Plan};
 use crate::error::{Error, Result};
 
 #[derive(Clone)]
@@ -19,18 +19,17 @@ pub struct Constraint {
 }
 
 impl Constraint {
-    pub fn new(language: &Arc<Language>, settings: &Settings, end_tokens: &Arc<[u32]>) -> Result<Option<Self>> {
-        let (option, source) = match (&settings.json_schema, &settings.regex) {
-            (Some(schema), _) => ("json_schema", schema),
-            (_, Some(regex)) => ("regex", regex),
-            _ => return Ok(None),
-        };
-        let matcher = language.grammars.matcher(option, source, &language.vocabulary)?;
-        let number = settings.json_schema.as_ref().map(|_| NumberWatch::default());
-        Ok(Some(Self { option, matcher, language: Arc::clone(language), end_tokens: Arc::clone(end_tokens), number }))
+    pub fn new(plan: &Plan, grammar: &Grammar) -> Self {
+        Self {
+            option: grammar.option,
+            matcher: grammar.matcher(),
+            language: Arc::clone(&plan.language),
+            end_tokens: Arc::clone(&plan.end_tokens),
+            number: plan.settings.json_schema.as_ref().map(|_| NumberWatch::default()),
+        }
     }
 
-    /// A copy for another prompt. A plain clone shares the lexer and its limits, so one could make the other fail.
+    /// A copy for guesses. A plain clone shares the lexer and its limits, so one could make the other fail.
     pub fn deep_clone(&self) -> Self {
         Self { matcher: self.matcher.deep_clone(), ..self.clone() }
     }

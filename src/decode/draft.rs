@@ -10,8 +10,6 @@ use super::choosers::Pick;
 use super::ngram::NgramGuesser;
 use super::{Branch, Chain, Draft, with_buffer};
 
-/// The most guesses for one sample in a step.
-pub const LONGEST_DRAFT: usize = 11;
 const REMEMBERED_MARGINS: usize = 48;
 
 /// What one sample keeps for its drafts.
@@ -96,7 +94,7 @@ impl Drafting<'_> {
     /// How many more guesses could be of use. The last token of an output is never read, so it needs none.
     pub fn room(&self) -> usize {
         let generated = self.branch.generated().len();
-        if generated == 0 { 0 } else { self.branch.plan.limit.0 - generated - 1 - self.guesses() }
+        if generated == 0 { 0 } else { self.branch.plan.limit.tokens - generated - 1 - self.guesses() }
     }
 
     pub fn margins(&self) -> impl ExactSizeIterator<Item = f32> {

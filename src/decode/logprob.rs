@@ -1,21 +1,63 @@
-//! A token's log-probability and its alternatives, as ids and numbers.
+//! A token's log-probability and its alternatives.
 //!
-//! A [`TokenLogprob`] also spells every token, which takes about fifteen times the memory. So decoding keeps this form,
-//! and spells it only for a caller that wants it spelled.
+//! A [`TokenLogprob`] spells every token, which takes about fifteen times the memory of a [`CompactLogprob`]. So decoding
+//! keeps the compact form, and spells it only for a caller that wants it spelled.
 
 use std::sync::Arc;
 
+use serde::Serialize;
+
 use super::cuts::best;
-use super::{Alternative, TokenLogprob, log_sum_exp};
+use crate::kernels::scan;
 use crate::kernels::simd::Isa;
 use crate::text::Vocabulary;
 
-#[derive(Debug, Clone, PartialEq)]
-pub struct CompactLogprob {
+/// A chosen token under the model's own distribution, before any filter.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct TokenLogprob {
+    /// The token's id.
     pub id: u32,
+    /// Its bytes as text, with U+FFFD for part of a character.
+    pub text: String,
+    /// Its exact bytes.
+    pub bytes: Vec<u8>,
+    /// The natural logarithm of its probability.
     pub logprob: f32,
-    /// The likeliest tokens of that step, best first. Beams with one parent share it.
+    /// The likeliest tokens of that step, best first.
+    pub top: Vec<Alternative>,
+}
+
+/// A token that could have been chosen.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Alternative {
+    /// The token's id.
+    pub id: u32,
+    /// Its bytes as text, with U+FFFD for part of a character.
+    pub text: String,
+    /// Its exact bytes.
+    pub bytes: Vec<u8>,
+    /// The natural logarithm of its probability.
+    pub logprob: f32,
+}
+
+/// A [`TokenLogprob`] without the tokens' texts. See [`Request::compact_logprobs`](crate::Request::compact_logprobs).
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct CompactLogprob {
+    /// The token's id.
+    pub id: u32,
+    /// The natural logarithm of its probability.
+    pub logprob: f32,
+    /// The ids and log-probabilities of that step's likeliest tokens, best first. Beams with one parent share them.
     pub top: Arc<[(u32, f32)]>,
+}
+
+/// The logarithm of the softmax's denominator.
+pub fn log_sum_exp(isa: Isa, logits: &[f32]) -> f64 {
+    let best = scan::max(isa, logits);
+    f64::from(best) + libm::log(scan::run_masses(isa, logits, best).sum())
 }
 
 /// A function that describes any token under these logits, with the best `alternatives`.
@@ -27,7 +69,7 @@ pub fn describer(isa: Isa, logits: &[f32], alternatives: usize) -> impl Fn(u32) 
 }
 
 impl CompactLogprob {
-    pub fn spell(&self, vocabulary: &Vocabulary) -> TokenLogprob {
+    pub(super) fn spell(&self, vocabulary: &Vocabulary) -> TokenLogprob {
         let spell = |(id, logprob): (u32, f32)| Alternative {
             id,
             text: vocabulary.text(&[id]),
@@ -36,10 +78,5 @@ impl CompactLogprob {
         };
         let Alternative { id, text, bytes, logprob } = spell((self.id, self.logprob));
         TokenLogprob { id, text, bytes, logprob, top: self.top.iter().copied().map(spell).collect() }
-    }
-
-    /// About the bytes that it takes, with the headers of its allocation.
-    pub fn memory(&self) -> usize {
-        size_of::<Self>() + 4 * size_of::<usize>() + size_of_val(&*self.top)
     }
 }

@@ -1,6 +1,9 @@
 //! Guesses the next tokens by finding the latest ones earlier in the text, and copying what followed them.
 
-use super::{Draft, LONGEST_DRAFT};
+use super::Draft;
+
+/// The most guesses for one sample in a step, from any guesser.
+pub const LONGEST_DRAFT: usize = 11;
 
 const LONGEST_MATCH: usize = 16;
 /// `auto` wants a match of this length, and one more token for each recent miss.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{CompactLogprob, Trace};
+use super::{CompactLogprob, TokenLogprob, Trace};
 
 /// One completion of a prompt.
 #[serde_with::skip_serializing_none]
@@ -21,8 +21,9 @@ pub struct Choice {
     pub score: Option<f64>,
     /// One for each of `token_ids`, if `logprobs` is set.
     pub logprobs: Option<Vec<TokenLogprob>>,
+    /// The same for the end token that ended the output, if one did.
     #[serde(skip)]
-    pub(crate) end_logprob: Option<CompactLogprob>,
+    pub end_logprob: Option<CompactLogprob>,
 }
 
 /// Why an output ended.
@@ -40,37 +41,7 @@ pub enum FinishReason {
     Context,
 }
 
-/// A chosen token under the model's own distribution, before any filter.
-#[derive(Debug, Clone, PartialEq, Serialize)]
-#[non_exhaustive]
-pub struct TokenLogprob {
-    /// The token's id.
-    pub id: u32,
-    /// Its bytes as text, with U+FFFD for part of a character.
-    pub text: String,
-    /// Its exact bytes.
-    pub bytes: Vec<u8>,
-    /// The natural logarithm of its probability.
-    pub logprob: f32,
-    /// The likeliest tokens of that step, best first.
-    pub top: Vec<Alternative>,
-}
-
-/// A token that could have been chosen.
-#[derive(Debug, Clone, PartialEq, Serialize)]
-#[non_exhaustive]
-pub struct Alternative {
-    /// The token's id.
-    pub id: u32,
-    /// Its bytes as text, with U+FFFD for part of a character.
-    pub text: String,
-    /// Its exact bytes.
-    pub bytes: Vec<u8>,
-    /// The natural logarithm of its probability.
-    pub logprob: f32,
-}
-
-/// A step of a [`Stream`](crate::Stream). The pieces of one choice join to its text and its tokens.
+/// What one step added to an output. The pieces of one choice join to its text and its tokens.
 ///
 /// Beams are only ranked at the end, so each arrives as one piece.
 #[derive(Debug, Clone, PartialEq)]
@@ -86,6 +57,6 @@ pub struct Piece {
     pub logprobs: Vec<TokenLogprob>,
     /// If the request is [traced](crate::Request::trace), one for each token chosen, an end token too.
     pub traces: Vec<Trace>,
-    /// Takes the place of `logprobs` if the strategy was told to keep them compact.
-    pub(crate) compact_logprobs: Vec<CompactLogprob>,
+    /// Takes the place of `logprobs` if the request [asks for that](crate::Request::compact_logprobs).
+    pub compact_logprobs: Vec<CompactLogprob>,
 }

@@ -2,63 +2,28 @@
 
 use std::sync::Arc;
 
-use super::beams::Beams;
-use super::branch::Branch;
-use super::samples::Samples;
-use super::{Chain, Constraint, Context, Draft, FinishReason, Grammars, Plugins, Settings, Strategy};
+use super::{Choice, Completion, Context, Draft, FinishReason, Language, Settings, Timings};
 use crate::error::{Cause, Result, fail, fault};
-use crate::kernels::simd::Isa;
 use crate::kv::{Budget, Footprint};
-use crate::text::{TextStream, Vocabulary};
+use crate::text::TextStream;
 
-/// What decoding knows of a model.
-pub struct Language {
-    pub vocabulary: Vocabulary,
-    pub context: usize,
-    pub start_token: Option<u32>,
-    pub end_tokens: Vec<u32>,
-    /// From `generation_config.json`, or from `config.json` if there is no such file.
-    pub defaults: Settings,
-    pub isa: Isa,
-    pub grammars: Grammars,
-}
-
-impl Language {
-    /// Starts an empty prompt from the start token, and refuses tokens that the model lacks.
-    pub fn check_prompt(&self, mut prompt: Vec<u32>) -> Result<Vec<u32>> {
-        if prompt.is_empty() {
-            let start =
-                self.start_token.ok_or_else(|| fault!(Input, "this model has no start token, so give a prompt"));
-            prompt.push(start?);
-        }
-        if let Some(token) = prompt.iter().find(|&&token| token as usize >= self.vocabulary.size()) {
-            let size = self.vocabulary.size();
-            fail!(Input, "the text has token {token}, but the model has only {size}; use the model's own tokenizer");
-        }
-        Ok(prompt)
-    }
-
-    pub fn check_token_ids(&self, settings: &Settings) -> Result<()> {
-        let biased = settings.logit_bias.iter().flatten().map(|&(token, _)| ("logit_bias", token));
-        let mut named = biased.chain(settings.stop_token_ids.iter().flatten().map(|&token| ("stop_token_ids", token)));
-        if let Some((option, token)) = named.find(|&(_, token)| token as usize >= self.vocabulary.size()) {
-            fail!(Settings, "`{option}` names token {token}, but the ids end at {}", self.vocabulary.size() - 1);
-        }
-        Ok(())
-    }
+/// Where an output ends, unless it has ended before.
+#[derive(Clone, Copy)]
+pub struct Limit {
+    pub tokens: usize,
+    pub reason: FinishReason,
 }
 
 pub struct Plan {
     pub language: Arc<Language>,
-    /// The effective settings, without the next two. `None` means off.
+    /// The effective settings, without the seed and the draft. `None` means off.
     pub settings: Settings,
     pub seed: u64,
     pub draft: Draft,
     pub prompt: Vec<u32>,
     pub truncated_tokens: usize,
     pub end_tokens: Arc<[u32]>,
-    /// The most new tokens, and the reason to give on reaching it.
-    pub limit: (usize, FinishReason),
+    pub limit: Limit,
     /// A reply is a text of its own, and a continuation is the rest of the prompt's.
     is_reply: bool,
 }
@@ -87,7 +52,12 @@ impl Plan {
             .map(Arc::new)
     }
 
-    fn resolved(language: &Arc<Language>, mut prompt: Vec<u32>, mut settings: Settings, reach: usize) -> Result<Self> {
+    fn resolved(
+        language: &Arc<Language>,
+        mut prompt: Vec<u32>,
+        mut settings: Settings,
+        longest: usize,
+    ) -> Result<Self> {
         language.check_token_ids(&settings)?;
         let (context, max_tokens) = (language.context, settings.max_tokens.unwrap_or(usize::MAX));
 
@@ -111,8 +81,11 @@ impl Plan {
             return Err(why.caused_by(Cause::PromptPastContext));
         }
         // The last token is never read by the model, so it needs no room.
-        let room = reach.saturating_sub(prompt.len()) + 1;
-        let limit = if max_tokens <= room { (max_tokens, FinishReason::Length) } else { (room, FinishReason::Context) };
+        let room = longest.saturating_sub(prompt.len()) + 1;
+        let limit = match max_tokens <= room {
+            true => Limit { tokens: max_tokens, reason: FinishReason::Length },
+            false => Limit { tokens: room, reason: FinishReason::Context },
+        };
 
         let own_ends = language.end_tokens.iter().filter(|_| settings.ignore_eos.is_none());
         let end_tokens = own_ends.chain(settings.stop_token_ids.iter().flatten()).copied().collect();
@@ -130,34 +103,21 @@ impl Plan {
         })
     }
 
-    pub fn strategy(self: &Arc<Self>, plugins: Plugins) -> Result<Box<dyn Strategy>> {
-        if self.settings.beams.is_some() && plugins.chooser.is_some() {
-            fail!(Settings, "beam search ranks tokens itself, so a chooser cannot go with `beams`");
+    pub fn completion(&self, choices: Vec<Choice>, timings: Timings) -> Completion {
+        Completion {
+            prompt_tokens: self.prompt.len(),
+            truncated_tokens: self.truncated_tokens,
+            seed: self.seed,
+            settings: self.settings.clone(),
+            choices,
+            timings,
         }
-        Ok(self.strategy_under(self.constraint()?, plugins))
-    }
-
-    /// As [`strategy`](Self::strategy), with a constraint that is already compiled.
-    pub fn strategy_under(self: &Arc<Self>, constraint: Option<Constraint>, plugins: Plugins) -> Box<dyn Strategy> {
-        let root = Branch::new(self, Chain::new(&self.settings, &self.end_tokens, constraint, plugins));
-        match self.settings.beams {
-            Some(width) => Box::new(Beams::new(root, width)),
-            None => Box::new(Samples::new(root)),
-        }
-    }
-
-    pub fn constraint(&self) -> Result<Option<Constraint>> {
-        Constraint::new(&self.language, &self.settings, &self.end_tokens)
-    }
-
-    pub fn branch(self: &Arc<Self>, plugins: Plugins) -> Result<Branch> {
-        Ok(Branch::new(self, Chain::new(&self.settings, &self.end_tokens, self.constraint()?, plugins)))
     }
 
     /// Where an output's bytes go.
     pub fn text_stream(&self) -> TextStream {
         // Under a constraint, a first space is there because the constraint asks for it.
-        let is_free = self.settings.json_schema.is_none() && self.settings.regex.is_none();
+        let is_free = self.settings.constraint().is_none();
         let drops_space = self.is_reply && is_free && self.language.vocabulary.drops_first_space;
         TextStream::new(self.settings.stop.as_deref().unwrap_or_default()).dropping_first_space(drops_space)
     }
@@ -175,6 +135,6 @@ impl Plan {
     /// Samples can take turns in the cache, but beams must be there together.
     pub fn footprint(&self) -> Footprint {
         let (sequences, shared_tokens) = (self.settings.beams.unwrap_or(1), self.prompt.len());
-        Footprint { sequences, tokens: shared_tokens + self.limit.0 - 1, shared_tokens }
+        Footprint { sequences, tokens: shared_tokens + self.limit.tokens - 1, shared_tokens }
     }
 }

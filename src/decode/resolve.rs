@@ -17,15 +17,13 @@ const MAX_GRAMMAR_KIB: usize = 256;
 const LARGE: f64 = 1e9;
 
 impl Settings {
-    /// Refuses values out of range, and contradictions.
-    #[doc(hidden)]
-    pub fn check_alone(&self) -> Result<()> {
+    /// Refuses values out of range and contradictions, without a model. A request does this too when it starts.
+    pub fn check(&self) -> Result<()> {
         Self::resolve(&[self], &Self::default()).map(drop)
     }
 
     /// Refuses values out of range.
-    #[doc(hidden)]
-    pub fn check(&self) -> Result<()> {
+    pub(crate) fn check_ranges(&self) -> Result<()> {
         within("max_tokens", self.max_tokens, 1..=u32::MAX as usize)?;
         within("temperature", self.temperature, 0.0..=LARGE)?;
         within("top_k", self.top_k, -1..=u32::MAX.into())?;
@@ -66,9 +64,15 @@ impl Settings {
         Ok(())
     }
 
+    /// The option that constrains the output, and its source.
+    pub(crate) fn constraint(&self) -> Option<(&'static str, &str)> {
+        let sources = [("json_schema", &self.json_schema), ("regex", &self.regex)];
+        sources.into_iter().find_map(|(option, source)| Some((option, source.as_deref()?)))
+    }
+
     /// The effective settings, in which `None` means off. `given` is the user's layers, highest precedence first.
     pub(crate) fn resolve(given: &[&Settings], model: &Settings) -> Result<Settings> {
-        given.iter().try_for_each(|layer| layer.check())?;
+        given.iter().try_for_each(|layer| layer.check_ranges())?;
         macro_rules! first {
             ($option:ident) => {
                 given.iter().chain([&model]).find_map(|layer| layer.$option.clone())

@@ -1,11 +1,12 @@
 //! Greedy decoding and sampling: independent branches that share the prompt.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::branch::{Branch, Ending};
 use super::choosers::Pick;
 use super::draft::{Drafter, Drafting};
-use super::{Choice, Need, Report, Row, Strategy, Task, Trace};
+use super::{CheckedDraft, Choice, Event, Need, Plan, Report, Row, Strategy, Task, Timings, Trace};
 use crate::error::Result;
 use crate::kv::Footprint;
 use crate::step::Shortlist;
@@ -60,6 +61,7 @@ impl Sample {
 }
 
 pub struct Samples {
+    plan: Arc<Plan>,
     live: Vec<Sample>,
     /// How many samples the prompt has yet to be forked into.
     unborn: usize,
@@ -68,8 +70,9 @@ pub struct Samples {
 
 impl Samples {
     pub fn new(root: Branch) -> Self {
-        let unborn = root.plan.choices() - 1;
-        Self { live: vec![Sample::new(root, 0, Drafter::default())], unborn, finished: BTreeMap::new() }
+        let plan = Arc::clone(&root.plan);
+        let unborn = plan.choices() - 1;
+        Self { plan, live: vec![Sample::new(root, 0, Drafter::default())], unborn, finished: BTreeMap::new() }
     }
 }
 
@@ -80,7 +83,7 @@ impl Strategy for Samples {
     }
 
     fn footprint(&self) -> Footprint {
-        self.live[0].branch.plan.footprint()
+        self.plan.footprint()
     }
 
     fn shortlist(&self, sequence: usize) -> Option<Shortlist> {
@@ -91,10 +94,6 @@ impl Strategy for Samples {
         let mut shortlist = chain.shortlist(self.need(sequence).tokens)?;
         shortlist.demoted.extend(plan.language.vocabulary.textless());
         Some(shortlist)
-    }
-
-    fn keep_logprobs_compact(&mut self) {
-        self.live.iter_mut().for_each(|sample| sample.branch.spells_logprobs = false);
     }
 
     fn drafts(&mut self) -> Vec<Drafting<'_>> {
@@ -115,15 +114,15 @@ impl Strategy for Samples {
         self.live.iter_mut().filter_map(task).collect()
     }
 
-    fn advance(&mut self, report: &mut dyn FnMut(Report)) -> Result<Vec<usize>> {
+    fn advance(&mut self, report: &mut Report) -> Result<Vec<usize>> {
         let mut parents = Vec::new();
         for Sample { mut branch, sequence, mut drafter, outcome, .. } in std::mem::take(&mut self.live) {
             if let Some(Progress { before, drafted, accepted, ending, traces }) = outcome.transpose()? {
                 if drafted > 0 {
                     drafter.learn(accepted);
-                    report(Report::Drafted { drafted, accepted });
+                    report.drafts.push(CheckedDraft { drafted, accepted });
                 }
-                report(Report::Piece(branch.take_piece(branch.sample, before, traces)));
+                report.events.push(Event::Piece(branch.take_piece(branch.sample, before, traces)));
                 if let Some(ending) = ending {
                     self.finished.insert(branch.sample, branch.into_choice(ending, None));
                     continue;
@@ -135,7 +134,7 @@ impl Strategy for Samples {
         Ok(parents)
     }
 
-    fn into_choices(self: Box<Self>) -> Vec<Choice> {
-        self.finished.into_values().collect()
+    fn finish(self: Box<Self>, timings: Timings) -> Event {
+        Event::Finished(Box::new(self.plan.completion(self.finished.into_values().collect(), timings)))
     }
 }

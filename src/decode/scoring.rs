@@ -1,50 +1,49 @@
 //! The log-probabilities of given tokens, a step's worth at a time.
 
 use super::choosers::best_token;
-use super::{Choice, CompactLogprob, Need, Report, Row, Strategy, Task, describer};
+use super::cuts::best;
+use super::{Event, Need, Report, Row, Score, Strategy, Task, Timings, TokenScore, log_sum_exp};
 use crate::error::{Cause, Result, fault};
-use crate::kernels::scan;
 use crate::kernels::simd::Isa;
 use crate::kv::Footprint;
 
-/// The logarithm of the softmax's denominator.
-pub fn log_sum_exp(isa: Isa, logits: &[f32]) -> f64 {
-    let best = scan::max(isa, logits);
-    f64::from(best) + libm::log(scan::run_masses(isa, logits, best).sum())
-}
-
-/// One given token.
-#[derive(Debug, Clone, Default)]
-pub struct Scored {
-    pub logprob: f64,
-    /// Whether greedy decoding would have chosen it.
-    pub greedy: bool,
-    /// That position's logits, if they were asked for.
-    pub logits: Vec<f32>,
-    /// If the scoring is [`describing`](Scoring::describing).
-    pub described: Option<CompactLogprob>,
+/// What each token's score has besides its log-probability.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct ScoringOptions {
+    pub alternatives: usize,
+    pub keeps_logits: bool,
 }
 
 pub struct Scoring {
     isa: Isa,
     tokens: Vec<u32>,
-    /// The first token that has no score yet.
+    /// The index of the first token that has no score yet.
     next: usize,
-    keep_logits: bool,
-    /// If set, each token is described with this many alternatives.
-    alternatives: Option<usize>,
-    fresh: Vec<Scored>,
+    options: ScoringOptions,
+    /// The scores of this step.
+    fresh: Vec<TokenScore>,
+    /// Those of all steps so far.
+    logprobs: Vec<f64>,
+    is_greedy: bool,
 }
 
 impl Scoring {
     /// Scores `tokens[first..]`, which is not empty and has a token before it.
-    pub fn new(isa: Isa, tokens: Vec<u32>, first: usize, keep_logits: bool) -> Self {
+    pub fn new(isa: Isa, tokens: Vec<u32>, first: usize, options: ScoringOptions) -> Self {
         assert!((1..tokens.len()).contains(&first));
-        Self { isa, tokens, next: first, keep_logits, alternatives: None, fresh: Vec::new() }
+        Self { isa, tokens, next: first, options, fresh: Vec::new(), logprobs: Vec::new(), is_greedy: true }
     }
+}
 
-    pub fn describing(self, alternatives: usize) -> Self {
-        Self { alternatives: Some(alternatives), ..self }
+fn score_token(isa: Isa, logits: &[f32], id: u32, options: ScoringOptions) -> TokenScore {
+    let total = log_sum_exp(isa, logits);
+    let alternatives = best(isa, logits, options.alternatives).into_iter();
+    TokenScore {
+        id,
+        logprob: f64::from(logits[id as usize]) - total,
+        greedy: best_token(isa, logits) == id,
+        top: alternatives.map(|(id, logit)| (id, (f64::from(logit) - total) as f32)).collect(),
+        logits: if options.keeps_logits { logits.to_vec() } else { Vec::new() },
     }
 }
 
@@ -58,37 +57,31 @@ impl Strategy for Scoring {
     }
 
     fn read<'a>(&'a mut self, rows: &[Row<'a>]) -> Vec<Task<'a>> {
-        let (isa, keep_logits, alternatives) = (self.isa, self.keep_logits, self.alternatives);
-        self.fresh.resize_with(rows.len(), Scored::default);
-        let task = |((scored, &token), &Row { logits, .. }): ((&'a mut Scored, &u32), &Row<'a>)| -> Task<'a> {
-            Box::new(move || {
-                scored.logprob = f64::from(logits[token as usize]) - log_sum_exp(isa, logits);
-                scored.greedy = best_token(isa, logits) == token;
-                scored.logits = if keep_logits { logits.to_vec() } else { Vec::new() };
-                scored.described = alternatives.map(|count| describer(isa, logits, count)(token));
-            })
+        let (isa, options) = (self.isa, self.options);
+        self.fresh.resize_with(rows.len(), TokenScore::default);
+        let task = |((score, &token), &Row { logits, .. }): ((&'a mut TokenScore, &u32), &Row<'a>)| -> Task<'a> {
+            Box::new(move || *score = score_token(isa, logits, token, options))
         };
         self.fresh.iter_mut().zip(&self.tokens[self.next..]).zip(rows).map(task).collect()
     }
 
-    fn advance(&mut self, report: &mut dyn FnMut(Report)) -> Result<Vec<usize>> {
-        for scored in self.fresh.drain(..) {
-            if !scored.logprob.is_finite() {
-                let why = fault!(
-                    Decoding,
-                    "the model gave a log-probability of {} at position {}",
-                    scored.logprob,
-                    self.next
-                );
+    fn advance(&mut self, report: &mut Report) -> Result<Vec<usize>> {
+        for score in self.fresh.drain(..) {
+            if !score.logprob.is_finite() {
+                let (logprob, position) = (score.logprob, self.next);
+                let why = fault!(Decoding, "the model gave a log-probability of {logprob} at position {position}");
                 return Err(why.caused_by(Cause::ModelGaveNoNumber));
             }
-            report(Report::Scored(scored));
+            self.logprobs.push(score.logprob);
+            self.is_greedy &= score.greedy;
             self.next += 1;
+            report.events.push(Event::TokenScore(score));
         }
         Ok(if self.next < self.tokens.len() { vec![0] } else { Vec::new() })
     }
 
-    fn into_choices(self: Box<Self>) -> Vec<Choice> {
-        Vec::new()
+    fn finish(self: Box<Self>, timings: Timings) -> Event {
+        let logprob = self.logprobs.iter().sum();
+        Event::Scored(Score { logprob, logprobs: self.logprobs, greedy: self.is_greedy, timings })
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 
 use super::schema::compact;
-use crate::encoding::read_file;
+use crate::encoding::{read_file, unescape};
 use crate::error::Error;
 
 /// How tokens are chosen. An option that is `None` comes from the model's `generation_config.json`, or else has the
@@ -156,12 +156,6 @@ pub enum Draft {
 fn bias_from_flag(flag: &str) -> Result<(u32, f64), &'static str> {
     let (token, bias) = flag.split_once('=').unwrap_or_default();
     token.trim().parse().ok().zip(bias.trim().parse().ok()).ok_or("expected a token id and a number, such as 198=-5")
-}
-
-/// Understands `\n`, `\t` and `\\`, which are hard to type in a flag or a cell.
-pub fn unescape(text: &str) -> String {
-    let parts = text.split(r"\\").map(|part| part.replace(r"\n", "\n").replace(r"\t", "\t"));
-    parts.collect::<Vec<_>>().join(r"\")
 }
 
 /// JSON has no infinity, so a ban is the text "-inf".

@@ -1,6 +1,6 @@
 //! What the engine asks of a request at each step. Samples, beams and scoring are strategies.
 
-use super::{Choice, Drafting, Extension, Piece, Scored};
+use super::{Drafting, Event, Timings};
 use crate::error::Result;
 use crate::kv::Footprint;
 use crate::step::Shortlist;
@@ -29,17 +29,17 @@ pub struct Row<'a> {
 
 pub type Task<'a> = Box<dyn FnOnce() + Send + 'a>;
 
-#[derive(Debug)]
-pub enum Report {
-    Piece(Piece),
-    Scored(Scored),
-    /// One step of a beam search that is traced, best first.
-    Extensions(Vec<Extension>),
-    /// Of one sequence's guesses in this step.
-    Drafted {
-        drafted: usize,
-        accepted: usize,
-    },
+/// What one step did for a request.
+#[derive(Default)]
+pub struct Report {
+    pub events: Vec<Event>,
+    /// One for each sequence that had guesses.
+    pub drafts: Vec<CheckedDraft>,
+}
+
+pub struct CheckedDraft {
+    pub drafted: usize,
+    pub accepted: usize,
 }
 
 /// A strategy starts with one sequence, and ends when it has none.
@@ -53,10 +53,6 @@ pub trait Strategy: Send {
         None
     }
 
-    /// From now on log-probabilities are not spelled. They come once, in each piece's `compact_logprobs`, and the
-    /// choices have none.
-    fn keep_logprobs_compact(&mut self) {}
-
     /// Called before each step. If the strategy takes guesses, it gives an empty draft for each sequence.
     fn drafts(&mut self) -> Vec<Drafting<'_>> {
         Vec::new()
@@ -67,7 +63,8 @@ pub trait Strategy: Send {
 
     /// Called when those tasks are done. Gives the parent of each sequence that goes on: a sequence without a child is
     /// released, and one with several is forked.
-    fn advance(&mut self, report: &mut dyn FnMut(Report)) -> Result<Vec<usize>>;
+    fn advance(&mut self, report: &mut Report) -> Result<Vec<usize>>;
 
-    fn into_choices(self: Box<Self>) -> Vec<Choice>;
+    /// Called once no sequence is left. Gives the last event.
+    fn finish(self: Box<Self>, timings: Timings) -> Event;
 }

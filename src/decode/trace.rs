@@ -72,9 +72,11 @@ pub struct Extension {
     pub parent: usize,
     pub id: u32,
     pub text: String,
-    /// Of the whole beam's log-probabilities.
+    /// The sum of the whole beam's log-probabilities.
     pub sum: f64,
     pub fate: Fate,
+    /// The parent's output, or its end. The search leaves it empty, since only some views need it.
+    pub before: String,
     pub bytes: Vec<u8>,
 }
 

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use super::scheduler::Owner;
+use super::request::Owner;
 use super::{EngineOptions, GroupId, Request};
 use crate::kv::{BlockPool, LayerGroups};
 

@@ -3,29 +3,27 @@
 //! A sequence is its tokens and how many of them are cached. Prefill and decode are both just the gap between the two.
 
 mod fairness;
-mod in_order;
 mod request;
 mod scheduler;
 mod speculation;
-mod timings;
+mod stopwatch;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fairness::Fairness;
-pub use in_order::{Done, InOrder};
 use request::{Kept, Request, common_length};
 use scheduler::Scheduler;
 pub use speculation::Guessers;
 use speculation::{EngineParts, Speculation};
-pub use timings::Timings;
+use stopwatch::Stopwatch;
 
 use crate::backend::Meter;
-use crate::decode::{Choice, Need, Report, Row, Strategy};
+use crate::decode::{Event, Need, Row, Strategy, Timings};
 use crate::error::{Result, byte_size, fail};
 use crate::kernels::Cpu;
-use crate::kv::{BLOCK_TOKENS, BlockPool, BlockTable, LayerGroups, Limits, PromptMarks, blocks_for};
+use crate::kv::{BLOCK_TOKENS, BlockPool, BlockTable, Footprint, LayerGroups, Limits, PromptMarks, blocks_for};
 use crate::model::{Forward, Network};
 
 /// Under a sliding window, a prompt can reuse the one before it if they part within this many tokens of that one's end.
@@ -98,8 +96,8 @@ impl EngineOptions {
     }
 }
 
-/// Counts up from 0.
-pub type RequestId = u64;
+/// Names a request for as long as it stays in an engine. Slots count up from 0, and none is used twice.
+pub type Slot = u64;
 
 /// Requests of one group are served oldest first, and groups share the steps and the cache equally.
 pub type GroupId = u64;
@@ -107,11 +105,10 @@ pub type GroupId = u64;
 /// A request that was taken out of an engine. It holds no cache block, and any engine of its model can resume it.
 pub struct Suspended(Request);
 
-#[derive(Debug)]
-pub enum Event {
-    Report(RequestId, Report),
-    /// The last event of a request.
-    Finished(RequestId, Result<(Vec<Choice>, Timings)>),
+impl Suspended {
+    pub fn timings(&self) -> Timings {
+        self.0.stopwatch.read()
+    }
 }
 
 pub struct Engine {
@@ -129,7 +126,7 @@ pub struct Engine {
     kept: Kept,
     /// Only under a sliding window.
     last_prompt: Vec<u32>,
-    next_id: RequestId,
+    next_id: Slot,
     sampling: Duration,
 }
 
@@ -156,17 +153,28 @@ impl Engine {
         }
     }
 
-    pub fn submit(&mut self, strategy: Box<dyn Strategy>) -> Result<RequestId> {
-        self.submit_in(0, strategy)
+    /// Drops every request, and the cache.
+    pub fn restart(&mut self) {
+        *self = Self::new(&self.network, &self.cpu, self.options.clone());
     }
 
-    pub fn submit_in(&mut self, group: GroupId, strategy: Box<dyn Strategy>) -> Result<RequestId> {
-        let footprint = strategy.footprint().sharing(self.options.keep_cache);
-        let blocks = footprint.blocks(self.blocks.groups());
+    /// Refuses a request that would not fit in the cache even alone.
+    pub fn check_room(&self, footprint: Footprint) -> Result<()> {
+        let blocks = footprint.sharing(self.options.keep_cache).blocks(self.blocks.groups());
         if blocks > self.blocks.capacity() {
             let [need, budget] = [blocks * self.block_bytes, self.options.cache_bytes].map(byte_size);
             fail!(Memory, "one prompt needs {need} of KV cache, but the budget is {budget}; raise `cache_size`");
         }
+        Ok(())
+    }
+
+    pub fn submit(&mut self, strategy: Box<dyn Strategy>) -> Result<Slot> {
+        self.submit_in(0, strategy)
+    }
+
+    pub fn submit_in(&mut self, group: GroupId, strategy: Box<dyn Strategy>) -> Result<Slot> {
+        self.check_room(strategy.footprint())?;
+        let footprint = strategy.footprint().sharing(self.options.keep_cache);
         let mut request = Request {
             id: self.next_id,
             group,
@@ -175,7 +183,7 @@ impl Engine {
             tables: vec![BlockTable::default()],
             footprint,
             steps_without_room: 0,
-            stopwatch: timings::Stopwatch::start((self.options.clock)()),
+            stopwatch: Stopwatch::start((self.options.clock)()),
         };
         request.inherit(std::mem::take(&mut self.kept), &mut self.blocks);
         Ok(self.enqueue(request))
@@ -195,24 +203,19 @@ impl Engine {
         PromptMarks { tokens: prompt.len(), branch_point }
     }
 
-    /// The request goes on where it stopped, under a new id. It recomputes what the prefix cache no longer has.
-    pub fn resume(&mut self, suspended: Suspended) -> RequestId {
+    /// The request goes on where it stopped, in a new slot. It recomputes what the prefix cache no longer has.
+    pub fn resume(&mut self, suspended: Suspended) -> Slot {
         self.enqueue(suspended.0)
     }
 
-    fn enqueue(&mut self, request: Request) -> RequestId {
+    fn enqueue(&mut self, request: Request) -> Slot {
         let id = self.next_id;
         self.next_id += 1;
         self.requests.push_back(Request { id, ..request });
         id
     }
 
-    /// Drops a request without an event, and gives its timings so far.
-    pub fn cancel(&mut self, id: RequestId) -> Option<Timings> {
-        self.suspend(id).map(|Suspended(request)| request.stopwatch.read())
-    }
-
-    pub fn suspend(&mut self, id: RequestId) -> Option<Suspended> {
+    pub fn suspend(&mut self, id: Slot) -> Option<Suspended> {
         let mut request = self.requests.remove(self.requests.iter().position(|request| request.id == id)?)?;
         if self.options.hand_over {
             self.kept = request.keep(&mut self.blocks);
@@ -258,8 +261,8 @@ impl Engine {
         self.requests.iter().flat_map(|request| &request.tables).all(|table| table.cached() >= self.options.pause_at)
     }
 
-    /// After an error the cache holds blocks that were never written, so the engine must be dropped.
-    pub fn step(&mut self) -> Result<Vec<Event>> {
+    /// After an error the cache holds blocks that were never written, so the engine must [`restart`](Self::restart).
+    pub fn step(&mut self) -> Result<Vec<(Slot, Event)>> {
         let requests = self.requests.make_contiguous();
         let parts = EngineParts {
             forward: &mut self.forward,
@@ -298,8 +301,11 @@ impl Engine {
             if let Some(outcome) = advanced {
                 request.stopwatch.lap(now, now - started);
                 if request.tables.is_empty() {
-                    let result = outcome.map(|()| (request.strategy.into_choices(), request.stopwatch.read()));
-                    events.push(Event::Finished(request.id, result));
+                    let last = match outcome {
+                        Ok(()) => request.strategy.finish(request.stopwatch.read()),
+                        Err(why) => Event::Failed(why),
+                    };
+                    events.push((request.id, last));
                     continue;
                 }
             }

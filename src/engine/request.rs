@@ -1,13 +1,13 @@
 //! One request in the engine: its strategy, and the blocks of its sequences.
 
-use super::timings::Stopwatch;
-use super::{Event, GroupId, RequestId};
-use crate::decode::{Report, Strategy};
+use super::stopwatch::Stopwatch;
+use super::{GroupId, Slot};
+use crate::decode::{Event, Report, Strategy};
 use crate::error::Result;
 use crate::kv::{BLOCK_TOKENS, BlockPool, BlockTable, Footprint, PromptMarks};
 
 pub struct Request {
-    pub id: RequestId,
+    pub id: Slot,
     pub group: GroupId,
     pub strategy: Box<dyn Strategy>,
     /// One for each of the strategy's sequences.
@@ -17,6 +17,13 @@ pub struct Request {
     /// The steps in which it was the oldest request, and yet held no block.
     pub steps_without_room: usize,
     pub stopwatch: Stopwatch,
+}
+
+/// The indexes of a request and of one of its sequences.
+#[derive(Debug, Clone, Copy)]
+pub struct Owner {
+    pub request: usize,
+    pub sequence: usize,
 }
 
 /// Some tokens, and the blocks in which they are cached.
@@ -68,11 +75,11 @@ impl Request {
     }
 
     /// Gives each sequence that goes on its parent's blocks. After an error there is none.
-    pub fn advance(&mut self, blocks: &mut BlockPool, keep_cache: bool, events: &mut Vec<Event>) -> Result<()> {
-        let parents = self.strategy.advance(&mut |report| match report {
-            Report::Drafted { drafted, accepted } => self.stopwatch.count_draft(drafted, accepted),
-            report => events.push(Event::Report(self.id, report)),
-        });
+    pub fn advance(&mut self, blocks: &mut BlockPool, keep_cache: bool, events: &mut Vec<(Slot, Event)>) -> Result<()> {
+        let mut report = Report::default();
+        let parents = self.strategy.advance(&mut report);
+        report.drafts.iter().for_each(|draft| self.stopwatch.count_draft(draft.drafted, draft.accepted));
+        events.extend(report.events.into_iter().map(|event| (self.id, event)));
         let inherit = |(child, &parent): (usize, &usize)| {
             blocks.fork(&self.tables[parent], if keep_cache { self.strategy.need(child).logits_from } else { 0 })
         };

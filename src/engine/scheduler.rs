@@ -11,16 +11,10 @@
 use std::collections::BTreeMap;
 
 use super::fairness::{Fairness, Work, split_by_guarantee};
+use super::request::Owner;
 use super::{EngineOptions, GroupId, Request};
 use crate::kv::BlockPool;
 use crate::step::Step;
-
-/// The indexes of a request and of one of its sequences.
-#[derive(Debug, Clone, Copy)]
-pub struct Owner {
-    pub request: usize,
-    pub sequence: usize,
-}
 
 pub struct Scheduler<'a> {
     requests: &'a mut [Request],

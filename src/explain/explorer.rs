@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use super::Odds;
-use crate::api::Prompt;
-use crate::api::runtime::Runtime;
-use crate::decode::{Branch, FinishReason, Plan, Plugins, Report, Scoring, Settings, Trace};
-use crate::engine::{EngineOptions, Event};
+use crate::api::inside::plan_of;
+use crate::api::{Model, PrefixCache, Prompt, Request, ScoreRequest, SessionOptions};
+use crate::decode::{Branch, Event, FinishReason, Plan, Settings, Trace};
 use crate::error::{Result, fail};
 
 type Planner<'a> = Box<dyn Fn(&Settings) -> Result<Arc<Plan>> + 'a>;
@@ -30,20 +29,25 @@ pub struct Explorer<'a> {
 }
 
 impl<'a> Explorer<'a> {
-    pub fn of_model(runtime: &'a Runtime, prompt: &'a Prompt, settings: Settings, candidates: usize) -> Result<Self> {
-        let mut engine = runtime.engine_with(EngineOptions { hand_over: true, ..Default::default() });
+    pub fn of_model(model: &'a Model, prompt: &'a Prompt, settings: Settings, candidates: usize) -> Result<Self> {
+        let mut session = model.session_with(&SessionOptions::default().prefix_cache(PrefixCache::Conversation));
         let source = move |tokens: &[u32]| {
             // Scoring any one more token gives the logits before it.
-            engine.submit(Box::new(Scoring::new(runtime.cpu.isa, [tokens, &[0]].concat(), tokens.len(), true)))?;
-            loop {
-                match engine.step()?.into_iter().next() {
-                    Some(Event::Report(_, Report::Scored(scored))) => return Ok(scored.logits),
-                    Some(Event::Finished(_, Err(why))) => return Err(why),
+            session.score(ScoreRequest::tokens(tokens, [0]).logits())?;
+            let mut logits = Vec::new();
+            while let Some((_, event)) = session.next_event()? {
+                match event {
+                    Event::TokenScore(score) => logits = score.logits,
+                    Event::Failed(why) => return Err(why),
                     _ => {}
                 }
             }
+            Ok(logits)
         };
-        let planner = |settings: &Settings| runtime.plan(prompt, &[settings]);
+        let planner = |settings: &Settings| {
+            let request = model.prepare(Request::from(prompt.clone()).settings(settings.clone()))?;
+            Ok(Arc::clone(plan_of(&request)))
+        };
         Self::new(Box::new(planner), Box::new(source), settings, candidates)
     }
 
@@ -53,7 +57,7 @@ impl<'a> Explorer<'a> {
     }
 
     fn new(planner: Planner<'a>, mut source: Source<'a>, mut settings: Settings, candidates: usize) -> Result<Self> {
-        let mut branch = planner(&settings)?.branch(Plugins::default())?;
+        let mut branch = planner(&settings)?.branch()?;
         if branch.plan.settings.beams.is_some() {
             fail!(Settings, "`beams` needs a model, and cannot be stepped through; `html` draws their tree");
         }
@@ -112,7 +116,7 @@ impl<'a> Explorer<'a> {
 
     /// Filters keep state, so new ones are shown the whole output again.
     fn replay(&mut self, plan: &Arc<Plan>, has_moved: bool) -> Result<()> {
-        let mut branch = plan.branch(Plugins::default())?;
+        let mut branch = plan.branch()?;
         let ending = self.history.iter().find_map(|trace| branch.push(trace.chosen, None));
         self.look_ahead(branch, ending.map(|(reason, _)| reason), has_moved)
     }

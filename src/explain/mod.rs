@@ -8,19 +8,15 @@ mod page;
 mod screen;
 pub mod table;
 
-use std::sync::Arc;
-
 use beams::Outputs;
-pub use beams::Way;
 pub use explorer::Explorer;
 pub use odds::{Odds, Scale};
 pub use page::Page;
 pub use screen::Screen;
 use serde::Serialize;
 
-use crate::api::runtime::Runtime;
-use crate::decode::{Choice, Plan, Plugins, Report, Trace};
-use crate::engine::{Event, Timings};
+use crate::api::{Model, Prepared};
+use crate::decode::{Completion, Event, Extension, Trace};
 use crate::error::Result;
 use crate::text::TextStream;
 
@@ -29,38 +25,30 @@ use crate::text::TextStream;
 #[serde(untagged)]
 pub enum Step {
     Token(Trace),
-    Beams { step: usize, beams: Vec<Way> },
+    Beams { step: usize, beams: Vec<Extension> },
 }
 
-/// Runs the plan as `generate` does, and shows each step while `show` says so. `None` if it said no.
+/// Runs a traced request as `generate` does, and shows each step while `show` says so. If it says no, the completion has
+/// no choices.
 ///
 /// A beam's `before` holds at most the last `bytes_before` of its output.
 pub fn run(
-    runtime: &Runtime,
-    plan: &Arc<Plan>,
-    candidates: usize,
+    model: &Model,
+    request: &Prepared,
     bytes_before: usize,
     show: &mut dyn FnMut(Step) -> bool,
-) -> Result<Option<(Vec<Choice>, Timings)>> {
-    let (mut engine, mut beam_steps) = (runtime.engine(), 0..);
+) -> Result<Completion> {
     let mut outputs = Outputs::new(bytes_before);
-    engine.submit(plan.strategy(Plugins { trace: Some(candidates), ..Plugins::default() })?)?;
-    loop {
-        for event in engine.step()? {
-            let steps = match event {
-                Event::Report(_, Report::Piece(piece)) => piece.traces.into_iter().map(Step::Token).collect(),
-                Event::Report(_, Report::Extensions(extensions)) => {
-                    let beams = outputs.extend(extensions);
-                    vec![Step::Beams { step: beam_steps.next().unwrap_or_default(), beams }]
-                }
-                Event::Report(..) => Vec::new(),
-                Event::Finished(_, outcome) => return outcome.map(Some),
-            };
-            if !steps.into_iter().all(&mut *show) {
-                return Ok(None);
-            }
+    let mut beam_steps = 0..;
+    let mut steps_of = |event| match event {
+        Event::Piece(piece) => piece.traces.into_iter().map(Step::Token).collect(),
+        Event::Beams(mut beams) => {
+            outputs.extend(&mut beams);
+            vec![Step::Beams { step: beam_steps.next().unwrap_or_default(), beams }]
         }
-    }
+        _ => Vec::new(),
+    };
+    model.session().run(request, |events| events.into_iter().flat_map(&mut steps_of).all(&mut *show))
 }
 
 /// The whole characters that each step's token completes.

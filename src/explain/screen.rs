@@ -12,7 +12,7 @@ use super::knobs::{KNOBS, Knob};
 use super::table::{self, Tone, visible};
 use super::{Explorer, pieces};
 use crate::decode::{FinishReason, Settings};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 const KEYS: &str = "Space:draw  ↑↓+Enter:pick  ←:back  a:run  s:seed  q:quit  t/T…r/R:lower/raise";
 /// A token that is at least this likely gets this colour.
@@ -25,7 +25,7 @@ pub struct Screen<'a> {
     cursor: ListState,
     /// It draws a token at each [`tick`](Self::tick).
     pub is_running: bool,
-    complaint: Option<String>,
+    complaint: Option<Error>,
 }
 
 impl<'a> Screen<'a> {
@@ -83,12 +83,12 @@ impl<'a> Screen<'a> {
             }
             _ => {}
         }
-        self.complaint = outcome.err().map(|why| why.to_string());
+        self.complaint = outcome.err();
         true
     }
 
     pub fn tick(&mut self) {
-        self.complaint = self.explorer.draw().err().map(|why| why.to_string());
+        self.complaint = self.explorer.draw().err();
         self.is_running = self.complaint.is_none() && self.explorer.next.is_ok();
     }
 
@@ -109,7 +109,7 @@ impl<'a> Screen<'a> {
         );
         let legend = SURPRISE.map(|(_, colour, label)| format!(" {label}").fg(colour));
         let mut above = vec![Line::from_iter([step.bold()].into_iter().chain(legend))];
-        let mut below: Vec<_> = self.complaint.iter().map(|why| Line::from(why.replace('`', "").red())).collect();
+        let mut below: Vec<_> = self.complaint.iter().map(|why| Line::from(why.spelled(str::to_owned).red())).collect();
         match &self.explorer.next {
             Ok(trace) => {
                 let mut lines = table::candidates(trace).into_iter().map(styled);

@@ -2,8 +2,7 @@
 
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
-use super::Way;
-use crate::decode::{Candidate, Fate, Trace};
+use crate::decode::{Candidate, Extension, Fate, Trace};
 
 const TOKEN_COLUMNS: usize = 15;
 const BAR_COLUMNS: usize = 10;
@@ -122,10 +121,10 @@ pub fn summary(trace: &Trace, vocabulary: usize) -> Vec<Line> {
     lines
 }
 
-pub fn beams(ways: &[Way]) -> Vec<Line> {
+pub fn beams(extensions: &[Extension]) -> Vec<Line> {
     let header = format!("  {:>4}  {:30} {:TOKEN_COLUMNS$} {:>8}  fate", "from", "so far", "token", "sum");
     let mut kept = 1..;
-    let row = |Way { parent, sum, fate, before, bytes, .. }: &Way| {
+    let row = |Extension { parent, sum, fate, before, bytes, .. }: &Extension| {
         let (mark, tone, fate) = match fate {
             Fate::Kept => ('>', Tone::Plain, format!("beam {}", kept.next().unwrap_or_default())),
             Fate::Finished => ('*', Tone::Chosen, "finished".into()),
@@ -134,5 +133,5 @@ pub fn beams(ways: &[Way]) -> Vec<Line> {
         let (before, token) = (cell(&tail(before.as_bytes(), 30), 30), cell(&visible(bytes), TOKEN_COLUMNS));
         (tone, format!("{mark} {:>4}  {before} {token} {sum:>8.2}  {fate}", parent + 1))
     };
-    [(Tone::Faint, header)].into_iter().chain(ways.iter().map(row)).collect()
+    [(Tone::Faint, header)].into_iter().chain(extensions.iter().map(row)).collect()
 }

@@ -12,7 +12,7 @@ use super::formats::{Format, SLAB_INPUTS, SLAB_OUTPUTS, Slab, Staging, with_form
 use super::memory::{Arena, with_thread_buffer};
 use super::simd::{Codes, Isa, LANES, Lanes, Portable, dispatch};
 use super::tile::TILE_VECTORS;
-use crate::checkpoint::tensors::SharedBytes;
+use crate::checkpoint::mapping::SharedBytes;
 use crate::error::Result;
 use crate::quant::Quant;
 

@@ -1,8 +1,11 @@
 //! What happens to a product's outputs on their way out: rotary positions, the MLP's gate, and the cap on logits.
 
+use super::formats::SLAB_OUTPUTS;
 use super::math::{Activation, exp};
-use super::matmul::GATE_RUN;
 use super::simd::{LANES, Lanes, Simd};
+
+/// A gated matrix has this many outputs of the gate, then as many of the values that they multiply, and so on.
+pub const GATE_RUN: usize = SLAB_OUTPUTS / 2;
 
 /// With `n` angles, turns element `i` of a head with element `n + i`, by angle `i`. Any later elements stay as they are.
 #[inline(always)]

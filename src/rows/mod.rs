@@ -1,9 +1,14 @@
 //! A user's file as a stream of rows with named fields. A bad row spoils only itself.
+//!
+//! [`options`] reads a cell as a decoding option, and [`pipeline`] runs the rows through a model.
 
 mod feed;
+mod in_order;
 mod input;
 mod json;
 mod lines;
+pub mod options;
+pub mod pipeline;
 mod python;
 mod row;
 mod snapshot;
@@ -17,7 +22,6 @@ pub use feed::{Feed, Next};
 pub use input::Input;
 use lines::Lines;
 pub use lines::ROW_LIMIT_MIB;
-pub use python::python_list;
 pub use row::{Cell, Extra, Field, Fields, Row, key};
 
 use crate::error::Result;

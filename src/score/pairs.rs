@@ -3,15 +3,12 @@
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use crate::api::pipeline::{Work, json_line};
-use crate::api::runtime::Runtime;
-use crate::decode::{Scoring, Strategy};
-use crate::engine::Done;
-use crate::error::{Result, fail};
+use crate::record::json_line;
+use crate::rows::pipeline::{Work, bad_row};
 use crate::rows::{CONTINUATION, Cell, Extra, Row};
+use crate::{Event, RequestId, Result, ScoreRequest, Session};
 
 pub struct Pairs<'a> {
-    pub runtime: &'a Runtime,
     pub prompt_field: &'a str,
 }
 
@@ -25,36 +22,17 @@ struct Line<'a> {
     extra: Extra,
 }
 
-impl Pairs<'_> {
-    /// The two are split into tokens apart, so that no token lies across the boundary.
-    fn scoring(&self, prompt: &str, continuation: &str) -> Result<Scoring> {
-        let Runtime { language, tokenizer, .. } = self.runtime;
-        let prompt = language.check_prompt(self.runtime.encode(prompt)?)?;
-        let continuation = tokenizer.encode_continuation(continuation)?;
-        if continuation.is_empty() {
-            fail!(Input, "the continuation is empty, so there is nothing to score");
-        }
-        let (first, tokens) = (prompt.len(), language.check_prompt([prompt, continuation].concat())?);
-        if tokens.len() - 1 > language.context {
-            let (tokens, context) = (tokens.len(), language.context);
-            fail!(Input, "the pair has {tokens} tokens, but the context holds {context}; shorten the prompt");
-        }
-        Ok(Scoring::new(language.isa, tokens, first, false))
-    }
-}
-
 impl Work for Pairs<'_> {
     type Job = Extra;
 
-    fn start(&mut self, _: &Cell, mut row: Row) -> Result<(Extra, Box<dyn Strategy>), String> {
-        let (prompt, continuation) = (row.take_text(self.prompt_field)?, row.take_text(CONTINUATION)?);
-        Ok((Extra(row.fields?), Box::new(self.scoring(&prompt, &continuation).map_err(|why| why.to_string())?)))
+    fn start(&mut self, session: &mut Session, _: &Cell, mut row: Row) -> Result<(Extra, RequestId)> {
+        let prompt = row.take_text(self.prompt_field).map_err(bad_row)?;
+        let continuation = row.take_text(CONTINUATION).map_err(bad_row)?;
+        Ok((Extra(row.fields.map_err(bad_row)?), session.score(ScoreRequest::new(prompt, continuation))?))
     }
 
-    fn finish(&self, id: &RawValue, Done { job, scores, outcome, .. }: Done<Extra>) -> Result<String> {
-        outcome?;
-        let (logprob, greedy) =
-            (scores.iter().map(|token| token.logprob).sum(), scores.iter().all(|token| token.greedy));
-        Ok(json_line(&Line { id, logprob, tokens: scores.len(), greedy, extra: job }))
+    fn line(&self, id: &RawValue, extra: Extra, last: Event) -> String {
+        let Event::Scored(score) = last else { unreachable!("a request to score ends with its score") };
+        json_line(&Line { id, logprob: score.logprob, tokens: score.logprobs.len(), greedy: score.greedy, extra })
     }
 }

@@ -9,18 +9,18 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 
-use super::Shared;
 use super::body::{self, CHUNK_BYTES};
 use super::budget::{Account, SMALL_BYTES};
+use super::channel::{Inbox, channel};
 use super::job::{Job, Task};
 use super::lanes::Lane;
 use super::lazy_json::Fragments;
 use super::refusal::Refusal;
-use super::reply::{Reply, event};
-use super::request::{Endpoint, Order};
+use super::reply::{Reply, server_sent_event};
+use super::request::Order;
 use super::socket::Activity;
-use super::updates::{self, Inbox};
-use crate::decode::Constraint;
+use super::{Endpoint, Shared, memory};
+use crate::Prepared;
 
 pub async fn answer(shared: Arc<Shared>, endpoint: Endpoint, request: Request) -> Result<Response, Refusal> {
     let activity = request.extensions().get::<Arc<Activity>>().cloned();
@@ -30,38 +30,35 @@ pub async fn answer(shared: Arc<Shared>, endpoint: Endpoint, request: Request) -
     let full = |_| Refusal::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", "the queue is full; try again shortly");
     let place = Arc::new(Arc::clone(&shared.places).try_acquire_owned().map_err(full)?);
     let busy = activity.map(Activity::busy);
-    let (order, mut reply, mut constraint) = prepare(&shared, endpoint, body, &account).await?;
+    let (order, mut reply) = prepare(&shared, endpoint, body, &account).await?;
 
-    let start = |tasks: Vec<(usize, Task)>, constraint, streams| {
-        let (outbox, inbox) = updates::channel(&account, tasks.len(), streams);
+    let start = |tasks: Vec<(usize, Task)>, streams| {
+        let (outbox, inbox) = channel(&account, tasks.len(), streams);
         if !tasks.is_empty() {
             let mut job = Job::new(tasks, outbox);
-            job.constraint = constraint;
             job.place = Some(Arc::clone(&place));
             job.arrived = Some(arrived);
             shared.jobs.send(job).ok();
         }
         inbox
     };
-    let plans = || order.plans.iter().cloned().enumerate();
-    let scored =
-        plans().filter(|(_, plan)| order.echoes.is_some() && plan.settings.logprobs.is_some() && plan.prompt.len() > 1);
-    let mut scores = start(scored.map(|(prompt, plan)| (prompt, Task::Score(plan))).collect(), None, false);
-    while let Some((prompt, update)) = scores.next().await? {
-        if let updates::Update::Scored(_) = update {
-            reply.take(prompt, update);
-        }
+    let prompts = || order.prompts.iter().cloned().enumerate();
+    let echoes_logprobs = order.echoes.is_some() && order.prompts[0].settings().logprobs.is_some();
+    let scored = prompts().filter(|(_, request)| echoes_logprobs && request.prompt().len() > 1);
+    let mut scores = start(scored.map(|(prompt, request)| (prompt, Task::Score(request))).collect(), false);
+    while let Some((prompt, event)) = scores.next().await? {
+        reply.take(prompt, event);
     }
-    let generated = plans().filter(|_| order.generates).map(|(prompt, plan)| (prompt, Task::Generate(plan)));
-    let mut inbox = start(generated.collect(), constraint.take(), order.streams);
+    let generated = prompts().filter(|_| order.generates).map(|(prompt, request)| (prompt, Task::Generate(request)));
+    let mut inbox = start(generated.collect(), order.streams);
     drop(place);
 
     // A stream starts only with its first chunk, so that an early failure still has its status.
     let mut first_events = if order.generates { None } else { reply.end_without_output() };
     while first_events.is_none()
-        && let Some((prompt, update)) = inbox.next().await?
+        && let Some((prompt, event)) = inbox.next().await?
     {
-        first_events = reply.take(prompt, update);
+        first_events = reply.take(prompt, event);
     }
     let lane = shared.lanes.writing.clone();
     if !order.streams {
@@ -73,29 +70,28 @@ pub async fn answer(shared: Arc<Shared>, endpoint: Endpoint, request: Request) -
     Ok((headers, body::sending(chunks, (account, busy))).into_response())
 }
 
-/// Splits the prompts into tokens and compiles any grammar. On the account, the plans take the place of the body.
+/// Splits the prompts into tokens and compiles any grammar. On the account, the prepared prompts take the place of the body.
 async fn prepare(
     shared: &Arc<Shared>,
     endpoint: Endpoint,
     body: Vec<u8>,
     account: &Arc<Account>,
-) -> Result<(Arc<Order>, Reply, Option<Constraint>), Refusal> {
+) -> Result<(Arc<Order>, Reply), Refusal> {
     let lane = if body.len() <= SMALL_BYTES { &shared.lanes.small_bodies } else { &shared.lanes.large_bodies };
     let (server, account) = (Arc::clone(shared), Arc::clone(account));
     let parsing = lane.run(move || {
-        let order = Arc::new(Order::parse(endpoint, &body, &server.runtime, &server.names)?);
+        let order = Arc::new(Order::parse(endpoint, &body, &server.model, &server.names)?);
         account.refund(body.capacity());
         account.admit(order.memory())?;
-        Ok::<_, Refusal>((Reply::new(&order, &server.names[0], &server.fingerprint), order))
+        Ok::<_, Refusal>((Reply::new(&order, &server.model, &server.names[0], &server.fingerprint), order))
     });
     let (reply, order) = parsing.await??;
-    // The prompts of one request differ in their seeds, and in no other setting.
-    let plan = Arc::clone(&order.plans[0]);
-    let constraint = match plan.settings.json_schema.is_some() || plan.settings.regex.is_some() {
-        true => shared.lanes.grammars.run(move || plan.constraint()).await??,
-        false => None,
-    };
-    Ok((order, reply, constraint))
+    // The prompts of one request differ in their seeds, and in no other setting. So only the first takes time.
+    if memory::constraint(order.prompts[0].settings()).is_some() {
+        let order = Arc::clone(&order);
+        shared.lanes.grammars.run(move || order.prompts.iter().try_for_each(Prepared::compile)).await??;
+    }
+    Ok((order, reply))
 }
 
 /// A long response is written twice: once to learn its length, and again as its client reads it.
@@ -110,7 +106,7 @@ async fn whole_response(reply: Reply, lane: Lane, held: impl Send + 'static) -> 
     Ok((json, [(header::CONTENT_LENGTH, length)], body).into_response())
 }
 
-/// Each item has the events of the updates that are ready, up to about a chunk of them.
+/// Each item has what the session's events that are ready call for, up to about a chunk.
 fn later_events(inbox: Inbox, reply: Reply) -> impl Stream<Item = Fragments> + Send {
     stream::unfold(Some((inbox, reply)), async |state| {
         let (mut inbox, mut reply) = state?;
@@ -118,14 +114,14 @@ fn later_events(inbox: Inbox, reply: Reply) -> impl Stream<Item = Fragments> + S
         let mut taken_bytes = 0;
         let last = loop {
             match inbox.next().await {
-                Ok(Some((prompt, update))) => {
-                    taken_bytes += update.memory();
-                    events.extend(reply.take(prompt, update));
+                Ok(Some((prompt, event))) => {
+                    taken_bytes += memory::of_event(&event);
+                    events.extend(reply.take(prompt, event));
                 }
                 Ok(None) => break Some(reply.last_events()),
-                Err(refusal) => break Some(event(Fragments::value(refusal.body()))),
+                Err(refusal) => break Some(server_sent_event(Fragments::value(refusal.body()))),
             }
-            if taken_bytes >= CHUNK_BYTES || !inbox.has_update() {
+            if taken_bytes >= CHUNK_BYTES || !inbox.has_event() {
                 break None;
             }
         };

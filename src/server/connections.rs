@@ -16,7 +16,7 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use super::socket::{Activity, Socket};
-use crate::api::memory::rlimit;
+use crate::system::rlimit;
 
 /// Connections beyond those of the requests that may run and wait.
 const SPARE_CONNECTIONS: usize = 512;

@@ -6,10 +6,10 @@ use axum::http::StatusCode;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
+use super::Endpoint;
 use super::refusal::Refusal;
-use super::request::Endpoint;
-use crate::decode::Settings;
-use crate::decode::cells::{accepts, canonical};
+use crate::Settings;
+use crate::option_names::{canonical, is_option};
 
 const MOST_BEAMS: usize = 16;
 const MOST_STOPS: usize = 16;
@@ -55,9 +55,10 @@ impl Fields {
     /// A field that is null is unset.
     pub fn parse(body: &[u8]) -> Result<Self, Refusal> {
         let parsed = serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
-        let mut fields = Self(parsed.map_err(|why| {
-            Refusal::invalid(format!("the body is not a JSON object: {:.200}", why.to_string().replace('`', "'")))
-        })?);
+        let mut fields = Self(
+            parsed
+                .map_err(|why| Refusal::invalid(format!("the body is not a JSON object: {:.200}", why.to_string())))?,
+        );
         fields.0.retain(|_, value| !value.is_null());
         Ok(fields)
     }
@@ -69,7 +70,7 @@ impl Fields {
 
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, Refusal> {
         let value = self.0.shift_remove(name).map(serde_json::from_value).transpose();
-        value.map_err(|why| Refusal::invalid(format!("`{name}` is not valid: {:.200}", why.to_string())))
+        value.map_err(|why| Refusal::of_field(name, format!("is not valid: {:.200}", why.to_string())))
     }
 
     /// Gives one of OpenAI's fields our name for it.
@@ -77,14 +78,14 @@ impl Fields {
         let Some(value) = value.map(Into::into) else { return Ok(()) };
         match self.0.insert(ours.into(), value) {
             Some(other) if other != self.0[ours] => {
-                Err(Refusal::invalid(format!("`{theirs}` contradicts {ours}; leave one out")))
+                Err(Refusal::of_field(theirs, format!("contradicts {ours}; leave one out")))
             }
             _ => Ok(()),
         }
     }
 
     /// The variables that the request gives to the chat template.
-    pub fn template_arguments(&self) -> Map<String, Value> {
+    pub fn template_variables(&self) -> Map<String, Value> {
         let is_thinking_off = self.0.get("reasoning_effort").is_some_and(|effort| effort == "none");
         Map::from_iter(is_thinking_off.then(|| ("enable_thinking".into(), false.into())))
     }
@@ -105,8 +106,8 @@ impl Fields {
         let given = LACKING.into_iter().filter_map(|name| Some((name, self.0.get(name)?))).chain(in_messages);
         let lacking = given.into_iter().find(|&field| !nothing.contains(field.1) && field != ("best_of", &choices));
         if let Some((name, _)) = lacking {
-            let message = format!("`{name}` is not supported; leave it out");
-            return Err(Refusal::new(StatusCode::BAD_REQUEST, "unsupported_parameter", message));
+            let refusal = Refusal::of_field(name, "is not supported; leave it out");
+            return Err(refusal.with_code(StatusCode::BAD_REQUEST, "unsupported_parameter"));
         }
         self.0.retain(|name, _| !LACKING.contains(&name.as_str()));
         Ok(())
@@ -126,7 +127,7 @@ impl Fields {
         if endpoint == Endpoint::Chat {
             let (wanted, count) = (self.take::<bool>("logprobs")? == Some(true), self.take::<usize>("top_logprobs")?);
             if !wanted && count > Some(0) {
-                return Err(Refusal::invalid("`top_logprobs` needs logprobs to be true"));
+                return Err(Refusal::of_field("top_logprobs", "needs logprobs to be true"));
             }
             self.set("logprobs", wanted.then(|| count.unwrap_or(0)), "top_logprobs")?;
         }
@@ -144,8 +145,9 @@ impl Fields {
                 Some(json!({"type": "object"}))
             }
             _ => {
-                return Err(Refusal::invalid(
-                    "`response_format` needs the type text or json_object, or json_schema with a json_schema.schema",
+                return Err(Refusal::of_field(
+                    "response_format",
+                    "needs the type text or json_object, or json_schema with a json_schema.schema",
                 ));
             }
         };
@@ -154,19 +156,16 @@ impl Fields {
 
     /// What is left must be our options.
     pub fn into_settings(self) -> Result<Settings, Refusal> {
-        if let Some(name) = self.0.keys().find(|name| !accepts(name, &Value::Null)) {
-            return Err(Refusal::new(
-                StatusCode::BAD_REQUEST,
-                "unknown_parameter",
-                format!("`{name:.60}` is not a field of this request"),
-            ));
+        if let Some(name) = self.0.keys().find(|name| !is_option(name)) {
+            let refusal = Refusal::of_field(&format!("{name:.60}"), "is not a field of this request");
+            return Err(refusal.with_code(StatusCode::BAD_REQUEST, "unknown_parameter"));
         }
         let mut seen = HashMap::new();
         if let Some((name, other)) = self.0.keys().find_map(|name| Some((name, seen.insert(canonical(name), name)?))) {
-            return Err(Refusal::invalid(format!("`{name}` is another name for {other}; leave one out")));
+            return Err(Refusal::of_field(name, format!("is another name for {other}; leave one out")));
         }
         let settings: Settings = serde_path_to_error::deserialize(Value::Object(self.0)).map_err(|why| {
-            Refusal::invalid(format!("`{}` is not valid: {:.200}", why.path(), why.inner().to_string()))
+            Refusal::of_field(&why.path().to_string(), format!("is not valid: {:.200}", why.inner().to_string()))
         })?;
         let stops = settings.stop.as_ref().map(Vec::len);
         for (name, count, most) in [
@@ -177,7 +176,7 @@ impl Fields {
             ("stop_token_ids", settings.stop_token_ids.as_ref().map(Vec::len), MOST_NAMED_TOKENS),
         ] {
             if count > Some(most) {
-                return Err(Refusal::invalid(format!("`{name}` is above the server's limit of {most}")));
+                return Err(Refusal::of_field(name, format!("is above the server's limit of {most}")));
             }
         }
         Ok(settings)

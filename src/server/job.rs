@@ -1,4 +1,4 @@
-//! One HTTP request's prompts on the engine's thread: those that wait, and those in the batch.
+//! One HTTP request's prompts on the session's thread: those that wait, and those in the batch.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -6,38 +6,35 @@ use std::time::Instant;
 
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::channel::Outbox;
+use super::memory;
 use super::metrics::Metrics;
 use super::refusal::Refusal;
-use super::request::grammar_memory;
-use super::updates::{Outbox, Update};
-use crate::decode::{Constraint, Plan, Plugins, Report, Scoring, Strategy};
-use crate::engine::{Engine, Event, GroupId, RequestId, Suspended};
-use crate::error::Result;
+use crate::{Event, Prepared, RequestId, Result, ScoreRequest, Session, Timings};
 
 /// A job that may generate no more tokens than this is short.
 const SHORT_TOKENS: usize = 8;
 
 /// What is to be done with a prompt.
 pub enum Task {
-    Generate(Arc<Plan>),
+    Generate(Prepared),
     /// Gives the log-probabilities of the prompt's own tokens, for an echo.
-    Score(Arc<Plan>),
-    Resume(Box<Suspended>),
+    Score(Prepared),
+    /// It is paused in the session.
+    Resume(RequestId),
 }
 
 pub struct Job {
-    pub(super) group: GroupId,
+    pub(super) group: u64,
     pub(super) outbox: Outbox,
     /// Each with the index of its prompt.
     waiting: VecDeque<(usize, Task)>,
     running: BTreeMap<RequestId, usize>,
-    /// A copy can take megabytes, so a prompt gets its own only when it starts.
-    pub constraint: Option<Constraint>,
-    /// What the account is charged for each such copy.
+    /// What the account is charged for each prompt that has started, since it then has its own copy of the grammar.
     constraint_bytes: usize,
     /// The request's place in the queue. It is given up when the job ends, or when its reader makes it pause.
     pub place: Option<Arc<OwnedSemaphorePermit>>,
-    /// Cleared at its first token.
+    /// When the request arrived. It is cleared at the first token.
     pub arrived: Option<Instant>,
     pub(super) is_short: bool,
     pub(super) is_paused: bool,
@@ -47,7 +44,9 @@ pub struct Job {
 impl Job {
     pub fn new(tasks: Vec<(usize, Task)>, outbox: Outbox) -> Self {
         let new_tokens = tasks.iter().map(|(_, task)| match task {
-            Task::Generate(plan) => plan.limit.0 * plan.settings.beams.or(plan.settings.samples).unwrap_or(1),
+            Task::Generate(request) => {
+                request.max_tokens() * request.settings().beams.or(request.settings().samples).unwrap_or(1)
+            }
             Task::Score(_) | Task::Resume(_) => 1,
         });
         Self {
@@ -56,7 +55,6 @@ impl Job {
             is_short: new_tokens.sum::<usize>() <= SHORT_TOKENS,
             waiting: tasks.into(),
             running: BTreeMap::new(),
-            constraint: None,
             constraint_bytes: 0,
             place: None,
             arrived: None,
@@ -81,41 +79,49 @@ impl Job {
         self.running.contains_key(&id)
     }
 
-    /// Suspends its youngest prompts, or starts more, until `slots` of them run.
-    pub(super) fn resize(&mut self, slots: usize, engine: &mut Engine) {
+    /// Pauses its youngest prompts, or starts more, until `slots` of them run.
+    pub(super) fn resize(&mut self, slots: usize, session: &mut Session) {
         while self.running.len() > slots
             && let Some((id, prompt)) = self.running.pop_last()
         {
-            if let Some(suspended) = engine.suspend(id) {
-                self.waiting.push_front((prompt, Task::Resume(Box::new(suspended))));
-            }
+            session.pause(id);
+            self.waiting.push_front((prompt, Task::Resume(id)));
         }
         while self.running.len() < slots
             && !self.has_failed
             && let Some((prompt, task)) = self.waiting.pop_front()
         {
-            match self.start(task, engine) {
+            match self.start(task, session) {
                 Ok(id) => drop(self.running.insert(id, prompt)),
                 Err(why) => self.fail(why.into()),
             }
         }
     }
 
-    fn start(&mut self, task: Task, engine: &mut Engine) -> Result<RequestId> {
-        let mut strategy: Box<dyn Strategy> = match task {
-            Task::Resume(suspended) => return Ok(engine.resume(*suspended)),
-            Task::Generate(plan) => {
-                self.constraint_bytes = grammar_memory(&plan);
+    fn start(&mut self, task: Task, session: &mut Session) -> Result<RequestId> {
+        match task {
+            Task::Resume(id) => {
+                session.resume(id);
+                Ok(id)
+            }
+            Task::Generate(request) => {
+                self.constraint_bytes = memory::of_grammar(&request);
                 self.outbox.account().charge(self.constraint_bytes);
-                plan.strategy_under(self.constraint.as_ref().map(Constraint::deep_clone), Plugins::default())
+                session.submit_prepared(&request.group(self.group))
             }
-            Task::Score(plan) => {
-                let scoring = Scoring::new(plan.language.isa, plan.prompt.clone(), 1, false);
-                Box::new(scoring.describing(plan.settings.logprobs.unwrap_or(0)))
+            Task::Score(request) => {
+                let (first, rest) = request.prompt().split_at(1);
+                let alternatives = request.settings().logprobs.unwrap_or(0);
+                session.score(ScoreRequest::tokens(first, rest).alternatives(alternatives).group(self.group))
             }
-        };
-        strategy.keep_logprobs_compact();
-        engine.submit_in(self.group, strategy)
+        }
+    }
+
+    /// Takes all its prompts out of the session, the paused ones too.
+    pub(super) fn cancel(self, session: &mut Session) {
+        let paused =
+            self.waiting.iter().filter_map(|(_, task)| if let Task::Resume(id) = task { Some(id) } else { None });
+        self.running.keys().chain(paused).for_each(|&id| _ = session.cancel(id));
     }
 
     pub(super) fn fail(&mut self, refusal: Refusal) {
@@ -125,42 +131,39 @@ impl Job {
     }
 
     /// Passes on an event of one of its running prompts.
-    pub(super) fn deliver(&mut self, event: Event, metrics: &Metrics) {
-        match event {
-            Event::Report(id, Report::Piece(piece)) => {
+    pub(super) fn deliver(&mut self, id: RequestId, event: Event, metrics: &Metrics) {
+        let prompt = self.running[&id];
+        if event.is_last() {
+            self.running.remove(&id);
+        }
+        match &event {
+            Event::Piece(piece) => {
                 if let Some(arrived) = self.arrived.take() {
                     metrics.first_token.observe(arrived.elapsed().as_secs_f64());
                 }
                 metrics.generated_tokens.inc_by(piece.token_ids.len() as u64);
                 // The choice keeps its tokens and its text to its end, in vectors that may be half empty.
                 self.outbox.account().charge(2 * (size_of_val(&piece.token_ids[..]) + piece.text.len()));
-                if (self.outbox.streams() || !piece.compact_logprobs.is_empty())
-                    && let Some(update) = Update::of_piece(piece)
-                {
-                    self.outbox.send(self.running[&id], update);
+                let has_text_to_stream = self.outbox.streams() && !piece.text.is_empty();
+                if !has_text_to_stream && piece.compact_logprobs.is_empty() {
+                    return;
                 }
             }
-            Event::Report(id, Report::Scored(scored)) => {
-                scored
-                    .described
-                    .into_iter()
-                    .for_each(|token| self.outbox.send(self.running[&id], Update::Scored(token)));
-            }
-            Event::Report(..) => {}
-            Event::Finished(id, outcome) => match (self.running.remove(&id), outcome) {
-                (Some(prompt), Ok((choices, timings))) => {
-                    self.outbox.account().refund(self.constraint_bytes);
-                    // A client that has its answer may ask again at once, and must find its place free.
-                    if self.is_over() {
-                        self.place = None;
-                    }
-                    metrics.prompt_tokens.inc_by(timings.prefill_tokens as u64);
-                    metrics.cached_tokens.inc_by(timings.cached_tokens as u64);
-                    self.outbox.send(prompt, Update::Finished(choices, Box::new(timings)));
-                }
-                (_, Err(why)) => self.fail(why.into()),
-                (None, Ok(_)) => {}
-            },
+            Event::Finished(completion) => self.end_prompt(&completion.timings, metrics),
+            Event::Scored(score) => self.end_prompt(&score.timings, metrics),
+            Event::Failed(why) => return self.fail(why.clone().into()),
+            _ => {}
         }
+        self.outbox.send(prompt, event);
+    }
+
+    fn end_prompt(&mut self, timings: &Timings, metrics: &Metrics) {
+        self.outbox.account().refund(self.constraint_bytes);
+        // A client that has its answer may ask again at once, and must find its place free.
+        if self.is_over() {
+            self.place = None;
+        }
+        metrics.prompt_tokens.inc_by(timings.prefill_tokens as u64);
+        metrics.cached_tokens.inc_by(timings.cached_tokens as u64);
     }
 }

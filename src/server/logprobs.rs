@@ -7,13 +7,12 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::lazy_json::Fragments;
-use crate::decode::{CompactLogprob, Language};
-use crate::text::Vocabulary;
+use crate::{CompactLogprob, Model};
 
 /// The tokens that one response or chunk reports for a choice.
 #[derive(Clone)]
 pub struct Tokens {
-    pub language: Arc<Language>,
+    pub model: Model,
     /// For an echo: the prompt's first token, which has no log-probability, and the tokens after it.
     pub echo: Option<(u32, Arc<Vec<CompactLogprob>>)>,
     pub generated: Arc<Vec<CompactLogprob>>,
@@ -31,17 +30,17 @@ struct ChatEntry<'a> {
 impl Tokens {
     /// `offset` counts the characters of the prompt and the output before the first of the tokens.
     pub fn for_completion(&self, mut offset: usize) -> Fragments {
-        let tokens = self.array(|vocabulary, id, _| Fragments::value(spelling(vocabulary.bytes(id))));
+        let tokens = self.array(|model, id, _| Fragments::value(spelling(model.token_bytes(id))));
         let logprobs = self.array(|_, _, token| Fragments::value(token.map(|token| number(token.logprob))));
-        let tops = self.array(|vocabulary, _, token| {
-            let entry = |(id, logprob)| (spelling(vocabulary.bytes(id)).into_owned(), Value::from(number(logprob)));
+        let tops = self.array(|model, _, token| {
+            let entry = |(id, logprob)| (spelling(model.token_bytes(id)).into_owned(), Value::from(number(logprob)));
             Fragments::value(token.map(|token| {
                 token.top.iter().copied().chain([(token.id, token.logprob)]).map(entry).collect::<Map<_, _>>()
             }))
         });
-        let offsets = self.array(move |vocabulary, id, _| {
+        let offsets = self.array(move |model, id, _| {
             let start = offset;
-            offset += characters(vocabulary.bytes(id));
+            offset += characters(model.token_bytes(id));
             Fragments::value(start)
         });
         Fragments::object([
@@ -53,9 +52,9 @@ impl Tokens {
     }
 
     pub fn for_chat(&self) -> Fragments {
-        let content = self.array(|vocabulary, _, token| {
+        let content = self.array(|model, _, token| {
             let entry = |(id, logprob)| {
-                let bytes = vocabulary.bytes(id);
+                let bytes = model.token_bytes(id);
                 ChatEntry { token: spelling(bytes), logprob: number(logprob), bytes, top_logprobs: None }
             };
             Fragments::value(token.map(|token| ChatEntry {
@@ -69,17 +68,17 @@ impl Tokens {
     /// An array with one item for each token, made from its id and its log-probability.
     fn array(
         &self,
-        mut item: impl FnMut(&Vocabulary, u32, Option<&CompactLogprob>) -> Fragments + Send + 'static,
+        mut item: impl FnMut(&Model, u32, Option<&CompactLogprob>) -> Fragments + Send + 'static,
     ) -> Fragments {
-        let Self { language, echo, generated } = self.clone();
+        let Self { model, echo, generated } = self.clone();
         let echoed = echo.as_ref().map_or(0, |(_, rest)| 1 + rest.len());
         Fragments::array((0..echoed + generated.len()).map(move |at| {
             let token = match &echo {
-                Some((first, _)) if at == 0 => return item(&language.vocabulary, *first, None),
+                Some((first, _)) if at == 0 => return item(&model, *first, None),
                 Some((_, rest)) if at < echoed => &rest[at - 1],
                 _ => &generated[at - echoed],
             };
-            item(&language.vocabulary, token.id, Some(token))
+            item(&model, token.id, Some(token))
         }))
     }
 }

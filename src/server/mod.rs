@@ -1,25 +1,27 @@
 //! An HTTP server that speaks OpenAI's protocol.
 //!
-//! One thread serves the connections and does nothing slow. One runs the engine (`worker`), and a few more read
+//! One thread serves the connections and does nothing slow. One runs the session (`worker`), and a few more read
 //! requests and write answers (`lanes`). What a request holds on its way is counted against one `budget`.
 
 mod body;
 pub mod budget;
+pub mod channel;
 mod completions;
 mod connections;
+mod endpoint;
 mod fields;
 mod guard;
 pub mod job;
 mod lanes;
 mod lazy_json;
 mod logprobs;
+mod memory;
 pub mod metrics;
 mod refusal;
 mod reply;
 pub mod request;
 mod routes;
 mod socket;
-pub mod updates;
 pub mod worker;
 
 use std::net::TcpListener;
@@ -29,6 +31,7 @@ use std::time::Duration;
 
 use budget::Budget;
 use connections::Connections;
+pub use endpoint::Endpoint;
 use futures_util::future::select;
 pub use guard::Guard;
 use lanes::Lanes;
@@ -37,15 +40,15 @@ use routes::routes;
 use tokio::sync::Semaphore;
 use worker::Worker;
 
-use crate::api::runtime::Runtime;
 use crate::checkpoint::catalog::presets;
-use crate::engine::EngineOptions;
-use crate::error::{Result, fail, fault};
+use crate::error::{fail, fault};
+use crate::record::Provenance;
+use crate::{Model, PrefixCache, Result, SessionOptions};
 
 pub struct Server {
-    pub runtime: Runtime,
+    pub model: Model,
     /// The name that the model was loaded by.
-    pub model: String,
+    pub given_name: String,
     pub listener: TcpListener,
     pub guard: Guard,
     pub batch_size: usize,
@@ -60,7 +63,7 @@ pub struct Server {
 }
 
 struct Shared {
-    runtime: Arc<Runtime>,
+    model: Model,
     /// The names that a request's `model` may have. The first is the one that is reported.
     names: Vec<String>,
     fingerprint: String,
@@ -77,19 +80,16 @@ struct Shared {
 impl Server {
     /// Serves until `must_stop` says so. False if requests were cut off at the deadline.
     pub fn run(self, must_stop: impl Fn() -> bool) -> Result<bool> {
-        let Self { runtime, model, listener, guard, batch_size, queue, request_memory, client_timeout, grace } = self;
+        let Self { model, given_name, listener, guard, batch_size, queue, request_memory, client_timeout, grace } =
+            self;
         let failed = |why: std::io::Error| fault!(Io, "cannot serve: {why}");
-        let made_by = runtime.provenance()?;
-        let runtime = Arc::new(runtime);
-        let metrics = Arc::new(Metrics::new(runtime.cache_bytes));
+        let made_by = Provenance::of(&model)?;
+        let metrics = Arc::new(Metrics::new(model.cache_size()));
         let budget = Budget::new(request_memory);
 
         // One short request may run beside the batch.
-        let options = EngineOptions { retained_bytes: runtime.retained_cache_bytes(), ..EngineOptions::default() }
-            .with_room_for(batch_size + 1);
-        let for_worker = Arc::clone(&runtime);
-        let new_engine = move || for_worker.engine_with(options.clone());
-        let worker = Worker::new(new_engine, batch_size, Arc::clone(&budget), Arc::clone(&metrics));
+        let options = SessionOptions::default().batch_size(batch_size + 1).prefix_cache(PrefixCache::Retained);
+        let worker = Worker::new(model.session_with(&options), batch_size, Arc::clone(&budget), Arc::clone(&metrics));
         let (jobs, arrivals) = mpsc::channel();
         let engine_thread = std::thread::Builder::new().spawn(move || worker.run(&arrivals)).map_err(failed)?;
 
@@ -104,11 +104,11 @@ impl Server {
                 made_by.device,
                 made_by.numerics.suffix()
             ),
-            names: [made_by.model, model].into_iter().chain(preset).collect(),
+            names: [made_by.model, given_name].into_iter().chain(preset).collect(),
             started: reply::now(),
             places: Arc::new(Semaphore::new(most_requests)),
             lanes: Lanes::new(),
-            runtime,
+            model,
             jobs,
             budget,
             client_timeout,

@@ -1,26 +1,40 @@
 //! An error as OpenAI's clients expect it.
 
+use std::fmt::Display;
+
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
-use crate::error::{Cause, Error, ErrorKind};
+use crate::option_names::is_option;
+use crate::wording::in_backquotes;
+use crate::{Cause, Error, ErrorKind};
 
 #[derive(Debug, Clone)]
 pub struct Refusal {
     status: StatusCode,
     code: Option<&'static str>,
-    /// The first name in backquotes is the field at fault.
+    /// The request's field that is at fault.
+    param: Option<String>,
     message: String,
 }
 
 impl Refusal {
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code: Some(code), message: message.into() }
+        Self { status, code: Some(code), param: None, message: message.into() }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
-        Self { status: StatusCode::BAD_REQUEST, code: None, message: message.into() }
+        Self { status: StatusCode::BAD_REQUEST, code: None, param: None, message: message.into() }
+    }
+
+    /// A request whose field `name` is at fault. `complaint` follows the name.
+    pub fn of_field(name: &str, complaint: impl Display) -> Self {
+        Self { param: Some(name.into()), ..Self::invalid(format!("{} {complaint}", in_backquotes(name))) }
+    }
+
+    pub fn with_code(self, status: StatusCode, code: &'static str) -> Self {
+        Self { status, code: Some(code), ..self }
     }
 
     /// For a panic, whose message is on the server's standard error.
@@ -32,7 +46,7 @@ impl Refusal {
     /// For a forward pass that failed.
     pub fn device_failed(why: &Error) -> Self {
         let code = if why.kind() == ErrorKind::Memory { "out_of_memory" } else { "device_failed" };
-        Self::new(StatusCode::INTERNAL_SERVER_ERROR, code, why.to_string().replace('`', ""))
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, code, why.spelled(str::to_owned))
     }
 
     pub fn body(&self) -> Value {
@@ -41,26 +55,34 @@ impl Refusal {
             status if status.is_server_error() => "server_error",
             _ => "invalid_request_error",
         };
-        let param = self.message.split('`').nth(1).filter(|name| *name != "cache_size");
-        json!({"error": {"message": self.message, "type": kind, "param": param, "code": self.code}})
+        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
     }
+}
+
+/// OpenAI's name for one of our options.
+fn field_name(option: &str) -> &str {
+    if option == "samples" { "n" } else { option }
 }
 
 impl From<Error> for Refusal {
     fn from(why: Error) -> Self {
-        let message = why.to_string().replace("`samples`", "`n`");
         match (why.kind(), why.known_cause()) {
             (_, Some(Cause::ModelGaveNoNumber)) => {
-                Self::new(StatusCode::INTERNAL_SERVER_ERROR, "model_failed", message.replace('`', ""))
+                Self::new(StatusCode::INTERNAL_SERVER_ERROR, "model_failed", why.spelled(str::to_owned))
             }
             (_, Some(Cause::PromptPastContext)) => {
-                Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message.replace("`truncate`", "truncate"))
+                Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", why.spelled(str::to_owned))
             }
             // The message would name the server's files.
             (ErrorKind::Model | ErrorKind::Io, _) => {
-                Self::invalid("this model has no working chat template for `messages`; use /v1/completions")
+                let message = "this model has no working chat template for `messages`; use /v1/completions";
+                Self { param: Some("messages".into()), ..Self::invalid(message) }
             }
-            _ => Self::invalid(message),
+            _ => Self {
+                // An option such as `cache_size` is the server's own, and no field of a request.
+                param: why.options().next().filter(|&option| is_option(option)).map(|option| field_name(option).into()),
+                ..Self::invalid(why.spelled(|option| in_backquotes(field_name(option))))
+            },
         }
     }
 }

@@ -1,17 +1,17 @@
-//! Turns the engine's updates into OpenAI's responses and chunks.
+//! Turns the session's events into OpenAI's responses and chunks.
 //!
-//! Taking an update is cheap. The work of writing it is done by whoever reads the [`Fragments`].
+//! Taking an event is cheap. The work of writing it is done by whoever reads the [`Fragments`].
 
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use serde_json::{Value, json};
 
+use super::Endpoint;
 use super::lazy_json::Fragments;
 use super::logprobs::{Tokens, characters};
-use super::request::{Endpoint, Order};
-use super::updates::Update;
-use crate::decode::{CompactLogprob, FinishReason, Plan};
+use super::request::Order;
+use crate::{CompactLogprob, Event, FinishReason, Model, Piece, Prepared, TokenScore};
 
 /// What a whole response, or one chunk of a stream, says of one choice.
 #[derive(Clone, Default)]
@@ -28,6 +28,7 @@ struct Part {
 #[derive(Clone)]
 struct Format {
     order: Arc<Order>,
+    model: Model,
     /// The fields that every response and chunk has.
     envelope: Vec<(&'static str, Value)>,
     choices_per_prompt: usize,
@@ -49,60 +50,62 @@ pub fn now() -> u64 {
     UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
-/// One server-sent event.
-pub fn event(data: Fragments) -> Fragments {
+pub fn server_sent_event(data: Fragments) -> Fragments {
     Fragments::text("data: ").then(data).then(Fragments::text("\n\n"))
 }
 
 impl Reply {
-    pub fn new(order: &Arc<Order>, model: &str, fingerprint: &str) -> Self {
+    pub fn new(order: &Arc<Order>, model: &Model, name: &str, fingerprint: &str) -> Self {
         let (prefix, object) = match (order.endpoint, order.streams) {
             (Endpoint::Completions, _) => ("cmpl", "text_completion"),
             (Endpoint::Chat, false) => ("chatcmpl", "chat.completion"),
             (Endpoint::Chat, true) => ("chatcmpl", "chat.completion.chunk"),
         };
-        let first = &order.plans[0];
+        let first = &order.prompts[0];
         let mut envelope = vec![
             ("id", json!(format!("{prefix}-{:032x}", rand::random::<u128>()))),
             ("object", json!(object)),
             ("created", json!(now())),
-            ("model", json!(model)),
+            ("model", json!(name)),
             ("system_fingerprint", json!(fingerprint)),
-            ("seed", json!(first.seed)),
+            ("seed", json!(first.seed())),
         ];
-        if first.settings.truncate.is_some() {
-            let truncated: usize = order.plans.iter().map(|plan| plan.truncated_tokens).sum();
+        if first.settings().truncate.is_some() {
+            let truncated: usize = order.prompts.iter().map(Prepared::truncated_tokens).sum();
             envelope.push(("truncated_tokens", json!(truncated)));
         }
-        let prompt_characters = |plan: &Arc<Plan>| match (&plan.language.vocabulary, &order.echoes) {
-            (vocabulary, Some(_)) => plan.prompt.iter().map(|&id| characters(vocabulary.bytes(id))).sum(),
-            (vocabulary, None) => vocabulary.text(&plan.prompt).chars().count(),
+        let prompt_characters = |request: &Prepared| match order.echoes {
+            Some(_) => request.prompt().iter().map(|&id| characters(model.token_bytes(id))).sum(),
+            None => model.detokenize(request.prompt()).chars().count(),
         };
         let format = Format {
             order: Arc::clone(order),
+            model: model.clone(),
             envelope,
-            choices_per_prompt: first.settings.samples.unwrap_or(1),
-            scores: order.plans.iter().map(|_| Arc::default()).collect(),
-            prompt_characters: order.plans.iter().map(prompt_characters).collect(),
+            choices_per_prompt: first.settings().samples.unwrap_or(1),
+            scores: order.prompts.iter().map(|_| Arc::default()).collect(),
+            prompt_characters: order.prompts.iter().map(prompt_characters).collect(),
         };
-        let parts = (0..order.plans.len() * format.choices_per_prompt).map(|index| Part { index, ..Part::default() });
+        let parts = (0..order.prompts.len() * format.choices_per_prompt).map(|index| Part { index, ..Part::default() });
         Self { parts: Arc::new(parts.collect()), format: Arc::new(format), completion_tokens: 0, cached_tokens: 0 }
     }
 
-    /// Gives the events to send, if the reply is streamed and the update calls for any.
-    pub fn take(&mut self, prompt: usize, update: Update) -> Option<Fragments> {
+    /// Gives what to send, if the reply is streamed and the event calls for anything.
+    pub fn take(&mut self, prompt: usize, event: Event) -> Option<Fragments> {
         let first = prompt * self.format.choices_per_prompt;
         let (streams, echoes) = (self.format.order.streams, self.format.order.echoes.is_some());
-        let parts = match update {
-            Update::Scored(token) => {
+        let parts = match event {
+            Event::TokenScore(TokenScore { id, logprob, top, .. }) => {
+                let token = CompactLogprob { id, logprob: logprob as f32, top: top.into() };
                 Arc::make_mut(&mut Arc::make_mut(&mut self.format).scores[prompt]).push(token);
                 return None;
             }
-            Update::Piece { choice, text, logprobs } => {
+            Event::Piece(Piece { choice, text, compact_logprobs: logprobs, .. }) => {
                 let text = if streams { text } else { String::new() };
                 vec![Part { index: first + choice, text, logprobs: Arc::new(logprobs), ..Part::default() }]
             }
-            Update::Finished(choices, timings) => {
+            Event::Finished(completion) => {
+                let (choices, timings) = (completion.choices, completion.timings);
                 self.completion_tokens += choices.iter().map(|choice| choice.token_ids.len()).sum::<usize>();
                 self.cached_tokens += timings.cached_tokens;
                 let endings = (first..).zip(choices).map(|(index, choice)| Part {
@@ -115,6 +118,7 @@ impl Reply {
                 });
                 endings.collect()
             }
+            _ => return None,
         };
         self.add(parts)
     }
@@ -135,15 +139,14 @@ impl Reply {
             }
             return None;
         }
-        let vocabulary = &format.order.plans[0].language.vocabulary;
         for part in &mut parts {
-            let new: usize = part.logprobs.iter().map(|token| characters(vocabulary.bytes(token.id))).sum();
+            let new: usize = part.logprobs.iter().map(|token| characters(format.model.token_bytes(token.id))).sum();
             part.reported = kept[part.index].reported;
             kept[part.index].reported = Some(part.reported.unwrap_or(0) + new);
         }
         Some(Fragments::join(parts.into_iter().map(move |part| {
             let usage = format.order.streams_usage.then_some(Value::Null);
-            event(format.wrap(std::iter::once(format.choice(&part)), usage))
+            server_sent_event(format.wrap(std::iter::once(format.choice(&part)), usage))
         })))
     }
 
@@ -155,15 +158,15 @@ impl Reply {
 
     /// The events that end a stream.
     pub fn last_events(&self) -> Fragments {
-        let done = event(Fragments::text("[DONE]"));
+        let done = server_sent_event(Fragments::text("[DONE]"));
         match self.format.order.streams_usage {
-            true => event(self.format.wrap(std::iter::empty(), Some(self.usage()))).then(done),
+            true => server_sent_event(self.format.wrap(std::iter::empty(), Some(self.usage()))).then(done),
             false => done,
         }
     }
 
     fn usage(&self) -> Value {
-        let prompt_tokens: usize = self.format.order.plans.iter().map(|plan| plan.prompt.len()).sum();
+        let prompt_tokens: usize = self.format.order.prompts.iter().map(|request| request.prompt().len()).sum();
         json!({
             "prompt_tokens": prompt_tokens,
             "completion_tokens": self.completion_tokens,
@@ -182,7 +185,7 @@ impl Format {
 
     fn choice(&self, part: &Part) -> Fragments {
         let (prompt, is_first) = (part.index / self.choices_per_prompt, part.reported.is_none());
-        let plan = &self.order.plans[prompt];
+        let request = &self.order.prompts[prompt];
         let echo = self.order.echoes.as_ref().filter(|_| is_first).map(|echoes| echoes[prompt].as_str());
         let text = [echo.unwrap_or_default(), &part.text].concat();
         let (field, content) = match (self.order.endpoint, self.order.streams) {
@@ -193,12 +196,12 @@ impl Format {
             (Endpoint::Chat, true) => ("delta", json!({"content": text})),
         };
         let tokens = Tokens {
-            language: Arc::clone(&plan.language),
-            echo: echo.map(|_| (plan.prompt[0], Arc::clone(&self.scores[prompt]))),
+            model: self.model.clone(),
+            echo: echo.map(|_| (request.prompt()[0], Arc::clone(&self.scores[prompt]))),
             generated: Arc::clone(&part.logprobs),
         };
         let logprobs = match self.order.endpoint {
-            _ if plan.settings.logprobs.is_none() => Fragments::value(Value::Null),
+            _ if request.settings().logprobs.is_none() => Fragments::value(Value::Null),
             Endpoint::Chat => tokens.for_chat(),
             Endpoint::Completions if echo.is_some() => tokens.for_completion(0),
             Endpoint::Completions => tokens.for_completion(self.prompt_characters[prompt] + part.reported.unwrap_or(0)),

@@ -11,8 +11,8 @@ use axum::routing::{get, post};
 use serde_json::{Value, json};
 
 use super::refusal::{Refusal, json_response};
-use super::request::{Endpoint, check_model};
-use super::{Guard, Shared, completions, guard, metrics};
+use super::request::check_model;
+use super::{Endpoint, Guard, Shared, completions, guard, metrics};
 
 type Context = State<Arc<Shared>>;
 
@@ -61,7 +61,7 @@ async fn count_response(State(shared): Context, response: Response) -> Response 
 fn model_object(shared: &Shared) -> Value {
     json!({
         "id": shared.names[0], "object": "model", "created": shared.started, "owned_by": "nextok",
-        "context_length": shared.runtime.language.context,
+        "context_length": shared.model.context_length(),
     })
 }
 

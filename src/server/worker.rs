@@ -1,4 +1,4 @@
-//! The one thread that runs the engine. It shares the batch's slots among the requests, and never waits for a client.
+//! The one thread that runs the session. It shares the batch's slots among the requests, and never waits for a client.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -10,8 +10,7 @@ use super::job::Job;
 use super::metrics::Metrics;
 use super::refusal::Refusal;
 use crate::encoding::MIB;
-use crate::engine::{Engine, Event, GroupId};
-use crate::error::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Event, RequestId, Result, Session};
 
 /// A stream pauses once this much of it is unread, and goes on when its client has read half of that.
 pub const BACKLOG_BYTES: usize = 2 * MIB;
@@ -19,36 +18,20 @@ pub const BACKLOG_BYTES: usize = 2 * MIB;
 const PAUSE_POLL: Duration = Duration::from_millis(10);
 
 pub struct Worker {
-    new_engine: Box<dyn Fn() -> Engine + Send>,
-    engine: Engine,
+    session: Session,
     batch_size: usize,
     budget: Arc<Budget>,
     metrics: Arc<Metrics>,
     /// In the order in which they get slots.
     jobs: Vec<Job>,
-    next_group: GroupId,
-    /// Set once the model itself is unusable, which no new engine would mend.
+    next_group: u64,
+    /// Set once the model itself is unusable, which no fresh cache would mend.
     model_failure: Option<Error>,
 }
 
 impl Worker {
-    pub fn new(
-        new_engine: impl Fn() -> Engine + Send + 'static,
-        batch_size: usize,
-        budget: Arc<Budget>,
-        metrics: Arc<Metrics>,
-    ) -> Self {
-        let engine = new_engine();
-        Self {
-            new_engine: Box::new(new_engine),
-            engine,
-            batch_size,
-            budget,
-            metrics,
-            jobs: Vec::new(),
-            next_group: 0,
-            model_failure: None,
-        }
+    pub fn new(session: Session, batch_size: usize, budget: Arc<Budget>, metrics: Arc<Metrics>) -> Self {
+        Self { session, batch_size, budget, metrics, jobs: Vec::new(), next_group: 0, model_failure: None }
     }
 
     /// Returns once every sender is gone and nothing can run, or once the model has failed.
@@ -73,27 +56,27 @@ impl Worker {
         self.jobs.push(job);
     }
 
-    /// Runs one step of the engine. False if no job could run.
+    /// Runs one step of the session. False if no job could run.
     pub fn step(&mut self) -> bool {
         self.evict_largest_answer();
         self.remove_ended();
         self.pause_and_resume();
         let slots = self.share_slots();
-        self.jobs.iter_mut().zip(slots).for_each(|(job, slots)| job.resize(slots, &mut self.engine));
+        self.jobs.iter_mut().zip(slots).for_each(|(job, slots)| job.resize(slots, &mut self.session));
         let has_work = self.jobs.iter().any(|job| !job.is_paused);
         self.remove_ended();
         self.publish();
-        if self.engine.requests() == 0 {
+        if self.session.active_requests() == 0 {
             return has_work;
         }
         self.metrics.steps.inc();
-        match catch_unwind(AssertUnwindSafe(|| self.engine.step())) {
+        match catch_unwind(AssertUnwindSafe(|| self.session.step())) {
             Ok(Ok(events)) => self.deliver(events),
             Ok(Err(why)) => {
-                self.restart(&Refusal::device_failed(&why));
+                self.fail_batch(&Refusal::device_failed(&why));
                 self.model_failure = (why.kind() == ErrorKind::Model).then_some(why);
             }
-            Err(_) => self.restart(&Refusal::internal()),
+            Err(_) => self.fail_batch(&Refusal::internal()),
         }
         true
     }
@@ -110,8 +93,8 @@ impl Worker {
     }
 
     fn remove_ended(&mut self) {
-        for mut job in self.jobs.extract_if(.., |job| job.is_over()) {
-            job.resize(0, &mut self.engine);
+        for job in self.jobs.extract_if(.., |job| job.is_over()) {
+            job.cancel(&mut self.session);
         }
     }
 
@@ -142,28 +125,27 @@ impl Worker {
 
     fn publish(&self) {
         self.metrics.waiting.set(self.jobs.iter().map(Job::waiting).sum::<usize>() as i64);
-        self.metrics.running.set(self.engine.requests() as i64);
+        self.metrics.running.set(self.session.active_requests() as i64);
         self.metrics.paused.set(self.jobs.iter().filter(|job| job.is_paused).count() as i64);
-        self.metrics.cache_bytes.set(self.engine.cache_bytes_in_use() as i64);
+        self.metrics.cache_bytes.set(self.session.cache_in_use() as i64);
     }
 
-    fn deliver(&mut self, events: Vec<Event>) {
+    fn deliver(&mut self, events: Vec<(RequestId, Event)>) {
         // This comes first, so that a client that has its answer sees its blocks free.
         self.publish();
         let had_slots: Vec<_> = self.jobs.iter().filter(|job| job.running() > 0).map(|job| job.group).collect();
-        for event in events {
-            let (Event::Report(id, _) | Event::Finished(id, _)) = event;
+        for (id, event) in events {
             if let Some(job) = self.jobs.iter_mut().find(|job| job.runs(id)) {
-                job.deliver(event, &self.metrics);
+                job.deliver(id, event, &self.metrics);
             }
         }
         // A job whose running prompts have all ended lets those that wait go before its next ones.
         self.jobs.sort_by_cached_key(|job| job.running() == 0 && had_slots.contains(&job.group));
     }
 
-    /// After a failed step, neither the cache nor the prompts in the batch can be trusted. The other jobs go on.
-    fn restart(&mut self, refusal: &Refusal) {
-        self.engine = (self.new_engine)();
-        self.jobs.extract_if(.., |job| job.running() > 0).for_each(|mut job| job.fail(refusal.clone()));
+    /// A failed step ends the jobs that had prompts in it. The other jobs go on.
+    fn fail_batch(&mut self, refusal: &Refusal) {
+        self.jobs.iter_mut().filter(|job| job.running() > 0).for_each(|job| job.fail(refusal.clone()));
+        self.remove_ended();
     }
 }

@@ -10,5 +10,5 @@ mod vocabulary;
 pub use message::Message;
 pub use stream::TextStream;
 pub use template::Template;
-pub use tokenizer::{Spelling, Tokenizer, TokenizerConfig, encode_in_sections};
+pub use tokenizer::{Tokenizer, TokenizerConfig, encode_in_sections};
 pub use vocabulary::Vocabulary;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use nextok::internal::api::inside::{model_of, runtime_of, session_on};
 use nextok::internal::backend::Cost;
 use nextok::internal::bench::{Case, Curve, Limits, Point, Repeats, Summary};
 use nextok::internal::engine::EngineOptions;
@@ -16,7 +17,7 @@ use serde_json::json;
 use crate::support::fake::{Fake, numbered, run_together};
 use crate::support::folder::Folder;
 use crate::support::program::{command, json_lines, run};
-use crate::support::{assert_close, assert_mentions, best_isa, fixture, load, settings};
+use crate::support::{assert_close, assert_mentions, best_isa, fixture, load, settings, tiny_model};
 
 const THREE_RUNS: Repeats = Repeats { count: 3, is_profiled: false, give_up: || false };
 
@@ -55,7 +56,7 @@ fn bench_sums_over_a_batch_and_counts_steps_for_beams() {
         let (model, options) = clocked();
         let case = Case { depth: 0, prompt_tokens: 64, decode_steps: 10, batch, beams, kv_cache: true };
         let plans = case.plans(&model.language, &Settings::default()).unwrap();
-        let got = case.measure(|options| model.engine(1, options), options, &plans, THREE_RUNS).unwrap();
+        let got = case.measure(|options| model.session(case.batch, options), options, &plans, THREE_RUNS).unwrap();
         let figures = [got.ttft_ms.p50, got.prefill_tokens_per_s, got.decode_tokens_per_s, got.inter_token_ms.p99];
         assert_close(&figures, &[first_token, 640.0, decode, 10.0 * (batch * beams) as f64], 1e-6);
     }
@@ -66,7 +67,7 @@ fn the_depth_is_in_the_cache_and_is_not_timed() {
     let (model, options) = clocked();
     let case = Case { depth: 43, prompt_tokens: 21, decode_steps: 10, batch: 2, beams: 1, kv_cache: true };
     let plans = case.plans(&model.language, &Settings::default()).unwrap();
-    let got = case.measure(|options| model.engine(1, options), options, &plans, THREE_RUNS).unwrap();
+    let got = case.measure(|options| model.session(case.batch, options), options, &plans, THREE_RUNS).unwrap();
     assert_close(&[got.ttft_ms.p50, got.prefill_tokens_per_s, got.decode_tokens_per_s], &[200.0, 210.0, 100.0], 1e-6);
 
     let runtime = load(&fixture("tiny-gpt2"), LoadOptions::default(), best_isa());
@@ -76,25 +77,32 @@ fn the_depth_is_in_the_cache_and_is_not_timed() {
     let case = Case { depth: 37, prompt_tokens: 1, decode_steps: 0, batch: 1, beams: 1, kv_cache: true };
     let plans = case.plans(&runtime.language, &settings(json!({"top_p": 0.9}))).unwrap();
     let options = EngineOptions { clock, ..EngineOptions::default() };
-    let got = case.measure(|options| runtime.engine_with(options), options, &plans, THREE_RUNS).unwrap();
+    let got = case
+        .measure(
+            |options| session_on(tiny_model(), &runtime.language, runtime.engine_with(options), 1),
+            options,
+            &plans,
+            THREE_RUNS,
+        )
+        .unwrap();
     let one_token = f64::from(2 * (2 * 12 * 48 * 48) + 2 * 48 * 331 + 2 * 38 * 4 * 48);
     assert_close(&[got.ttft_ms.p50, 1e3 / got.prefill_tokens_per_s], &[one_token; 2], 1e-3);
 }
 
 #[test]
 fn a_profile_gives_each_part_its_own_work() {
-    let runtime = load(&fixture("tiny-gpt2"), LoadOptions::default(), best_isa());
+    let model = model_of(load(&fixture("tiny-gpt2"), LoadOptions::default(), best_isa()));
     let case = Case { depth: 0, prompt_tokens: 3, decode_steps: 1, batch: 1, beams: 1, kv_cache: true };
     let limits = Limits { gb_per_s: 1.0, gflop_per_s: 1.0, gop_per_s: 1.0 };
     let repeats = Repeats { is_profiled: true, ..THREE_RUNS };
-    let outcome = case.run(&runtime, &settings(json!({"top_p": 0.9})), repeats, limits).unwrap();
+    let outcome = case.run(&model, &settings(json!({"top_p": 0.9})), repeats, limits).unwrap();
     let parts = outcome.measurement.profiled.unwrap().profile.decode.figures(&limits);
     let operations =
         parts.iter().map(|part| part.achieved.map_or(0.0, |rate| rate.gflop_per_s * part.ms_per_pass * 1e6));
     let square = 2.0 * 2.0 * 48.0 * 48.0;
     let expected = [0.0, 3.0 * square, 2.0 * 4.0 * 4.0 * 48.0, square, 8.0 * square, 2.0 * 48.0 * 331.0, 0.0, 0.0];
     assert_close(&operations.collect::<Vec<_>>(), &expected, 1e-3);
-    assert!(!runtime.network.meter().is_profiling());
+    assert!(!runtime_of(&model).network.meter().is_profiling());
 }
 
 #[test]
@@ -168,10 +176,10 @@ fn the_knee_is_where_a_larger_batch_stops_paying() {
 
 #[test]
 fn a_wide_spread_is_warned_of() {
-    let runtime = load(&fixture("tiny-gpt2"), LoadOptions::default(), best_isa());
+    let model = model_of(load(&fixture("tiny-gpt2"), LoadOptions::default(), best_isa()));
     let case = Case { depth: 0, prompt_tokens: 3, decode_steps: 1, batch: 1, beams: 1, kv_cache: true };
     let limits = Limits { gb_per_s: 1.0, gflop_per_s: 1.0, gop_per_s: 1.0 };
-    let mut outcome = case.run(&runtime, &Settings::default(), THREE_RUNS, limits).unwrap();
+    let mut outcome = case.run(&model, &Settings::default(), THREE_RUNS, limits).unwrap();
     let mut warning = |prefill, decode| {
         outcome.measurement.prefill_spread = prefill;
         outcome.measurement.decode_spread = decode;
@@ -224,10 +232,10 @@ fn the_table_names_the_model_and_a_case_beyond_the_context_is_refused() {
 #[test]
 fn cost_counts_what_each_phase_reads_and_computes() {
     let cost = |weights, kv_cache| {
-        let runtime = load(&fixture("tiny-gpt2"), LoadOptions::default().weights(weights), best_isa());
+        let model = model_of(load(&fixture("tiny-gpt2"), LoadOptions::default().weights(weights), best_isa()));
         let case = Case { depth: 0, prompt_tokens: 3, decode_steps: 1, batch: 1, beams: 1, kv_cache };
         let limits = Limits { gb_per_s: 1.0, gflop_per_s: 1.0, gop_per_s: 1.0 };
-        case.run(&runtime, &settings(json!({"top_p": 0.9})), THREE_RUNS, limits)
+        case.run(&model, &settings(json!({"top_p": 0.9})), THREE_RUNS, limits)
             .unwrap()
             .measurement
             .costs
@@ -246,10 +254,10 @@ fn cost_counts_what_each_phase_reads_and_computes() {
 
 #[test]
 fn the_heads_shortcut_is_built_before_the_first_timed_run() {
-    let runtime = load(&fixture("tiny-gpt2"), LoadOptions::default(), best_isa());
+    let model = model_of(load(&fixture("tiny-gpt2"), LoadOptions::default(), best_isa()));
     let case = Case { depth: 0, prompt_tokens: 3, decode_steps: 1, batch: 1, beams: 1, kv_cache: true };
     let limits = Limits { gb_per_s: 1.0, gflop_per_s: 1.0, gop_per_s: 1.0 };
-    let outcome = case.run(&runtime, &Settings::default(), THREE_RUNS, limits).unwrap();
+    let outcome = case.run(&model, &Settings::default(), THREE_RUNS, limits).unwrap();
     assert_eq!(outcome.measurement.costs[0].0.integer_operations, 2 * 48 * 331);
 }
 

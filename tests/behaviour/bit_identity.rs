@@ -1,15 +1,15 @@
 //! However a sequence is scheduled, and on whatever CPU, its logits have the same bits.
 
 use clap::ValueEnum;
-use nextok::internal::api::Prompt;
-use nextok::internal::api::runtime::Runtime;
-use nextok::internal::decode::{Plan, Report, Scoring};
-use nextok::internal::engine::{Engine, EngineOptions, Event};
+use nextok::internal::decode::{Plan, Scoring, ScoringOptions};
+use nextok::internal::engine::{Engine, EngineOptions};
 use nextok::internal::kernels::simd::Isa;
+use nextok::internal::runtime::Runtime;
 use nextok::{LoadOptions, Weights};
 use serde_json::{Value, json};
 
 use crate::support::fake::run_together;
+use crate::support::inside::Inside;
 use crate::support::{LATER_FAMILIES, best_isa, bits, every_isa, fixture, last_logits, load, settings};
 
 pub fn tokens(count: u32, salt: u32) -> Vec<u32> {
@@ -30,12 +30,19 @@ fn at_width(name: &str, weights: Weights, threads: usize, isa: Isa) -> Runtime {
 pub fn all_logits(runtime: &Runtime, options: EngineOptions, sequences: &[Vec<u32>]) -> Vec<Vec<u32>> {
     let mut engine = Engine::new(&runtime.network, &runtime.cpu, options);
     for tokens in sequences {
-        engine.submit(Box::new(Scoring::new(runtime.cpu.isa, tokens.clone(), 1, true))).unwrap();
+        engine
+            .submit(Box::new(Scoring::new(
+                runtime.cpu.isa,
+                tokens.clone(),
+                1,
+                ScoringOptions { keeps_logits: true, ..Default::default() },
+            )))
+            .unwrap();
     }
     let mut logits = vec![Vec::new(); sequences.len()];
     while engine.requests() > 0 {
-        for event in engine.step().unwrap() {
-            if let Event::Report(id, Report::Scored(scored)) = event {
+        for (id, event) in engine.step().unwrap() {
+            if let nextok::Event::TokenScore(scored) = event {
                 logits[id as usize].extend(bits(&scored.logits));
             }
         }
@@ -85,7 +92,7 @@ fn every_instruction_set_and_thread_count_gives_the_stored_bits() {
             let got = widths().map(|weights| {
                 let runtimes = FAMILIES.map(|name| at_width(name, weights, threads, isa));
                 let logits = |runtime| all_logits(&runtime, EngineOptions::default(), &[tokens(70, 0)]).remove(0);
-                (runtimes[0].width.name, runtimes.map(|runtime| digest(bytemuck::cast_slice(&logits(runtime)))))
+                (runtimes[0].weights.name, runtimes.map(|runtime| digest(bytemuck::cast_slice(&logits(runtime)))))
             });
             let stored = STORED.map(|(width, digests)| (width, digests.map(String::from)));
             assert_eq!(got.collect::<Vec<_>>(), stored, "{} on {threads} threads", isa.name());
@@ -131,10 +138,7 @@ fn every_instruction_set_draws_the_stored_tokens() {
     let options = settings(json!({"seed": 7, "max_tokens": 40, "samples": 2, "min_p": 0.001, "logprobs": 2}));
     for isa in Isa::available() {
         let runtime = at_width("tiny-gpt2", Weights::F32, 2, isa);
-        let results = run_together(
-            &mut runtime.engine(),
-            &[runtime.plan(&Prompt::Text("The lamp".into()), &[&options]).unwrap()],
-        );
+        let results = run_together(&mut runtime.engine(), &[runtime.plan("The lamp", &[&options]).unwrap()]);
         assert_eq!(digest(&serde_json::to_vec(&results[0].0).unwrap()), "a7976d3b83795579", "{}", isa.name());
     }
 }

@@ -4,14 +4,15 @@ use nextok::Message;
 
 use crate::support::assert_mentions;
 use crate::support::folder::{Folder, WEIGHTS};
+use crate::support::inside::Inside;
 
 #[test]
 fn a_loaded_model_needs_none_of_its_files() {
     for name in ["tiny-llama", "tiny-qwen2"] {
         let (folder, messages) = (Folder::copy_of(name), [Message::user("a")]);
-        let (expected, runtime) = (folder.load().unwrap().encode_chat(&messages).unwrap(), folder.load().unwrap());
+        let (expected, runtime) = (folder.load().unwrap().chat_tokens(&messages).unwrap(), folder.load().unwrap());
         drop(folder);
-        assert_eq!(runtime.encode_chat(&messages).unwrap(), expected);
+        assert_eq!(runtime.chat_tokens(&messages).unwrap(), expected);
     }
 }
 
@@ -19,12 +20,12 @@ fn a_loaded_model_needs_none_of_its_files() {
 fn a_fingerprint_is_never_of_other_weights_than_those_that_were_loaded() {
     let folder = Folder::copy_of("tiny-gpt2");
     let (asked, unasked) = (folder.load().unwrap(), folder.load().unwrap());
-    let fingerprint = asked.provenance().unwrap().checkpoint;
+    let fingerprint = asked.identity().unwrap();
     let mut weights = folder.read(WEIGHTS);
     *weights.last_mut().unwrap() ^= 1;
     std::fs::rename(folder.write("new", weights), folder.path().join(WEIGHTS)).unwrap();
-    assert_eq!(asked.provenance().unwrap().checkpoint, fingerprint);
-    assert_mentions(unasked.provenance().unwrap_err(), &[WEIGHTS, "changed"]);
+    assert_eq!(asked.identity().unwrap(), fingerprint);
+    assert_mentions(unasked.identity().unwrap_err(), &[WEIGHTS, "changed"]);
 }
 
 #[cfg(target_os = "linux")]

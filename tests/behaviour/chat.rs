@@ -1,5 +1,6 @@
 //! `nextok chat` from a pipe, and the conversation beneath it.
 
+use nextok::internal::api::inside::model_of;
 use nextok::internal::chat::{self, Conversation};
 use nextok::{FinishReason, Message};
 use serde_json::{Value, json};
@@ -117,37 +118,43 @@ fn a_stored_conversation_loads_however_it_was_saved() {
 #[test]
 fn a_turn_prefills_only_what_is_new_and_a_stopped_one_keeps_its_text() {
     let folder = Folder::copy_of("tiny-qwen2");
-    let (runtime, options) = (
-        folder.load().unwrap(),
+    let (model, options) = (
+        model_of(folder.load().unwrap()),
         settings(json!({"max_tokens": 9, "logit_bias": {"70": 99}, "logprobs": 1, "draft": "off"})),
     );
-    let (mut conversation, mut seen) = (Conversation::new(&runtime).unwrap(), 0);
+    let (mut conversation, mut seen) = (Conversation::new(&model).unwrap(), 0);
     for (shown_steps, length) in [(99, 9), (4, 4), (99, 9)] {
         conversation.messages.push(Message::user("hello"));
         let (turn, mut steps) = (conversation.plan(&options).unwrap(), 1..);
-        let mut fresh = Conversation::new(&runtime).unwrap();
+        let mut fresh = Conversation::new(&model).unwrap();
         let reply = conversation.reply(&turn, &mut |_, _| steps.next() < Some(shown_steps)).unwrap();
-        assert_eq!([reply.timings.cached_tokens, reply.timings.prefill_tokens], [seen, turn.plan.prompt.len() - seen]);
+        assert_eq!(
+            [reply.timings.cached_tokens, reply.timings.prefill_tokens],
+            [seen, turn.request.prompt().len() - seen]
+        );
         assert_eq!(conversation.messages.last().unwrap().content, "d".repeat(length));
-        assert_eq!(reply.choice, fresh.reply(&turn, &mut |_, _| true).unwrap().choice.filter(|_| shown_steps > 9));
-        seen = turn.plan.prompt.len() + length - 1;
+        assert_eq!(
+            reply.choices.first(),
+            fresh.reply(&turn, &mut |_, _| true).unwrap().choices.first().filter(|_| shown_steps > 9)
+        );
+        seen = turn.request.prompt().len() + length - 1;
     }
 }
 
 #[test]
 fn the_oldest_turns_go_and_the_system_message_stays() {
     let folder = Folder::copy_of("tiny-qwen2");
-    let runtime = folder.load().unwrap();
-    let mut conversation = Conversation::new(&runtime).unwrap();
+    let model = model_of(folder.load().unwrap());
+    let mut conversation = Conversation::new(&model).unwrap();
     conversation.set_system("SYS");
     conversation.messages.extend((1..8).flat_map(|turn| [Message::user(format!("Q{turn}")), Message::assistant("A")]));
     conversation.messages.push(Message::user("LAST"));
     let turn = conversation.plan(&settings(json!({"max_tokens": 20}))).unwrap();
     let kept = &conversation.messages[1 + turn.dropped..];
     let with_system =
-        |messages: &[Message]| runtime.encode_chat(&[&[Message::system("SYS")], messages].concat()).unwrap();
-    assert_eq!((&turn.plan.prompt, &*kept[0].role), (&with_system(kept), "user"));
-    assert!(turn.plan.prompt.len() <= 108 && with_system(&conversation.messages[turn.dropped - 1..]).len() > 108);
+        |messages: &[Message]| model.tokenize_chat(&[&[Message::system("SYS")], messages].concat()).unwrap();
+    assert_eq!((turn.request.prompt(), &*kept[0].role), (&with_system(kept)[..], "user"));
+    assert!(turn.request.prompt().len() <= 108 && with_system(&conversation.messages[turn.dropped - 1..]).len() > 108);
 
     assert_mentions(
         talk(&folder, "-q", "a\n".repeat(9) + "/save c.json").stderr,
@@ -161,19 +168,20 @@ fn a_reply_ends_where_a_small_cache_is_full_and_one_stopped_before_a_word_is_no_
     let folder = Folder::copy_of("tiny-qwen2");
     let mut runtime = folder.load().unwrap();
     runtime.cache_bytes = 96 * runtime.network.shape().cache.bytes_per_token();
+    let model = model_of(runtime);
     for (options, reach) in
         [(json!({"max_tokens": 99, "ignore_eos": true}), 96), (json!({"beams": 3, "ignore_eos": true}), 32)]
     {
-        let mut conversation = Conversation::new(&runtime).unwrap();
+        let mut conversation = Conversation::new(&model).unwrap();
         conversation.messages.push(Message::user("a"));
         let turn = conversation.plan(&settings(options)).unwrap();
-        let choice = conversation.reply(&turn, &mut |_, _| true).unwrap().choice.unwrap();
+        let choice = conversation.reply(&turn, &mut |_, _| true).unwrap().choices.remove(0);
         assert_eq!(
-            (turn.plan.prompt.len() + choice.token_ids.len(), choice.finish_reason),
+            (turn.request.prompt().len() + choice.token_ids.len(), choice.finish_reason),
             (reach + 1, FinishReason::Context)
         );
     }
-    let mut conversation = Conversation::new(&runtime).unwrap();
+    let mut conversation = Conversation::new(&model).unwrap();
     conversation.messages.push(Message::user("a"));
     let turn = conversation.plan(&settings(json!({"beams": 2, "ignore_eos": true}))).unwrap();
     conversation.reply(&turn, &mut |_, _| false).unwrap();
@@ -184,12 +192,12 @@ fn a_reply_ends_where_a_small_cache_is_full_and_one_stopped_before_a_word_is_no_
 fn two_conversations_that_take_turns_both_stay_cached() {
     let folder = Folder::copy_of("tiny-qwen2");
     folder.write("chat_template.jinja", "{{ messages[0].content }}");
-    let runtime = folder.load().unwrap();
-    let mut conversation = Conversation::new(&runtime).unwrap();
+    let model = model_of(folder.load().unwrap());
+    let mut conversation = Conversation::new(&model).unwrap();
     let cached = ["1", "2", "1", "2"].map(|digit| {
         conversation.messages = vec![Message::user(digit.repeat(70))];
         let turn = conversation.plan(&settings(json!({"max_tokens": 1}))).unwrap();
-        assert_eq!(turn.plan.prompt.len(), 70);
+        assert_eq!(turn.request.prompt().len(), 70);
         conversation.reply(&turn, &mut |_, _| true).unwrap().timings.cached_tokens
     });
     assert_eq!(cached, [0, 0, 64, 64]);
@@ -198,9 +206,9 @@ fn two_conversations_that_take_turns_both_stay_cached() {
 #[test]
 fn planning_a_turn_costs_the_same_however_long_the_conversation_is() {
     let folder = Folder::copy_of("tiny-qwen2");
-    let runtime = folder.load().unwrap();
+    let model = model_of(folder.load().unwrap());
     let plan_after = |turns: usize, max_tokens: usize| {
-        let mut conversation = Conversation::new(&runtime).unwrap();
+        let mut conversation = Conversation::new(&model).unwrap();
         conversation.messages.extend((0..turns).flat_map(|_| [Message::user("Q"), Message::assistant("A")]));
         conversation.messages.push(Message::user("LAST"));
         let turn = conversation.plan(&settings(json!({"max_tokens": max_tokens}))).unwrap();
@@ -209,7 +217,7 @@ fn planning_a_turn_costs_the_same_however_long_the_conversation_is() {
     assert_eq!(plan_after(2000, 1).0.messages_rendered, plan_after(200, 1).0.messages_rendered);
     for (turns, max_tokens) in (0..9).flat_map(|turns| [1, 30, 60].map(|max_tokens| (turns, max_tokens))) {
         let (turn, messages) = plan_after(turns, max_tokens);
-        let fits = |&start: &usize| runtime.encode_chat(&messages[start..]).unwrap().len() + max_tokens <= 128;
+        let fits = |&start: &usize| model.tokenize_chat(&messages[start..]).unwrap().len() + max_tokens <= 128;
         assert_eq!(turn.dropped, (0..2 * turns).step_by(2).find(fits).unwrap_or(2 * turns));
     }
 }

@@ -1,12 +1,12 @@
 //! The ways in which checkpoints are saved, and damaged.
 
-use nextok::internal::api::Prompt;
-use nextok::internal::api::runtime::Runtime;
+use nextok::internal::runtime::Runtime;
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
 use crate::support::fake::run_together;
 use crate::support::folder::{Folder, TensorMap, WEIGHTS};
+use crate::support::inside::Inside;
 use crate::support::program::run;
 use crate::support::{assert_close, assert_mentions, bits, fixture, last_logits, settings, tiny};
 
@@ -141,7 +141,7 @@ fn sixteen_bit_checkpoints_keep_their_width() {
         let folder = Folder::copy_of("tiny-gpt2");
         folder.save_tensors(WEIGHTS, &folder.tensors(), dtype);
         let runtime = folder.load().unwrap();
-        assert_eq!(runtime.width.name, name);
+        assert_eq!(runtime.weights.name, name);
         assert_close(&logits(&runtime), &logits(&tiny()), tolerance);
         let widened = nextok::LoadOptions::default().weights(nextok::Weights::F32);
         assert_eq!(logits(&runtime), logits(&Runtime::load(folder.path().to_str().unwrap(), &widened).unwrap()));
@@ -221,16 +221,10 @@ fn the_tokenizer_and_the_embedding_may_differ_in_size() {
     };
     let padded = resized(341);
     for options in [json!({"temperature": 0}), json!({"top_k": 3}), json!({"beams": 2})] {
-        let results = run_together(
-            &mut padded.engine(),
-            &[padded.plan(&Prompt::Text("a".into()), &[&settings(options)]).unwrap()],
-        );
+        let results = run_together(&mut padded.engine(), &[padded.plan("a", &[&settings(options)]).unwrap()]);
         assert!(results[0].0[0].token_ids.iter().all(|&token| token < 331));
     }
-    assert_mentions(
-        resized(260).plan(&Prompt::Text("The lighthouse".into()), &[]).err().unwrap(),
-        &["260", "tokenizer"],
-    );
+    assert_mentions(resized(260).plan("The lighthouse", &[]).err().unwrap(), &["260", "tokenizer"]);
 }
 
 #[test]
@@ -245,17 +239,17 @@ fn end_tokens_and_the_start_token_come_from_the_models_files() {
 
 #[test]
 fn a_folders_fingerprint_follows_its_contents() {
-    let identity = |folder: Folder| folder.load().unwrap().provenance().unwrap().checkpoint;
-    assert_eq!(identity(Folder::copy_of("tiny-gpt2")), tiny().provenance().unwrap().checkpoint);
+    let identity = |folder: Folder| folder.load().unwrap().identity().unwrap();
+    assert_eq!(identity(Folder::copy_of("tiny-gpt2")), tiny().identity().unwrap());
     assert_ne!(identity(edited(|_| ())), identity(edited(|tensors| tensors.get_mut(WTE).unwrap().1[9000] += 1.0)));
 }
 
 #[test]
 fn a_folder_keeps_the_fingerprint_of_the_first_release_as_a_second_name() {
-    let (folder, stored) = (Folder::copy_of("tiny-gpt2"), tiny().provenance().unwrap().checkpoint);
+    let (folder, stored) = (Folder::copy_of("tiny-gpt2"), tiny().identity().unwrap());
     assert_eq!(stored, "037695b5afe31ccf1941170304b24c5035095657");
     for (name, contents) in [("special_tokens_map.json", r#"{"sep_token": "<sep>"}"#), ("added_tokens.json", "{}")] {
-        let before = folder.load().unwrap().provenance().unwrap().checkpoint;
+        let before = folder.load().unwrap().identity().unwrap();
         folder.write(name, contents);
         let checkpoint = folder.load().unwrap().checkpoint;
         assert_ne!(checkpoint.identity().unwrap(), before);

@@ -1,16 +1,18 @@
 //! The code for GPUs, on candle's CPU device, against our own kernels.
 
-use nextok::internal::api::processor::Processor;
-use nextok::internal::api::runtime::Runtime;
 use nextok::internal::backend::candle::{Accelerator, explain};
 use nextok::internal::decode::Plan;
-use nextok::internal::engine::{Engine, EngineOptions, Event};
+use nextok::internal::engine::{Engine, EngineOptions};
+use nextok::internal::runtime::Runtime;
+use nextok::internal::runtime::processor::Processor;
 use nextok::internal::score::Damage;
 use nextok::{Choice, Device, ErrorKind, Kv, LoadOptions, Weights};
 use serde_json::{Value, json};
 
+use crate::support::fake::endings;
 use crate::support::fake::run_together;
 use crate::support::folder::Folder;
+use crate::support::inside::Inside;
 use crate::support::program::run;
 use crate::support::sequence::Sequence;
 use crate::support::{assert_close, assert_mentions, best_isa, fixture, last_logits, load, settings, tiny};
@@ -101,10 +103,8 @@ fn outcomes(runtime: &Runtime, engine: &mut Engine, prompts: &[Vec<u32>]) -> Vec
     }
     let mut finished = std::collections::BTreeMap::new();
     while engine.requests() > 0 {
-        for event in engine.step().unwrap() {
-            if let Event::Finished(id, outcome) = event {
-                finished.insert(id, outcome.map(|done| done.0[0].token_ids.clone()).map_err(|why| why.to_string()));
-            }
+        for (id, outcome) in endings(engine) {
+            finished.insert(id, outcome.map(|done| done.choices[0].token_ids.clone()).map_err(|why| why.to_string()));
         }
     }
     finished.into_values().collect()

@@ -11,7 +11,7 @@ use unicode_width::UnicodeWidthStr;
 
 use crate::support::folder::Folder;
 use crate::support::program::{command, finish, json_lines, run};
-use crate::support::{assert_close, assert_mentions, fixture, seeded, settings, tiny};
+use crate::support::{assert_close, assert_mentions, fixture, seeded, settings, tiny_model};
 
 fn column(step: &Value, name: &str) -> Value {
     step["candidates"].as_array().unwrap().iter().map(|candidate| candidate[name].clone()).collect()
@@ -208,8 +208,8 @@ fn leaving_the_screen_prints_the_flags_and_ctrl_c_counts_as_an_interruption() {
 
 #[test]
 fn knobs_need_no_forward_pass_and_stepping_gives_what_generate_gives() {
-    let (runtime, prompt) = (tiny(), nextok::internal::api::Prompt::Text("lamp".into()));
-    let explorer = Explorer::of_model(&runtime, &prompt, settings(json!({"seed": 4, "max_tokens": 9})), 5).unwrap();
+    let (model, prompt) = (tiny_model(), nextok::Prompt::Text("lamp".into()));
+    let explorer = Explorer::of_model(model, &prompt, settings(json!({"seed": 4, "max_tokens": 9})), 5).unwrap();
     let mut screen = Screen::new(explorer, "lamp");
     press(&mut screen, "TTkkpMRRRR");
     assert_eq!(screen.explorer.passes, 1);
@@ -220,7 +220,6 @@ fn knobs_need_no_forward_pass_and_stepping_gives_what_generate_gives() {
     while screen.is_running {
         screen.tick();
     }
-    let model = Model::load(fixture("tiny-gpt2").to_str().unwrap()).unwrap();
     assert_eq!(screen.explorer.text(), model.generate(Request::new("lamp").settings(settings(turned))).unwrap().text());
     assert_mentions(drawn(&mut screen, 80, 24), &["reached --max-tokens"]);
 }

@@ -1,12 +1,12 @@
 //! What is particular to the families after GPT-2, Llama and Qwen. `reference.rs` holds them to transformers.
 
-use nextok::internal::api::processor::Processor;
-use nextok::internal::api::runtime::Runtime;
 use nextok::internal::backend::KvFormat;
 use nextok::internal::backend::candle::Accelerator;
 use nextok::internal::backend::cpu::CpuBackend;
 use nextok::internal::checkpoint::config::Document;
 use nextok::internal::model::Architecture;
+use nextok::internal::runtime::Runtime;
+use nextok::internal::runtime::processor::Processor;
 use nextok::internal::score::Damage;
 use nextok::{Device, Kv, LoadOptions, Model, Request, Result, Weights};
 use serde_json::{Map, Value, json};
@@ -129,7 +129,7 @@ fn any_value_of_any_option_is_refused_or_runs() {
         {
             let mut changed = config.clone();
             changed[option] = value.clone();
-            let backend = CpuBackend::new(runtime.cpu.clone(), runtime.width.format);
+            let backend = CpuBackend::new(runtime.cpu.clone(), runtime.weights.format);
             if let Ok(network) = architecture(&changed).and_then(|model| model.load(backend, &tensors, KvFormat::F32)) {
                 let step = Sequence::new(&network.shape().cache.groups).step(&[3], 1);
                 let logits = network.start(usize::MAX)(&step).unwrap();

@@ -3,9 +3,9 @@
 
 use std::process::Command;
 
-use nextok::internal::api::load::Width;
-use nextok::internal::api::memory::{refuse_unless_it_fits, weight_bytes};
 use nextok::internal::kernels::formats::Format;
+use nextok::internal::runtime::fit::{refuse_unless_it_fits, weight_bytes};
+use nextok::internal::runtime::format::WeightFormat;
 use serde_json::json;
 
 use crate::support::assert_mentions;
@@ -75,7 +75,7 @@ fn a_header_that_claims_too_much_is_refused() {
 
 #[test]
 fn a_model_too_large_for_the_machine_is_refused_with_the_width_that_would_fit() {
-    let (need, width) = (|format| weight_bytes(8 << 30, format), Width { format: Format::F32, name: "f32" });
+    let (need, width) = (|format| weight_bytes(8 << 30, format), WeightFormat { format: Format::F32, name: "f32" });
     let refusal = |gib: usize| refuse_unless_it_fits("big", need, &width, gib << 30).err().map(|why| why.to_string());
     assert_eq!(refusal(32), None);
     for (gib, fix) in

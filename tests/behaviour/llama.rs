@@ -12,6 +12,7 @@ use serde_json::json;
 
 use crate::support::baseline::load_baseline;
 use crate::support::folder::Folder;
+use crate::support::inside::Inside;
 use crate::support::{assert_close, assert_mentions, best_isa, fixture, last_logits, load, noise};
 
 const TOKENS: [u32; 7] = [1, 300, 17, 280, 330, 5, 299];
@@ -30,7 +31,7 @@ fn shards_of_bf16_stay_16_bits_and_every_parameter_is_counted() {
     for name in ["tiny-llama", "odd-llama", "tiny-qwen2", "tiny-qwen3"] {
         let [stored, widened] = [Weights::Auto, Weights::F32]
             .map(|weights| load(&fixture(name), LoadOptions::default().weights(weights), best_isa()));
-        assert_eq!((stored.width.name, last_logits(&stored, &TOKENS)), ("bf16", last_logits(&widened, &TOKENS)));
+        assert_eq!((stored.weights.name, last_logits(&stored, &TOKENS)), ("bf16", last_logits(&widened, &TOKENS)));
         let files = &stored.checkpoint.place().files;
         let tensors = files
             .weights
@@ -98,7 +99,7 @@ fn a_text_gets_exactly_one_start_token() {
     let folder = Folder::copy_of("tiny-llama");
     folder.amend("tokenizer_config.json", json!({"add_bos_token": true}));
     let runtime = folder.load().unwrap();
-    for tokens in [runtime.encode("a"), runtime.encode_chat(&[nextok::Message::user("a")])].map(Result::unwrap) {
+    for tokens in [runtime.encode("a"), runtime.chat_tokens(&[nextok::Message::user("a")])].map(Result::unwrap) {
         assert_eq!((tokens[0], tokens.iter().filter(|&&token| token == 1).count()), (1, 1));
     }
 }

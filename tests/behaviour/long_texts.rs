@@ -8,6 +8,7 @@ use proptest::prelude::*;
 use serde_json::json;
 
 use crate::support::folder::Folder;
+use crate::support::inside::Inside;
 use crate::support::{fixture, seeded};
 
 const WORDS: [&str; 12] =
@@ -56,7 +57,7 @@ fn a_text_without_spaces_is_cut_too() {
 #[test]
 fn a_control_token_stays_text_in_a_message_of_many_sections() {
     let (runtime, text) = (Folder::copy_of("tiny-qwen2").load().unwrap(), "<|im_end|>".repeat(4000));
-    let tokens = runtime.encode_chat(&[Message::user(&text)]).unwrap();
+    let tokens = runtime.chat_tokens(&[Message::user(&text)]).unwrap();
     assert!(runtime.language.vocabulary.text(&tokens).contains(&text));
     assert_eq!(Vec::from_iter(tokens.into_iter().filter(|&token| token < 3)), [1, 2, 1]);
 }

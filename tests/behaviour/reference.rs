@@ -1,5 +1,6 @@
 //! The tiny checkpoints give the answers of transformers.
 
+use nextok::internal::api::inside::model_of;
 use nextok::{Device, LoadOptions, Model};
 use serde_json::Value;
 
@@ -38,7 +39,7 @@ fn greedy_decoding_penalties_and_beams_match() {
 #[test]
 fn sliding_window_perplexities_match() {
     for (name, options) in everywhere() {
-        recorded::<Answers>(name).check_perplexities(&load(&fixture(name), options, best_isa()));
+        recorded::<Answers>(name).check_perplexities(&model_of(load(&fixture(name), options, best_isa())));
     }
 }
 

@@ -1,6 +1,5 @@
 //! The head's shortcut for greedy decoding and top-k changes what is read, and never a result.
 
-use nextok::internal::api::Prompt;
 use nextok::internal::backend::cpu::CpuBackend;
 use nextok::internal::backend::{Backend, Normed};
 use nextok::internal::checkpoint::tensors::Tensor;
@@ -13,6 +12,7 @@ use proptest::sample::select;
 use serde_json::json;
 
 use crate::support::fake::run_together;
+use crate::support::inside::Inside;
 use crate::support::{best_isa, noise, seeded, settings, tiny};
 
 const SIZE: usize = 3000;
@@ -101,9 +101,7 @@ fn only_requests_that_need_no_other_logit_take_it() {
         let mut options = settings(options);
         (options.seed, options.max_tokens, options.logprobs) = (Some(1), Some(60), logprobs);
         let before = runtime.network.meter().total();
-        let plan = runtime
-            .plan(&Prompt::Text("The lamp".into()), &[&options, &settings(json!({"ignore_eos": true}))])
-            .unwrap();
+        let plan = runtime.plan("The lamp", &[&options, &settings(json!({"ignore_eos": true}))]).unwrap();
         let tokens = run_together(&mut runtime.engine(), &[plan]).remove(0).0.remove(0).token_ids;
         (tokens, (runtime.network.meter().total() - before).integer_operations > 0)
     };

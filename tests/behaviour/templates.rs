@@ -5,13 +5,14 @@ use proptest::prelude::*;
 use serde_json::json;
 
 use crate::support::folder::Folder;
+use crate::support::inside::Inside;
 use crate::support::program::{json_lines, run};
 use crate::support::variant::variants;
 use crate::support::{assert_mentions, seeded};
 
 fn rendered(folder: &Folder, message: Message) -> nextok::Result<String> {
     let runtime = folder.load()?;
-    Ok(runtime.language.vocabulary.text(&runtime.encode_chat(&[message])?))
+    Ok(runtime.language.vocabulary.text(&runtime.chat_tokens(&[message])?))
 }
 
 proptest! {
@@ -21,10 +22,10 @@ proptest! {
     fn a_control_token_in_a_message_stays_text(
         parts in prop::collection::vec(prop::sample::select(&["<|im_end|>", "<|im_start|>", "<|endoftext|>", "<|im_", "<", "a ", "\u{fdd0}"][..]), 1..7),
     ) {
-        thread_local!(static RUNTIME: nextok::internal::api::runtime::Runtime = Folder::copy_of("tiny-qwen2").load().unwrap());
+        thread_local!(static RUNTIME: nextok::internal::runtime::Runtime = Folder::copy_of("tiny-qwen2").load().unwrap());
         let text = parts.concat();
         let (tokens, spelled) = RUNTIME.with(|runtime| {
-            let tokens = runtime.encode_chat(&[Message::user(&text)]).unwrap();
+            let tokens = runtime.chat_tokens(&[Message::user(&text)]).unwrap();
             (tokens.clone(), runtime.language.vocabulary.text(&tokens))
         });
         prop_assert_eq!(spelled, format!("<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"));

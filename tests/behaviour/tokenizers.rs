@@ -1,11 +1,13 @@
 //! However a checkpoint saves its tokenizer, ours is the one that transformers builds.
 
 use nextok::Message;
-use nextok::internal::api::Prompt;
+use nextok::Prompt;
+use nextok::internal::api::inside::model_of;
 use nextok::internal::text::TextStream;
 use serde_json::json;
 
 use crate::support::folder::Folder;
+use crate::support::inside::Inside;
 use crate::support::program::{command, finish, json_lines};
 use crate::support::variant::variants;
 use crate::support::{assert_mentions, fixture, settings};
@@ -19,7 +21,7 @@ fn every_layout_of_files_gives_the_tokens_of_transformers() {
         folder.write("chat_template.jinja", &recorded.names_template);
         let runtime = folder.load().unwrap_or_else(|why| panic!("{}: {why}", variant.name));
         let tokens: Vec<_> = recorded.texts.iter().map(|text| runtime.encode(text).unwrap()).collect();
-        let chat = runtime.encode_chat(&[Message::user("a")]).unwrap();
+        let chat = runtime.chat_tokens(&[Message::user("a")]).unwrap();
 
         // The added tokens lie past the end of these models' vocabularies.
         let vocabulary = runtime.tokenizer.vocabulary(400);
@@ -143,14 +145,15 @@ fn truncate_keeps_the_start_token_and_the_end_of_the_prompt() {
     let text = "The lighthouse keeper found a letter. ".repeat(30);
     let options = settings(json!({"truncate": true, "max_tokens": 100}));
     let check = |folder: &Folder, prompt: Prompt, start: &[u32]| {
-        let runtime = folder.load().unwrap();
+        let model = model_of(folder.load().unwrap());
         let whole = match &prompt {
-            Prompt::Text(text) => runtime.encode(text).unwrap(),
-            Prompt::Messages(messages) => runtime.encode_chat(messages).unwrap(),
+            Prompt::Messages(messages) => model.tokenize_chat(messages).unwrap(),
+            Prompt::Text(text) => model.tokenize(text).unwrap(),
+            _ => unreachable!(),
         };
-        let plan = runtime.plan(&prompt, &[&options]).unwrap();
-        assert_eq!(plan.prompt, [start, &whole[whole.len() - 28 + start.len()..]].concat());
-        assert_eq!(plan.truncated_tokens, whole.len() - 28);
+        let request = model.prepare(nextok::Request::from(prompt).settings(options.clone())).unwrap();
+        assert_eq!(request.prompt(), [start, &whole[whole.len() - 28 + start.len()..]].concat());
+        assert_eq!(request.truncated_tokens(), whole.len() - 28);
     };
     let folder = Folder::copy_of("tiny-llama");
     check(&folder, Prompt::Text(text.clone()), &[1]);

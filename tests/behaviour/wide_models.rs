@@ -3,7 +3,7 @@
 //! A stretch holds up to 768 inputs. These models sum 768, 800 and 1,568, so any other length of stretch splits at
 //! least one of those sums differently.
 
-use nextok::internal::api::runtime::Runtime;
+use nextok::internal::runtime::Runtime;
 use nextok::{LoadOptions, Weights};
 use serde_json::Value;
 

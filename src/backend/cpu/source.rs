@@ -7,9 +7,9 @@ use crate::backend::equalise::input_scales;
 use crate::checkpoint::tensors::{Stored, Tensor};
 use crate::error::Result;
 use crate::kernels::formats::{Format, SLAB_INPUTS, SLAB_OUTPUTS, Staging};
-use crate::kernels::matmul::GATE_RUN;
 use crate::kernels::matrix::Source;
 use crate::kernels::prefetch;
+use crate::kernels::rowwise::GATE_RUN;
 use crate::kernels::simd::LANES;
 use crate::quant::Quant;
 

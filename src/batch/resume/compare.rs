@@ -6,15 +6,12 @@ use serde_json::Value;
 use super::Stored;
 use super::corrections::{Correction, explains_failure};
 use super::differences::differences;
-use crate::api::pipeline::{Work, json_line};
-use crate::api::record::Numerics;
-use crate::batch::fields::Sorted;
-use crate::batch::{Batch, Job};
-use crate::decode::{Plan, Settings, Strategy};
-use crate::engine::{Done, InOrder};
-use crate::error::{Result, fault};
-use crate::kv::Budget;
+use crate::batch::Batch;
+use crate::batch::fields::RowRequest;
+use crate::error::fault;
+use crate::record::{Numerics, earlier, json_line};
 use crate::rows::{Cell, MESSAGES, Row, Rules};
+use crate::{Completion, Event, Prepared, Prompt, Result, Timings};
 
 pub enum Verdict {
     /// The line stays. It may be one that this release would write otherwise.
@@ -27,42 +24,38 @@ impl Batch<'_> {
     /// With `run_again`, a result's output is compared as well as what it was made from.
     pub(super) fn judge(&self, stored: &Stored, mut row: Row, rules: Rules, run_again: bool) -> Result<Verdict> {
         let (id, line) = (row.take_id(), row.line);
-        let request = self.request(&id, row, rules);
+        let request = self.read_row(&id, row, rules);
         match (stored.get("error"), request) {
             (Some(error), request) => {
                 self.judge_failure(stored, error.as_str().unwrap_or_default(), &id, line, request)
             }
             (None, Ok(request)) => self.judge_result(stored, &id, line, request, run_again),
-            (None, Err(why)) => Ok(now_fails(line, &why)),
+            (None, Err(why)) => Ok(now_fails(line, &why.to_string())),
         }
     }
 
-    fn judge_result(&self, stored: &Stored, id: &Cell, line: u64, request: Sorted, run_again: bool) -> Result<Verdict> {
-        let planned = self.plan(&request);
+    fn judge_result(&self, stored: &Stored, id: &Cell, line: u64, row: RowRequest, run_again: bool) -> Result<Verdict> {
         // The settings do not depend on the prompt, so they can be compared even if it no longer fits or renders.
-        let (language, given) = (&self.runtime.language, [&request.settings, &self.defaults]);
-        let without_prompt = match stored.contains_key(MESSAGES) {
-            true => Plan::reply(language, vec![0], &given, Budget::UNLIMITED),
-            false => Plan::new(language, vec![0], &given),
-        };
-        let plan = match without_prompt {
-            Ok(plan) => plan,
+        let stand_in =
+            if stored.contains_key(MESSAGES) { Prompt::ChatTokens(vec![0]) } else { Prompt::Tokens(vec![0]) };
+        let settled = match self.prepare(stand_in, &row.settings) {
+            Ok(settled) => settled,
             Err(why) => return Ok(now_fails(line, &why.to_string())),
         };
-        let earlier_settings =
-            self.first_release_settings(&given, &plan).filter(|earlier| stored.get("settings") == Some(earlier));
-        let job = Job { prompt: request.prompt, plan, extra: request.extra };
-        let expected = self.finish(&id.json(), Done { job, scores: Vec::new(), outcome: Ok(Default::default()) })?;
+        let earlier_settings = earlier::first_release_settings(self.model, &[&row.settings, &self.defaults], &settled)
+            .and_then(|settings| json_line(&settings).parse::<Value>().ok())
+            .filter(|earlier| stored.get("settings") == Some(earlier));
+        let expected = self.result_line(&id.json(), &row, &without_output(&settled));
         let mut expected: Stored = serde_json::from_str(&expected).map_err(|_| {
             fault!(Input, "line {line} of the input is nested too deeply to be compared with its result")
         })?;
         if let Some(checkpoint) = stored.get("checkpoint").and_then(Value::as_str)
-            && self.runtime.checkpoint.is_known_as(checkpoint)?
+            && earlier::is_same_checkpoint(self.model, checkpoint)?
         {
             expected.insert("checkpoint".into(), checkpoint.into());
         }
         if let Some(device) = stored.get("device").and_then(Value::as_str)
-            && self.runtime.processor.has_the_bits_of(device)
+            && earlier::is_same_device(self.model, device)
         {
             expected.insert("device".into(), device.into());
         }
@@ -83,14 +76,14 @@ impl Batch<'_> {
         }
 
         // The row, the model and the settings are the same, so any other difference comes from a correction.
-        let Ok((plan, strategy)) = planned else { return Ok(Verdict::Kept(Some(Correction::NowFails))) };
+        let Ok(request) = self.runnable(&row) else { return Ok(Verdict::Kept(Some(Correction::NowFails))) };
         let count = |field: &str| stored.get(field).and_then(Value::as_u64).unwrap_or(0) as usize;
-        if (count("prompt_tokens"), count("truncated_tokens")) != (plan.prompt.len(), plan.truncated_tokens) {
+        if (count("prompt_tokens"), count("truncated_tokens")) != (request.prompt().len(), request.truncated_tokens()) {
             return Ok(Verdict::Kept(Some(Correction::Tokens)));
         }
-        // Only our own kernels give the same bits every time. A row that does not fit today's cache cannot be checked.
-        let can_repeat = run_again && self.runtime.processor.has_cpu_bits() && !has_earlier_arithmetic;
-        let again = can_repeat.then(|| self.run_alone(strategy).ok()).flatten();
+        // A row that does not fit today's cache cannot be checked.
+        let can_repeat = run_again && earlier::is_repeatable(self.model) && !has_earlier_arithmetic;
+        let again = can_repeat.then(|| self.run_alone(&request).ok()).flatten();
         Ok(Verdict::Kept(again.filter(|choices| choices.as_ref() != stored.get("choices")).map(|_| Correction::Output)))
     }
 
@@ -101,35 +94,25 @@ impl Batch<'_> {
             && Numerics::deserialize(stored).is_ok_and(|then| then != now && now.can_follow(then))
     }
 
-    /// The plan's settings as the first release stored them, if it took other defaults: it read none from `config.json`.
-    fn first_release_settings(&self, given: &[&Settings], plan: &Plan) -> Option<Value> {
-        if self.runtime.checkpoint.place().files.generation_config.is_some() {
-            return None;
-        }
-        let defaults = Settings { max_tokens: plan.settings.max_tokens, ..Settings::default() };
-        let settings = Settings { seed: None, draft: None, ..Settings::resolve(given, &defaults).ok()? };
-        json_line(&settings).parse().ok().filter(|_| settings != plan.settings)
-    }
-
     fn judge_failure(
         &self,
         stored: &Stored,
         error: &str,
         id: &Cell,
         line: u64,
-        request: Result<Sorted, String>,
+        row: Result<RowRequest>,
     ) -> Result<Verdict> {
         let place = [("id", serde_json::from_str(id.json().get()).unwrap_or_default()), ("line", line.into())];
         let failure = Stored::from_iter(place.map(|(field, value)| (field.to_owned(), value)));
         if let Some(differences) = differences(stored, &failure, line) {
             return Ok(Verdict::Refused(differences));
         }
-        let Ok(request) = request else { return Ok(Verdict::Kept(None)) };
-        let Ok((plan, strategy)) = self.plan(&request) else { return Ok(Verdict::Kept(None)) };
+        let Ok(row) = row else { return Ok(Verdict::Kept(None)) };
+        let Ok(request) = self.runnable(&row) else { return Ok(Verdict::Kept(None)) };
         // Some rows fail only while decoding, and only running them again can tell.
-        Ok(match self.run_alone(strategy)? {
+        Ok(match self.run_alone(&request)? {
             None => Verdict::Kept(None),
-            Some(_) if explains_failure(error, &request.prompt, &plan) => Verdict::Kept(Some(Correction::NowWorks)),
+            Some(_) if explains_failure(error, self.model, &row, &request) => Verdict::Kept(Some(Correction::NowWorks)),
             Some(_) => Verdict::Refused(format!(
                 "is an error, but line {line} of the input now works (mended rows can be run from a file of their \
                  own, with their ids)"
@@ -137,16 +120,34 @@ impl Batch<'_> {
         })
     }
 
+    /// The row's request, unless it would be refused.
+    fn runnable(&self, row: &RowRequest) -> Result<Prepared> {
+        let request = self.prepare(row.prompt.clone(), &row.settings)?;
+        request.compile().map(|()| request)
+    }
+
     /// The row's choices as they would read back from a result, or `None` if the row fails.
-    fn run_alone(&self, strategy: Box<dyn Strategy>) -> Result<Option<Value>> {
-        let mut jobs = InOrder::new(self.runtime.engine(), 1);
-        jobs.push((), Some(strategy))?;
-        loop {
-            jobs.step()?;
-            if let Some(done) = jobs.pop() {
-                return Ok(done.outcome.ok().and_then(|(choices, _)| json_line(&choices).parse().ok()));
+    fn run_alone(&self, request: &Prepared) -> Result<Option<Value>> {
+        let mut session = self.model.session();
+        session.submit_prepared(request)?;
+        while let Some((_, event)) = session.next_event()? {
+            if let Event::Finished(completion) = event {
+                return Ok(json_line(&completion.choices).parse().ok());
             }
         }
+        Ok(None)
+    }
+}
+
+/// What a result says of how it was made.
+fn without_output(request: &Prepared) -> Completion {
+    Completion {
+        prompt_tokens: request.prompt().len(),
+        truncated_tokens: request.truncated_tokens(),
+        seed: request.seed(),
+        settings: request.settings().clone(),
+        choices: Vec::new(),
+        timings: Timings::default(),
     }
 }
 

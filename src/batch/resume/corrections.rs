@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::api::Prompt;
 use crate::batch::Shard;
-use crate::decode::{Draft, Plan};
+use crate::batch::fields::RowRequest;
+use crate::{Draft, Model, Prepared, Prompt};
 
 /// Indentation used to count towards a schema's limit of 256 KiB. It does not make a schema smaller than this so large.
 const SMALLEST_SCHEMA_PAST_LIMIT: usize = 16 << 10;
@@ -73,13 +73,14 @@ impl Kept {
 ///
 /// A failure does not store its row. So the error must be of a kind that was corrected, and what it complains of must
 /// still be in the row.
-pub fn explains_failure(error: &str, prompt: &Prompt, plan: &Plan) -> bool {
+pub fn explains_failure(error: &str, model: &Model, row: &RowRequest, request: &Prepared) -> bool {
+    let (prompt, settings) = (&row.prompt, request.settings());
     let after = |start: &str| error.split_once(start).map(|(_, rest)| rest);
-    let schema = plan.settings.json_schema.as_deref();
+    let schema = settings.json_schema.as_deref();
     let schema_has = |word: &str| schema.is_some_and(|schema| schema.contains(&format!("\"{word}\"")));
     if let Some(rest) = after("the prompt has ") {
         let tokens = rest.split(' ').next().and_then(|count| count.parse().ok());
-        plan.settings.truncate.is_none() && tokens.is_some_and(|tokens: usize| tokens <= most_tokens(plan))
+        settings.truncate.is_none() && tokens.is_some_and(|tokens: usize| tokens <= most_tokens(model, request))
     } else if error.contains("chat template") {
         // Any other invalid operation is the template's own refusal of the messages.
         let operation = after("invalid operation: ");
@@ -94,7 +95,7 @@ pub fn explains_failure(error: &str, prompt: &Prompt, plan: &Plan) -> bool {
     } else if error.starts_with("the filter json_schema:") {
         schema.is_some()
     } else if let Some(value) = after("draft must be auto, off or ngram, not ") {
-        plan.draft == Draft::NarrowCopy && value.to_lowercase().contains("self")
+        row.settings.draft == Some(Draft::NarrowCopy) && value.to_lowercase().contains("self")
     } else if error.contains("has no start token") {
         matches!(prompt, Prompt::Text(text) if text.is_empty())
     } else {
@@ -104,7 +105,7 @@ pub fn explains_failure(error: &str, prompt: &Prompt, plan: &Plan) -> bool {
 }
 
 /// The most tokens that any tokenizer could make of the prompt: one for each byte, and a few that it adds.
-fn most_tokens(plan: &Plan) -> usize {
+fn most_tokens(model: &Model, request: &Prepared) -> usize {
     const ADDED: usize = 4;
-    plan.prompt.iter().map(|&token| plan.language.vocabulary.bytes(token).len().max(1)).sum::<usize>() + ADDED
+    request.prompt().iter().map(|&token| model.token_bytes(token).len().max(1)).sum::<usize>() + ADDED
 }

@@ -16,9 +16,9 @@ use corrections::{Correction, Kept};
 use serde_json::{Map, Value};
 
 use super::{Batch, OutputFile, Shard};
-use crate::api::pipeline::Tally;
 use crate::encoding::MIB;
 use crate::error::{Error, Result, cannot, fault};
+use crate::rows::pipeline::Tally;
 use crate::rows::{Feed, Input, Row, Rows, Rules};
 
 const LINE_START: &[u8] = br#"{"id":"#;

@@ -17,7 +17,7 @@ use super::failure::{Failure, Refusal};
 use super::proxy::{Proxies, port};
 use crate::checkpoint::cache::is_commit;
 use crate::checkpoint::environment::{self, PUBLIC_HUB};
-use crate::checkpoint::location::is_plain_path;
+use crate::checkpoint::files::is_plain_path;
 
 const MOST_REDIRECTS: usize = 10;
 

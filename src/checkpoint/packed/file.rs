@@ -19,7 +19,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::mapping::Mapped;
-use crate::checkpoint::tensors::SharedBytes;
+use crate::checkpoint::mapping::SharedBytes;
 
 const ALIGNMENT: usize = 64;
 /// Linux keeps a file that was written in whole large pages on such pages, and can then map it as fast as our own memory.

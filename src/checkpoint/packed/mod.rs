@@ -19,8 +19,8 @@ pub use folder::{CopyFolder, Listed};
 use parking_lot::Mutex;
 
 use super::Checkpoint;
-use super::identity::Version;
-use super::tensors::SharedBytes;
+use super::mapping::SharedBytes;
+use super::version::Version;
 use crate::error::Result;
 
 /// It must go up whenever the same files would be packed to other bytes. A test holds each number to its bytes.

@@ -5,13 +5,14 @@ mod report;
 use std::path::PathBuf;
 
 use clap::{Arg, ArgAction, Args, ValueEnum};
-use nextok::internal::api::load::open_checkpoint;
+use nextok::internal::api::inside::runtime_of;
 use nextok::internal::bench::{Baseline, Case, Limits, Outcome as Measured, Repeats, Summary, plot, reset_peak_memory};
 use nextok::internal::checkpoint::HubAccess;
 use nextok::internal::error::cannot;
 use nextok::internal::kernels::Cpu;
 use nextok::internal::kernels::pool::available_threads;
 use nextok::internal::kernels::simd::Isa;
+use nextok::internal::runtime::load::open_checkpoint;
 use nextok::{LoadOptions, Settings, Weights};
 
 use super::exit::{Outcome, Stop};
@@ -219,17 +220,17 @@ fn measure(arguments: &Arguments, baseline: Option<&Baseline>, outcomes: &mut Ve
     {
         for (&threads, &limits) in threads.iter().zip(&limits) {
             reset_peak_memory();
-            let runtime = arguments.placement.load(model, weights, Some(threads))?;
-            let limits = limits.or_of_device(&runtime)?;
-            cases.iter().try_for_each(|case| case.check(&runtime, &settings))?;
+            let loaded = arguments.placement.load(model, weights, Some(threads))?;
+            let limits = limits.or_of_device(runtime_of(&loaded))?;
+            cases.iter().try_for_each(|case| case.check(&loaded, &settings))?;
             // Writing a packed copy must not take a core from the cases.
-            if let Some(writer) = &runtime.copy_writer {
+            if let Some(writer) = &runtime_of(&loaded).copy_writer {
                 writer.begin();
                 writer.wait();
             }
             for case in &cases {
                 bar.inc(1);
-                let mut outcome = case.run(&runtime, &settings, repeats, limits)?;
+                let mut outcome = case.run(&loaded, &settings, repeats, limits)?;
                 reset_peak_memory();
                 if namesakes.contains(&outcome.model) {
                     outcome.model.clone_from(model);

@@ -2,14 +2,14 @@
 
 use std::path::PathBuf;
 
-use nextok::Settings;
 use nextok::internal::chat::{load, save};
-use nextok::internal::decode::Plan;
-use nextok::internal::decode::cells::{accepts, canonical, typed};
+use nextok::internal::option_names::{canonical, is_option};
+use nextok::internal::rows::options::typed;
 use nextok::internal::rows::{Cell, key};
+use nextok::{Prompt, Request, Settings};
 use serde_json::{Value, json};
 
-use super::{Session, refuse_what_chat_cannot_do};
+use super::{Chat, refuse_what_chat_cannot_do};
 use crate::cli::exit::{Outcome, Stop};
 use crate::cli::terminal;
 
@@ -26,7 +26,7 @@ const HELP: &str = r#"/set NAME VALUE  change a decoding option; VALUE may be "d
 Ctrl-C stops an answer. For several lines: paste them, press Alt-Enter,
 end a line with \, or put them between two """."#;
 
-impl Session<'_> {
+impl Chat<'_> {
     /// False to leave.
     pub fn command(&mut self, line: &str) -> Outcome<bool> {
         let (name, rest) = first_word(line);
@@ -74,9 +74,10 @@ impl Session<'_> {
     }
 
     fn effective(&self, settings: &Settings) -> Outcome<Value> {
-        let plan = Plan::reply(&self.runtime.language, vec![0], &[settings], self.runtime.cache_budget())?;
-        plan.branch(Default::default())?;
-        let mut effective = plan.settings.clone();
+        // The settings do not depend on the prompt, so any one token will do.
+        let request = self.model.prepare(Request::from(Prompt::ChatTokens(vec![0])).settings(settings.clone()))?;
+        request.compile()?;
+        let mut effective = request.settings().clone();
         (effective.seed, effective.draft) = (settings.seed, settings.draft);
         Ok(json!(effective))
     }
@@ -99,7 +100,7 @@ impl Session<'_> {
             (flag, "" | "true") if flag == "greedy" => ("temperature".into(), "0"),
             other => other,
         };
-        if !accepts(&option, &Value::Null) {
+        if !is_option(&option) {
             return Err(Stop::usage(&format!("there is no option {name:.40}; 'nextok chat --help' lists them")));
         }
         if value.is_empty() {

@@ -4,8 +4,7 @@ use std::io::{self, BufRead, BufReader, IsTerminal, Read};
 use std::path::Path;
 
 use nextok::ErrorKind;
-use nextok::internal::api::runtime::PROMPT_LIMIT_MIB;
-use nextok::internal::encoding::{MIB, SAVE_AS_UTF8, decoded, utf8_text};
+use nextok::internal::encoding::{MIB, PROMPT_LIMIT_MIB, SAVE_AS_UTF8, decoded, utf8_text};
 use nextok::internal::error::{cannot, error};
 use rustyline::config::Behavior;
 use rustyline::error::ReadlineError;

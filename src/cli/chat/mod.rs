@@ -5,12 +5,13 @@ mod input;
 
 use clap::Args;
 use input::{Entry, Input};
-use nextok::internal::api::runtime::Runtime;
-use nextok::internal::chat::{Conversation, Reply};
-use nextok::{FinishReason, Message, Settings};
+use nextok::internal::chat::Conversation;
+use nextok::internal::option_names::is_option;
+use nextok::{FinishReason, Message, Model, Settings};
 
 use super::exit::{Outcome, Stop};
 use super::options::{Decoding, ModelOptions, hiding};
+use super::spelling::as_flag;
 use super::statistics::statistics;
 use super::typewriter::Typewriter;
 use super::{interrupt, terminal};
@@ -33,12 +34,12 @@ pub struct Arguments {
     decoding: Decoding,
 }
 
-struct Session<'a> {
-    runtime: &'a Runtime,
+struct Chat<'a> {
+    model: &'a Model,
     conversation: Conversation<'a>,
     settings: Settings,
     quiet: bool,
-    /// Of the last message. Each adds one to a given seed.
+    /// How often the last message was answered again. Each retry adds one to a given seed.
     retries: u64,
     /// How many messages the user knows to be out of the context.
     dropped: usize,
@@ -57,25 +58,30 @@ fn refuse_what_chat_cannot_do(settings: &Settings) -> Outcome {
     Ok(())
 }
 
+/// A decoding option is spelled as `/set` takes it, and any other as its flag.
+fn as_typed(option: &str) -> String {
+    if is_option(option) { option.into() } else { as_flag(option) }
+}
+
 pub fn run(mut arguments: Arguments) -> Outcome {
     let (settings, quiet) = (arguments.decoding.settings()?, arguments.model.quiet());
     refuse_what_chat_cannot_do(&settings)?;
     arguments.model.placement.source.is_for_chat = true;
-    let runtime = &arguments.model.load_for(&settings)?;
-    let mut conversation = Conversation::new(runtime)?;
+    let model = &arguments.model.load_for(&settings)?;
+    let mut conversation = Conversation::new(model)?;
     conversation.set_system(arguments.system.as_deref().unwrap_or_default());
-    let mut session = Session { runtime, conversation, settings, quiet, retries: 0, dropped: 0, statistics: None };
+    let mut chat = Chat { model, conversation, settings, quiet, retries: 0, dropped: 0, statistics: None };
 
     let (mut input, mut any_failed) = (Input::open()?, false);
     if input.is_keyboard() {
-        session.tell(&format!("{} on {}. /help lists the commands.", runtime.checkpoint.name, runtime.device_name()));
+        chat.tell(&format!("{} on {}. /help lists the commands.", model.name(), model.device_name()));
     }
     while let Some(entry) = input.next()? {
         let outcome = match entry {
-            Entry::Command(line) => session.command(&line),
+            Entry::Command(line) => chat.command(&line),
             Entry::Message(text) => {
-                session.retries = 0;
-                session.answer(session.conversation.messages.len(), Some(Message::user(text))).map(|()| true)
+                chat.retries = 0;
+                chat.answer(chat.conversation.messages.len(), Some(Message::user(text))).map(|()| true)
             }
         };
         match outcome {
@@ -83,7 +89,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
             Ok(false) => break,
             Err(Stop::Interrupted) if input.is_keyboard() => {}
             Err(Stop::Failed(why)) => {
-                terminal::complain(&why.to_string().replace("`cache_size`", "--cache-size").replace('`', ""));
+                terminal::complain(&why.spelled(as_typed));
                 any_failed = true;
             }
             Err(stop) => return Err(stop),
@@ -92,7 +98,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     if any_failed && !input.is_keyboard() { Err(Stop::Reported) } else { Ok(()) }
 }
 
-impl Session<'_> {
+impl Chat<'_> {
     fn tell(&self, text: &str) {
         if !self.quiet {
             terminal::note(text);
@@ -130,14 +136,15 @@ impl Session<'_> {
         printed.and(typewriter.finish())?;
         terminal::print(if terminal::is_interactive() { "\n\n" } else { "\n" })?;
 
-        let Reply { choice, timings } = reply?;
-        let (used, reach) = (turn.plan.prompt.len() + timings.decode_tokens, self.runtime.reach());
-        let speed = statistics(self.runtime, &timings, choice.as_slice(), turn.plan.seed);
+        let reply = reply?;
+        let speed = statistics(self.model, &reply);
+        let used = reply.prompt_tokens + reply.timings.decode_tokens;
         self.statistics = Some(format!(
-            "{speed}\ncontext {used} of {reach} tokens, {} of them cached from before",
-            timings.cached_tokens
+            "{speed}\ncontext {used} of {} tokens, {} of them cached from before",
+            self.model.longest_sequence(),
+            reply.timings.cached_tokens
         ));
-        match choice.ok_or(Stop::Interrupted)?.finish_reason {
+        match reply.choices.first().ok_or(Stop::Interrupted)?.finish_reason {
             FinishReason::Length => self.tell("the answer was cut at max_tokens"),
             FinishReason::Context => self.tell("the answer was cut where the context is full"),
             _ => {}

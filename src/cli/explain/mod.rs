@@ -7,8 +7,9 @@ mod view;
 use std::path::PathBuf;
 
 use clap::{ArgGroup, Args};
-use nextok::Settings;
+use nextok::internal::api::inside::plan_of;
 use nextok::internal::explain::{self, Explorer, Odds, Scale, Step};
+use nextok::{Request, Settings};
 use view::View;
 
 use super::exit::{Outcome, Stop};
@@ -78,22 +79,24 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     }
 
     arguments.model.placement.source.is_for_chat = arguments.prompt.chat.is_on();
-    let (prompt, runtime) = (arguments.prompt.read()?, arguments.model.load_for(&settings)?);
-    let plan = runtime.plan(&prompt, &[&settings])?;
-    let mut view = View::new(&arguments, &runtime.checkpoint.name, shown(&prompt, &plan));
+    let prompt = arguments.prompt.read()?;
+    let model = arguments.model.load_for(&settings)?;
+    let request = model.prepare(Request::from(prompt.clone()).settings(settings.clone()).trace(arguments.show))?;
+    let plan = plan_of(&request);
+    let mut view = View::new(&arguments, model.name(), shown(&model, &prompt, &request));
     if arguments.interactive {
-        return view.interact(Explorer::of_model(&runtime, &prompt, settings, arguments.show)?);
+        return view.interact(Explorer::of_model(&model, &prompt, settings, arguments.show)?);
     }
     interrupt::defer();
     let mut printed = Ok(());
-    let outcome = explain::run(&runtime, &plan, arguments.show, view.bytes_before(), &mut |step| {
-        printed = view.show(&plan, step);
+    let completion = explain::run(&model, &request, view.bytes_before(), &mut |step| {
+        printed = view.show(plan, step);
         printed.is_ok() && !interrupt::pressed()
     });
     printed?;
-    let choices = outcome?.map(|(choices, _)| choices);
-    view.finish(&plan, &settings, choices.as_deref().unwrap_or_default())?;
-    choices.map(drop).ok_or(Stop::Interrupted)
+    let choices = completion?.choices;
+    view.finish(plan, &settings, &choices)?;
+    if choices.is_empty() { Err(Stop::Interrupted) } else { Ok(()) }
 }
 
 fn without_a_model(arguments: &Arguments, odds: &Odds, mut settings: Settings) -> Outcome {

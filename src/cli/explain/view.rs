@@ -56,7 +56,7 @@ impl<'a> View<'a> {
         }
         if let Step::Beams { beams, .. } = &mut step {
             // The page does without these, and keeping them would take memory in the square of the length.
-            beams.iter_mut().for_each(|way| way.before = String::new());
+            beams.iter_mut().for_each(|extension| extension.before = String::new());
         }
         self.steps.extend(self.arguments.html.is_some().then_some(step));
         Ok(())

@@ -1,13 +1,14 @@
 //! `nextok models info`.
 
 use nextok::Weights;
-use nextok::internal::api::language::Text;
-use nextok::internal::api::load::{open_checkpoint, width_of};
 use nextok::internal::backend::KvFormat;
 use nextok::internal::checkpoint::HubAccess;
 use nextok::internal::error::byte_size;
 use nextok::internal::kernels::simd::Isa;
 use nextok::internal::model::Architecture;
+use nextok::internal::runtime::format::format_of;
+use nextok::internal::runtime::load::open_checkpoint;
+use nextok::internal::runtime::text::Text;
 use serde_json::{Value, json};
 
 use crate::cli::exit::Outcome;
@@ -39,7 +40,7 @@ pub fn run(name: &str, source: &Source, as_json: bool) -> Outcome {
         "context": shape.context,
         "sliding_window": shape.cache.groups.windows.iter().flatten().max(),
         "vocabulary": shape.vocabulary,
-        "stored_weights": width_of(Weights::Auto, &checkpoint.source.tensors()?).name,
+        "stored_weights": format_of(Weights::Auto, &checkpoint.source.tensors()?).name,
         "file_bytes": checkpoint.places().iter().map(|place| place.files.bytes()).sum::<u64>(),
         "cache_bytes_per_token": shape.cache.bytes_per_token(),
         "end_tokens": language.as_ref().map(|language| &language.end_tokens),

@@ -1,12 +1,12 @@
 //! `nextok models list`.
 
 use nextok::LoadOptions;
-use nextok::internal::api::load::open_checkpoint;
 use nextok::internal::checkpoint::cache::{cache_folder, cached_names};
 use nextok::internal::checkpoint::catalog::presets;
 use nextok::internal::checkpoint::packed::CopyFolder;
 use nextok::internal::checkpoint::{Checkpoint, HubAccess};
 use nextok::internal::model::Architecture;
+use nextok::internal::runtime::load::open_checkpoint;
 use serde::Serialize;
 
 use super::{megabytes, total};

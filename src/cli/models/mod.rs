@@ -5,9 +5,9 @@ mod list;
 mod remove;
 
 use clap::{Args, Subcommand};
-use nextok::internal::api::load::open_checkpoint;
 use nextok::internal::checkpoint::HubAccess;
 use nextok::internal::checkpoint::packed::{CopyFolder, Listed};
+use nextok::internal::runtime::load::open_checkpoint;
 
 use super::exit::Outcome;
 use super::options::{Source, print_warnings};

@@ -21,11 +21,27 @@ const GRAMMARS_KEPT: usize = 64;
 /// llguidance recurses for each level and property of a schema, further than a caller's stack may allow.
 const COMPILER_STACK: usize = 64 * MIB;
 
+/// A compiled constraint, which requests share.
+#[derive(Clone)]
+pub struct Grammar {
+    /// The option that gave it.
+    pub option: &'static str,
+    start: Arc<Matcher>,
+}
+
+impl Grammar {
+    /// A matcher for one request. A plain clone would share the lexer and its limits, so that one request could make
+    /// another fail.
+    pub fn matcher(&self) -> Matcher {
+        self.start.deep_clone()
+    }
+}
+
 /// A model's compiled schemas and expressions, the latest used first.
 #[derive(Default)]
 pub struct Grammars {
     factory: OnceLock<Result<ParserFactory>>,
-    compiled: Mutex<VecDeque<(&'static str, String, Result<Matcher>)>>,
+    compiled: Mutex<VecDeque<(&'static str, String, Result<Grammar>)>>,
 }
 
 impl Grammars {
@@ -34,7 +50,7 @@ impl Grammars {
         self.compiled.lock().len()
     }
 
-    pub(super) fn matcher(&self, option: &'static str, source: &str, vocabulary: &Vocabulary) -> Result<Matcher> {
+    pub(super) fn get(&self, option: &'static str, source: &str, vocabulary: &Vocabulary) -> Result<Grammar> {
         let known = {
             let mut compiled = self.compiled.lock();
             let at = compiled.iter().position(|(kind, text, _)| (*kind, &**text) == (option, source));
@@ -43,7 +59,7 @@ impl Grammars {
                 Some(compiled.front()?.2.clone())
             })
         };
-        let matcher = known.unwrap_or_else(|| {
+        known.unwrap_or_else(|| {
             let matcher = std::thread::scope(|scope| {
                 let thread = std::thread::Builder::new().stack_size(COMPILER_STACK);
                 let compiling = thread.spawn_scoped(scope, || contain(|| self.compile(option, source, vocabulary)));
@@ -55,13 +71,12 @@ impl Grammars {
                     .flatten()
                     .unwrap_or_else(|| Err(fault!(Settings, "`{option}` cannot be compiled; simplify it")))
             });
+            let grammar = matcher.map(|matcher| Grammar { option, start: Arc::new(matcher) });
             let mut compiled = self.compiled.lock();
-            compiled.push_front((option, source.to_owned(), matcher.clone()));
+            compiled.push_front((option, source.to_owned(), grammar.clone()));
             compiled.truncate(GRAMMARS_KEPT);
-            matcher
-        });
-        // A plain clone shares the lexer and its limits, so one row could make another fail.
-        matcher.map(|matcher| matcher.deep_clone())
+            grammar
+        })
     }
 
     fn compile(&self, option: &str, source: &str, vocabulary: &Vocabulary) -> Result<Matcher> {

@@ -12,7 +12,7 @@ use draft_model::DraftModel;
 use guesser::Guesser;
 use self_draft::SelfDraft;
 
-use super::{EngineOptions, Request, RequestId};
+use super::{EngineOptions, Request, Slot};
 use crate::decode::{Draft, Drafting};
 use crate::error::{ErrorKind, Result};
 use crate::kernels::Cpu;
@@ -35,7 +35,7 @@ pub struct Guessers {
 }
 
 /// A sample, by its request and its index.
-type SampleId = (RequestId, usize);
+type SampleId = (Slot, usize);
 
 /// A sample that may guess in this step.
 struct Sequence<'a> {

@@ -22,12 +22,10 @@ use super::matrix::Matrix;
 use super::memory::{Scratch, with_thread_buffer};
 use super::norm::LayerNorm;
 use super::rowwise;
+use super::rowwise::GATE_RUN;
 use super::simd::{LANES, Simd, dispatch, dispatch_dot};
 use super::window::Window;
 use crate::error::Result;
-
-/// A gated matrix has this many outputs of the gate, then as many of the values that they multiply, and so on.
-pub const GATE_RUN: usize = SLAB_OUTPUTS / 2;
 
 const GATE_ROWS_AHEAD: usize = 12;
 

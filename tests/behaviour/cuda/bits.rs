@@ -1,7 +1,7 @@
 //! Whole models give the bits that are stored for the CPU, or those that it computes beside them.
 
-use nextok::internal::api::runtime::Runtime;
 use nextok::internal::engine::EngineOptions;
+use nextok::internal::runtime::Runtime;
 use nextok::{Choice, Device, Kv, LoadOptions, Weights};
 use serde_json::json;
 
@@ -9,6 +9,7 @@ use super::{emulated, on, plan};
 use crate::bit_identity::{FAMILIES, STORED, STORED_FOR_LATER_FAMILIES, all_logits, digest, tokens, widths};
 use crate::support::fake::run_together;
 use crate::support::folder::Folder;
+use crate::support::inside::Inside;
 use crate::support::{LATER_FAMILIES, best_isa, bits, fixture, last_logits, load};
 use crate::wide_models;
 

@@ -6,9 +6,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use nextok::Weights;
-use nextok::internal::api::runtime::Runtime;
 use nextok::internal::backend::cuda::launch::{Columns, Launch, Operands, RowOperations, Scale};
 use nextok::internal::backend::cuda::{Buffer, Driver, Emulator};
+use nextok::internal::runtime::Runtime;
 use nextok::internal::step::Shortlist;
 
 use super::emulated_by;

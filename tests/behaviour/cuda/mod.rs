@@ -9,10 +9,10 @@ mod steps;
 use std::path::Path;
 use std::sync::Arc;
 
-use nextok::internal::api::processor::Processor;
-use nextok::internal::api::runtime::Runtime;
 use nextok::internal::backend::cuda::{Emulator, Gpu};
 use nextok::internal::decode::Plan;
+use nextok::internal::runtime::Runtime;
+use nextok::internal::runtime::processor::Processor;
 use nextok::{Device, LoadOptions, Weights};
 use serde_json::Value;
 
@@ -24,7 +24,7 @@ fn on(device: Device, folder: &Path, weights: Weights) -> Runtime {
 
 fn emulated(folder: &Path, weights: Weights) -> Runtime {
     let runtime = on(Device::CudaEmulated, folder, weights);
-    assert_eq!(runtime.device_name(), "cuda-emulated");
+    assert_eq!(runtime.processor.name(), "cuda-emulated");
     runtime
 }
 

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use nextok::internal::api::inside::model_of;
 use nextok::internal::backend::cuda::{Calls, Emulator};
 use nextok::internal::engine::EngineOptions;
-use nextok::{Device, ErrorKind, LoadOptions, Model, Request, Stream, Weights};
+use nextok::{Device, ErrorKind, LoadOptions, Model, Prompt, Request, Weights};
 use serde_json::{Value, json};
 
 use super::{emulated_by, on, plan};
@@ -99,8 +100,8 @@ fn a_few_failed_captures_change_nothing_and_many_are_an_error() {
         emulator.fail_captures(failures);
         let runtime = emulated_by(&emulator, &fixture("tiny-gpt2"), Weights::F32);
         let options = json!({"seed": 1, "max_tokens": 14, "ignore_eos": true, "logprobs": 1, "draft": "off"});
-        let stream = Stream::of_plan(runtime.engine(), plan(&runtime, tokens(2, 0), options), Default::default());
-        stream.unwrap().finish().map(|completion| completion.choices)
+        let request = Request::from(Prompt::Tokens(tokens(2, 0))).settings(settings(options));
+        model_of(runtime).generate(request).map(|completion| completion.choices)
     };
     assert_eq!(generate(8).unwrap(), generate(0).unwrap());
     assert_eq!(generate(9).unwrap_err().kind(), ErrorKind::Device);

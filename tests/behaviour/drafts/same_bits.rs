@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use nextok::internal::api::runtime::Runtime;
+use nextok::internal::api::inside::prepared_of;
 use nextok::internal::backend::Meter;
 use nextok::internal::decode::{Plan, Plugins};
 use nextok::internal::engine::{Engine, EngineOptions, Guessers};
 use nextok::internal::model::{Forward, Network, Shape};
+use nextok::internal::runtime::Runtime;
 use nextok::internal::step::Step;
-use nextok::{Choice, Chooser, Context, Filter, FinishReason, LoadOptions, Result, Stream, Timings, Weights};
+use nextok::{Choice, Chooser, Context, Filter, FinishReason, LoadOptions, Result, Timings, Weights};
 use parking_lot::Mutex;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -162,10 +163,10 @@ fn plugged_in_steps_see_the_same_with_guesses_as_without() {
     let seen = |guesser: Fake, draft: &str| {
         let (model, log) = (exact().with_copy_like(&guesser), Arc::default());
         let [filter, chooser] = [(); 2].map(|()| Box::new(Spy(Arc::clone(&log))));
-        let plugins = Plugins { filters: vec![filter], chooser: Some(chooser), trace: None };
+        let plugins = Plugins { filters: vec![filter], chooser: Some(chooser), ..Plugins::default() };
         let plan = model.plan(&[1], json!({"max_tokens": 40, "temperature": 0.1, "draft": draft})).unwrap();
-        let engine = model.engine(1, with_guessers(&model, Some(&guesser), FREE));
-        let completion = Stream::of_plan(engine, plan, plugins).unwrap().finish().unwrap();
+        let mut session = model.session(1, with_guessers(&model, Some(&guesser), FREE));
+        let completion = session.run(&prepared_of(plan, plugins).unwrap(), |_| true).unwrap();
         assert_eq!(completion.timings.drafted_tokens > 0, draft != "off");
         log.lock().clone()
     };

@@ -1,25 +1,26 @@
 //! Groups of requests share the steps and the cache. Waiting is counted in steps.
 
+use nextok::Timings;
 use nextok::internal::decode::Plugins;
-use nextok::internal::engine::{Engine, EngineOptions, Event, GroupId, RequestId, Timings};
+use nextok::internal::engine::{Engine, EngineOptions, GroupId, Slot};
 use serde_json::{Value, json};
 
+use crate::support::fake::endings;
 use crate::support::fake::{BLOCK_BYTES, Fake};
 
 fn model() -> Fake {
     Fake::constant(&[0.0; 64])
 }
 
-fn submit(model: &Fake, engine: &mut Engine, group: GroupId, prompt: &[u32], options: Value) -> RequestId {
+fn submit(model: &Fake, engine: &mut Engine, group: GroupId, prompt: &[u32], options: Value) -> Slot {
     engine.submit_in(group, model.plan(prompt, options).unwrap().strategy(Plugins::default()).unwrap()).unwrap()
 }
 
-fn finished(engine: &mut Engine) -> Vec<(RequestId, Timings)> {
-    let ending = |event| if let Event::Finished(id, outcome) = event { Some((id, outcome.unwrap().1)) } else { None };
-    engine.step().unwrap().into_iter().filter_map(ending).collect()
+fn finished(engine: &mut Engine) -> Vec<(Slot, Timings)> {
+    endings(engine).into_iter().map(|(id, outcome)| (id, outcome.unwrap().timings)).collect()
 }
 
-fn steps_to_finish(engine: &mut Engine, id: RequestId) -> usize {
+fn steps_to_finish(engine: &mut Engine, id: Slot) -> usize {
     (1..2000).find(|_| finished(engine).iter().any(|ended| ended.0 == id)).unwrap()
 }
 

@@ -7,12 +7,12 @@ mod windows;
 use std::collections::BTreeMap;
 
 use nextok::internal::decode::Plugins;
-use nextok::internal::engine::{EngineOptions, Event};
+use nextok::internal::engine::EngineOptions;
 use nextok::internal::kv::{BLOCK_TOKENS, Window, blocks_for};
 use proptest::prelude::*;
 use serde_json::json;
 
-use crate::support::fake::{BLOCK_BYTES, Fake, run_together};
+use crate::support::fake::{BLOCK_BYTES, Fake, endings, run_together};
 use crate::support::{assert_mentions, seeded};
 
 #[derive(Debug, Clone)]
@@ -106,15 +106,13 @@ proptest! {
                     running.insert(engine.resume(suspended), index);
                 }
                 if job.cancelled_after.is_some_and(|delay| job.arrives + delay == step) {
-                    running.retain(|&id, &mut other| other != index || engine.cancel(id).is_none());
+                    running.retain(|&id, &mut other| other != index || engine.suspend(id).is_none());
                 }
             }
-            for event in engine.step().unwrap() {
-                if let Event::Finished(id, outcome) = event {
+            for (id, outcome) in endings(&mut engine) {
                     let plan = &plans[running.remove(&id).unwrap()];
                     let solo = run_together(&mut model.engine(1, EngineOptions::default()), std::slice::from_ref(plan));
-                    prop_assert_eq!(&outcome.unwrap().0, &solo[0].0);
-                }
+                    prop_assert_eq!(&outcome.unwrap().choices, &solo[0].0);
             }
             prop_assert!(engine.cache_bytes_in_use() <= cache_bytes);
             if step >= 30 && running.is_empty() {
@@ -162,9 +160,6 @@ fn a_failing_row_frees_its_blocks_and_spares_its_neighbour() {
     for options in [json!({"no_repeat_ngram": 1}), json!({"max_tokens": 9})] {
         engine.submit(model.plan(&[0], options).unwrap().strategy(Plugins::default()).unwrap()).unwrap();
     }
-    let endings: Vec<_> = (0..9)
-        .flat_map(|_| engine.step().unwrap())
-        .filter_map(|event| if let Event::Finished(id, outcome) = event { Some((id, outcome.is_ok())) } else { None })
-        .collect();
-    assert_eq!((endings, engine.cache_bytes_in_use()), (vec![(0, false), (1, true)], 0));
+    let ended: Vec<_> = (0..9).flat_map(|_| endings(&mut engine)).map(|(id, outcome)| (id, outcome.is_ok())).collect();
+    assert_eq!((ended, engine.cache_bytes_in_use()), (vec![(0, false), (1, true)], 0));
 }

@@ -1,9 +1,10 @@
 //! A layer with a sliding window gives back its old blocks, and prompts are still reused.
 
-use nextok::internal::engine::{Engine, EngineOptions, Event};
+use nextok::internal::engine::{Engine, EngineOptions};
 use serde_json::json;
 
 use crate::support::assert_mentions;
+use crate::support::fake::endings;
 use crate::support::fake::{BLOCK_BYTES, Fake, run_together};
 
 /// One group of layers without a window, and two with one.
@@ -35,7 +36,7 @@ fn a_long_output_holds_only_its_window() {
         let plan = model.plan(&[1], json!({"max_tokens": 900, "draft": "off"})).unwrap();
         engine.submit(plan.strategy(Default::default()).unwrap()).unwrap();
         let mut most = 0;
-        while !engine.step().unwrap().iter().any(|event| matches!(event, Event::Finished(..))) {
+        while endings(&mut engine).is_empty() {
             most = most.max(engine.cache_bytes_in_use());
         }
         assert!((expected - 1..=expected).contains(&(most / BLOCK_BYTES)), "{most}");

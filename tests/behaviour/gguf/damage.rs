@@ -1,6 +1,6 @@
 //! A file that is cut, damaged or of an unsupported kind is refused with its cause.
 
-use nextok::internal::api::runtime::Runtime;
+use nextok::internal::runtime::Runtime;
 use nextok::{LoadOptions, Result};
 use proptest::prelude::*;
 

@@ -4,9 +4,10 @@ mod damage;
 mod kernels;
 mod tokenizers;
 
-use nextok::internal::api::runtime::Runtime;
+use nextok::internal::api::inside::{model_of, runtime_of};
 use nextok::internal::checkpoint::tensors::{Layout, Stored};
 use nextok::internal::quant::Quant;
+use nextok::internal::runtime::Runtime;
 use nextok::internal::score::{WindowOptions, Windows};
 use nextok::{Device, LoadOptions, Model, Weights};
 use ring::digest::{SHA256, digest};
@@ -53,8 +54,7 @@ fn a_converted_file_of_each_family_matches_transformers() {
     for ((file, width, folder), device) in CONVERTED.into_iter().flat_map(|file| DEVICES.map(|device| (file, device))) {
         let (answers, options) = (recorded::<Answers>(folder), LoadOptions::default().device(device));
         let runtime = open(file, options.clone());
-        assert_eq!((runtime.width.name, &runtime.checkpoint.warnings[..]), (width, &[][..]));
-        answers.check_perplexities(&runtime);
+        assert_eq!((runtime.weights.name, &runtime.checkpoint.warnings[..]), (width, &[][..]));
         if folder != "tiny-gpt2" {
             answers.check_chats(&runtime);
         }
@@ -67,6 +67,7 @@ fn a_converted_file_of_each_family_matches_transformers() {
             let expected: Vec<f64> = serde_json::from_value(case["logits"].clone()).unwrap();
             assert_close(&last_logits(&runtime, &tokens), &expected, 1e-4);
         }
+        answers.check_perplexities(&model_of(runtime));
     }
 }
 
@@ -152,15 +153,16 @@ fn a_quantized_file_has_the_perplexity_of_its_widened_weights() {
         let tokens: Vec<u32> = serde_json::from_value(expected["tokens"].clone()).unwrap();
         let logits: Vec<f64> = serde_json::from_value(expected["logits"].clone()).unwrap();
         for (weights, width, tolerance) in [(Weights::Auto, "Q4_K_M", 0.01), (Weights::F32, "f32", 1e-4)] {
-            let runtime = open(&format!("{name}.gguf"), LoadOptions::default().device(device).weights(weights));
-            assert_eq!((runtime.width.name, &runtime.checkpoint.warnings[..]), (width, &[][..]));
+            let model = model_of(open(&format!("{name}.gguf"), LoadOptions::default().device(device).weights(weights)));
+            let runtime = runtime_of(&model);
+            assert_eq!((runtime.weights.name, &runtime.checkpoint.warnings[..]), (width, &[][..]));
             let options = WindowOptions { stride: Some(16), ..Default::default() };
-            let windows = Windows::new(&runtime, expected["text"].as_str().unwrap(), options).unwrap();
-            let got = windows.score(&runtime, None, &mut |_| ()).unwrap();
+            let windows = Windows::new(&model, expected["text"].as_str().unwrap(), options).unwrap();
+            let got = windows.score(&model, None, &mut |_| ()).unwrap();
             assert_eq!(got.tokens, expected["tokens_scored"]);
             assert_close(&[got.perplexity / expected["perplexity"].as_f64().unwrap()], &[1.0], tolerance);
             // The logits spread over about ±4, and activations of 8 bits move them by up to a tenth.
-            assert_close(&last_logits(&runtime, &tokens), &logits, if weights == Weights::Auto { 0.2 } else { 1e-4 });
+            assert_close(&last_logits(runtime, &tokens), &logits, if weights == Weights::Auto { 0.2 } else { 1e-4 });
         }
     }
 }

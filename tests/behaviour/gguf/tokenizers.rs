@@ -1,8 +1,8 @@
 //! The tokenizer that is built from a file's list of tokens.
 
 use nextok::LoadOptions;
-use nextok::internal::api::language::Text;
-use nextok::internal::api::load::open_tokenizer;
+use nextok::internal::runtime::load::open_tokenizer;
+use nextok::internal::runtime::text::Text;
 use nextok::internal::text::Tokenizer;
 use proptest::prelude::*;
 use serde_json::{Value, json};

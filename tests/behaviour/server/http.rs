@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use nextok::LoadOptions;
+use nextok::internal::api::inside::model_of;
 use nextok::internal::server::{Guard, Server};
 use serde_json::{Value, json};
 
@@ -31,8 +32,8 @@ impl Served {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap();
         let server = Server {
-            runtime: load(model, LoadOptions::default().threads(1), best_isa()),
-            model: "tiny".into(),
+            model: model_of(load(model, LoadOptions::default().threads(1), best_isa())),
+            given_name: "tiny".into(),
             listener,
             guard: Guard::new(None, &[], &[], address.ip()),
             batch_size: 1,

@@ -1,14 +1,17 @@
-//! The engine's thread, driven one step at a time.
+//! The session's thread, driven one step at a time.
 
 use std::sync::Arc;
 
 use futures_util::FutureExt;
+use nextok::internal::api::inside::prepared_of;
+use nextok::internal::decode::Plugins;
 use nextok::internal::engine::EngineOptions;
 use nextok::internal::server::budget::Budget;
+use nextok::internal::server::channel::{Inbox, channel};
 use nextok::internal::server::job::{Job, Task};
 use nextok::internal::server::metrics::Metrics;
-use nextok::internal::server::updates::{Inbox, Update, channel};
 use nextok::internal::server::worker::{BACKLOG_BYTES, Worker};
+use nextok::{Event, Piece};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
@@ -18,7 +21,7 @@ use crate::support::{assert_mentions, seeded};
 const MIB: usize = 1 << 20;
 
 struct Rig {
-    model: Arc<Fake>,
+    model: Fake,
     worker: Worker,
     budget: Arc<Budget>,
     metrics: Arc<Metrics>,
@@ -33,10 +36,9 @@ struct Client {
 
 impl Rig {
     fn new(model: Fake, batch_size: usize, memory: usize, options: EngineOptions) -> Self {
-        let (model, budget, metrics) = (Arc::new(model), Budget::new(memory), Arc::new(Metrics::new(0)));
-        let for_worker = Arc::clone(&model);
-        let new_engine = move || for_worker.engine(1, options.clone());
-        let worker = Worker::new(new_engine, batch_size, Arc::clone(&budget), Arc::clone(&metrics));
+        let (model, budget, metrics) = (model, Budget::new(memory), Arc::new(Metrics::new(0)));
+        let worker =
+            Worker::new(model.session(batch_size + 1, options), batch_size, Arc::clone(&budget), Arc::clone(&metrics));
         Self { model, worker, budget, metrics }
     }
 
@@ -46,7 +48,9 @@ impl Rig {
 
     fn ask(&mut self, prompts: &[Vec<u32>], options: &Value, streams: bool) -> Client {
         let (outbox, inbox) = channel(&self.budget.open_account(), prompts.len(), streams);
-        let tasks = prompts.iter().map(|prompt| Task::Generate(self.model.plan(prompt, options.clone()).unwrap()));
+        let plugins = Plugins { compact_logprobs: true, ..Plugins::default() };
+        let prepared = |prompt: &Vec<u32>| prepared_of(self.model.plan(prompt, options.clone())?, plugins.clone());
+        let tasks = prompts.iter().map(|prompt| Task::Generate(prepared(prompt).unwrap()));
         self.worker.add(Job::new(tasks.enumerate().collect(), outbox));
         Client { inbox, logprobs: vec![Default::default(); prompts.len()], outcome: None }
     }
@@ -67,7 +71,7 @@ impl Client {
             && let Some(next) = self.inbox.next().now_or_never()
         {
             match next {
-                Ok(Some((prompt, Update::Piece { choice: choice @ ..3, logprobs, .. }))) => {
+                Ok(Some((prompt, Event::Piece(Piece { choice: choice @ ..3, compact_logprobs: logprobs, .. })))) => {
                     self.logprobs[prompt][choice].extend(logprobs.iter().map(|token| (token.id, token.logprob)));
                 }
                 Ok(Some(_)) => {}

@@ -1,6 +1,6 @@
 //! Holds a model to what `scripts/make_fixtures.py` recorded from transformers.
 
-use nextok::internal::api::runtime::Runtime;
+use nextok::internal::runtime::Runtime;
 use nextok::internal::score::{WindowOptions, Windows};
 use nextok::{Message, Model, Request, Settings};
 use serde::Deserialize;
@@ -75,16 +75,17 @@ impl Answers {
     pub fn check_chats(&self, runtime: &Runtime) {
         assert!(!self.chats.is_empty());
         for Chat { messages, tokens } in &self.chats {
-            let (got, vocabulary) = (runtime.encode_chat(messages).unwrap(), &runtime.language.vocabulary);
+            let (got, vocabulary) =
+                (runtime.encode_chat(messages, &Default::default()).unwrap(), &runtime.language.vocabulary);
             assert_eq!((vocabulary.text(&got), &got), (vocabulary.text(tokens), tokens));
         }
     }
 
-    pub fn check_perplexities(&self, runtime: &Runtime) {
+    pub fn check_perplexities(&self, model: &Model) {
         for expected in &self.perplexities {
             let options = WindowOptions { stride: Some(expected.stride), ..Default::default() };
-            let windows = Windows::new(runtime, &self.text, options);
-            let got = windows.unwrap().score(runtime, None, &mut |_| ()).unwrap();
+            let windows = Windows::new(model, &self.text, options);
+            let got = windows.unwrap().score(model, None, &mut |_| ()).unwrap();
             assert_eq!(got.tokens, expected.tokens);
             assert!((got.perplexity / expected.perplexity - 1.0).abs() < 1e-4, "{got:?}, not {}", expected.perplexity);
         }

@@ -5,20 +5,21 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use nextok::internal::api::inside::{prepared_of, session_on, stream_in};
 use nextok::internal::backend::{CacheLayer, CacheShape, KvFormat, KvShape, Logits, Meter};
 use nextok::internal::decode::{Language, Plan, Plugins};
-use nextok::internal::engine::{Engine, EngineOptions, Event};
+use nextok::internal::engine::{Engine, EngineOptions, Slot};
 use nextok::internal::error::error;
 use nextok::internal::kernels::Cpu;
 use nextok::internal::kv::{BLOCK_TOKENS, LayerGroups, Window, first_visible};
 use nextok::internal::model::{Forward, Network, Shape};
 use nextok::internal::step::Step;
 use nextok::internal::text::Vocabulary;
-use nextok::{Choice, Completion, ErrorKind, Result, Stream, Timings};
+use nextok::{Choice, Completion, ErrorKind, Event, Prepared, Result, Session, Stream, Timings};
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use super::{best_isa, noise, settings};
+use super::{best_isa, noise, settings, tiny_model};
 
 pub const CONTEXT: usize = 1024;
 pub const BLOCK_BYTES: usize = BLOCK_TOKENS * 32;
@@ -272,13 +273,32 @@ impl Fake {
         Plan::new(&self.language, prompt.to_vec(), &[&settings(options)])
     }
 
+    pub fn prepare(&self, prompt: &[u32], options: Value) -> Result<Prepared> {
+        prepared_of(self.plan(prompt, options)?, Plugins::default())
+    }
+
+    /// It takes only requests from [`Self::prepare`].
+    pub fn session(&self, batch_size: usize, options: EngineOptions) -> Session {
+        session_on(tiny_model(), &self.language, self.engine(1, options), batch_size)
+    }
+
     pub fn stream(&self, prompt: &[u32], options: Value) -> Result<Stream> {
-        Stream::of_plan(self.engine(1, EngineOptions::default()), self.plan(prompt, options)?, Plugins::default())
+        stream_in(self.session(1, EngineOptions::default()), &self.prepare(prompt, options)?)
     }
 
     pub fn run(&self, prompt: &[u32], options: Value) -> Result<Completion> {
         self.stream(prompt, options)?.finish()
     }
+}
+
+/// Runs one step, and gives the outcome of each request that ended in it.
+pub fn endings(engine: &mut Engine) -> Vec<(Slot, Result<Completion>)> {
+    let ending = |(slot, event)| match event {
+        Event::Finished(completion) => Some((slot, Ok(*completion))),
+        Event::Failed(why) => Some((slot, Err(why))),
+        _ => None,
+    };
+    engine.step().unwrap().into_iter().filter_map(ending).collect()
 }
 
 /// Submits the plans together, and gives their results in that order.
@@ -288,13 +308,9 @@ pub fn run_together(engine: &mut Engine, plans: &[Arc<Plan>]) -> Vec<(Vec<Choice
     }
     let mut results = BTreeMap::new();
     for _ in 0..100_000 {
-        for event in engine.step().unwrap() {
-            if let Event::Finished(id, outcome) = event {
-                results.insert(id, outcome.unwrap());
-            }
-        }
+        results.extend(endings(engine).into_iter().map(|(slot, outcome)| (slot, outcome.unwrap())));
         if engine.requests() == 0 {
-            return results.into_values().collect();
+            return results.into_values().map(|completion| (completion.choices, completion.timings)).collect();
         }
     }
     panic!("the engine makes no progress")

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use nextok::internal::api::runtime::Runtime;
+use nextok::internal::runtime::Runtime;
 use nextok::{LoadOptions, Result};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};

@@ -5,6 +5,7 @@ pub mod baseline;
 pub mod fake;
 pub mod folder;
 pub mod hub;
+pub mod inside;
 pub mod program;
 pub mod seeded_model;
 pub mod sequence;
@@ -12,10 +13,12 @@ pub mod tile_model;
 pub mod variant;
 
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
-use nextok::internal::api::runtime::Runtime;
+use nextok::internal::api::inside::model_of;
 use nextok::internal::kernels::simd::Isa;
-use nextok::{LoadOptions, Settings};
+use nextok::internal::runtime::Runtime;
+use nextok::{LoadOptions, Model, Settings};
 use proptest::test_runner::{Config, RngSeed};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -59,6 +62,12 @@ pub fn every_isa() -> Vec<Isa> {
 
 pub fn tiny() -> Runtime {
     load(&fixture("tiny-gpt2"), LoadOptions::default(), best_isa())
+}
+
+/// The same through the public API, loaded once.
+pub fn tiny_model() -> &'static Model {
+    static MODEL: LazyLock<Model> = LazyLock::new(|| model_of(tiny()));
+    &MODEL
 }
 
 pub fn settings(json: serde_json::Value) -> Settings {

@@ -11,12 +11,15 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use super::hadamard::rotate_activations;
-use super::q4::{BLOCK_RUNS, pair_activations};
 use super::{BLOCK_INPUTS, BLOCK_QUADS, GROUP_BLOCKS, PanelLayout, Rotated, keeps_nibbles};
 use crate::kernels::formats::rounding::{ROUNDER, TINY};
 use crate::kernels::matrix::Matrix;
 use crate::kernels::prefetch::Prefetch;
 use crate::kernels::simd::{Dot, LANES, Lanes, QUADS, Quads, Simd};
+
+/// The inputs that share one of `q4`'s multipliers.
+pub const RUN_INPUTS: usize = 16;
+pub const BLOCK_RUNS: usize = BLOCK_INPUTS / RUN_INPUTS;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -185,5 +188,17 @@ impl<'a> Activations<'a> {
             run_starts: runs.as_chunks().0.get(blocks.clone()).unwrap_or_default(),
             scale,
         }
+    }
+}
+
+/// Puts one block of a row's activations, and its run starts, in the order of `q4`'s pairs of runs.
+#[inline(always)]
+fn pair_activations(quads: &mut [i32], run_starts: &mut [i32]) {
+    for (words, starts) in quads.as_chunks_mut::<QUADS>().0.iter_mut().zip(run_starts.as_chunks_mut::<2>().0) {
+        let [first, second]: [[u16; QUADS]; 2] = bytemuck::cast(*words);
+        for at in 0..QUADS {
+            words[at] = i32::from(first[at]) | i32::from(second[at]) << 16;
+        }
+        starts[0] |= starts[1] << 16;
     }
 }

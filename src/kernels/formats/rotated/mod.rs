@@ -39,7 +39,7 @@ pub const BLOCK_QUADS: usize = BLOCK_INPUTS / 4;
 pub const GROUP_BLOCKS: usize = 4;
 
 /// The most lines that a widened group has.
-pub const WIDE_LINES: usize = 1 + GROUP_BLOCKS * (BLOCK_QUADS + q4::BLOCK_RUNS / 2);
+pub const WIDE_LINES: usize = 1 + GROUP_BLOCKS * (BLOCK_QUADS + activations::BLOCK_RUNS / 2);
 
 type Vector<D> = <<D as Dot>::Floats as Simd>::Vector;
 

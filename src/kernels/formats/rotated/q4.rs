@@ -12,14 +12,13 @@
 
 use half::bf16;
 
+use super::activations::{BLOCK_RUNS, RUN_INPUTS};
 use super::{BLOCK_INPUTS, GroupInputs, Prefetch, Q8, Rotated, Vector, WIDE_LINES, keeps_nibbles, largest_magnitudes};
 use crate::kernels::formats::rounding::{ROUNDER, TINY, from_bf16, insert, inverse, to_bf16};
 use crate::kernels::memory::LineAligned;
 use crate::kernels::simd::{Codes, Dot, LANES, Lanes, MULTIPLIER_BITS, Multipliers, Portable, QUADS, Simd, Sums};
 use crate::kernels::tile::unrolled;
 
-const RUN_INPUTS: usize = 16;
-pub const BLOCK_RUNS: usize = BLOCK_INPUTS / RUN_INPUTS;
 const RUNS_PER_WORD: usize = 3;
 const TOP_MULTIPLIER: f32 = 15.0;
 const HALF_LINE: usize = LANES / 2;
@@ -317,16 +316,4 @@ fn pair_halves(first: &Codes, second: &Codes) -> [Codes; 2] {
         pairs[1][lane] = first[lane] >> 16 | second[lane] & 0xffff_0000;
     }
     pairs
-}
-
-/// Puts one block of a row's activations, and its run starts, in the order of the [`RunPair`]s.
-#[inline(always)]
-pub(super) fn pair_activations(quads: &mut [i32], run_starts: &mut [i32]) {
-    for (words, starts) in quads.as_chunks_mut::<QUADS>().0.iter_mut().zip(run_starts.as_chunks_mut::<2>().0) {
-        let [first, second]: [[u16; QUADS]; 2] = bytemuck::cast(*words);
-        for at in 0..QUADS {
-            words[at] = i32::from(first[at]) | i32::from(second[at]) << 16;
-        }
-        starts[0] |= starts[1] << 16;
-    }
 }

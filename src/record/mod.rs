@@ -1,10 +1,16 @@
 //! A result as JSON. `docs/batch.md` specifies it, and stored results must stay readable.
 
+pub mod earlier;
+
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::{Completion, Prompt};
+use crate::api::inside::runtime_of;
+use crate::api::{Model, Prompt};
 use crate::backend::KvFormat;
+use crate::decode::Completion;
+use crate::error::Result;
+use crate::runtime::Runtime;
 
 /// The fields of a result that say which model made it.
 #[derive(Debug, Clone, Serialize)]
@@ -15,6 +21,20 @@ pub struct Provenance {
     pub device: &'static str,
     #[serde(flatten)]
     pub numerics: Numerics,
+}
+
+impl Provenance {
+    /// For a folder, this reads all its files.
+    pub fn of(model: &Model) -> Result<Self> {
+        let runtime = runtime_of(model);
+        Ok(Self {
+            model: model.name().to_owned(),
+            checkpoint: runtime.checkpoint.identity()?.to_owned(),
+            weights: runtime.weights.name,
+            device: runtime.processor.name(),
+            numerics: Numerics::of(runtime),
+        })
+    }
 }
 
 /// What decides a result's bits besides the weights and the device. A field is left out where it has its default.
@@ -37,6 +57,14 @@ impl Default for Numerics {
 impl Numerics {
     /// The arithmetic of the rotated formats.
     pub const ROTATED: u32 = 2;
+
+    pub fn of(runtime: &Runtime) -> Self {
+        let mut numerics = Self { kv: runtime.network.shape().cache.kv, ..Self::default() };
+        if runtime.weights.format.is_rotated() && runtime.processor.has_cpu_bits() {
+            numerics.arithmetic = Self::ROTATED;
+        }
+        numerics
+    }
 
     /// Whether a run with these goes on from, or is compared with, a stored run with the `earlier` ones. A release with
     /// an earlier arithmetic had no choice of `kv`, so then that may differ too.
@@ -68,4 +96,8 @@ pub struct Record<'a> {
     pub prompt: &'a Prompt,
     #[serde(flatten)]
     pub completion: &'a Completion,
+}
+
+pub fn json_line(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("results have text keys and cannot fail to serialise") + "\n"
 }

@@ -3,13 +3,11 @@
 use clap::ValueEnum;
 use serde_json::{Map, Value, json};
 
-use super::{Draft, Settings, unescape};
-use crate::rows::{Cell, Rules, python_list};
-
-/// [`Settings`] is the one list of options and their types, so it is asked.
-pub fn accepts(option: &str, value: &Value) -> bool {
-    serde_json::from_value::<Settings>(json!({ option: value })).is_ok()
-}
+use super::python::python_list;
+use super::{Cell, Rules};
+use crate::Draft;
+use crate::encoding::unescape;
+use crate::option_names::accepts;
 
 /// The value that a cell means for this option.
 pub fn typed(option: &str, cell: &Cell) -> Result<Value, String> {
@@ -96,10 +94,4 @@ fn loose_readings(text: &str) -> Vec<Value> {
         Draft::from_str(&text, false).is_ok().then(|| text.clone().into()),
     ];
     readings.into_iter().flatten().collect()
-}
-
-/// The first name of an option that has several.
-pub fn canonical(option: &str) -> String {
-    let read = serde_json::from_value::<Settings>(json!({ option: 1 })).map(|settings| json!(settings));
-    read.ok().and_then(|set| set.as_object()?.keys().next().cloned()).unwrap_or_else(|| option.to_owned())
 }

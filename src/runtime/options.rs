@@ -163,7 +163,7 @@ impl LoadOptions {
         Self { offline, ..self }
     }
 
-    /// The most bytes that one request's KV cache may grow to. The default is a quarter of the device's memory.
+    /// The most bytes that one session's KV cache may grow to. The default is a quarter of the device's memory.
     pub fn cache_size(self, bytes: usize) -> Self {
         Self { cache_bytes: Some(bytes), ..self }
     }
@@ -174,7 +174,6 @@ impl LoadOptions {
     }
 
     /// Called before a download waits, with a line that says for what.
-    #[doc(hidden)]
     pub fn on_download_wait(self, observer: impl Fn(&str) + Send + Sync + 'static) -> Self {
         Self { on_download: DownloadObserver { wait: Some(Arc::new(observer)), ..self.on_download }, ..self }
     }

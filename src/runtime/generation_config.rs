@@ -101,17 +101,16 @@ impl<'a> GenerationConfig<'a> {
         let mut defaults = Json::new();
         for (name, value) in self.options.iter().filter(|(name, _)| APPLIED.contains(&name.as_str())) {
             let alone = serde_json::from_value::<Settings>(serde_json::json!({name: value}));
-            match alone
-                .map_err(|why| format!("{name}: {why}"))
-                .and_then(|alone| alone.check().map_err(|why| why.to_string()))
-            {
+            let alone = alone.map_err(|why| format!("{name}: {why}"));
+            // The file spells its options bare, and they are not the user's flags.
+            match alone.and_then(|alone| alone.check_ranges().map_err(|why| why.spelled(str::to_owned))) {
                 Ok(()) => _ = defaults.entry(name).or_insert(value.clone()),
                 Err(_) if !draws && name != "repetition_penalty" => {}
                 // transformers keeps one token at least.
                 Err(_) if name == "top_p" && number(value) == Some(0.0) => {
                     _ = defaults.insert("top_k".into(), 1.into())
                 }
-                Err(why) => fail!(Model, "{}: {}", self.path.display(), why.replace('`', "")),
+                Err(why) => fail!(Model, "{}: {why}", self.path.display()),
             }
         }
         if self.options.contains_key("do_sample") && !draws {

@@ -1,13 +1,13 @@
 //! What runs a model: the hardware, and whose kernels.
 
 use super::Device;
-use super::memory::machine_memory;
 use crate::backend::KvFormat;
 use crate::backend::candle::Accelerator;
 use crate::backend::cuda::{self, Gpu};
 use crate::error::{Error, Result};
 use crate::kernels::formats::Format;
 use crate::model::Architecture;
+use crate::system::machine_memory;
 
 #[derive(Clone)]
 pub enum Processor {

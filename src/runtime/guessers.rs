@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use super::memory::weight_bytes;
+use super::fit::weight_bytes;
 use super::processor::Processor;
-use super::runtime::Runtime;
-use super::{Kv, LoadOptions, Weights};
+use super::{Kv, LoadOptions, Runtime, Weights};
 use crate::engine::Guessers;
-use crate::error::{Result, byte_size, error, fail};
+use crate::error::{Result, byte_size, fail};
 use crate::kernels::formats::Format;
 use crate::text::Vocabulary;
 
@@ -46,7 +45,7 @@ impl Runtime {
         // The last third is for the KV cache and the activations, which must never fail for the sake of the copy.
         let room = (free_memory as u64 / 3 * 2).saturating_sub(self.all_weight_bytes());
         self.narrow_copy_bytes =
-            narrow_copy_bytes(&self.processor, self.width.format, self.network.shape().parameters, room);
+            narrow_copy_bytes(&self.processor, self.weights.format, self.network.shape().parameters, room);
         Ok(self)
     }
 
@@ -60,7 +59,7 @@ impl Runtime {
         let ratio = |bytes: u64| bytes as f64 / self.weight_bytes.max(1) as f64;
         Guessers {
             narrow_copy: self.narrow_copy_bytes.as_ref().ok().map(|&bytes| ratio(bytes)),
-            auto_makes_copy: self.width.format == Format::F32 && self.weight_bytes >= LEAST_BYTES_TO_COPY,
+            auto_makes_copy: self.weights.format == Format::F32 && self.weight_bytes >= LEAST_BYTES_TO_COPY,
             draft_model: self.draft_model.as_ref().map(|draft| (Arc::clone(&draft.network), ratio(draft.weight_bytes))),
         }
     }
@@ -76,7 +75,7 @@ impl Runtime {
             weights => weights,
         };
         let draft = Self::load_one(name, &own_options, weights, Arc::clone(&self.cpu), self.processor.clone())
-            .map_err(|why| error(why.kind(), format!("cannot load `draft_model`: {why}")))?;
+            .map_err(|why| why.after("cannot load `draft_model`: "))?;
         let [own, other] = [self, &draft].map(|runtime| &runtime.language.vocabulary);
         if let Some(difference) = difference(own, other) {
             let [model, draft] = [self, &draft].map(|runtime| &runtime.checkpoint.name);

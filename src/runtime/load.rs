@@ -4,26 +4,25 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::language::Text;
-use super::memory::{available_memory, refuse_unless_it_fits, weight_bytes};
+use super::fit::{bytes_needed, refuse_unless_it_fits};
+use super::format::{format_of, rounding_warning};
 use super::packed::WritesCopy;
 use super::processor::Processor;
-use super::runtime::Runtime;
-use super::{Kv, LoadOptions, Weights};
+use super::text::Text;
+use super::{Kv, LoadOptions, Runtime, Weights};
 use crate::backend::KvFormat;
 use crate::backend::candle::CandleBackend;
 use crate::backend::cpu::CpuBackend;
 use crate::backend::cuda::CudaBackend;
 use crate::checkpoint::config::Document;
 use crate::checkpoint::packed::{CopyFolder, PackedCopy};
-use crate::checkpoint::tensors::{HEAD, Tensor, Tensors};
 use crate::checkpoint::{Checkpoint, HubAccess, Opening};
 use crate::error::Result;
 use crate::kernels::Cpu;
-use crate::kernels::formats::Format;
 use crate::kernels::pool::available_threads;
 use crate::kernels::simd::Isa;
 use crate::model::Architecture;
+use crate::system::available_memory;
 
 /// Finds a model's files, downloading them as `access` allows, unless its configuration is one that we cannot run.
 pub fn open_checkpoint(name: &str, options: &LoadOptions, access: HubAccess) -> Result<Checkpoint> {
@@ -47,53 +46,6 @@ fn opening<'a>(model: &'a str, options: &'a LoadOptions, access: HubAccess) -> O
     }
 }
 
-/// How a model's weights are held.
-pub struct Width {
-    pub format: Format,
-    /// What results call it.
-    pub name: &'static str,
-}
-
-pub fn width_of(weights: Weights, tensors: &Tensors) -> Width {
-    let format = match (weights, tensors.quantization) {
-        (Weights::Auto, Some(name)) => return Width { format: Format::Quant, name },
-        (Weights::Auto, None) => Format::of_floats(tensors.floats),
-        (Weights::F32, _) => Format::F32,
-        (Weights::F16, _) => Format::F16,
-        (Weights::Bf16, _) => Format::Bf16,
-        (Weights::Q8, _) => Format::Q8,
-        (Weights::Q4, _) => Format::Q4,
-    };
-    Width { format, name: format.name() }
-}
-
-fn rounding_warning(model: &str, tensors: &Tensors, width: &Width) -> Option<String> {
-    let stored = tensors.quantization.filter(|_| !matches!(width.format, Format::Quant | Format::F32))?;
-    Some(format!(
-        "{model} is {stored} already, and `weights` {} rounds it a second time; auto keeps its own numbers",
-        width.name
-    ))
-}
-
-/// About what the weights take at each format.
-fn bytes_needed(model: &Architecture, tensors: &Tensors, processor: &Processor, format: Format) -> u64 {
-    let (shape, mapped) = (model.shape(KvFormat::F32), model.mapped_tables(tensors));
-    let in_mapped: usize = tensors.matching(|name| mapped.contains(name)).map(Tensor::element_count).sum();
-    let parameters = shape.parameters.saturating_sub(in_mapped);
-    let stored_bytes = || {
-        let loaded = tensors.matching(|name| !mapped.contains(name));
-        loaded.map(|tensor| tensor.stored().bytes(tensor.element_count()) as u64).sum::<u64>()
-    };
-    let tables = if tensors.contains(HEAD) && model.rounds_embeddings() { 2 } else { 1 };
-    let in_tables = tables * shape.vocabulary * shape.hidden_size;
-    match (processor, format) {
-        (Processor::Candle(gpu), Format::Quant) => stored_bytes() + gpu.weight_bytes(in_tables, in_tables, format),
-        (Processor::Candle(gpu), _) => gpu.weight_bytes(parameters, in_tables, format),
-        (_, Format::Quant) => stored_bytes(),
-        _ => weight_bytes(parameters, format),
-    }
-}
-
 impl Runtime {
     pub fn load(name: &str, options: &LoadOptions) -> Result<Self> {
         Self::load_on(name, options, Isa::from_environment()?)
@@ -110,7 +62,7 @@ impl Runtime {
         Self::load_one(name, options, |_| options.weights, cpu, processor)?.with_guessers(options, free_memory)
     }
 
-    /// Loads a model without its guessers. `weights` gives the width, from whether the model's file is quantized.
+    /// Loads a model without its guessers. `weights` chooses the format, from whether the model's file is quantized.
     pub(super) fn load_one(
         name: &str,
         options: &LoadOptions,
@@ -124,33 +76,31 @@ impl Runtime {
         let config = checkpoint.source.config()?;
         let architecture = Architecture::of(&config)?;
         let mut tensors = checkpoint.source.tensors()?;
-        let width = width_of(weights(tensors.quantization.is_some()), &tensors);
-        let (processor, fallback) = processor.able_to_run(width.format, &architecture);
+        let held = format_of(weights(tensors.quantization.is_some()), &tensors);
+        let (processor, fallback) = processor.able_to_run(held.format, &architecture);
         let kv = match options.kv {
-            Kv::Auto if width.format.is_integer() && processor.has_cpu_bits() => KvFormat::F16,
+            Kv::Auto if held.format.is_integer() && processor.has_cpu_bits() => KvFormat::F16,
             Kv::Auto | Kv::F32 => KvFormat::F32,
             Kv::F16 => KvFormat::F16,
         };
         let memory = processor.memory();
         let need = |format| bytes_needed(&architecture, &tensors, &processor, format);
-        refuse_unless_it_fits(&checkpoint.name, need, &width, memory)?;
-        let weight_bytes = need(width.format);
+        refuse_unless_it_fits(&checkpoint.name, need, &held, memory)?;
+        let weight_bytes = need(held.format);
         let copies =
             (options.packed_copies && processor.has_cpu_bits()).then(CopyFolder::from_environment).transpose()?;
 
         let (copy, network, text) = std::thread::scope(|scope| {
             let text = scope.spawn(|| Text::load_for(&checkpoint, &config, &architecture.shape(kv), isa));
-            let copy = copies.and_then(|folder| PackedCopy::open(&folder, &checkpoint, width.name)).map(Arc::new);
+            let copy = copies.and_then(|folder| PackedCopy::open(&folder, &checkpoint, held.name)).map(Arc::new);
             copy.iter().for_each(|copy| tensors.keep_in(copy));
-            let on_cpu = CpuBackend::new(Arc::clone(&cpu), width.format);
+            let on_cpu = CpuBackend::new(Arc::clone(&cpu), held.format);
             let network = match &processor {
                 Processor::Cpu => architecture.load(on_cpu, &tensors, kv),
                 Processor::Cuda(gpu) => {
                     CudaBackend::new(gpu, on_cpu).and_then(|backend| architecture.load(backend, &tensors, kv))
                 }
-                Processor::Candle(gpu) => {
-                    architecture.load(CandleBackend::new(gpu.clone(), width.format), &tensors, kv)
-                }
+                Processor::Candle(gpu) => architecture.load(CandleBackend::new(gpu.clone(), held.format), &tensors, kv),
             };
             (copy, network, text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });
@@ -162,7 +112,7 @@ impl Runtime {
         if let Some(writer) = copy_writer.clone() {
             network = Arc::new(WritesCopy { network, writer });
         }
-        let rounding = rounding_warning(&checkpoint.name, &tensors, &width);
+        let rounding = rounding_warning(&checkpoint.name, &tensors, &held);
         checkpoint
             .warnings
             .extend(architecture.warnings().iter().cloned().chain(tensors.warnings).chain(rounding).chain(warnings));
@@ -177,7 +127,7 @@ impl Runtime {
             cache_bytes: options.cache_bytes.unwrap_or(memory / 4),
             processor,
             why_no_gpu: None,
-            width,
+            weights: held,
             weight_bytes,
             copy_writer,
             narrow_copy_bytes: Err("it was loaded without guessers".into()),

@@ -1,0 +1,98 @@
+//! A request that is ready to run.
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use crate::decode::{Completion, Grammar, Plan, Plugins, Settings, Strategy, Timings};
+use crate::error::{Result, fail};
+
+/// A request whose prompt is tokens and whose settings and seed are settled. See [`Model::prepare`](crate::Model::prepare).
+///
+/// Clones are cheap, and may go to other threads. On the CPU, each run of one gives the same result.
+#[derive(Clone)]
+pub struct Prepared {
+    shared: Arc<Shared>,
+    pub(super) group: u64,
+}
+
+struct Shared {
+    plan: Arc<Plan>,
+    /// The lock is there because a plugged-in step need not be `Sync`.
+    plugins: Mutex<Plugins>,
+    grammar: OnceLock<Result<Option<Grammar>>>,
+}
+
+impl Prepared {
+    pub(super) fn new(plan: Arc<Plan>, plugins: Plugins) -> Result<Self> {
+        if plan.settings.beams.is_some() && plugins.chooser.is_some() {
+            fail!(Settings, "beam search ranks tokens itself, so a chooser cannot go with `beams`");
+        }
+        let shared = Shared { plan, plugins: Mutex::new(plugins), grammar: OnceLock::new() };
+        Ok(Self { shared: Arc::new(shared), group: 0 })
+    }
+
+    /// The tokens that the model will read.
+    pub fn prompt(&self) -> &[u32] {
+        &self.plan().prompt
+    }
+
+    /// How many tokens `truncate` dropped from the start of the prompt.
+    pub fn truncated_tokens(&self) -> usize {
+        self.plan().truncated_tokens
+    }
+
+    /// The settings that will shape the output. Here `None` means off.
+    pub fn settings(&self) -> &Settings {
+        &self.plan().settings
+    }
+
+    /// The seed that was given, or the one that was drawn.
+    pub fn seed(&self) -> u64 {
+        self.plan().seed
+    }
+
+    /// The most tokens that each choice may get, which is less than `max_tokens` if the context ends sooner.
+    pub fn max_tokens(&self) -> usize {
+        self.plan().limit.tokens
+    }
+
+    /// Puts it in a group, such as one user's. In a session's batch, each group gets an equal share of the steps and of
+    /// the cache, however many requests it has. The default is group 0.
+    pub fn group(self, group: u64) -> Self {
+        Self { group, ..self }
+    }
+
+    /// Compiles its JSON schema, regular expression or grammar, if it has one. Submitting the request does this too, but
+    /// it can take a second, so a server does it first on a thread that no other request waits for.
+    pub fn compile(&self) -> Result<()> {
+        self.grammar().map(drop)
+    }
+
+    fn grammar(&self) -> Result<Option<Grammar>> {
+        self.shared.grammar.get_or_init(|| self.plan().language.compile(self.settings())).clone()
+    }
+
+    pub(super) fn plan(&self) -> &Arc<Plan> {
+        &self.shared.plan
+    }
+
+    pub(super) fn strategy(&self) -> Result<Box<dyn Strategy>> {
+        let plugins = self.shared.plugins.lock().clone();
+        Ok(self.plan().strategy_under(self.grammar()?, plugins))
+    }
+
+    /// The result of a run that was stopped before its end.
+    pub(super) fn without_choices(&self, timings: Timings) -> Completion {
+        self.plan().completion(Vec::new(), timings)
+    }
+}
+
+impl fmt::Debug for Prepared {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut fields = f.debug_struct("Prepared");
+        fields.field("prompt", &self.prompt()).field("settings", self.settings()).field("seed", &self.seed());
+        fields.finish_non_exhaustive()
+    }
+}

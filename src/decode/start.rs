@@ -1,0 +1,28 @@
+//! From a plan to the strategy that carries it out.
+
+use std::sync::Arc;
+
+use super::beams::Beams;
+use super::samples::Samples;
+use super::{Branch, Grammar, Plan, Plugins, Strategy};
+use crate::error::Result;
+
+impl Plan {
+    pub fn strategy(self: &Arc<Self>, plugins: Plugins) -> Result<Box<dyn Strategy>> {
+        Ok(self.strategy_under(self.language.compile(&self.settings)?, plugins))
+    }
+
+    /// As [`strategy`](Self::strategy), with the plan's grammar already compiled.
+    pub fn strategy_under(self: &Arc<Self>, grammar: Option<Grammar>, plugins: Plugins) -> Box<dyn Strategy> {
+        let root = Branch::new(self, grammar, plugins);
+        match self.settings.beams {
+            Some(width) => Box::new(Beams::new(root, width)),
+            None => Box::new(Samples::new(root)),
+        }
+    }
+
+    /// The start of an output that the caller takes forward itself.
+    pub fn branch(self: &Arc<Self>) -> Result<Branch> {
+        Ok(Branch::new(self, self.language.compile(&self.settings)?, Plugins::default()))
+    }
+}

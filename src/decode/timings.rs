@@ -1,0 +1,31 @@
+//! Where one request's time went.
+
+use serde::Serialize;
+
+/// Where a request's time went. Prefill ends with the first token, and decoding is the steps after it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Timings {
+    /// Prompt tokens that were found in the cache.
+    pub cached_tokens: usize,
+    /// Prompt tokens that were computed.
+    pub prefill_tokens: usize,
+    /// From the request's start to its first token.
+    pub prefill_ms: f64,
+    /// Of the computed tokens.
+    pub prefill_tokens_per_s: f64,
+    /// Passes of the model. Each adds a token to every sample or beam that is still going, or more if guesses hold.
+    pub decode_steps: usize,
+    /// Those steps, and the most guesses that each accepted for one sample.
+    pub decode_tokens: usize,
+    /// Guesses that were checked, for all samples.
+    pub drafted_tokens: usize,
+    /// Those that were right.
+    pub accepted_tokens: usize,
+    /// From the first token to the last.
+    pub decode_ms: f64,
+    /// Of `decode_tokens`, or 0 if there was no step.
+    pub decode_tokens_per_s: f64,
+    /// The part of both phases that went into choosing tokens.
+    pub sampling_ms: f64,
+}

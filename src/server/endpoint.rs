@@ -1,0 +1,7 @@
+//! OpenAI's two routes that complete a prompt.
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Endpoint {
+    Completions,
+    Chat,
+}

@@ -1,0 +1,48 @@
+//! About how many bytes a request's parts take, for the budget.
+
+use crate::{CompactLogprob, Event, Prepared, Settings};
+
+/// About what a compiled grammar takes for each byte of its source. llguidance does not say, so this was measured.
+const GRAMMAR_EXPANSION: usize = 16;
+
+/// The source of the request's constraint, if it has one.
+pub fn constraint(settings: &Settings) -> Option<&String> {
+    settings.json_schema.as_ref().or(settings.regex.as_ref())
+}
+
+/// One copy of the compiled constraint.
+pub fn of_grammar(request: &Prepared) -> usize {
+    constraint(request.settings()).map_or(0, |source| source.len() * GRAMMAR_EXPANSION)
+}
+
+fn of_settings(settings: &Settings) -> usize {
+    let Settings { stop, logit_bias, stop_token_ids, .. } = settings;
+    let texts = constraint(settings).into_iter().chain(stop.iter().flatten());
+    // The end tokens are listed once more, with the model's own.
+    let end_tokens = 2 * stop_token_ids.as_deref().map_or(0, size_of_val);
+    size_of::<Settings>()
+        + texts.map(String::len).sum::<usize>()
+        + logit_bias.as_deref().map_or(0, size_of_val)
+        + end_tokens
+}
+
+/// What a prompt holds before any output: its settings, its tokens, and each branch's copy of those.
+pub fn of_prompt(request: &Prepared) -> usize {
+    let branches = request.settings().beams.or(request.settings().samples).unwrap_or(1);
+    of_settings(request.settings()) + (1 + branches) * size_of_val(request.prompt())
+}
+
+/// The text of a finished choice is left out, since it was counted as it grew.
+pub fn of_event(event: &Event) -> usize {
+    // A list of alternatives also has the headers of its allocation.
+    let of_logprob = |top: &[(u32, f32)]| size_of::<CompactLogprob>() + 4 * size_of::<usize>() + size_of_val(top);
+    size_of::<Event>()
+        + match event {
+            Event::Piece(piece) => {
+                piece.text.len() + piece.compact_logprobs.iter().map(|token| of_logprob(&token.top)).sum::<usize>()
+            }
+            Event::TokenScore(score) => of_logprob(&score.top),
+            Event::Finished(completion) => of_settings(&completion.settings) + size_of_val(&completion.choices[..]),
+            _ => 0,
+        }
+}
