@@ -83,11 +83,11 @@ pub mod checkpoint {
 
 pub mod decode {
     pub use crate::decode::{Chain, Language, Plan, Plugins, Scoring, ScoringOptions};
-    pub mod cuts {
-        pub use crate::decode::cuts::best;
-    }
     pub mod ngram {
         pub use crate::decode::ngram::{NgramGuesser, longest_match};
+    }
+    pub mod ranking {
+        pub use crate::decode::ranking::best;
     }
 }
 
@@ -171,9 +171,9 @@ pub mod record {
 }
 
 pub mod rows {
-    pub use crate::rows::{CONTINUATION, Cell, Feed, Format, Hooks, Input, ROW_LIMIT_MIB, Row, key, read};
+    pub use crate::rows::{CONTINUATION, Cell, Feed, Format, Hooks, Input, ROW_LIMIT_MIB, Row, Rules, key, read};
     pub mod options {
-        pub use crate::rows::options::typed;
+        pub use crate::rows::options::{option_of, takes_texts, typed};
     }
     pub mod pipeline {
         pub use crate::rows::pipeline::{Halt, Pipeline, Tally, Work};

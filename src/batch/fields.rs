@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use crate::option_names::is_option;
-use crate::rows::options::typed_by;
+use crate::rows::options::{OPTION_PREFIX, option_of, typed_by};
 use crate::rows::{Cell, Extra, Field, MESSAGES, Row, Rules, key};
 use crate::{Prompt, Settings};
 
@@ -19,10 +19,12 @@ impl RowRequest {
         let prompt = take_prompt(&mut row, prompt_field);
         let (mut options, mut extra) = (Map::new(), Vec::new());
         for Field { name, value } in row.fields? {
-            let option = key(&name);
-            if !is_option(&option) {
+            let key = key(&name);
+            let Some(option) = option_of(rules, &key) else {
                 extra.push(Field { name, value });
-            } else if options.insert(option.clone(), typed_by(rules, &option, &value)?).is_some() {
+                continue;
+            };
+            if options.insert(option.into(), typed_by(rules, option, &value)?).is_some() {
                 return Err(format!("the row has two fields named {option}; remove one"));
             }
         }
@@ -64,7 +66,11 @@ impl FieldNames {
             if is_known || ["id", MESSAGES, &key(prompt_field)].contains(&key(name).as_str()) {
                 continue;
             }
-            let list = if is_option(&key(name)) { &mut self.options } else { &mut self.passed_through };
+            let list = if option_of(Rules::Current, &key(name)).is_some() {
+                &mut self.options
+            } else {
+                &mut self.passed_through
+            };
             if list.len() < Self::MOST_SHOWN {
                 list.push(name.clone());
                 is_new = true;
@@ -77,6 +83,10 @@ impl FieldNames {
 impl std::fmt::Display for FieldNames {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         let list = |names: &[String]| if names.is_empty() { "none".to_owned() } else { names.join(", ") };
-        write!(f, "fields taken as options: {}; passed through: {}", list(&self.options), list(&self.passed_through))
+        write!(f, "fields taken as options: {}; passed through: {}", list(&self.options), list(&self.passed_through))?;
+        match self.passed_through.iter().map(|name| key(name)).find(|name| is_option(name)) {
+            Some(name) => write!(f, "; to give the option {name}, name its field {OPTION_PREFIX}{name}"),
+            None => Ok(()),
+        }
     }
 }

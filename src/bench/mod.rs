@@ -35,6 +35,10 @@ use crate::kv::{BLOCK_TOKENS, Footprint};
 use crate::record::Numerics;
 use crate::runtime::processor::Processor;
 
+/// The options under which a case stays greedy. Any other one is a sampling or penalty option.
+const STAY_GREEDY: [&str; 7] =
+    ["seed", "beams", "length_penalty", "logprobs", "logit_bias", "no_repeat_ngram", "repetition_window"];
+
 /// One workload.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Case {
@@ -138,11 +142,9 @@ impl Case {
                 language.context
             );
         }
-        let Settings { temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty, .. } =
-            *settings;
-        let shaping = [temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty];
+        let samples = settings.given_options().any(|option| !STAY_GREEDY.contains(&option));
         let mut settings = Settings { max_tokens: Some(decode_steps + 1), ignore_eos: Some(true), ..settings.clone() };
-        if shaping.iter().all(Option::is_none) && settings.top_k.is_none() {
+        if !samples {
             (settings.temperature, settings.repetition_penalty) = (Some(0.0), Some(1.0));
         }
         settings.seed.get_or_insert(0);

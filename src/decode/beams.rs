@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::branch::{Branch, Ending};
-use super::cuts::best;
+use super::ranking::best;
 use super::{CompactLogprob, Event, Extension, Fate, Need, Report, Row, Strategy, Task, Timings, log_sum_exp};
 use crate::error::Result;
 use crate::kernels::scan;

@@ -1,10 +1,7 @@
 //! The filters and the chooser of one branch, in their order.
 
-use std::sync::Arc;
-
 use super::choosers::{Pick, draw, greedy};
-use super::cuts::{MinP, Temperature, TopK, TopP};
-use super::penalties::{CountPenalty, LogitBias, MinTokens, NoRepeatNgram, RepetitionPenalty};
+use super::samplers::{CUTS, EDITS, Effect, SHAPING, Sampler, Stage};
 use super::{Chooser, Constraint, Context, Filter, Grammar, Plan};
 use crate::error::{Cause, Error, Result, fail, fault};
 use crate::kernels::scan;
@@ -29,67 +26,62 @@ pub struct Chain {
     edits: Vec<Box<dyn Filter>>,
     /// How many of the edits are built in. The plugged-in ones follow them.
     built_in_edits: usize,
-    /// These always keep the best one.
+    /// These apply only to a random draw, and always leave a token. The first make the odds that top-p adds up.
+    shaping: Vec<Box<dyn Filter>>,
     cuts: Vec<Box<dyn Filter>>,
     plugged_chooser: Option<Box<dyn Chooser>>,
-    has_temperature: bool,
     /// Set if the choice depends on only a few of the highest logits. [`Self::shortlist`] adds the history's tokens.
     shortlist: Option<Shortlist>,
-    /// Whether a filter lowers tokens for being in the history.
-    demotes_history: bool,
+    /// Whether a filter changes tokens for being in the prompt or the output.
+    pub reads_history: bool,
     pub traced_candidates: Option<usize>,
+}
+
+/// Which of a chain's lists a filter is in.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Phase {
+    Edit,
+    Shaping,
+    Cut,
+}
+
+/// Follows the stages up to the first that keeps a known number of tokens. `None` if one before it needs every logit.
+fn shortlist<'a>(stages: impl Iterator<Item = &'a Stage>, draws: bool) -> Option<Shortlist> {
+    let mut demoted = Vec::new();
+    for stage in stages {
+        match &stage.effect {
+            Effect::Lowers(tokens) => demoted.extend(tokens),
+            Effect::OnHistory { only_lowers: true } | Effect::KeepsOrder => {}
+            &Effect::KeepsBest(count) => return Some(Shortlist { count, demoted }),
+            Effect::OnHistory { only_lowers: false } | Effect::Other => return None,
+        }
+    }
+    (!draws).then_some(Shortlist { count: 1, demoted })
 }
 
 impl Chain {
     pub fn new(plan: &Plan, grammar: Option<Grammar>, plugins: Plugins) -> Self {
-        let (settings, end_tokens) = (&plan.settings, &plan.end_tokens);
-        let constraint = grammar.map(|grammar| Constraint::new(plan, &grammar));
-        fn boxed(filter: impl Filter + 'static) -> Box<dyn Filter> {
-            Box::new(filter)
-        }
-        let window = settings.repetition_window.map_or(usize::MAX, |window| window as usize);
-        let [presence, frequency] =
-            [settings.presence_penalty, settings.frequency_penalty].map(|x| x.unwrap_or(0.0) as f32);
-        let edits = [
-            settings.logit_bias.as_deref().map(|biases| boxed(LogitBias(biases.into()))),
-            settings.min_tokens.map(|count| boxed(MinTokens { count, end_tokens: Arc::clone(end_tokens) })),
-            settings.repetition_penalty.map(|penalty| boxed(RepetitionPenalty { penalty: penalty as f32, window })),
-            (presence != 0.0 || frequency != 0.0).then(|| boxed(CountPenalty::new(presence, frequency))),
-            settings.no_repeat_ngram.map(|size| boxed(NoRepeatNgram(size))),
-        ];
-        let temperature = settings.temperature.filter(|&temperature| temperature > 0.0);
-        let cuts = [
-            temperature.map(|temperature| boxed(Temperature(temperature))),
-            settings.top_k.map(|k| boxed(TopK(k as usize))),
-            settings.top_p.map(|p| boxed(TopP(p))),
-            settings.min_p.map(|p| boxed(MinP(p))),
-        ];
+        let start = |samplers: &[Sampler]| Vec::from_iter(samplers.iter().filter_map(|sampler| (sampler.start)(plan)));
+        let [edits, shaping, cuts] = [EDITS, SHAPING, CUTS].map(start);
+        let filters = |stages: Vec<Stage>| stages.into_iter().map(|stage| stage.filter);
         let is_built_in = plugins.filters.is_empty() && plugins.chooser.is_none() && plugins.trace.is_none();
-        let built_in_edits = edits.iter().flatten().count();
-        let edits: Vec<_> = edits.into_iter().flatten().chain(plugins.filters).collect();
-        let kept = if temperature.is_some() { settings.top_k.map(|k| k as usize) } else { Some(1) };
-        let biases = settings.logit_bias.as_deref().unwrap_or_default();
-        let only_lowers = biases.iter().all(|&(_, bias)| bias <= 0.0)
-            && settings.repetition_penalty.is_none_or(|penalty| penalty >= 1.0)
-            && presence >= 0.0
-            && frequency >= 0.0;
-        let held_back = settings.min_tokens.map_or(&[][..], |_| end_tokens);
-        let demoted = biases.iter().map(|(token, _)| token).chain(held_back).copied().collect();
         Self {
-            shortlist: kept
-                .filter(|_| is_built_in && constraint.is_none() && only_lowers)
-                .map(|count| Shortlist { count, demoted }),
-            demotes_history: settings.repetition_penalty.is_some()
-                || settings.no_repeat_ngram.is_some()
-                || presence + frequency > 0.0,
+            shortlist: shortlist(edits.iter().chain(&shaping).chain(&cuts), !shaping.is_empty())
+                .filter(|_| is_built_in && grammar.is_none()),
+            reads_history: edits.iter().any(|stage| matches!(stage.effect, Effect::OnHistory { .. })),
             traced_candidates: plugins.trace,
-            has_temperature: temperature.is_some(),
-            constraint,
-            edits,
-            built_in_edits,
-            cuts: cuts.into_iter().flatten().collect(),
+            constraint: grammar.map(|grammar| Constraint::new(plan, &grammar)),
+            built_in_edits: edits.len(),
+            edits: filters(edits).chain(plugins.filters).collect(),
+            shaping: filters(shaping).collect(),
+            cuts: filters(cuts).collect(),
             plugged_chooser: plugins.chooser,
         }
+    }
+
+    /// A temperature above 0 is the first of the shaping filters, and none of them is on without it.
+    fn draws(&self) -> bool {
+        !self.shaping.is_empty()
     }
 
     /// The built-in steps alone, since a plugged-in one must never see a guess. The constraint shares nothing with this
@@ -98,6 +90,7 @@ impl Chain {
         Self {
             constraint: self.constraint.as_ref().map(Constraint::deep_clone),
             edits: self.edits[..self.built_in_edits].to_vec(),
+            shaping: self.shaping.clone(),
             cuts: self.cuts.clone(),
             plugged_chooser: None,
             shortlist: None,
@@ -107,13 +100,13 @@ impl Chain {
     }
 
     pub(super) fn is_greedy(&self) -> bool {
-        !self.has_temperature && self.plugged_chooser.is_none()
+        !self.draws() && self.plugged_chooser.is_none()
     }
 
     /// The shortlist for the token after `history`. It is also valid after any prefix of `history`.
     pub fn shortlist(&self, history: &[u32]) -> Option<Shortlist> {
         let mut shortlist = self.shortlist.clone()?;
-        if self.demotes_history {
+        if self.reads_history {
             shortlist.demoted.extend(history);
         }
         Some(shortlist)
@@ -121,54 +114,56 @@ impl Chain {
 
     /// Runs every filter. False if they leave no token.
     pub fn filter(&mut self, logits: &mut [f32], context: &Context) -> Result<bool> {
-        self.filter_watched(logits, context, |_, _| ())
+        self.filter_watched(logits, context, |_, _, _| ())
     }
 
-    /// `watch` gets each filter's name, and the logits that it left.
+    /// `watch` gets each filter's phase and name, and the logits that it left.
     fn filter_watched(
         &mut self,
         logits: &mut [f32],
         context: &Context,
-        mut watch: impl FnMut(&str, &[f32]),
+        mut watch: impl FnMut(Phase, &str, &[f32]),
     ) -> Result<bool> {
         refuse_non_numbers(logits, context, "the model").map_err(|why| {
             why.before("; its weights may be damaged, or need `weights` f32").caused_by(Cause::ModelGaveNoNumber)
         })?;
         if !context.vocabulary.textless().is_empty() {
             context.vocabulary.textless().iter().for_each(|&token| logits[token as usize] = f32::NEG_INFINITY);
-            watch("vocabulary", logits);
+            watch(Phase::Edit, "vocabulary", logits);
         }
         for filter in self.editors() {
             filter
                 .apply(logits, context)
                 .map_err(|why| Error::decoding(format!("the filter {}: {why}", filter.name())))?;
             refuse_non_numbers(logits, context, &format!("the filter {}", filter.name()))?;
-            watch(filter.name(), logits);
+            watch(Phase::Edit, filter.name(), logits);
         }
         if scan::max(context.isa, logits) == f32::NEG_INFINITY {
             return Ok(false);
         }
-        for filter in &mut self.cuts {
-            filter.apply(logits, context)?;
-            watch(filter.name(), logits);
+        for (phase, filters) in [(Phase::Shaping, &mut self.shaping), (Phase::Cut, &mut self.cuts)] {
+            for filter in filters {
+                filter.apply(logits, context)?;
+                watch(phase, filter.name(), logits);
+            }
         }
         Ok(true)
     }
 
     pub fn choose(&mut self, logits: &mut [f32], context: &Context) -> Result<Pick> {
-        self.choose_watched(logits, context, |_, _| ())
+        self.choose_watched(logits, context, |_, _, _| ())
     }
 
     pub(super) fn choose_watched(
         &mut self,
         logits: &mut [f32],
         context: &Context,
-        watch: impl FnMut(&str, &[f32]),
+        watch: impl FnMut(Phase, &str, &[f32]),
     ) -> Result<Pick> {
         if !self.filter_watched(logits, context, watch)? {
             return Err(self.all_banned());
         }
-        let pick = if self.has_temperature { draw(logits, context) } else { greedy(context.isa, logits) };
+        let pick = if self.draws() { draw(logits, context) } else { greedy(context.isa, logits) };
         let token = self.plugged_chooser.as_mut().map_or(Ok(pick.token), |chooser| chooser.choose(logits, context))?;
         if logits.get(token as usize).is_none_or(|&logit| logit == f32::NEG_INFINITY) {
             fail!(Decoding, "the chooser picked token {token}, which was cut or does not exist");

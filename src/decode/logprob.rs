@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::cuts::best;
+use super::ranking::best;
 use crate::kernels::scan;
 use crate::kernels::simd::Isa;
 use crate::text::Vocabulary;

@@ -1,10 +1,9 @@
-//! From layers of settings to the effective ones: ranges, precedence, contradictions and defaults.
-
-use std::collections::BTreeMap;
-use std::fmt::Display;
-use std::ops::RangeInclusive;
+//! From layers of settings to the effective ones: precedence, defaults and contradictions.
+//!
+//! The options that say when an output ends, or how many there are, are settled here. Each sampler settles its own.
 
 use super::Settings;
+use super::samplers::{CUTS, EDITS, SHAPING, few_enough, within};
 use super::schema::compact;
 use crate::error::{Result, fail};
 
@@ -13,8 +12,6 @@ const MAX_ALTERNATIVES: usize = 1000;
 const MAX_STOPS: usize = 256;
 const MAX_STOP_BYTES: usize = 4096;
 const MAX_GRAMMAR_KIB: usize = 256;
-/// Keeps every logit finite.
-const LARGE: f64 = 1e9;
 
 impl Settings {
     /// Refuses values out of range and contradictions, without a model. A request does this too when it starts.
@@ -22,95 +19,81 @@ impl Settings {
         Self::resolve(&[self], &Self::default()).map(drop)
     }
 
-    /// Refuses values out of range.
     pub(crate) fn check_ranges(&self) -> Result<()> {
         within("max_tokens", self.max_tokens, 1..=u32::MAX as usize)?;
-        within("temperature", self.temperature, 0.0..=LARGE)?;
-        within("top_k", self.top_k, -1..=u32::MAX.into())?;
-        within("top_p", self.top_p, 0.0..=1.0)?;
-        within("min_p", self.min_p, 0.0..=1.0)?;
-        within("repetition_penalty", self.repetition_penalty, 0.001..=1000.0)?;
-        within("repetition_window", self.repetition_window, -1..=u32::MAX.into())?;
-        within("presence_penalty", self.presence_penalty, -LARGE..=LARGE)?;
-        within("frequency_penalty", self.frequency_penalty, -LARGE..=LARGE)?;
         within("samples", self.samples, 1..=MAX_BRANCHES)?;
         within("beams", self.beams, 1..=MAX_BRANCHES)?;
         within("length_penalty", self.length_penalty, -10.0..=10.0)?;
         within("logprobs", self.logprobs, 0..=MAX_ALTERNATIVES)?;
-        if self.top_p == Some(0.0) {
-            fail!(Settings, "`top_p` must be above 0; 1 turns it off");
-        }
-        for &(_, bias) in self.logit_bias.iter().flatten().filter(|(_, bias)| *bias != f64::NEG_INFINITY) {
-            within("logit_bias", Some(bias), -LARGE..=LARGE)?;
-        }
-        let stops = self.stop.as_deref().unwrap_or_default();
-        if stops.iter().any(String::is_empty) {
+        if few_enough("stop", &self.stop, MAX_STOPS, MAX_STOP_BYTES)?.iter().flatten().any(String::is_empty) {
             fail!(Settings, "`stop` has an empty text, which would match at once; leave it out");
         }
-        if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
-            fail!(Settings, "`stop` takes up to {MAX_STOPS} texts, each of up to {MAX_STOP_BYTES} bytes");
-        }
-        let is_too_long = |source: &String| source.len() > MAX_GRAMMAR_KIB << 10;
-        let compacted = self.json_schema.as_ref().filter(|text| is_too_long(text)).and_then(|text| compact(text));
-        let schema = compacted.as_ref().or(self.json_schema.as_ref());
-        for (option, source) in [("json_schema", schema), ("regex", self.regex.as_ref())] {
-            if source.is_some_and(is_too_long) {
+        self.check_constraint()?;
+        let mut unused = Self::default();
+        [EDITS, SHAPING, CUTS].into_iter().flatten().try_for_each(|sampler| (sampler.resolve)(self, &mut unused))
+    }
+
+    /// Each option that constrains the output, and its source.
+    fn constraints(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        let sources = [("json_schema", &self.json_schema), ("regex", &self.regex)];
+        sources.into_iter().filter_map(|(option, source)| Some((option, source.as_deref()?)))
+    }
+
+    /// Settings that have been checked have at most one.
+    pub(crate) fn constraint(&self) -> Option<(&'static str, &str)> {
+        self.constraints().next()
+    }
+
+    fn check_constraint(&self) -> Result<()> {
+        let fits = |source: &str| source.len() <= MAX_GRAMMAR_KIB << 10;
+        for (option, source) in self.constraints().filter(|(_, source)| !fits(source)) {
+            // A schema's indentation does not count.
+            if option != "json_schema" || !compact(source).is_some_and(|compacted| fits(&compacted)) {
                 fail!(Settings, "`{option}` is larger than the limit of {MAX_GRAMMAR_KIB} KiB");
             }
         }
-        if self.json_schema.is_some() && self.regex.is_some() {
-            fail!(Settings, "`json_schema` and `regex` cannot go together; leave one out");
+        if let [(one, _), (other, _), ..] = self.constraints().collect::<Vec<_>>()[..] {
+            fail!(Settings, "`{one}` and `{other}` cannot go together; leave one out");
         }
         Ok(())
     }
 
-    /// The option that constrains the output, and its source.
-    pub(crate) fn constraint(&self) -> Option<(&'static str, &str)> {
-        let sources = [("json_schema", &self.json_schema), ("regex", &self.regex)];
-        sources.into_iter().find_map(|(option, source)| Some((option, source.as_deref()?)))
+    /// Takes each option from the first of the layers that gives it. A constraint hides those of the later layers.
+    fn merge<'a>(layers: impl IntoIterator<Item = &'a Settings>) -> Settings {
+        layers.into_iter().fold(Self::default(), |above, layer| match above.constraint() {
+            Some(_) => above.or(Self { json_schema: None, regex: None, ..layer.clone() }),
+            None => above.or(layer.clone()),
+        })
     }
 
     /// The effective settings, in which `None` means off. `given` is the user's layers, highest precedence first.
     pub(crate) fn resolve(given: &[&Settings], model: &Settings) -> Result<Settings> {
         given.iter().try_for_each(|layer| layer.check_ranges())?;
-        macro_rules! first {
-            ($option:ident) => {
-                given.iter().chain([&model]).find_map(|layer| layer.$option.clone())
-            };
-        }
-        let beams = first!(beams).filter(|&beams| beams > 1);
-        let temperature = beams.is_none().then(|| first!(temperature).unwrap_or(0.8));
-        let draws = temperature.is_some_and(|temperature| temperature > 0.0);
-        let window = first!(repetition_window).filter(|&window| window >= 0);
-        let repetition_penalty = first!(repetition_penalty).filter(|&penalty| penalty != 1.0 && window != Some(0));
-        let biases: BTreeMap<_, _> = first!(logit_bias).into_iter().flatten().collect();
-        let constrained = given.iter().find(|layer| layer.json_schema.is_some() || layer.regex.is_some());
-        let effective = Settings {
-            max_tokens: first!(max_tokens),
-            min_tokens: first!(min_tokens).filter(|&tokens| tokens > 0),
-            temperature,
-            top_k: first!(top_k).filter(|&k| draws && k > 0),
-            top_p: first!(top_p).or(Some(0.95)).filter(|&p| draws && p < 1.0),
-            min_p: first!(min_p).filter(|&p| draws && p > 0.0),
-            repetition_penalty,
-            repetition_window: window.filter(|_| repetition_penalty.is_some()),
-            presence_penalty: first!(presence_penalty).filter(|&penalty| penalty != 0.0),
-            frequency_penalty: first!(frequency_penalty).filter(|&penalty| penalty != 0.0),
-            no_repeat_ngram: first!(no_repeat_ngram).filter(|&size| size > 0),
-            logit_bias: unless_empty(biases.into_iter().filter(|&(_, bias)| bias != 0.0).collect()),
-            stop: first!(stop).and_then(unless_empty),
-            stop_token_ids: first!(stop_token_ids).and_then(unless_empty),
-            ignore_eos: first!(ignore_eos).filter(|&on| on),
-            // Short enough to type again.
-            seed: first!(seed).or_else(|| Some(rand::random::<u32>().into())),
-            samples: first!(samples).filter(|&samples| samples > 1),
+        let ours = Self { temperature: Some(0.8), top_p: Some(0.95), length_penalty: Some(1.0), ..Self::default() };
+        let all = Self::merge(given.iter().copied().chain([model, &ours]));
+
+        let beams = all.beams.filter(|&beams| beams > 1);
+        let mut effective = Self { temperature: all.temperature.filter(|_| beams.is_none()), ..Self::default() };
+        let draws = effective.temperature.is_some_and(|temperature| temperature > 0.0);
+        let lists = if draws { &[EDITS, SHAPING, CUTS][..] } else { &[EDITS] };
+        lists.iter().copied().flatten().try_for_each(|sampler| (sampler.resolve)(&all, &mut effective))?;
+
+        let effective = Self {
+            max_tokens: all.max_tokens,
+            stop: all.stop.filter(|texts| !texts.is_empty()),
+            stop_token_ids: all.stop_token_ids.filter(|ids| !ids.is_empty()),
+            ignore_eos: all.ignore_eos.filter(|&on| on),
+            // A seed that is drawn is short enough to type again.
+            seed: all.seed.or_else(|| Some(rand::random::<u32>().into())),
+            samples: all.samples.filter(|&samples| samples > 1),
             beams,
-            length_penalty: beams.map(|_| first!(length_penalty).unwrap_or(1.0)),
-            logprobs: first!(logprobs),
-            json_schema: constrained.and_then(|layer| layer.json_schema.clone()),
-            regex: constrained.and_then(|layer| layer.regex.clone()),
-            truncate: first!(truncate).filter(|&on| on),
-            draft: first!(draft),
+            length_penalty: all.length_penalty.filter(|_| beams.is_some()),
+            logprobs: all.logprobs,
+            json_schema: all.json_schema,
+            regex: all.regex,
+            truncate: all.truncate.filter(|&on| on),
+            draft: all.draft,
+            ..effective
         };
         effective.refuse_contradictions(given)?;
         Ok(effective)
@@ -121,21 +104,19 @@ impl Settings {
             fail!(Settings, "`min_tokens` ({min}) is above `max_tokens` ({max}); raise `max_tokens`");
         }
         // Only options of at least the precedence of `beams` can contradict it.
-        let beside = &given[..given.iter().position(|layer| layer.beams.is_some()).map_or(given.len(), |at| at + 1)];
-        let value = |option: fn(&Settings) -> Option<f64>| beside.iter().find_map(|layer| option(layer));
+        let layers = given.iter().position(|layer| layer.beams.is_some()).map_or(given.len(), |at| at + 1);
+        let mut beside = Self::merge(given[..layers].iter().copied());
         let Some(beams) = self.beams else {
-            if value(|s| s.length_penalty).is_some_and(|penalty| penalty != 1.0) {
+            if beside.length_penalty.is_some_and(|penalty| penalty != 1.0) {
                 fail!(Settings, "`length_penalty` ranks beams; give `beams` above 1, or leave it out");
             }
             return Ok(());
         };
-        let sampling = [
-            ("temperature", value(|s| s.temperature).is_some_and(|t| t != 0.0 && t != 1.0)),
-            ("top_k", value(|s| s.top_k.map(|k| k as f64)).is_some_and(|k| k > 0.0)),
-            ("top_p", value(|s| s.top_p).is_some_and(|p| p < 1.0)),
-            ("min_p", value(|s| s.min_p).is_some_and(|p| p > 0.0)),
-        ];
-        if let Some((option, _)) = sampling.iter().find(|(_, has_effect)| *has_effect) {
+        // These two temperatures ask for nothing that beams do not do.
+        beside.temperature.take_if(|&mut temperature| temperature == 0.0 || temperature == 1.0);
+        let mut sampling = Self::default();
+        [SHAPING, CUTS].into_iter().flatten().try_for_each(|sampler| (sampler.resolve)(&beside, &mut sampling))?;
+        if let Some(option) = sampling.given_options().next() {
             fail!(Settings, "beam search does not sample, so `{option}` cannot go with `beams`; leave one out");
         }
         if let Some(samples) = self.samples.filter(|&samples| samples > beams) {
@@ -143,15 +124,4 @@ impl Settings {
         }
         Ok(())
     }
-}
-
-fn within<T: PartialOrd + Display>(option: &str, value: Option<T>, range: RangeInclusive<T>) -> Result<()> {
-    match value.filter(|value| !range.contains(value)) {
-        Some(value) => fail!(Settings, "`{option}` must be from {} to {}, not {value}", range.start(), range.end()),
-        None => Ok(()),
-    }
-}
-
-fn unless_empty<T>(list: Vec<T>) -> Option<Vec<T>> {
-    Some(list).filter(|list| !list.is_empty())
 }

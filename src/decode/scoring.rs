@@ -1,7 +1,7 @@
 //! The log-probabilities of given tokens, a step's worth at a time.
 
 use super::choosers::best_token;
-use super::cuts::best;
+use super::ranking::best;
 use super::{Event, Need, Report, Row, Score, Strategy, Task, Timings, TokenScore, log_sum_exp};
 use crate::error::{Cause, Result, fault};
 use crate::kernels::simd::Isa;

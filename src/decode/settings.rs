@@ -1,17 +1,33 @@
 //! The decoding options. One struct serves as flags, as batch fields and as the library's settings.
 
-use std::collections::BTreeMap;
-use std::path::Path;
+use serde::{Deserialize, Serialize};
 
-use clap::builder::{StringValueParser, TypedValueParser};
-use serde::de::Error as _;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use serde_json::Value;
+use super::settings_syntax::{
+    bias_from_flag, bias_from_json, bias_to_json, escaped_text, one_or_many, schema_from_flag, schema_from_json,
+    schema_to_json,
+};
 
-use super::schema::compact;
-use crate::encoding::{read_file, unescape};
-use crate::error::Error;
+/// Declares the struct as it is written, and the two methods that must visit every one of its fields.
+macro_rules! with_field_methods {
+    ($(#[$attribute:meta])* pub struct $name:ident { $($(#[$about:meta])* pub $field:ident: Option<$type:ty>,)* }) => {
+        $(#[$attribute])*
+        pub struct $name { $($(#[$about])* pub $field: Option<$type>,)* }
 
+        impl $name {
+            /// Takes from `other` each option that these leave out.
+            pub(crate) fn or(self, other: Self) -> Self {
+                Self { $($field: self.$field.or(other.$field),)* }
+            }
+
+            /// The names of the options that are not `None`.
+            pub(crate) fn given_options(&self) -> impl Iterator<Item = &'static str> {
+                [$(self.$field.as_ref().map(|_| stringify!($field)),)*].into_iter().flatten()
+            }
+        }
+    };
+}
+
+with_field_methods! {
 /// How tokens are chosen. An option that is `None` comes from the model's `generation_config.json`, or else has the
 /// default named below. A value out of range is refused when the request starts.
 ///
@@ -82,7 +98,7 @@ pub struct Settings {
     pub logit_bias: Option<Vec<(u32, f64)>>,
 
     /// End the output before this text; the flag understands \n and \t. Repeatable
-    #[arg(long, value_name = "TEXT", value_parser = StringValueParser::new().map(|text| unescape(&text)), allow_hyphen_values = true)]
+    #[arg(long, value_name = "TEXT", value_parser = escaped_text(), allow_hyphen_values = true)]
     #[serde(deserialize_with = "one_or_many")]
     pub stop: Option<Vec<String>>,
 
@@ -134,6 +150,7 @@ pub struct Settings {
     #[arg(long, value_enum, ignore_case = true)]
     pub draft: Option<Draft>,
 }
+}
 
 /// When to guess the next tokens, so that one pass of the model can confirm several.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
@@ -151,56 +168,4 @@ pub enum Draft {
     #[value(name = "self")]
     #[serde(rename = "self")]
     NarrowCopy,
-}
-
-fn bias_from_flag(flag: &str) -> Result<(u32, f64), &'static str> {
-    let (token, bias) = flag.split_once('=').unwrap_or_default();
-    token.trim().parse().ok().zip(bias.trim().parse().ok()).ok_or("expected a token id and a number, such as 198=-5")
-}
-
-/// JSON has no infinity, so a ban is the text "-inf".
-fn bias_to_json<S: Serializer>(biases: &Option<Vec<(u32, f64)>>, serializer: S) -> Result<S::Ok, S::Error> {
-    let value = |bias: f64| if bias.is_finite() { Value::from(bias) } else { bias.to_string().into() };
-    serializer.collect_map(biases.iter().flatten().map(|&(token, bias)| (token.to_string(), value(bias))))
-}
-
-fn bias_from_json<'de, D: Deserializer<'de>>(json: D) -> Result<Option<Vec<(u32, f64)>>, D::Error> {
-    let entry = |(token, bias): (String, Value)| {
-        let bias = bias.as_f64().or_else(|| bias.as_str()?.parse().ok());
-        token.parse().ok().zip(bias).ok_or_else(|| D::Error::custom(r#"expected token ids and numbers: {"198": -5}"#))
-    };
-    Option::<BTreeMap<_, _>>::deserialize(json)?.map(|biases| biases.into_iter().map(entry).collect()).transpose()
-}
-
-fn schema_from_flag(flag: &str) -> Result<String, Error> {
-    let is_text = flag.trim_start().starts_with('{') || flag == "true";
-    let text = if is_text { flag.into() } else { read_file(Path::new(flag), 1)? };
-    Ok(compact(&text).unwrap_or(text))
-}
-
-fn schema_to_json<S: Serializer>(schema: &Option<String>, serializer: S) -> Result<S::Ok, S::Error> {
-    schema.as_deref().map(|text| serde_json::from_str(text).unwrap_or_else(|_| Value::from(text))).serialize(serializer)
-}
-
-/// The schema itself, or its text. Never a file's name.
-fn schema_from_json<'de, D: Deserializer<'de>>(json: D) -> Result<Option<String>, D::Error> {
-    match Value::deserialize(json)? {
-        Value::Null => Ok(None),
-        Value::String(text) if text.trim_start().starts_with('{') => Ok(Some(compact(&text).unwrap_or(text))),
-        schema @ (Value::Object(_) | Value::Bool(true)) => Ok(Some(schema.to_string())),
-        _ => Err(D::Error::custom(r#"expected a JSON schema, such as {"type": "integer"}"#)),
-    }
-}
-
-fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(json: D) -> Result<Option<Vec<T>>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "expected one value or a list of them")]
-    enum OneOrMany<T> {
-        One(T),
-        Many(Vec<T>),
-    }
-    Ok(Option::deserialize(json)?.map(|given| match given {
-        OneOrMany::One(one) => vec![one],
-        OneOrMany::Many(many) => many,
-    }))
 }

@@ -1,13 +1,19 @@
 //! What the filters did in one step. It is recorded by watching the very chain that chooses the token.
 
+use std::cmp::Ordering;
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 
+use super::chain::Phase;
 use super::choosers::Pick;
-use super::cuts::best;
+use super::ranking::best;
 use super::{Chain, Context, log_sum_exp};
 use crate::error::Result;
 
 const CUT: f32 = f32::NEG_INFINITY;
+/// How many cut tokens show where a cut fell.
+const CUT_TOKENS_SHOWN: usize = 3;
 
 /// How one token was chosen. See [`Request::trace`](crate::Request::trace).
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -29,6 +35,10 @@ pub struct Trace {
     pub drawn: Candidate,
     /// Each filter that ran, in order.
     pub filters: Vec<Survivors>,
+    /// The tokens that show where the cut fell, in the model's order, apart from those among the candidates: the last
+    /// one that was kept, the few after it, and the first few that were cut.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub around_cut: Vec<Candidate>,
 }
 
 /// One token's odds before and after the filters.
@@ -53,6 +63,14 @@ pub struct Candidate {
     pub rank: usize,
     /// Its exact bytes.
     pub bytes: Vec<u8>,
+    /// The probability that `total` adds up: after penalties, temperature, top-n-sigma and top-k.
+    pub shaped_prob: Option<f64>,
+    /// The names of the biases, penalties and plugged-in filters that lowered its logit without cutting it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub lowered_by: Vec<String>,
+    /// The names of those that raised it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub raised_by: Vec<String>,
 }
 
 /// What one filter left.
@@ -65,58 +83,86 @@ pub struct Survivors {
     pub kept: usize,
 }
 
-/// One way for a beam to go on, and what became of it.
-#[derive(Debug, Clone, Serialize)]
-pub struct Extension {
-    /// Which of the last step's kept beams it extends, from 0.
-    pub parent: usize,
-    pub id: u32,
-    pub text: String,
-    /// The sum of the whole beam's log-probabilities.
-    pub sum: f64,
-    pub fate: Fate,
-    /// The parent's output, or its end. The search leaves it empty, since only some views need it.
-    pub before: String,
-    pub bytes: Vec<u8>,
+/// The logits that one filter left.
+struct Snapshot {
+    phase: Phase,
+    name: String,
+    logits: Vec<f32>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Fate {
-    Kept,
-    Finished,
-    Dropped,
+/// One step's logits, from the model's own to those of the draw.
+struct Stages<'a> {
+    raw: &'a [f32],
+    snapshots: Vec<Snapshot>,
+}
+
+impl Stages<'_> {
+    /// Each filter, with a token's logit before and after it.
+    fn changes(&self, id: u32) -> impl Iterator<Item = (&Snapshot, f32, f32)> {
+        let mut logit = self.raw[id as usize];
+        self.snapshots.iter().map(move |snapshot| {
+            let after = snapshot.logits[id as usize];
+            (snapshot, std::mem::replace(&mut logit, after), after)
+        })
+    }
+
+    /// A plugged-in filter may bring a token back, so it is the last cut that counts.
+    fn cut_by(&self, id: u32) -> Option<String> {
+        let (snapshot, _, after) =
+            self.changes(id).filter(|&(_, before, after)| (before == CUT) != (after == CUT)).last()?;
+        (after == CUT).then(|| snapshot.name.clone())
+    }
+
+    /// The edits that moved a token's logit in this direction, and did not cut it.
+    fn moved_by(&self, id: u32, direction: Ordering) -> Vec<String> {
+        let moves = |&(snapshot, before, after): &(&Snapshot, f32, f32)| {
+            snapshot.phase == Phase::Edit && after != CUT && after.partial_cmp(&before) == Some(direction)
+        };
+        self.changes(id).filter(moves).map(|(snapshot, ..)| snapshot.name.clone()).collect()
+    }
+
+    /// The logits that top-p sees, or would see if it were on.
+    fn shaped(&self) -> &[f32] {
+        self.snapshots.iter().rfind(|snapshot| snapshot.phase != Phase::Cut).map_or(self.raw, |last| &last.logits)
+    }
+}
+
+fn count_kept(logits: &[f32]) -> usize {
+    logits.iter().filter(|&&logit| logit != CUT).count()
+}
+
+/// Indexes into `order`: of the last token that is kept, of the few after it, and of the first few that are cut.
+fn around_cut(order: &[u32], logits: &[f32]) -> BTreeSet<usize> {
+    let is_cut = |&index: &usize| logits[order[index] as usize] == CUT;
+    let mut indexes: BTreeSet<_> = (0..order.len()).filter(is_cut).take(CUT_TOKENS_SHOWN).collect();
+    if !indexes.is_empty() {
+        let last_kept = (0..order.len()).rfind(|index| !is_cut(index)).unwrap_or_default();
+        indexes.extend((last_kept..order.len()).take(1 + CUT_TOKENS_SHOWN));
+    }
+    indexes
 }
 
 impl Chain {
-    /// As [`choose`](Self::choose) on a copy of `raw`, and describes the best `count` tokens.
+    /// As [`choose`](Self::choose) on `logits`, which is a copy of `raw`, and describes the best `count` tokens.
     pub fn trace(&mut self, raw: &[f32], logits: &mut [f32], context: &Context, count: usize) -> Result<Trace> {
-        let (mut filters, mut cutter, mut before_top_p) =
-            (Vec::<Survivors>::new(), vec![None; raw.len()], raw.to_vec());
-        let mut watch = |name: &str, logits: &[f32]| {
-            for (cutter, (&now, &raw)) in cutter.iter_mut().zip(logits.iter().zip(raw)) {
-                *cutter = cutter.or(Some(filters.len())).filter(|_| now == CUT && raw != CUT);
-            }
-            filters.push(Survivors { name: name.into(), kept: logits.iter().filter(|&&logit| logit != CUT).count() });
-            if name != "top_p" && name != "min_p" {
-                before_top_p.copy_from_slice(logits);
-            }
+        let mut stages = Stages { raw, snapshots: Vec::new() };
+        let mut watch = |phase, name: &str, logits: &[f32]| {
+            stages.snapshots.push(Snapshot { phase, name: name.into(), logits: logits.to_vec() });
         };
         let Pick { token: chosen, margin } = self.choose_watched(logits, context, &mut watch)?;
-        let seen_by_top_p = self.is_greedy().then(|| logits.to_vec());
         if self.is_greedy() {
             logits.fill(CUT);
             logits[chosen as usize] = 0.0;
-            watch("temperature", logits);
+            watch(Phase::Cut, "temperature", logits);
         }
-        let before_top_p = seen_by_top_p.unwrap_or(before_top_p);
 
-        let [model, draw, shaped] = [raw, logits, &before_top_p].map(|logits| {
+        let [model, shaped, draw] = [raw, stages.shaped(), logits].map(|logits| {
             let total = log_sum_exp(context.isa, logits);
             move |id: u32| libm::exp(f64::from(logits[id as usize]) - total).min(1.0)
         });
-        let (mut totals, mut total) = (vec![None; raw.len()], 0.0);
-        for (id, _) in best(context.isa, &before_top_p, raw.len()) {
+        let mut totals = vec![None; raw.len()];
+        let mut total = 0.0;
+        for (id, _) in best(context.isa, stages.shaped(), raw.len()) {
             total += shaped(id);
             totals[id as usize] = Some(f64::min(total, 1.0));
         }
@@ -130,21 +176,27 @@ impl Chain {
                 logit: raw[id as usize],
                 model_prob: model(id),
                 prob: draw(id),
-                cut_by: cutter[id as usize].map(|filter| filters[filter].name.clone()),
+                cut_by: stages.cut_by(id),
                 total: totals[id as usize],
                 rank: index + 1,
                 bytes: context.token_bytes(id).to_vec(),
+                shaped_prob: totals[id as usize].map(|_| shaped(id)),
+                lowered_by: stages.moved_by(id, Ordering::Less),
+                raised_by: stages.moved_by(id, Ordering::Greater),
             }
         };
+        let survivors =
+            |snapshot: &Snapshot| Survivors { name: snapshot.name.clone(), kept: count_kept(&snapshot.logits) };
         Ok(Trace {
             step: context.generated().len(),
             chosen,
             margin,
-            kept: logits.iter().filter(|&&logit| logit != CUT).count(),
+            kept: count_kept(logits),
             entropy: order.iter().map(|&id| model(id)).filter(|&p| p > 0.0).fold(0.0, |sum, p| sum - p * libm::log(p)),
             candidates: (0..count.min(order.len())).map(describe).collect(),
             drawn: describe(order.iter().position(|&id| id == chosen).unwrap_or_default()),
-            filters,
+            filters: stages.snapshots.iter().map(survivors).collect(),
+            around_cut: around_cut(&order, logits).split_off(&count).into_iter().map(describe).collect(),
         })
     }
 }

@@ -71,7 +71,11 @@ impl<'a> Explorer<'a> {
         &self.branch.plan
     }
 
-    /// Without a stop text.
+    pub fn has_penalty(&self) -> bool {
+        self.branch.chain.reads_history
+    }
+
+    /// The output, without a stop text.
     pub fn text(&self) -> String {
         let mut text = self.branch.text.clone();
         text.end();
@@ -96,7 +100,8 @@ impl<'a> Explorer<'a> {
         else {
             return Ok(());
         };
-        if let Some(name @ ("json_schema" | "regex" | "vocabulary")) = drawn.cut_by.as_deref() {
+        let constraint = self.plan().settings.constraint().map(|(option, _)| option);
+        if let Some(name) = drawn.cut_by.as_deref().filter(|&name| name == "vocabulary" || Some(name) == constraint) {
             fail!(Decoding, "the {name} does not allow that token");
         }
         self.take(Trace { chosen: drawn.id, drawn, ..trace.clone() })

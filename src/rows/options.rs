@@ -1,4 +1,4 @@
-//! Reads an option from what a person typed or a spreadsheet saved.
+//! Reads a decoding option from what a person typed or a spreadsheet saved.
 
 use clap::ValueEnum;
 use serde_json::{Map, Value, json};
@@ -7,7 +7,25 @@ use super::python::python_list;
 use super::{Cell, Rules};
 use crate::Draft;
 use crate::encoding::unescape;
-use crate::option_names::accepts;
+use crate::option_names::{accepts, is_option};
+
+/// What a row must put before the name of any option that came after the first release.
+pub const OPTION_PREFIX: &str = "nextok_";
+
+/// The names that are options without [`OPTION_PREFIX`]. A column with any other name has always passed through, and
+/// must go on doing so. Nothing is ever added to this list.
+const BARE_NAMES: &str = "max_tokens max_new_tokens n_predict min_tokens min_new_tokens temperature top_k top_p min_p \
+    repetition_penalty repeat_penalty repetition_window repeat_last_n presence_penalty frequency_penalty \
+    no_repeat_ngram no_repeat_ngram_size logit_bias stop stop_token_ids ignore_eos seed samples num_return_sequences \
+    beams num_beams length_penalty logprobs json_schema regex truncate draft";
+
+/// The option that a field gives, from the field's [`key`](super::key).
+pub fn option_of(rules: Rules, key: &str) -> Option<&str> {
+    match key.strip_prefix(OPTION_PREFIX) {
+        Some(name) => Some(name).filter(|name| rules == Rules::Current && is_option(name)),
+        None => Some(key).filter(|key| BARE_NAMES.split(' ').any(|name| name == *key)),
+    }
+}
 
 /// The value that a cell means for this option.
 pub fn typed(option: &str, cell: &Cell) -> Result<Value, String> {
@@ -18,10 +36,10 @@ pub fn typed_by(rules: Rules, option: &str, cell: &Cell) -> Result<Value, String
     let text = cell.text();
     let readings = match cell {
         Cell::Json(_) if text.is_empty() => vec![Value::Null],
-        _ if option == "regex" => vec![text.clone().into()],
+        _ if takes_any_text(option) && !takes_texts(option) => vec![text.clone().into()],
         Cell::Text(_) if option == "json_schema" => vec![text.clone().into()],
         Cell::Json(json) => serde_json::from_str(json.get()).into_iter().chain(loose_readings(&text)).collect(),
-        Cell::Text(_) if option == "stop" => vec![stop_texts(rules, &text)?],
+        Cell::Text(_) if takes_texts(option) => vec![texts(rules, option, &text)?],
         Cell::Text(_) => loose_readings(&text),
     };
     readings.into_iter().find(|value| accepts(option, value)).ok_or_else(|| {
@@ -41,23 +59,31 @@ pub fn typed_by(rules: Rules, option: &str, cell: &Cell) -> Result<Value, String
     })
 }
 
-/// A list as JSON or Python writes it, or else one stop text.
-fn stop_texts(rules: Rules, text: &str) -> Result<Value, String> {
+fn takes_any_text(option: &str) -> bool {
+    accepts(option, &json!("any text"))
+}
+
+pub fn takes_texts(option: &str) -> bool {
+    accepts(option, &json!(["one text", "another"]))
+}
+
+/// A list as JSON or Python writes it, or else one text.
+fn texts(rules: Rules, option: &str, text: &str) -> Result<Value, String> {
     let json = serde_json::from_str::<Vec<String>>(text).ok();
     let list = match rules {
         Rules::Current => json.or_else(|| python_list(text)),
         Rules::FirstRelease => json.filter(|list| !list.is_empty()),
     };
     if list.is_none() && rules == Rules::Current && looks_like_a_list(text.trim()) {
-        return Err(
-            r#"stop looks like a list, but cannot be read as one; write it as JSON, such as ["\n", "END"]"#.into()
-        );
+        return Err(format!(
+            r#"{option} looks like a list, but cannot be read as one; write it as JSON, such as ["\n", "END"]"#
+        ));
     }
     Ok(list.map_or_else(|| unescape(text).into(), Value::from))
 }
 
-/// Whether there are quoted texts in brackets. A list that was mistyped would otherwise be one stop text that never
-/// matches. `[END]` and `"]` are plain stop texts.
+/// Whether there are quoted texts in brackets. A list that was mistyped would otherwise be one text that never
+/// matches. `[END]` and `"]` are plain texts.
 fn looks_like_a_list(text: &str) -> bool {
     let is_quote = |letter: char| "\"'‘’“”".contains(letter);
     let opens = ["[", "c(", "array([", "list(["].iter().any(|opening| text.starts_with(opening));

@@ -3,7 +3,7 @@
 use nextok::internal::backend::cpu::CpuBackend;
 use nextok::internal::backend::{Backend, Normed};
 use nextok::internal::checkpoint::tensors::Tensor;
-use nextok::internal::decode::cuts::best;
+use nextok::internal::decode::ranking::best;
 use nextok::internal::kernels::Cpu;
 use nextok::internal::kernels::formats::Format;
 use nextok::internal::step::Shortlist;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use nextok::internal::chat::{load, save};
 use nextok::internal::option_names::{canonical, is_option};
-use nextok::internal::rows::options::typed;
+use nextok::internal::rows::options::{takes_texts, typed};
 use nextok::internal::rows::{Cell, key};
 use nextok::{Prompt, Request, Settings};
 use serde_json::{Value, json};
@@ -109,7 +109,7 @@ impl Chat<'_> {
         let (option, value, mut all) = (canonical(&option), value.trim(), json!(self.settings));
         all[&option] = match value {
             "default" => Value::Null,
-            _ if option == "stop" && serde_json::from_str::<String>(value).is_ok() => {
+            _ if takes_texts(&option) && serde_json::from_str::<String>(value).is_ok() => {
                 serde_json::from_str(value).unwrap_or_default()
             }
             _ => typed(&option, &Cell::Text(value.into())).map_err(|why| Stop::usage(&why))?,

@@ -106,11 +106,7 @@ fn without_a_model(arguments: &Arguments, odds: &Odds, mut settings: Settings) -
         return view.interact(Explorer::of_odds(odds, settings, arguments.show)?);
     }
     let mut explorer = Explorer::of_odds(odds, settings.clone(), arguments.show)?;
-    let Settings { repetition_penalty, presence_penalty, frequency_penalty, no_repeat_ngram, max_tokens, .. } =
-        explorer.plan().settings;
-    if max_tokens == Some(1)
-        && (repetition_penalty.or(presence_penalty).or(frequency_penalty).is_some() || no_repeat_ngram.is_some())
-    {
+    if explorer.plan().settings.max_tokens == Some(1) && explorer.has_penalty() {
         return Err(Stop::usage("a penalty acts on earlier draws, and there are none; raise `max_tokens`"));
     }
     while let Ok(trace) = &explorer.next {
