@@ -36,8 +36,8 @@ use crate::record::Numerics;
 use crate::runtime::processor::Processor;
 
 /// The options under which a case stays greedy. Any other one is a sampling or penalty option.
-const STAY_GREEDY: [&str; 7] =
-    ["seed", "beams", "length_penalty", "logprobs", "logit_bias", "no_repeat_ngram", "repetition_window"];
+const STAY_GREEDY: [&str; 8] =
+    ["seed", "beams", "length_penalty", "logprobs", "logit_bias", "ban", "no_repeat_ngram", "repetition_window"];
 
 /// One workload.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

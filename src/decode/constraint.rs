@@ -1,4 +1,4 @@
-//! Keeps the output within a JSON schema or a regular expression, through llguidance.
+//! Keeps the output within a JSON schema, a regular expression or a grammar, through llguidance.
 
 use std::sync::Arc;
 
@@ -71,7 +71,11 @@ impl Filter for Constraint {
         let mut allowed = self.matcher.compute_mask_or_eos().map_err(|why| explain_failure(&why.to_string()))?;
         let may_end = allowed.is_allowed(logits.len() as u32);
         allowed.disallow_token(logits.len() as u32);
-        self.end_tokens.iter().for_each(|&token| allowed.set(token as usize, may_end));
+        for &token in &*self.end_tokens {
+            // A grammar may name a control token that ends the output, such as the end of a turn.
+            let is_named = self.language.vocabulary.is_control(token) && allowed.is_allowed(token);
+            allowed.set(token as usize, may_end || is_named);
+        }
         self.limit_digits(&mut allowed);
         for (logits, &word) in logits.chunks_mut(u32::BITS as usize).zip(allowed.as_slice()) {
             match word {

@@ -31,7 +31,7 @@ pub struct Choice {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum FinishReason {
-    /// An end token, or a value that `json_schema` or `regex` allows nothing to follow.
+    /// An end token, or a value that `json_schema`, `regex` or `grammar` allows nothing to follow.
     Eos,
     /// A stop text.
     Stop,

@@ -35,7 +35,7 @@ impl Settings {
 
     /// Each option that constrains the output, and its source.
     fn constraints(&self) -> impl Iterator<Item = (&'static str, &str)> {
-        let sources = [("json_schema", &self.json_schema), ("regex", &self.regex)];
+        let sources = [("json_schema", &self.json_schema), ("regex", &self.regex), ("grammar", &self.grammar)];
         sources.into_iter().filter_map(|(option, source)| Some((option, source.as_deref()?)))
     }
 
@@ -61,7 +61,7 @@ impl Settings {
     /// Takes each option from the first of the layers that gives it. A constraint hides those of the later layers.
     fn merge<'a>(layers: impl IntoIterator<Item = &'a Settings>) -> Settings {
         layers.into_iter().fold(Self::default(), |above, layer| match above.constraint() {
-            Some(_) => above.or(Self { json_schema: None, regex: None, ..layer.clone() }),
+            Some(_) => above.or(Self { json_schema: None, regex: None, grammar: None, ..layer.clone() }),
             None => above.or(layer.clone()),
         })
     }
@@ -91,6 +91,7 @@ impl Settings {
             logprobs: all.logprobs,
             json_schema: all.json_schema,
             regex: all.regex,
+            grammar: all.grammar,
             truncate: all.truncate.filter(|&on| on),
             draft: all.draft,
             ..effective

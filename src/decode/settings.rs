@@ -3,9 +3,11 @@
 use serde::{Deserialize, Serialize};
 
 use super::settings_syntax::{
-    bias_from_flag, bias_from_json, bias_to_json, escaped_text, one_or_many, schema_from_flag, schema_from_json,
-    schema_to_json,
+    bias_from_flag, bias_from_json, bias_to_json, escaped_text, grammar_from_flag, one_or_many, schema_from_flag,
+    schema_from_json, schema_to_json,
 };
+
+const MORE_SAMPLERS: &str = "More samplers";
 
 /// Declares the struct as it is written, and the two methods that must visit every one of its fields.
 macro_rules! with_field_methods {
@@ -97,6 +99,11 @@ pub struct Settings {
     #[serde(serialize_with = "bias_to_json", deserialize_with = "bias_from_json")]
     pub logit_bias: Option<Vec<(u32, f64)>>,
 
+    /// This text never occurs in the output; the flag understands \n and \t. Repeatable
+    #[arg(long, value_name = "TEXT", value_parser = escaped_text(), allow_hyphen_values = true)]
+    #[serde(deserialize_with = "one_or_many")]
+    pub ban: Option<Vec<String>>,
+
     /// End the output before this text; the flag understands \n and \t. Repeatable
     #[arg(long, value_name = "TEXT", value_parser = escaped_text(), allow_hyphen_values = true)]
     #[serde(deserialize_with = "one_or_many")]
@@ -142,6 +149,10 @@ pub struct Settings {
     #[arg(long, value_name = "REGEX", allow_hyphen_values = true)]
     pub regex: Option<String>,
 
+    /// The whole output fits this Lark grammar, given as text. The flag also takes a file
+    #[arg(long, value_name = "LARK|FILE", value_parser = grammar_from_flag)]
+    pub grammar: Option<String>,
+
     /// Drop the start of a prompt so that it and the new tokens fit the context
     #[arg(long, num_args = 0, default_missing_value = "true")]
     pub truncate: Option<bool>,
@@ -149,6 +160,45 @@ pub struct Settings {
     /// Guess tokens ahead, so that one pass checks several. On the CPU it changes speed, never output (default auto)
     #[arg(long, value_enum, ignore_case = true)]
     pub draft: Option<Draft>,
+
+    /// Keep the logits within N standard deviations of the best; 0 or -1 is off
+    #[arg(long, alias = "top-nsigma", value_name = "N", help_heading = MORE_SAMPLERS)]
+    pub top_n_sigma: Option<f64>,
+
+    /// Keep the tokens of most typical surprise whose probabilities add up to P; 1 is off
+    #[arg(long, alias = "typical", value_name = "P", help_heading = MORE_SAMPLERS)]
+    pub typical_p: Option<f64>,
+
+    /// Turns DRY on: subtracted from a token that would continue a repeat; try 0.8
+    #[arg(long, value_name = "X", help_heading = MORE_SAMPLERS)]
+    pub dry_multiplier: Option<f64>,
+
+    /// DRY's penalty grows by this factor with each further repeated token (default 1.75)
+    #[arg(long, value_name = "X", help_heading = MORE_SAMPLERS)]
+    pub dry_base: Option<f64>,
+
+    /// DRY lets a repeat of this many tokens pass (default 2)
+    #[arg(long, value_name = "N", help_heading = MORE_SAMPLERS)]
+    pub dry_allowed_length: Option<usize>,
+
+    /// How many recent tokens DRY sees; -1 is all (the default)
+    #[arg(long, value_name = "N", help_heading = MORE_SAMPLERS)]
+    pub dry_penalty_last_n: Option<i64>,
+
+    /// A text that ends a repeat for DRY, or none (default: a line end, a colon, a double quote and an asterisk).
+    /// Repeatable
+    #[arg(long, alias = "dry-sequence-breaker", value_name = "TEXT", help_heading = MORE_SAMPLERS)]
+    #[arg(value_parser = escaped_text(), allow_hyphen_values = true)]
+    #[serde(deserialize_with = "one_or_many")]
+    pub dry_sequence_breakers: Option<Vec<String>>,
+
+    /// Turns XTC on: in this share of the steps, cut all the likely tokens but the least likely of them; try 0.5
+    #[arg(long, value_name = "P", help_heading = MORE_SAMPLERS)]
+    pub xtc_probability: Option<f64>,
+
+    /// XTC counts a token as likely from this probability up; above 0.5 is off (default 0.1)
+    #[arg(long, value_name = "P", help_heading = MORE_SAMPLERS)]
+    pub xtc_threshold: Option<f64>,
 }
 }
 

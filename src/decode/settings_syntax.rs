@@ -42,6 +42,12 @@ pub fn schema_from_flag(flag: &str) -> Result<String, Error> {
     Ok(compact(&text).unwrap_or(text))
 }
 
+/// Every grammar has a colon, after the name of a rule. A file's name seldom does.
+pub fn grammar_from_flag(flag: &str) -> Result<String, Error> {
+    let path = Path::new(flag);
+    if flag.contains(':') && !path.exists() { Ok(flag.into()) } else { read_file(path, 1) }
+}
+
 pub fn schema_to_json<S: Serializer>(schema: &Option<String>, serializer: S) -> Result<S::Ok, S::Error> {
     schema.as_deref().map(|text| serde_json::from_str(text).unwrap_or_else(|_| Value::from(text))).serialize(serializer)
 }

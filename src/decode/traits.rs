@@ -10,7 +10,7 @@ use crate::text::Vocabulary;
 
 /// Edits one step's logits. Setting one to `f32::NEG_INFINITY` bans its token.
 ///
-/// Plugged-in filters run in the order given, after the logit bias and the penalties and before the temperature.
+/// Plugged-in filters run in the order given, after the logit bias, the bans and the penalties and before the temperature.
 /// They get a logit for every token of the vocabulary; under beam search, a log-probability.
 ///
 /// Each sample and each beam has its own clone, so derive [`Clone`].
@@ -28,7 +28,7 @@ pub trait Filter: DynClone + Send {
 /// Picks one token, in place of the greedy choice or the random draw.
 ///
 /// It gets a logit for every token of the vocabulary, after all filters. Tokens that were cut are at
-/// `f32::NEG_INFINITY`, and at least one is not. A temperature above 0 also moves the best logit to 0.
+/// `f32::NEG_INFINITY`, and at least one is not. A temperature above 0 also moves the best logit to 0, before the cuts.
 ///
 /// Each sample has its own clone, so derive [`Clone`].
 pub trait Chooser: DynClone + Send {
@@ -74,7 +74,12 @@ impl<'a> Context<'a> {
     /// This step's random number, at least 0 and below 1. It depends only on the seed, the sample's index and the
     /// position, so a step that uses no other randomness is as repeatable as the built-in ones.
     pub fn random(&self) -> f64 {
-        let key = [self.seed, self.sample as u64, self.tokens.len() as u64, 0].map(u64::to_le_bytes);
+        self.random_of_stream(0)
+    }
+
+    /// Each stream gives the step another number, independent of the others.
+    pub(crate) fn random_of_stream(&self, stream: u64) -> f64 {
+        let key = [self.seed, self.sample as u64, self.tokens.len() as u64, stream].map(u64::to_le_bytes);
         (ChaCha8Rng::from_seed(bytemuck::cast(key)).next_u64() >> 11) as f64 / (1u64 << 53) as f64
     }
 }

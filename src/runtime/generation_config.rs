@@ -53,7 +53,7 @@ const NOT_APPLIED: [(&str, Effect, Option<&str>); 28] = [
     ("forced_bos_token_id", Effect::IfGiven, None),
     ("forced_eos_token_id", Effect::IfGiven, None),
     ("force_words_ids", Effect::IfOn, Some("regex")),
-    ("typical_p", Effect::CutsDraws, None),
+    ("typical_p", Effect::CutsDraws, Some("typical_p")),
     ("top_h", Effect::CutsDraws, None),
     ("epsilon_cutoff", Effect::CutsDraws, None),
     ("eta_cutoff", Effect::CutsDraws, None),

@@ -13,6 +13,7 @@ use crate::option_names::{canonical, is_option};
 
 const MOST_BEAMS: usize = 16;
 const MOST_STOPS: usize = 16;
+const MOST_BANS: usize = 256;
 const MOST_ALTERNATIVES: usize = 20;
 const MOST_NAMED_TOKENS: usize = 1024;
 
@@ -171,6 +172,7 @@ impl Fields {
         for (name, count, most) in [
             ("beams", settings.beams, MOST_BEAMS),
             ("stop", stops, MOST_STOPS),
+            ("ban", settings.ban.as_ref().map(Vec::len), MOST_BANS),
             ("logprobs", settings.logprobs, MOST_ALTERNATIVES),
             ("logit_bias", settings.logit_bias.as_ref().map(Vec::len), MOST_NAMED_TOKENS),
             ("stop_token_ids", settings.stop_token_ids.as_ref().map(Vec::len), MOST_NAMED_TOKENS),

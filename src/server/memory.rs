@@ -7,7 +7,7 @@ const GRAMMAR_EXPANSION: usize = 16;
 
 /// The source of the request's constraint, if it has one.
 pub fn constraint(settings: &Settings) -> Option<&String> {
-    settings.json_schema.as_ref().or(settings.regex.as_ref())
+    settings.json_schema.as_ref().or(settings.regex.as_ref()).or(settings.grammar.as_ref())
 }
 
 /// One copy of the compiled constraint.
@@ -16,8 +16,9 @@ pub fn of_grammar(request: &Prepared) -> usize {
 }
 
 fn of_settings(settings: &Settings) -> usize {
-    let Settings { stop, logit_bias, stop_token_ids, .. } = settings;
-    let texts = constraint(settings).into_iter().chain(stop.iter().flatten());
+    let Settings { stop, ban, dry_sequence_breakers, logit_bias, stop_token_ids, .. } = settings;
+    let texts =
+        constraint(settings).into_iter().chain([stop, ban, dry_sequence_breakers].into_iter().flatten().flatten());
     // The end tokens are listed once more, with the model's own.
     let end_tokens = 2 * stop_token_ids.as_deref().map_or(0, size_of_val);
     size_of::<Settings>()

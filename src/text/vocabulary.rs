@@ -1,6 +1,7 @@
 //! Each token's bytes. A token may be part of a character, so text is only made from runs of them.
 
 use std::collections::HashSet;
+use std::sync::OnceLock;
 
 pub struct Vocabulary {
     bytes: Vec<u8>,
@@ -8,6 +9,8 @@ pub struct Vocabulary {
     bounds: Vec<usize>,
     textless: Vec<u32>,
     controls: HashSet<u32>,
+    /// The ids in the order of their bytes. Few requests need it.
+    sorted: OnceLock<Vec<u32>>,
     /// SentencePiece spells the first word of a text with a space before it, which is no part of the text.
     pub drops_first_space: bool,
     /// The tokens that the model expects at the start of a sequence, and that `truncate` therefore keeps.
@@ -22,6 +25,7 @@ impl Vocabulary {
             bounds: vec![0],
             textless: Vec::new(),
             controls: HashSet::new(),
+            sorted: OnceLock::new(),
             drops_first_space: false,
             sequence_start: Vec::new(),
         };
@@ -54,6 +58,17 @@ impl Vocabulary {
             Some(&[start, end, ..]) => &self.bytes[start..end],
             _ => &[],
         }
+    }
+
+    /// The tokens whose bytes begin with these.
+    pub fn starting_with(&self, start: &[u8]) -> &[u32] {
+        let sorted = self.sorted.get_or_init(|| {
+            let mut ids: Vec<_> = (0..self.size() as u32).collect();
+            ids.sort_unstable_by_key(|&id| self.bytes(id));
+            ids
+        });
+        let from_first = &sorted[sorted.partition_point(|&id| self.bytes(id) < start)..];
+        &from_first[..from_first.partition_point(|&id| self.bytes(id).starts_with(start))]
     }
 
     /// The ids that must never be chosen.

@@ -20,7 +20,7 @@ use super::options::{Decoding, Placement, from, hiding, output_path};
 use super::{interrupt, terminal};
 
 /// The decoding options that a case fixes for itself.
-const FIXED: [&str; 10] = [
+const FIXED: [&str; 11] = [
     "max_tokens",
     "min_tokens",
     "stop",
@@ -31,6 +31,7 @@ const FIXED: [&str; 10] = [
     "draft",
     "json_schema",
     "regex",
+    "grammar",
 ];
 
 fn with_a_list_of_models(arg: Arg) -> Arg {

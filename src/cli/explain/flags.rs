@@ -23,6 +23,7 @@ pub fn as_flags(settings: &Settings) -> String {
             ("logit_bias", Value::Object(biases)) => {
                 biases.iter().map(|(id, bias)| format!("{id}={}", text(bias))).collect()
             }
+            ("dry_sequence_breakers", Value::Array(list)) if list.is_empty() => vec!["none".into()],
             (_, Value::Array(list)) => list.iter().map(escaped).collect(),
             _ => vec![text(value)],
         };

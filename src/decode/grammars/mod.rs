@@ -1,4 +1,4 @@
-//! Compiles JSON schemas and regular expressions for one vocabulary, once for all the requests that use them.
+//! Compiles JSON schemas, regular expressions and Lark grammars for one vocabulary, once for all the requests that use them.
 
 mod dead_ends;
 
@@ -37,7 +37,7 @@ impl Grammar {
     }
 }
 
-/// A model's compiled schemas and expressions, the latest used first.
+/// A model's compiled constraints, the latest used first.
 #[derive(Default)]
 pub struct Grammars {
     factory: OnceLock<Result<ParserFactory>>,
@@ -81,7 +81,11 @@ impl Grammars {
 
     fn compile(&self, option: &str, source: &str, vocabulary: &Vocabulary) -> Result<Matcher> {
         let factory = self.factory.get_or_init(|| factory(vocabulary)).as_ref().map_err(Error::clone)?;
-        let grammar = if option == "regex" { TopLevelGrammar::from_regex(source) } else { schema_grammar(source)? };
+        let grammar = match option {
+            "json_schema" => schema_grammar(source)?,
+            "regex" => TopLevelGrammar::from_regex(source),
+            _ => lark_grammar(source)?,
+        };
         let parser = factory.create_parser(grammar);
         if let Some(parser) = parser.as_ref().ok().filter(|_| option == "json_schema") {
             refuse_dead_ends(parser.parser.grammar(), factory.limits())?;
@@ -102,7 +106,8 @@ fn factory(vocabulary: &Vocabulary) -> Result<ParserFactory> {
     let size = vocabulary.size() as u32;
     let spelling = |id: u32| match vocabulary.bytes(id) {
         [TokTrie::SPECIAL_TOKEN_MARKER, ..] => Vec::new(),
-        _ if vocabulary.is_control(id) => Vec::new(),
+        // Marked like this, a control token matches no text, but a Lark grammar can name it.
+        bytes if vocabulary.is_control(id) => [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat(),
         bytes => bytes.to_vec(),
     };
     let words: Vec<_> = (0..size).map(spelling).chain([b"\xFF<end>".to_vec()]).collect();
@@ -127,6 +132,13 @@ fn schema_grammar(source: &str) -> Result<TopLevelGrammar> {
     prepare(&mut schema)?;
     JsonCompileOptions { whitespace_pattern: Some(" ".into()), ..Default::default() }.apply_to(&mut schema);
     Ok(TopLevelGrammar::from_json_schema(schema))
+}
+
+fn lark_grammar(source: &str) -> Result<TopLevelGrammar> {
+    if source.lines().any(|line| line.split_once("::=").is_some_and(|(name, _)| name.trim() == "root")) {
+        fail!(Settings, r#"`grammar` is in llama.cpp's GBNF; write it in Lark, such as start: "yes" | "no""#);
+    }
+    Ok(TopLevelGrammar::from_lark(source.into()))
 }
 
 /// One line, without the excerpt of the generated grammar that may follow.

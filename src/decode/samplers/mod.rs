@@ -2,7 +2,9 @@
 //!
 //! The three lists below give their order. A constraint runs before all of them, and plugged-in filters after [`EDITS`].
 
+mod ban;
 mod count_penalty;
+mod dry;
 mod logit_bias;
 mod min_p;
 mod min_tokens;
@@ -11,7 +13,10 @@ mod nucleus;
 mod repetition_penalty;
 mod temperature;
 mod top_k;
+mod top_n_sigma;
 mod top_p;
+mod typical;
+mod xtc;
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
@@ -22,16 +27,18 @@ use crate::error::{Result, fail};
 /// These also apply to greedy decoding and to beams. They may ban every token.
 pub const EDITS: &[Sampler] = &[
     logit_bias::SAMPLER,
+    ban::SAMPLER,
     min_tokens::SAMPLER,
     repetition_penalty::SAMPLER,
     count_penalty::SAMPLER,
     no_repeat_ngram::SAMPLER,
+    dry::SAMPLER,
 ];
 
 /// These and [`CUTS`] apply only to a random draw, and always leave a token. These make the odds that top-p adds up.
-pub const SHAPING: &[Sampler] = &[temperature::SAMPLER, top_k::SAMPLER];
+pub const SHAPING: &[Sampler] = &[temperature::SAMPLER, top_n_sigma::SAMPLER, top_k::SAMPLER];
 
-pub const CUTS: &[Sampler] = &[top_p::SAMPLER, min_p::SAMPLER];
+pub const CUTS: &[Sampler] = &[top_p::SAMPLER, min_p::SAMPLER, typical::SAMPLER, xtc::SAMPLER];
 
 pub struct Sampler {
     /// Refuses its options in `given` if they are out of range. If they turn it on, copies them to `effective`, with

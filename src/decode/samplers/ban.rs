@@ -1,0 +1,70 @@
+//! Keeps given texts out of the output, however they are split into tokens.
+//!
+//! A token is cut if it would complete one: because it holds all of it, or because it begins with the rest of one that the
+//! output's last bytes have begun.
+
+use std::sync::Arc;
+
+use aho_corasick::{AhoCorasick, AhoCorasickKind};
+
+use super::{CUT, Effect, Sampler, Stage, few_enough};
+use crate::decode::{Context, Filter, Plan, Settings};
+use crate::error::{Result, fail};
+
+pub const SAMPLER: Sampler = Sampler { resolve, start };
+
+const MAX_TEXTS: usize = 1024;
+const MAX_TEXT_BYTES: usize = 256;
+
+fn resolve(given: &Settings, effective: &mut Settings) -> Result<()> {
+    let texts = few_enough("ban", &given.ban, MAX_TEXTS, MAX_TEXT_BYTES)?;
+    if texts.iter().flatten().any(String::is_empty) {
+        fail!(Settings, "`ban` has an empty text, which every output contains; leave it out");
+    }
+    if texts.iter().flatten().any(|text| text.contains(char::REPLACEMENT_CHARACTER)) {
+        fail!(
+            Settings,
+            "`ban` has U+FFFD, which stands for any bytes that are not text; to keep those out, use `regex`"
+        );
+    }
+    effective.ban = texts.filter(|texts| !texts.is_empty());
+    Ok(())
+}
+
+fn start(plan: &Plan) -> Option<Stage> {
+    let (texts, vocabulary) = (plan.settings.ban.as_deref()?, &plan.language.vocabulary);
+    // This kind is the quickest to build, and it is used only once.
+    let searcher = AhoCorasick::builder().kind(Some(AhoCorasickKind::NoncontiguousNFA)).build(texts);
+    let searcher = searcher.expect("the texts are within the limits");
+    let always = (0..vocabulary.size() as u32).filter(|&token| searcher.is_match(vocabulary.bytes(token))).collect();
+    Effect::Other.of(Ban { texts: texts.into(), always, end_tokens: Arc::clone(&plan.end_tokens) })
+}
+
+#[derive(Clone)]
+struct Ban {
+    texts: Arc<[String]>,
+    /// The tokens that hold a whole text.
+    always: Arc<[u32]>,
+    /// Their spelling never joins the output, so they are never cut.
+    end_tokens: Arc<[u32]>,
+}
+
+impl Filter for Ban {
+    fn name(&self) -> &str {
+        "ban"
+    }
+
+    fn apply(&mut self, logits: &mut [f32], context: &Context) -> Result<()> {
+        let backwards = context.generated().iter().rev().flat_map(|&token| context.token_bytes(token).iter().rev());
+        let mut tail: Vec<u8> = backwards.take(MAX_TEXT_BYTES).copied().collect();
+        tail.reverse();
+
+        let splits = self.texts.iter().flat_map(|text| (1..text.len()).map(|at| text.as_bytes().split_at(at)));
+        let begun = splits.filter(|(start, _)| tail.ends_with(start));
+        let completing = begun.flat_map(|(_, rest)| context.vocabulary.starting_with(rest));
+        for token in self.always.iter().chain(completing).filter(|token| !self.end_tokens.contains(token)) {
+            logits[*token as usize] = CUT;
+        }
+        Ok(())
+    }
+}
