@@ -213,3 +213,22 @@ fn a_chat_model_copies_a_passage_with_the_same_bits_in_fewer_steps() {
     assert_eq!(off.choices, auto.choices);
     assert!(2 * auto.timings.decode_steps < off.timings.decode_steps, "{:?}", auto.timings);
 }
+
+#[test]
+#[ignore = "downloads models"]
+fn dry_gets_greedy_gpt2_out_of_its_loop() {
+    let model = Model::load_with("gpt2", &LoadOptions::default().device(Device::Cpu)).unwrap();
+    let repeated_runs = |multiplier: f64| {
+        let options = settings(json!({"temperature": 0, "max_tokens": 120, "dry_multiplier": multiplier}));
+        let tokens = model
+            .generate(Request::new("The lighthouse keeper found").settings(options))
+            .unwrap()
+            .choices
+            .remove(0)
+            .token_ids;
+        assert_eq!(tokens.len(), 120);
+        tokens.windows(12).len() - std::collections::BTreeSet::from_iter(tokens.windows(12)).len()
+    };
+    assert!(repeated_runs(0.0) > 60);
+    assert_eq!(repeated_runs(0.8), 0);
+}

@@ -105,25 +105,41 @@ impl Strategy for Beams {
         let first = &previous[0].branch;
         let length = (first.generated().len() + 1) as f64;
         let divisor = libm::pow(length, first.plan.settings.length_penalty.unwrap_or(1.0));
-        let (mut parents, mut extensions) = (Vec::new(), Vec::new());
+        let mut parents = Vec::new();
+        let mut extensions = Vec::new();
+        let mut has_had_offer = vec![false; previous.len()];
         for (rank, (parent, offer)) in offers.into_iter().enumerate() {
             let fate = match offer.ends {
                 true if rank < self.width => Fate::Finished,
                 false if self.live.len() < self.width => Fate::Kept,
                 _ => Fate::Dropped,
             };
-            if first.chain.traced_candidates.is_some_and(|count| rank < count || fate != Fate::Dropped) {
+            let score = offer.sum / divisor;
+            // Each beam's best offer is traced too, so that none vanishes from the trace without a cause.
+            let is_beams_best = !std::mem::replace(&mut has_had_offer[parent], true);
+            if first.chain.traced_candidates.is_some_and(|count| rank < count || fate != Fate::Dropped || is_beams_best)
+            {
                 let (id, vocabulary) = (offer.token, &first.plan.language.vocabulary);
                 let text = vocabulary.text(&[id]);
                 let bytes = vocabulary.bytes(id).to_vec();
-                extensions.push(Extension { parent, id, text, sum: offer.sum, fate, before: String::new(), bytes });
+                let score = (fate == Fate::Finished).then_some(score);
+                extensions.push(Extension {
+                    parent,
+                    id,
+                    text,
+                    sum: offer.sum,
+                    fate,
+                    before: String::new(),
+                    bytes,
+                    score,
+                });
             }
             if fate == Fate::Dropped {
                 continue;
             }
             let mut branch = previous[parent].branch.clone();
             match branch.push(offer.token, offer.logprob) {
-                Some(ending) => self.finished.push(Hypothesis { branch, ending, score: offer.sum / divisor }),
+                Some(ending) => self.finished.push(Hypothesis { branch, ending, score }),
                 None => {
                     self.live.push(Beam { branch, sum: offer.sum, offers: None });
                     parents.push(parent);

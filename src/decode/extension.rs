@@ -15,6 +15,9 @@ pub struct Extension {
     /// The parent's output, or its end. The search leaves it empty, since only some views need it.
     pub before: String,
     pub bytes: Vec<u8>,
+    /// What it is ranked by, if it has finished.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub score: Option<f64>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]

@@ -2,11 +2,14 @@
 
 mod beams;
 mod explorer;
+mod help;
 mod knobs;
 mod odds;
+mod output;
 mod page;
 mod screen;
 pub mod table;
+mod words;
 
 use beams::Outputs;
 pub use explorer::Explorer;
@@ -18,7 +21,6 @@ use serde::Serialize;
 use crate::api::{Model, Prepared};
 use crate::decode::{Completion, Event, Extension, Trace};
 use crate::error::Result;
-use crate::text::TextStream;
 
 /// One line of JSON.
 #[derive(Debug, Clone, Serialize)]
@@ -49,14 +51,4 @@ pub fn run(
         _ => Vec::new(),
     };
     model.session().run(request, |events| events.into_iter().flat_map(&mut steps_of).all(&mut *show))
-}
-
-/// The whole characters that each step's token completes.
-fn pieces<'a>(traces: impl IntoIterator<Item = &'a Trace>) -> Vec<String> {
-    let mut text = TextStream::new(&[]);
-    let piece = |trace: &Trace| {
-        text.push(&trace.drawn.bytes);
-        text.take_new().to_owned()
-    };
-    traces.into_iter().map(piece).collect()
 }

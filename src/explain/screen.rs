@@ -9,15 +9,18 @@ use ratatui::widgets::{List, ListState, Paragraph, Wrap};
 use unicode_width::UnicodeWidthChar;
 
 use super::knobs::{KNOBS, Knob};
+use super::output::Output;
 use super::table::{self, Tone, visible};
-use super::{Explorer, pieces};
-use crate::decode::{FinishReason, Settings};
+use super::words::{SURPRISE_LEVELS, surprise_level};
+use super::{Explorer, help};
+use crate::decode::Settings;
 use crate::error::{Error, Result};
 
-const KEYS: &str = "Space:draw  ↑↓+Enter:pick  ←:back  a:run  s:seed  q:quit  t/T…r/R:lower/raise";
-/// A token that is at least this likely gets this colour.
-const SURPRISE: [(f64, Color, &str); 4] =
-    [(0.5, Color::Green, "≥50%"), (0.1, Color::Cyan, "≥10%"), (0.01, Color::Yellow, "≥1%"), (0.0, Color::Red, "less")];
+const KEYS: &str = "Space:draw  ↑↓+Enter:pick  ←:back  a:run  t/T…r/R:lower/raise  q:quit  ?:help";
+const SUMMARY_LINES: u16 = 6;
+const HELP_KEYS: &str = "↑↓:scroll  any other key:back";
+/// One for each of the [`SURPRISE_LEVELS`].
+const COLOURS: [Color; 4] = [Color::Green, Color::Cyan, Color::Yellow, Color::Red];
 
 pub struct Screen<'a> {
     pub explorer: Explorer<'a>,
@@ -26,12 +29,14 @@ pub struct Screen<'a> {
     /// It draws a token at each [`tick`](Self::tick).
     pub is_running: bool,
     complaint: Option<Error>,
+    /// While the help is shown, how many of its lines are scrolled away.
+    help_scroll: Option<usize>,
 }
 
 impl<'a> Screen<'a> {
     pub fn new(explorer: Explorer<'a>, prompt: &str) -> Self {
         let cursor = ListState::default().with_selected(Some(0));
-        Self { explorer, prompt: prompt.into(), cursor, is_running: false, complaint: None }
+        Self { explorer, prompt: prompt.into(), cursor, is_running: false, complaint: None, help_scroll: None }
     }
 
     fn value(&self, knob: &Knob) -> f64 {
@@ -58,9 +63,20 @@ impl<'a> Screen<'a> {
     /// False to leave.
     pub fn press(&mut self, key: KeyEvent) -> bool {
         let was_running = std::mem::take(&mut self.is_running);
+        if key.code == KeyCode::Char('d') && key.modifiers.contains(KeyModifiers::CONTROL) {
+            return false;
+        }
+        if let Some(scroll) = self.help_scroll {
+            self.help_scroll = match key.code {
+                KeyCode::Up => Some(scroll.saturating_sub(1)),
+                KeyCode::Down => Some(scroll + 1),
+                _ => None,
+            };
+            return true;
+        }
         let mut outcome = Ok(());
         match key.code {
-            KeyCode::Char('d') if key.modifiers.contains(KeyModifiers::CONTROL) => return false,
+            KeyCode::Char('?') | KeyCode::F(1) => self.help_scroll = Some(0),
             KeyCode::Char('q') | KeyCode::Esc => return false,
             KeyCode::Up => self.cursor.select_previous(),
             KeyCode::Down => self.cursor.select_next(),
@@ -93,21 +109,39 @@ impl<'a> Screen<'a> {
     }
 
     pub fn draw(&mut self, frame: &mut Frame) {
+        match self.help_scroll {
+            Some(scroll) => self.draw_help(frame, scroll),
+            None => self.draw_step(frame),
+        }
+    }
+
+    fn draw_help(&mut self, frame: &mut Frame, scroll: usize) {
+        let [body, keys] = Layout::vertical([Constraint::Fill(1), Constraint::Length(1)]).areas(frame.area());
+        let mut lines = help::lines(body.width.into());
+        let scroll = scroll.min(lines.len().saturating_sub(body.height.into()));
+        self.help_scroll = Some(scroll);
+        frame.render_widget(Paragraph::new(lines.split_off(scroll)), body);
+        frame.render_widget(Paragraph::new(HELP_KEYS).reversed(), keys);
+    }
+
+    fn draw_step(&mut self, frame: &mut Frame) {
+        let output = Output::new(self.explorer.plan(), &self.explorer.history);
         let rows = self.explorer.next.as_ref().map_or(0, |trace| trace.candidates.len() as u16);
         let wrapped = if frame.area().width < 80 { 2 } else { 1 };
-        let heights = [Constraint::Min(1), Constraint::Length(2), Constraint::Max(rows), Constraint::Max(4)];
+        let heights =
+            [Constraint::Min(1), Constraint::Length(2), Constraint::Max(rows), Constraint::Max(SUMMARY_LINES)];
         let [main, knobs, keys] =
             Layout::vertical([Constraint::Fill(1), Constraint::Length(wrapped), Constraint::Length(wrapped)])
                 .areas(frame.area());
         let [text, header, list, summary] = Layout::vertical(heights).areas(main);
-        frame.render_widget(self.text(text), text);
+        frame.render_widget(self.text(&output, text), text);
 
         let step = format!(
             "Step {}, seed {}. Colours show the model's odds:",
             self.explorer.history.len(),
             self.explorer.plan().seed
         );
-        let legend = SURPRISE.map(|(_, colour, label)| format!(" {label}").fg(colour));
+        let legend = SURPRISE_LEVELS.iter().zip(COLOURS).map(|((_, label), colour)| format!(" {label}").fg(colour));
         let mut above = vec![Line::from_iter([step.bold()].into_iter().chain(legend))];
         let mut below: Vec<_> = self.complaint.iter().map(|why| Line::from(why.spelled(str::to_owned).red())).collect();
         match &self.explorer.next {
@@ -120,9 +154,7 @@ impl<'a> Screen<'a> {
                 let lines = table::summary(trace, self.explorer.plan().language.vocabulary.size()).into_iter();
                 below.extend(lines.map(|(tone, text)| styled((tone, format!(" {text}")))));
             }
-            Err(FinishReason::Length) => below.push("The output has reached --max-tokens.".into()),
-            Err(FinishReason::Context) => below.push("The context is full.".into()),
-            Err(_) => below.push("The output has ended.".into()),
+            Err(reason) => below.push(output.ending(*reason).into()),
         }
         frame.render_widget(Paragraph::new(above), header);
         frame.render_widget(Paragraph::new(below), summary);
@@ -139,12 +171,13 @@ impl<'a> Screen<'a> {
     }
 
     /// As much of the end as fits, each token coloured by its probability.
-    fn text(&self, area: Rect) -> Paragraph<'static> {
-        let history = &self.explorer.history;
-        let colour = |prob: f64| SURPRISE.iter().find(|level| prob >= level.0).map_or(Color::Red, |level| level.1);
-        let styles = history.iter().map(|trace| Style::new().fg(colour(trace.drawn.model_prob)));
+    fn text(&self, output: &Output, area: Rect) -> Paragraph<'static> {
         let gap = if self.explorer.plan().prompt.is_empty() { " " } else { "" };
-        let output = pieces(history).into_iter().map(|piece| piece + gap).zip(styles);
+        let output = output.fragments.iter().zip(&self.explorer.history).flat_map(|(fragment, trace)| {
+            let style = Style::new().fg(COLOURS[surprise_level(trace.drawn.model_prob)]);
+            let text = if fragment.text.is_empty() && fragment.removed.is_empty() { "◦" } else { &fragment.text };
+            [(text.to_owned() + gap, style), (fragment.removed.clone(), style.crossed_out())]
+        });
         let (mut lines, mut used) = (vec![Line::default()], 0);
         for (text, style) in [(self.prompt.clone(), Style::new().dim())].into_iter().chain(output) {
             let show = |letter: char| {

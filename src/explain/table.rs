@@ -1,11 +1,13 @@
 //! A step as lines of at most 80 columns that need no colour.
 
+use std::collections::BTreeMap;
+
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use crate::decode::{Candidate, Extension, Fate, Trace};
 
 const TOKEN_COLUMNS: usize = 15;
-const BAR_COLUMNS: usize = 10;
+const BAR_COLUMNS: usize = 7;
 /// More of the end of a beam's output than its column can show.
 pub const BYTES_BEFORE: usize = 256;
 
@@ -76,7 +78,7 @@ fn bar(share: f64) -> String {
 }
 
 fn row(candidate: &Candidate, is_chosen: bool) -> Line {
-    let Candidate { model_prob, prob, total, cut_by, bytes, .. } = candidate;
+    let Candidate { model_prob, prob, shaped_prob, total, cut_by, bytes, .. } = candidate;
     let (mark, tone) = match (is_chosen, cut_by) {
         (true, _) => ('>', Tone::Chosen),
         (_, Some(_)) => (' ', Tone::Faint),
@@ -85,7 +87,8 @@ fn row(candidate: &Candidate, is_chosen: bool) -> Line {
     let (token, model) = (cell(&visible(bytes), TOKEN_COLUMNS), bar(*model_prob));
     let draw = if cut_by.is_some() { cell("     -", BAR_COLUMNS + 7) } else { bar(*prob) };
     let cut_by = cell(&visible(cut_by.as_deref().unwrap_or_default().as_bytes()), 16);
-    let line = format!("{mark} {token} {model} {draw} {:>6}  {cut_by}", total.map(percent).unwrap_or_default());
+    let [shaped, total] = [shaped_prob, total].map(|share| share.map(percent).unwrap_or_default());
+    let line = format!("{mark} {token} {model} {shaped:>6} {total:>6} {draw} {cut_by}");
     (tone, line.trim_end().to_owned())
 }
 
@@ -97,17 +100,23 @@ pub fn heading(step: usize, before: &[u8]) -> Line {
 
 /// The header, and a line for each candidate.
 pub fn candidates(trace: &Trace) -> Vec<Line> {
-    let header = format!("  {:TOKEN_COLUMNS$} {:17} {:17} {:>6}  cut by", "token", " model", "  draw", "total");
+    let header = format!("  {:TOKEN_COLUMNS$} {:14} shaped  total {:14} cut by", "token", " model", "  draw");
     let rows = trace.candidates.iter().map(|candidate| row(candidate, candidate.id == trace.chosen));
     [(Tone::Faint, header)].into_iter().chain(rows).collect()
 }
 
-/// The chosen token if it is not among the candidates, and what the step comes to.
+/// What the rows leave out: the chosen token and the last kept one if they come later, and what moved any logit.
 pub fn summary(trace: &Trace, vocabulary: usize) -> Vec<Line> {
     let mut lines = Vec::new();
     if trace.drawn.rank > trace.candidates.len() {
         lines.extend([(Tone::Faint, format!("  … and at rank {}:", trace.drawn.rank)), row(&trace.drawn, true)]);
     }
+    let last_kept = trace.around_cut.iter().find(|candidate| candidate.cut_by.is_none());
+    if let Some(Candidate { bytes, rank, .. }) = last_kept {
+        let token = cell(&visible(bytes), TOKEN_COLUMNS);
+        lines.push((Tone::Faint, format!("  the last token kept is {}, at rank {rank}", token.trim_end())));
+    }
+    lines.extend(moves(trace));
     let mut left = vocabulary;
     let cutting = trace.filters.iter().filter(|filter| std::mem::replace(&mut left, filter.kept) > filter.kept);
     let cuts: Vec<_> =
@@ -119,6 +128,21 @@ pub fn summary(trace: &Trace, vocabulary: usize) -> Vec<Line> {
         cuts => lines.extend([(Tone::Plain, text + ":"), (Tone::Plain, format!("  {}", cell(&cuts, 78).trim_end()))]),
     }
     lines
+}
+
+/// A line for each bias or penalty that moved a candidate.
+fn moves(trace: &Trace) -> Vec<Line> {
+    let mut moved = BTreeMap::<_, Vec<_>>::new();
+    for Candidate { lowered_by, raised_by, bytes, .. } in &trace.candidates {
+        for (names, verb) in [(lowered_by, "lowered"), (raised_by, "raised")] {
+            names.iter().for_each(|name| moved.entry((name, verb)).or_default().push(visible(bytes)));
+        }
+    }
+    let line = |((name, verb), tokens): ((&String, _), Vec<_>)| {
+        let text = format!("  {} {verb} {}", visible(name.as_bytes()), tokens.join(" "));
+        (Tone::Faint, cell(&text, 80).trim_end().to_owned())
+    };
+    moved.into_iter().map(line).collect()
 }
 
 pub fn beams(extensions: &[Extension]) -> Vec<Line> {

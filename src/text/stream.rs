@@ -25,6 +25,10 @@ impl TextStream {
         Self { drops_space: drops, ..self }
     }
 
+    pub fn without_stops(self) -> Self {
+        Self { stops: Arc::default(), ..self }
+    }
+
     /// Gives the stop text that these bytes complete, if any. The text then ends before it.
     pub fn push(&mut self, mut bytes: &[u8]) -> Option<String> {
         if !bytes.is_empty() && std::mem::take(&mut self.drops_space) {

@@ -84,7 +84,7 @@ proptest! {
     #[test]
     fn explain_and_generate_choose_the_same_tokens(
         seed in 0..99u64,
-        options in prop::sample::subsequence(vec!["--top-k 9", "--min-p 0.1", "--repetition-penalty 1.2", "--no-repeat-ngram 2", "--temp 1.7", "--draft ngram"], 0..4),
+        options in prop::sample::subsequence(vec!["--top-k 9", "--min-p 0.1", "--repetition-penalty 1.2", "--no-repeat-ngram 2", "--temp 1.7", "--draft ngram", "--typical-p 0.8", "--xtc-probability 0.5", "--dry-multiplier 2"], 0..4),
     ) {
         let arguments = format!("lamplamplamp --json -n 12 --ignore-eos -s {seed} {}", options.join(" "));
         let steps = json_lines(&run(&format!("explain {arguments} --show 331")).ok());
@@ -185,6 +185,50 @@ fn the_screen_follows_the_keys_at_any_size() {
 }
 
 #[test]
+fn a_question_mark_explains_every_word_and_sign_and_any_key_goes_back() {
+    let odds = Odds::parse(Scale::Probs, "sun=.5,rain=.5", &[]).unwrap();
+    let mut screen = Screen::new(Explorer::of_odds(&odds, settings(json!({"seed": 1})), 10).unwrap(), "");
+    let step = drawn(&mut screen, 80, 24);
+    assert_mentions(&step, &["?:help"]);
+    press(&mut screen, "?");
+    let terms = ["model ", "shaped ", "total ", "draw ", "cut by ", "entropy ", "␣", "◦", "\\xEC\\x9D", "next seed"];
+    assert_mentions(drawn(&mut screen, 80, 24), &terms);
+    assert!(!drawn(&mut screen, 40, 9).contains("quit"));
+    press(&mut screen, &"↓".repeat(99));
+    assert_mentions(drawn(&mut screen, 40, 9), &["quit"]);
+    press(&mut screen, "q");
+    assert_eq!(drawn(&mut screen, 80, 24), step);
+}
+
+#[test]
+fn a_total_adds_up_the_shaped_odds_and_the_tokens_around_the_cut_are_traced() {
+    let options = "lamp -n 3 -s 1 --json --temp 2 --top-p 0.5 --logit-bias 9=0.01";
+    let [few, all] = [2, 331].map(|show| json_lines(&run(&format!("explain {options} --show {show}")).ok()));
+    for (few, all) in few.iter().zip(&all) {
+        let tokens = all["candidates"].as_array().unwrap();
+        let number = |token: &Value, name: &str| token[name].as_f64().unwrap();
+        for token in tokens {
+            let above =
+                tokens.iter().map(|other| number(other, "shaped_prob")).filter(|&p| p >= number(token, "shaped_prob"));
+            assert_close(&[number(token, "total")], &[above.sum::<f64>()], 1e-6);
+            assert_eq!(token["raised_by"][0] == "logit_bias", token["id"] == 9);
+        }
+        let last_kept = tokens.iter().rposition(|token| token["cut_by"].is_null()).unwrap();
+        assert!(last_kept > 2 && all["around_cut"].is_null());
+        assert!(few["around_cut"].as_array().unwrap().ends_with(&tokens[last_kept..][..4]));
+    }
+}
+
+#[test]
+fn every_kept_beam_has_a_way_on_in_the_trace_however_few_are_shown() {
+    let steps = json_lines(&run("explain lamp --beams 8 -n 6 --json --show 2 --ignore-eos").ok());
+    for step in &steps[1..] {
+        let parents = step["beams"].as_array().unwrap().iter().map(|way| way["parent"].as_u64().unwrap());
+        assert_eq!(std::collections::BTreeSet::from_iter(parents), (0..8).collect());
+    }
+}
+
+#[test]
 #[cfg(target_os = "linux")]
 fn leaving_the_screen_prints_the_flags_and_ctrl_c_counts_as_an_interruption() {
     use std::io::{Read, Write};
@@ -226,7 +270,9 @@ fn knobs_need_no_forward_pass_and_stepping_gives_what_generate_gives() {
 
 #[test]
 fn the_printed_flags_give_the_same_steps() {
-    let first = run("explain lamp -n 3 --top-p 1 --logit-bias 5=-inf --ignore-eos --stop zz --stop-token-ids 7,8");
+    let first = run(
+        "explain lamp -n 3 --top-p 1 --logit-bias 5=-inf --ignore-eos --dry-multiplier 1 --dry-sequence-breakers none --ban q --stop zz --stop-token-ids 7,8",
+    );
     let flags = first.stderr.replace('\'', "");
     assert_eq!(run(&format!("explain lamp {flags}")).ok(), first.ok());
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::support::fake::Fake;
 use crate::support::{assert_close, assert_mentions, noise, seeded};
 
-fn logits_of(probabilities: &[f32]) -> Vec<f32> {
+pub fn logits_of(probabilities: &[f32]) -> Vec<f32> {
     probabilities.iter().map(|probability| probability.ln()).collect()
 }
 
@@ -23,7 +23,7 @@ fn filtered(logits: &[f32], (prompt, generated): (&[u32], &[u32]), mut options: 
     logits
 }
 
-fn kept(logits: &[f32], options: Value) -> Vec<usize> {
+pub fn kept(logits: &[f32], options: Value) -> Vec<usize> {
     let filtered = filtered(logits, (&[0], &[]), options);
     (0..logits.len()).filter(|&token| filtered[token].is_finite()).collect()
 }
@@ -115,7 +115,7 @@ fn a_repetition_penalty_lowers_negative_logits_too() {
     assert_eq!(filtered(&[-100.0, -101.0, 3.0], (&[0, 2, 0], &[]), options), [-150.0, -101.0, 2.0]);
 }
 
-fn draws(logits: &[f32], options: Value) -> Vec<u32> {
+pub fn draws(logits: &[f32], options: Value) -> Vec<u32> {
     let completion = Fake::constant(logits).run(&[0], options).unwrap();
     completion.choices.into_iter().flat_map(|choice| choice.token_ids).collect()
 }

@@ -115,6 +115,10 @@ fn only_requests_that_need_no_other_logit_take_it() {
         (json!({"temperature": 0, "repetition_penalty": 0.8}), false),
         (json!({"temperature": 0, "presence_penalty": 1, "frequency_penalty": -0.5}), false),
         (json!({"top_k": 3, "logit_bias": {"300": 4}}), false),
+        (json!({"temperature": 0, "dry_multiplier": 9, "dry_allowed_length": 0}), true),
+        (json!({"top_k": 9, "typical_p": 0.5, "xtc_probability": 0.5}), true),
+        (json!({"top_k": 9, "top_n_sigma": 0.5}), false),
+        (json!({"temperature": 0, "ban": "e"}), false),
         (json!({"beams": 2}), false),
     ];
     for (options, takes_it) in cases {

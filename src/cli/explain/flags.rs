@@ -14,7 +14,8 @@ pub fn repeating(plan: &Plan, given: &Settings) -> Settings {
     serde_json::from_value(all).unwrap_or_else(|_| given.clone())
 }
 
-pub fn as_flags(settings: &Settings) -> String {
+/// One item for each flag and its value, quoted for a shell.
+pub fn as_flags(settings: &Settings) -> Vec<String> {
     let mut flags = Vec::new();
     for (option, value) in json!(settings).as_object().into_iter().flatten() {
         let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
@@ -28,9 +29,10 @@ pub fn as_flags(settings: &Settings) -> String {
             _ => vec![text(value)],
         };
         for given in values {
-            flags.push(format!("--{}", option.replace('_', "-")));
-            flags.extend((value != true || option == "json_schema").then_some(given));
+            let flag = format!("--{}", option.replace('_', "-"));
+            let takes_value = value != true || option == "json_schema";
+            flags.extend(shlex::try_join([flag.as_str()].into_iter().chain(takes_value.then_some(given.as_str()))));
         }
     }
-    shlex::try_join(flags.iter().map(String::as_str)).unwrap_or_default()
+    flags
 }

@@ -95,7 +95,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     });
     printed?;
     let choices = completion?.choices;
-    view.finish(plan, &settings, &choices)?;
+    view.finish(plan, &settings, &choices, choices.first().map(|choice| choice.finish_reason))?;
     if choices.is_empty() { Err(Stop::Interrupted) } else { Ok(()) }
 }
 
@@ -113,5 +113,5 @@ fn without_a_model(arguments: &Arguments, odds: &Odds, mut settings: Settings) -
         view.show(explorer.plan(), Step::Token(trace.clone()))?;
         explorer.draw()?;
     }
-    view.finish(explorer.plan(), &settings, &[])
+    view.finish(explorer.plan(), &settings, &[], explorer.next.as_ref().err().copied())
 }

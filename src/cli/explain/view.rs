@@ -5,7 +5,7 @@ use nextok::internal::decode::Plan;
 use nextok::internal::error::cannot;
 use nextok::internal::explain::table::{self, Tone};
 use nextok::internal::explain::{Explorer, Page, Screen, Step};
-use nextok::{Choice, Settings};
+use nextok::{Choice, FinishReason, Settings};
 use serde::Serialize;
 
 use super::flags::{as_flags, repeating};
@@ -90,26 +90,33 @@ impl<'a> View<'a> {
         interactive::run(&mut screen)?;
         let (settings, explorer) = (screen.settings(), screen.explorer);
         terminal::print_styled(DIM, &self.prompt)?;
-        terminal::print(&format!("{}\n{}\n", explorer.text(), as_flags(&settings)))?;
+        terminal::print(&format!("{}\n{}\n", explorer.text(), as_flags(&settings).join(" ")))?;
         self.steps = explorer.history.iter().cloned().map(Step::Token).collect();
-        self.write_page(explorer.plan(), &as_flags(&settings), &[])?;
+        self.write_page(explorer.plan(), &as_flags(&settings), &[], explorer.next.as_ref().err().copied())?;
         if interrupt::pressed() { Err(Stop::Interrupted) } else { Ok(()) }
     }
 
-    pub fn finish(&self, plan: &Plan, given: &Settings, choices: &[Choice]) -> Outcome {
+    pub fn finish(&self, plan: &Plan, given: &Settings, choices: &[Choice], reason: Option<FinishReason>) -> Outcome {
         if self.prints_tables() {
             list(&self.prompt, &Vec::from_iter(choices.iter().map(|choice| choice.text.clone())), choices)?;
         }
         let flags = as_flags(&repeating(plan, given));
         if !self.arguments.json && !self.arguments.model.quiet() {
-            terminal::note(&flags);
+            terminal::note(&flags.join(" "));
         }
-        self.write_page(plan, &flags, choices)
+        self.write_page(plan, &flags, choices, reason)
     }
 
-    fn write_page(&self, plan: &Plan, flags: &str, choices: &[Choice]) -> Outcome {
+    fn write_page(
+        &self,
+        plan: &Plan,
+        flags: &[String],
+        choices: &[Choice],
+        finish_reason: Option<FinishReason>,
+    ) -> Outcome {
         let Some(path) = &self.arguments.html else { return Ok(()) };
-        let page = Page { model: self.model, prompt: &self.prompt, flags, plan, steps: &self.steps, choices };
+        let page =
+            Page { model: self.model, prompt: &self.prompt, flags, plan, steps: &self.steps, choices, finish_reason };
         Ok(std::fs::write(path, page.html()).map_err(cannot("write", path))?)
     }
 }

@@ -10,6 +10,7 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{JsonCompileOptions, Matcher, ParserFactory};
 use parking_lot::Mutex;
+use regex::Regex;
 use serde_json::{Value, json};
 
 use super::schema::{MOST_PROPERTIES, prepare};
@@ -143,13 +144,21 @@ fn lark_grammar(source: &str) -> Result<TopLevelGrammar> {
 
 /// One line, without the excerpt of the generated grammar that may follow.
 pub(super) fn brief(why: &str) -> String {
-    let lines =
-        why.lines().map(str::trim).filter(|line| !line.starts_with(|c: char| c.is_ascii_digit() || "|^<".contains(c)));
+    let is_excerpt =
+        |line: &str| line.trim_start_matches(|c: char| c.is_ascii_digit()).trim_start().starts_with(['|', '^', '<']);
+    let lines = why.lines().map(str::trim).filter(|line| !is_excerpt(line));
     let line = lines
         .take_while(|line| !line.contains("backtrace"))
         .filter(|line| !line.is_empty())
         .collect::<Vec<_>>()
         .join("; ");
     let line = line.replace("Enable 'coerce_one_of' option to approximate oneOf with anyOf", "Use anyOf");
+    let position = Regex::new(r"^(?:at )?(\d+)\((\d+)\)").expect("the pattern is valid");
+    let line = position.replace(&line, "at line $1, column $2");
+    // The list that follows would have only our own end token.
+    let line = match line.split_once("; following special tokens") {
+        Some((cause, _)) => cause.replace("unknown special token", "the model has no such control token"),
+        None => line.into(),
+    };
     format!("{:.300}", line.replace("Unimplemented keys", "these keywords are not supported").replace('`', "'"))
 }

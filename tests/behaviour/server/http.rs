@@ -13,7 +13,7 @@ use nextok::internal::server::{Guard, Server};
 use serde_json::{Value, json};
 
 use crate::support::folder::Folder;
-use crate::support::{assert_mentions, best_isa, fixture, load};
+use crate::support::{assert_mentions, best_isa, fixture, load, settings};
 
 const MIB: usize = 1 << 20;
 const LONG_TIMEOUT: Duration = Duration::from_secs(600);
@@ -183,4 +183,30 @@ fn headers_are_refused_from_one_byte_past_their_limit() {
     };
     assert_eq!(status_for(64 << 10), "HTTP/1.1 200");
     assert_eq!(status_for((64 << 10) + 1), "HTTP/1.1 431");
+}
+
+#[test]
+fn each_sampler_is_a_field_that_gives_the_librarys_text() {
+    let server = Served::start(64 * MIB, LONG_TIMEOUT);
+    let model = nextok::Model::load(fixture("tiny-qwen2").to_str().unwrap()).unwrap();
+    let mut texts = std::collections::BTreeSet::new();
+    let fields = json!({
+        "top_k": 0, "typical_p": 0.2, "top_n_sigma": 0.5, "dry_multiplier": 50, "xtc_probability": 1, "ban": ["e", "a"],
+        "grammar": "start: /[xy]+/",
+    });
+    for (name, value) in fields.as_object().unwrap() {
+        let mut body =
+            json!({"seed": 3, "max_tokens": 60, "dry_allowed_length": 0, "xtc_threshold": 0.005, name: value});
+        let expected = model.generate(nextok::Request::new("lamp").settings(settings(body.clone()))).unwrap();
+        body["prompt"] = "lamp".into();
+        let answer: Value = serde_json::from_str(&server.complete(&body).1).unwrap();
+        assert_eq!(answer["choices"][0]["text"], expected.text());
+        assert!(texts.insert(expected.text().to_owned()), "{name} changes nothing");
+    }
+    for (name, value) in
+        [("ban", json!(vec!["a"; 257])), ("grammar", json!("start: b")), ("n", json!(0)), ("dry_base", json!(0))]
+    {
+        let (status, answer) = server.complete(&json!({name: value}));
+        assert_eq!((status, &serde_json::from_str::<Value>(&answer).unwrap()["error"]["param"]), (400, &json!(name)));
+    }
 }
