@@ -28,6 +28,9 @@ fn sampling(criterion: &mut Criterion) {
         ("top_k", json!({"top_k": 40})),
         ("min_p", json!({"top_p": 1, "min_p": 0.05})),
         ("flat_top_p", json!({"temperature": 2})),
+        ("typical", json!({"top_p": 1, "typical_p": 0.9})),
+        ("top_n_sigma", json!({"top_p": 1, "top_n_sigma": 1})),
+        ("xtc", json!({"xtc_probability": 1})),
         ("penalties", json!({"repetition_penalty": 1.02, "no_repeat_ngram": 3})),
     ];
     for (name, options) in cases {

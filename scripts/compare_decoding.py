@@ -14,12 +14,18 @@ PROMPT_WORDS, NEW_WORDS, NEW_TOKENS = 30, 80, 160
 PURE = "--temperature 1 --top-p 1"
 METHODS = {
     "Greedy": "--greedy",
+    "Greedy, DRY 0.8": "--greedy --dry-multiplier 0.8",
     "4 beams": "--beams 4",
     "Pure sampling": PURE,
     "Top-k 40": f"{PURE} --top-k 40",
     "Top-p 0.95": "--temperature 1 --top-p 0.95",
     "Min-p 0.05": f"{PURE} --min-p 0.05",
+    "Top-n-sigma 1": f"{PURE} --top-n-sigma 1",
+    "Typical 0.95": f"{PURE} --typical-p 0.95",
+    "Typical 0.2": f"{PURE} --typical-p 0.2",
+    "Min-p 0.05, XTC 0.5": f"{PURE} --min-p 0.05 --xtc-probability 0.5",
     "Temperature 0.8, top-p 0.95 (default)": "",
+    "The default, DRY 0.8": "--dry-multiplier 0.8",
 }
 
 Json = dict[str, Any]
