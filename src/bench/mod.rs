@@ -142,9 +142,9 @@ impl Case {
                 language.context
             );
         }
-        let samples = settings.given_options().any(|option| !STAY_GREEDY.contains(&option));
+        let has_sampler = settings.given_options().any(|option| !STAY_GREEDY.contains(&option));
         let mut settings = Settings { max_tokens: Some(decode_steps + 1), ignore_eos: Some(true), ..settings.clone() };
-        if !samples {
+        if !has_sampler {
             (settings.temperature, settings.repetition_penalty) = (Some(0.0), Some(1.0));
         }
         settings.seed.get_or_insert(0);

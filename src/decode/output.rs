@@ -9,9 +9,9 @@ use super::{CompactLogprob, TokenLogprob, Trace};
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Choice {
-    /// Ends before a stop text.
+    /// The output, which ends before any stop text.
     pub text: String,
-    /// Without the end token that ended the output.
+    /// Its tokens, without the end token that ended the output.
     pub token_ids: Vec<u32>,
     /// Why the output ended.
     pub finish_reason: FinishReason,

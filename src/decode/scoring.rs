@@ -22,7 +22,7 @@ pub struct Scoring {
     options: ScoringOptions,
     /// The scores of this step.
     fresh: Vec<TokenScore>,
-    /// Those of all steps so far.
+    /// The log-probabilities of all the tokens scored so far.
     logprobs: Vec<f64>,
     is_greedy: bool,
 }

@@ -10,9 +10,9 @@ pub struct Timings {
     pub cached_tokens: usize,
     /// Prompt tokens that were computed.
     pub prefill_tokens: usize,
-    /// From the request's start to its first token.
+    /// The time from when the request entered the batch to its first token.
     pub prefill_ms: f64,
-    /// Of the computed tokens.
+    /// The rate of the prompt tokens that were computed.
     pub prefill_tokens_per_s: f64,
     /// Passes of the model. Each adds a token to every sample or beam that is still going, or more if guesses hold.
     pub decode_steps: usize,
@@ -20,11 +20,11 @@ pub struct Timings {
     pub decode_tokens: usize,
     /// Guesses that were checked, for all samples.
     pub drafted_tokens: usize,
-    /// Those that were right.
+    /// The guesses that were right.
     pub accepted_tokens: usize,
-    /// From the first token to the last.
+    /// The time from the first token to the last.
     pub decode_ms: f64,
-    /// Of `decode_tokens`, or 0 if there was no step.
+    /// The rate of `decode_tokens`, or 0 if there was no step.
     pub decode_tokens_per_s: f64,
     /// The part of both phases that went into choosing tokens.
     pub sampling_ms: f64,

@@ -52,7 +52,7 @@ impl Processor {
         (Self::Candle(gpu.accelerator.clone()), Some(warning))
     }
 
-    /// As results name it.
+    /// Its name in results.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Cpu => "cpu",

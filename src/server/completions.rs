@@ -106,7 +106,7 @@ async fn whole_response(reply: Reply, lane: Lane, held: impl Send + 'static) -> 
     Ok((json, [(header::CONTENT_LENGTH, length)], body).into_response())
 }
 
-/// Each item has what the session's events that are ready call for, up to about a chunk.
+/// The rest of a stream. Each item has all that is ready to send, up to about a chunk.
 fn later_events(inbox: Inbox, reply: Reply) -> impl Stream<Item = Fragments> + Send {
     stream::unfold(Some((inbox, reply)), async |state| {
         let (mut inbox, mut reply) = state?;

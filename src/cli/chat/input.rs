@@ -22,7 +22,7 @@ pub enum Input {
 
 pub enum Entry {
     Message(String),
-    /// Without its slash.
+    /// A command, without its slash.
     Command(String),
 }
 
