@@ -89,12 +89,12 @@ impl Error {
     }
 
     /// Puts words of ours before the message.
-    pub(crate) fn after(self, start: impl Display) -> Self {
+    pub(crate) fn prefixed(self, start: impl Display) -> Self {
         Self { wording: Wording::new(start).then(self.wording), ..self }
     }
 
     /// Puts words of ours after the message.
-    pub(crate) fn before(self, end: impl Display) -> Self {
+    pub(crate) fn suffixed(self, end: impl Display) -> Self {
         Self { wording: self.wording.then(Wording::new(end)), ..self }
     }
 }

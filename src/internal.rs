@@ -159,7 +159,7 @@ pub mod model {
 }
 
 pub mod option_names {
-    pub use crate::option_names::{canonical, is_option};
+    pub use crate::option_names::is_option;
 }
 
 pub mod quant {
@@ -171,7 +171,7 @@ pub mod record {
 }
 
 pub mod rows {
-    pub use crate::rows::{CONTINUATION, Cell, Feed, Format, Hooks, Input, ROW_LIMIT_MIB, Row, Rules, key, read};
+    pub use crate::rows::{CONTINUATION, Cell, Feed, Format, Hooks, Input, ROW_LIMIT_MIB, Row, key, read};
     pub mod options {
         pub use crate::rows::options::{option_of, takes_texts, typed};
     }

@@ -51,7 +51,7 @@ mod runtime;
 
 mod api;
 
-// What the uses share.
+// What several commands need.
 mod option_names;
 
 mod record;

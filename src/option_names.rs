@@ -1,10 +1,10 @@
-//! The names of the decoding options. [`Settings`] is the one list of them and of their types, so it is asked.
+//! The names of the decoding options. Each function tries to read [`Settings`] from JSON, so there is no second list.
 
 use serde_json::{Value, json};
 
 use crate::Settings;
 
-/// Whether `option` is one, and can have this value.
+/// Whether there is such an option, and it can have this value.
 pub fn accepts(option: &str, value: &Value) -> bool {
     serde_json::from_value::<Settings>(json!({ option: value })).is_ok()
 }

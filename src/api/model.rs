@@ -55,7 +55,7 @@ impl Model {
     /// Gives the log-probability of a given text.
     pub fn score(&self, request: ScoreRequest) -> Result<Score> {
         let mut session = self.session();
-        session.score(request)?;
+        session.submit_score(request)?;
         loop {
             match session.next_event()?.expect("a request ends with an event").1 {
                 Event::Scored(score) => return Ok(score),

@@ -71,6 +71,12 @@ pub(super) fn of_settings(runtime: &Runtime, settings: &Settings) -> Vec<Notice>
              give the schema itself, such as {{\"type\": \"integer\"}}"
         ));
     }
+    for (family, switch) in [("dry_", "dry_multiplier"), ("xtc_", "xtc_probability")] {
+        let given: Vec<_> = settings.given_options().filter(|option| option.starts_with(family)).collect();
+        if let Some(option) = given.first().filter(|_| !given.contains(&switch)) {
+            warnings.push(format!("`{option}` has no effect without `{switch}`"));
+        }
+    }
     let draft = settings.draft.unwrap_or_default();
     let has_beams = settings.beams > Some(1);
     if let (Draft::NarrowCopy, Err(why)) = (draft, &runtime.narrow_copy_bytes) {

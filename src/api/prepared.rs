@@ -58,8 +58,8 @@ impl Prepared {
         self.plan().limit.tokens
     }
 
-    /// Puts it in a group, such as one user's. In a session's batch, each group gets an equal share of the steps and of
-    /// the cache, however many requests it has. The default is group 0.
+    /// Puts it in a group, such as one user's. Each group gets an equal share of a session's steps, of its cache and of
+    /// the places that come free in its batch, however many requests it has. The default is group 0.
     pub fn group(self, group: u64) -> Self {
         Self { group, ..self }
     }

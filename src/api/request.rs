@@ -14,20 +14,16 @@ use crate::runtime::Runtime;
 use crate::text::Message;
 
 /// What the model is given.
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub enum Prompt {
     /// A text to continue. An empty one starts from the model's start token.
-    #[serde(rename = "prompt")]
     Text(String),
     /// A conversation to reply to, through the model's chat template.
-    #[serde(rename = "messages")]
     Messages(Vec<Message>),
     /// Tokens to continue.
-    #[serde(rename = "tokens")]
     Tokens(Vec<u32>),
     /// A conversation to reply to, as [`Model::tokenize_chat`](crate::Model::tokenize_chat) gave it.
-    #[serde(rename = "chat_tokens")]
     ChatTokens(Vec<u32>),
 }
 

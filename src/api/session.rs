@@ -5,15 +5,12 @@ use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
-use super::{Prepared, Request, ScoreRequest};
+use super::queue::{Queue, Ticket};
+use super::{Prepared, Request, RequestId, ScoreRequest};
 use crate::decode::{Completion, Event, Language, Scoring, Strategy, Timings};
 use crate::engine::{Engine, Slot, Suspended};
 use crate::error::{Error, Result, fail, fault};
 use crate::runtime::Runtime;
-
-/// Names a request within its session. Later requests have greater ids.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct RequestId(u64);
 
 /// Runs requests together, with continuous batching and a prefix cache.
 ///
@@ -29,8 +26,8 @@ pub struct RequestId(u64);
 /// }
 /// while let Some((id, event)) = session.next_event()? {
 ///     match event {
-///         Event::Finished(completion) => println!("{id:?}: {}", completion.text()),
-///         Event::Failed(why) => eprintln!("{id:?}: {why}"),
+///         Event::Finished(completion) => println!("{id}: {}", completion.text()),
+///         Event::Failed(why) => eprintln!("{id}: {why}"),
 ///         _ => {}
 ///     }
 /// }
@@ -38,23 +35,21 @@ pub struct RequestId(u64);
 /// ```
 pub struct Session {
     runtime: Arc<Runtime>,
-    /// That of the model which the engine runs.
+    /// A prepared request must have been planned with this, or its tokens would mean nothing to the engine.
     language: Arc<Language>,
     pub(super) engine: Engine,
     batch_size: usize,
     /// The request in each of the engine's slots.
-    running: BTreeMap<Slot, RequestId>,
-    /// Those that wait for a place in the batch. The oldest goes first.
-    waiting: BTreeMap<RequestId, Work>,
-    paused: BTreeMap<RequestId, Work>,
+    running: BTreeMap<Slot, Ticket>,
+    waiting: Queue<Work>,
+    paused: Queue<Work>,
     unread: VecDeque<(RequestId, Event)>,
-    next_id: u64,
 }
 
 /// A request outside the batch. One that has not started is small: its filters and its text are made when it does.
 enum Work {
     Generate(Prepared),
-    Score { scoring: Scoring, group: u64 },
+    Score(Scoring),
     Resume(Box<Suspended>),
 }
 
@@ -67,10 +62,9 @@ impl Session {
             engine,
             batch_size,
             running: BTreeMap::new(),
-            waiting: BTreeMap::new(),
-            paused: BTreeMap::new(),
+            waiting: Queue::new(),
+            paused: Queue::new(),
             unread: VecDeque::new(),
-            next_id: 0,
         }
     }
 
@@ -87,40 +81,39 @@ impl Session {
         }
         request.compile()?;
         self.engine.check_room(request.plan().footprint())?;
-        Ok(self.add(Work::Generate(request.clone())))
+        Ok(self.add(request.group, Work::Generate(request.clone())))
     }
 
     /// Adds a request to score. Its events are [`Event::TokenScore`]s, and then [`Event::Scored`] or [`Event::Failed`].
-    pub fn score(&mut self, request: ScoreRequest) -> Result<RequestId> {
+    pub fn submit_score(&mut self, request: ScoreRequest) -> Result<RequestId> {
         let group = request.group;
         let scoring = request.strategy(&self.runtime)?;
         self.engine.check_room(scoring.footprint())?;
-        Ok(self.add(Work::Score { scoring, group }))
+        Ok(self.add(group, Work::Score(scoring)))
     }
 
-    fn add(&mut self, work: Work) -> RequestId {
-        let id = RequestId(self.next_id);
-        self.next_id += 1;
-        self.waiting.insert(id, work);
+    fn add(&mut self, group: u64, work: Work) -> RequestId {
+        let id = RequestId::new();
+        self.waiting.push(Ticket { id, group }, work);
         self.fill_batch();
         id
     }
 
-    /// Starts the oldest waiting requests while the batch has room.
+    /// Starts waiting requests while the batch has room.
     fn fill_batch(&mut self) {
-        while self.running.len() < self.batch_size
-            && let Some((id, work)) = self.waiting.pop_first()
-        {
+        while self.running.len() < self.batch_size {
+            let running_in = |group| self.running.values().filter(|ticket| ticket.group == group).count();
+            let Some((ticket, work)) = self.waiting.pop(running_in) else { return };
             let started = match work {
                 Work::Generate(request) => {
-                    request.strategy().and_then(|strategy| self.engine.submit_in(request.group, strategy))
+                    request.strategy().and_then(|strategy| self.engine.submit_in(ticket.group, strategy))
                 }
-                Work::Score { scoring, group } => self.engine.submit_in(group, Box::new(scoring)),
+                Work::Score(scoring) => self.engine.submit_in(ticket.group, Box::new(scoring)),
                 Work::Resume(suspended) => Ok(self.engine.resume(*suspended)),
             };
             match started {
-                Ok(slot) => drop(self.running.insert(slot, id)),
-                Err(why) => self.unread.push_back((id, Event::Failed(why))),
+                Ok(slot) => drop(self.running.insert(slot, ticket)),
+                Err(why) => self.unread.push_back((ticket.id, Event::Failed(why))),
             }
         }
     }
@@ -147,7 +140,7 @@ impl Session {
     ///
     /// A request's own failure is an event. An error here is the pass's, as when the device is out of memory. Each
     /// request that was in the batch then gets [`Event::Failed`], and the session goes on with those that were not. The
-    /// same holds after a panic in a plugged-in step, which reaches the caller.
+    /// same holds after a panic while a plugged-in step filters or chooses, which reaches the caller.
     pub fn step(&mut self) -> Result<Vec<(RequestId, Event)>> {
         self.advance()?;
         Ok(self.unread.drain(..).collect())
@@ -155,27 +148,35 @@ impl Session {
 
     /// Submits a request and runs until it ends. Other requests go on too, and their events stay unread.
     ///
-    /// `on_step` gets the request's events after each pass, apart from the last one. If it returns false, the request is
-    /// cancelled, and its completion has no choices.
-    pub fn run(&mut self, request: &Prepared, mut on_step: impl FnMut(Vec<Event>) -> bool) -> Result<Completion> {
+    /// After each pass, `on_step` gets the request's new pieces. If it returns false, the request is cancelled, and its
+    /// completion has no choices.
+    pub fn run(&mut self, request: &Prepared, on_step: impl FnMut(Vec<Event>) -> bool) -> Result<Completion> {
         let id = self.submit_prepared(request)?;
+        // The caller has no id to cancel it by, so not even a panic may leave the request behind.
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.follow(id, on_step)));
+        let timings = self.cancel(id).unwrap_or_default();
+        let completion = outcome.unwrap_or_else(|panic| resume_unwind(panic))?;
+        Ok(completion.unwrap_or_else(|| request.without_choices(timings)))
+    }
+
+    /// `None` if `on_step` stopped it.
+    fn follow(&mut self, id: RequestId, mut on_step: impl FnMut(Vec<Event>) -> bool) -> Result<Option<Completion>> {
+        // The unread events before this index are known to be of other requests.
+        let mut sorted = 0;
         loop {
-            self.advance().inspect_err(|_| _ = self.cancel(id))?;
-            let mut events = self.take_events(id);
+            self.advance()?;
+            let (own, others): (Vec<_>, Vec<_>) = self.unread.drain(sorted..).partition(|(owner, _)| *owner == id);
+            self.unread.extend(others);
+            sorted = self.unread.len();
+            let mut events = Vec::from_iter(own.into_iter().map(|(_, event)| event));
             let last = events.pop_if(|event| event.is_last());
             match (on_step(events), last) {
-                (_, Some(Event::Finished(completion))) => return Ok(*completion),
+                (_, Some(Event::Finished(completion))) => return Ok(Some(*completion)),
                 (_, Some(Event::Failed(why))) => return Err(why),
-                (false, _) => return Ok(request.without_choices(self.cancel(id).unwrap_or_default())),
+                (false, _) => return Ok(None),
                 (true, _) => {}
             }
         }
-    }
-
-    fn take_events(&mut self, id: RequestId) -> Vec<Event> {
-        let (own, others) = std::mem::take(&mut self.unread).into_iter().partition(|(owner, _)| *owner == id);
-        self.unread = others;
-        VecDeque::into_iter(own).map(|(_, event)| event).collect()
     }
 
     fn advance(&mut self) -> Result<()> {
@@ -188,7 +189,7 @@ impl Session {
             }
         };
         for (slot, event) in events {
-            let id = self.running[&slot];
+            let id = self.running[&slot].id;
             if event.is_last() {
                 self.running.remove(&slot);
             }
@@ -201,7 +202,7 @@ impl Session {
     fn fail_batch(&mut self, why: &Error) {
         self.engine.restart();
         let failed = std::mem::take(&mut self.running).into_values();
-        self.unread.extend(failed.map(|id| (id, Event::Failed(why.clone()))));
+        self.unread.extend(failed.map(|ticket| (ticket.id, Event::Failed(why.clone()))));
     }
 }
 
@@ -210,30 +211,32 @@ impl Session {
     /// Drops a request and its unread events, and gives its timings so far. `None` if it had ended.
     pub fn cancel(&mut self, id: RequestId) -> Option<Timings> {
         self.unread.retain(|(owner, _)| *owner != id);
-        match self.paused.remove(&id).or_else(|| self.take_out(id))? {
+        match self.paused.remove(id).or_else(|| self.take_out(id))?.1 {
             Work::Resume(suspended) => Some(suspended.timings()),
-            Work::Generate(_) | Work::Score { .. } => Some(Timings::default()),
+            Work::Generate(_) | Work::Score(_) => Some(Timings::default()),
         }
     }
 
     /// Sets a request aside, as when its reader has fallen behind. It gives up its place in the batch and its cache. An
     /// id that has ended is ignored.
     pub fn pause(&mut self, id: RequestId) {
-        if let Some(work) = self.take_out(id) {
-            self.paused.insert(id, work);
+        if let Some((ticket, work)) = self.take_out(id) {
+            self.paused.push(ticket, work);
         }
     }
 
-    /// Lets a paused request go on, ahead of any that came after it. Its result is the same as without the pause.
+    /// Lets a paused request go on, ahead of its group's later ones. Its result is the same as without the pause.
     pub fn resume(&mut self, id: RequestId) {
-        self.waiting.extend(self.paused.remove_entry(&id));
+        if let Some((ticket, work)) = self.paused.remove(id) {
+            self.waiting.push(ticket, work);
+        }
     }
 
     /// Removes a request that is waiting or running.
-    fn take_out(&mut self, id: RequestId) -> Option<Work> {
-        self.waiting.remove(&id).or_else(|| {
-            let (slot, _) = self.running.extract_if(.., |_, owner| *owner == id).next()?;
-            Some(Work::Resume(Box::new(self.engine.suspend(slot)?)))
+    fn take_out(&mut self, id: RequestId) -> Option<(Ticket, Work)> {
+        self.waiting.remove(id).or_else(|| {
+            let (slot, ticket) = self.running.extract_if(.., |_, ticket| ticket.id == id).next()?;
+            Some((ticket, Work::Resume(Box::new(self.engine.suspend(slot)?))))
         })
     }
 

@@ -6,7 +6,7 @@ use crate::runtime::Runtime;
 /// Short steps let the user interrupt a long prompt.
 const CONVERSATION_STEP_TOKENS: usize = 256;
 
-/// Options for [`Model::session_with`](crate::Model::session_with). They change speed and memory, never a result.
+/// Options for [`Model::session_with`](crate::Model::session_with). On the CPU they change speed and memory, never a result.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct SessionOptions {
@@ -36,8 +36,8 @@ impl Default for SessionOptions {
 }
 
 impl SessionOptions {
-    /// How many requests run together, which is at least 1. The others wait in the order in which they came. The
-    /// default is 32.
+    /// How many requests run together, which is at least 1. The default is 32. The others wait, and a free place goes
+    /// to the oldest of the [group](crate::Prepared::group) that has the fewest running.
     pub fn batch_size(self, requests: usize) -> Self {
         Self { batch_size: requests.max(1), ..self }
     }

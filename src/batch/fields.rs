@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use crate::option_names::is_option;
-use crate::rows::options::{OPTION_PREFIX, option_of, typed_by};
+use crate::rows::options::{OPTION_PREFIX, option_of, prefixed_option, typed_by};
 use crate::rows::{Cell, Extra, Field, MESSAGES, Row, Rules, key};
 use crate::{Prompt, Settings};
 
@@ -15,12 +15,13 @@ pub struct RowRequest {
 }
 
 impl RowRequest {
-    pub fn new(mut row: Row, prompt_field: &str, rules: Rules) -> Result<Self, String> {
+    /// Without `reads_prefix`, a field such as `nextok_top_k` passes through, as it did in earlier releases.
+    pub fn new(mut row: Row, prompt_field: &str, rules: Rules, reads_prefix: bool) -> Result<Self, String> {
         let prompt = take_prompt(&mut row, prompt_field);
         let (mut options, mut extra) = (Map::new(), Vec::new());
         for Field { name, value } in row.fields? {
             let key = key(&name);
-            let Some(option) = option_of(rules, &key) else {
+            let Some(option) = option_of(&key).filter(|_| reads_prefix || prefixed_option(&key).is_none()) else {
                 extra.push(Field { name, value });
                 continue;
             };
@@ -66,11 +67,7 @@ impl FieldNames {
             if is_known || ["id", MESSAGES, &key(prompt_field)].contains(&key(name).as_str()) {
                 continue;
             }
-            let list = if option_of(Rules::Current, &key(name)).is_some() {
-                &mut self.options
-            } else {
-                &mut self.passed_through
-            };
+            let list = if option_of(&key(name)).is_some() { &mut self.options } else { &mut self.passed_through };
             if list.len() < Self::MOST_SHOWN {
                 list.push(name.clone());
                 is_new = true;

@@ -60,8 +60,8 @@ impl<'a> Batch<'a> {
     }
 
     /// What a row asks for, with its seed and with `chat` applied.
-    fn read_row(&self, id: &Cell, row: Row, rules: Rules) -> Result<RowRequest> {
-        let mut request = RowRequest::new(row, &self.prompt_field, rules).map_err(bad_row)?;
+    fn read_row(&self, id: &Cell, row: Row, rules: Rules, reads_prefix: bool) -> Result<RowRequest> {
+        let mut request = RowRequest::new(row, &self.prompt_field, rules, reads_prefix).map_err(bad_row)?;
         request.settings.seed.get_or_insert_with(|| row_seed(self.defaults.seed.unwrap_or(0), &id.text()));
         Ok(RowRequest { prompt: (self.apply_chat_flags)(request.prompt), ..request })
     }
@@ -86,7 +86,7 @@ impl Work for Batch<'_> {
 
     fn start(&mut self, session: &mut Session, id: &Cell, row: Row) -> Result<(RowRequest, RequestId)> {
         (self.on_row)(&row);
-        let row = self.read_row(id, row, Rules::Current)?;
+        let row = self.read_row(id, row, Rules::Current, true)?;
         let request = session.submit_prepared(&self.prepare(row.prompt.clone(), &row.settings)?)?;
         Ok((row, request))
     }

@@ -139,8 +139,8 @@ impl Opening<'_> {
             _ if self.names_the_base() => open(self.model)?,
             _ if adapter.holds_a_model() => open(&adapter.folder.to_string_lossy())?,
             Some(base) => open(&base).map_err(|why| {
-                why.after(format!("{} is an adapter for {base:.200}, but ", adapter.name))
-                    .before(format!("; or {NAME_IT}"))
+                why.prefixed(format!("{} is an adapter for {base:.200}, but ", adapter.name))
+                    .suffixed(format!("; or {NAME_IT}"))
             })?,
             None => fail!(Model, "{} names no base model; {NAME_IT}", config.document.path.display()),
         };

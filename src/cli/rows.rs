@@ -8,7 +8,7 @@ use clap::Args;
 use nextok::Model;
 use nextok::internal::rows::options::option_of;
 use nextok::internal::rows::pipeline::{Halt, Pipeline, Tally, Work};
-use nextok::internal::rows::{CONTINUATION, Feed, Format, Hooks, Input, Row, Rules};
+use nextok::internal::rows::{CONTINUATION, Feed, Format, Hooks, Input, Row};
 
 use super::exit::{Outcome, Stop};
 use super::options::from;
@@ -34,7 +34,7 @@ pub struct RowOptions {
 impl RowOptions {
     pub fn input(&self, path: &Path) -> Input {
         let hooks = Hooks {
-            is_known: |name| name == CONTINUATION || option_of(Rules::Current, name).is_some(),
+            is_known: |name| name == CONTINUATION || option_of(name).is_some(),
             warn: |text| terminal::warn(&with_flags(text)),
         };
         Input::new(path, self.input_format, &self.prompt_field, hooks)

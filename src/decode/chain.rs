@@ -125,7 +125,7 @@ impl Chain {
         mut watch: impl FnMut(Phase, &str, &[f32]),
     ) -> Result<bool> {
         refuse_non_numbers(logits, context, "the model").map_err(|why| {
-            why.before("; its weights may be damaged, or need `weights` f32").caused_by(Cause::ModelGaveNoNumber)
+            why.suffixed("; its weights may be damaged, or need `weights` f32").caused_by(Cause::ModelGaveNoNumber)
         })?;
         if !context.vocabulary.textless().is_empty() {
             context.vocabulary.textless().iter().for_each(|&token| logits[token as usize] = f32::NEG_INFINITY);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use llguidance::Matcher;
 use llguidance::toktrie::SimpleVob;
 
-use super::grammars::brief;
+use super::grammars::{NO_WAY_ON, brief};
 use super::{Context, Filter, Grammar, Language, Plan};
 use crate::error::{Error, Result};
 
@@ -68,7 +68,8 @@ impl Filter for Constraint {
     }
 
     fn apply(&mut self, logits: &mut [f32], _: &Context) -> Result<()> {
-        let mut allowed = self.matcher.compute_mask_or_eos().map_err(|why| explain_failure(&why.to_string()))?;
+        let mut allowed =
+            self.matcher.compute_mask_or_eos().map_err(|why| explain_failure(self.option, &why.to_string()))?;
         let may_end = allowed.is_allowed(logits.len() as u32);
         allowed.disallow_token(logits.len() as u32);
         for &token in &*self.end_tokens {
@@ -99,9 +100,12 @@ impl Filter for Constraint {
 }
 
 /// A schema's own dead ends are refused when it is compiled. What is left depends on the vocabulary or on the output.
-fn explain_failure(why: &str) -> Error {
+fn explain_failure(option: &str, why: &str) -> Error {
     match brief(why) {
-        why if why.contains("NoExtensionBias") => Error::decoding(
+        why if why.contains(NO_WAY_ON) && option == "grammar" => Error::decoding(
+            "no token may come next; check that each rule can end, and allow characters that the model can write",
+        ),
+        why if why.contains(NO_WAY_ON) => Error::decoding(
             "the model has no token for any text that may come next; allow characters that it can write",
         ),
         why => Error::decoding(format!("following it takes too much work; simplify it ({why})")),

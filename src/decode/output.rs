@@ -21,7 +21,7 @@ pub struct Choice {
     pub score: Option<f64>,
     /// One for each of `token_ids`, if `logprobs` is set.
     pub logprobs: Option<Vec<TokenLogprob>>,
-    /// The same for the end token that ended the output, if one did.
+    /// The log-probability of the end token that ended the output, if one did and `logprobs` is set.
     #[serde(skip)]
     pub end_logprob: Option<CompactLogprob>,
 }

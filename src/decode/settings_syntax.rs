@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::schema::compact;
 use crate::encoding::{read_file, unescape};
-use crate::error::Error;
+use crate::error::{Error, fault};
 
 /// A text in which `\n` and `\t` stand for those characters.
 pub fn escaped_text() -> impl TypedValueParser<Value = String> {
@@ -45,7 +45,13 @@ pub fn schema_from_flag(flag: &str) -> Result<String, Error> {
 /// Every grammar has a colon, after the name of a rule. A file's name seldom does.
 pub fn grammar_from_flag(flag: &str) -> Result<String, Error> {
     let path = Path::new(flag);
-    if flag.contains(':') && !path.exists() { Ok(flag.into()) } else { read_file(path, 1) }
+    match (path.exists(), flag.contains(':')) {
+        (true, _) => read_file(path, 1),
+        (false, true) => Ok(flag.into()),
+        (false, false) => {
+            Err(fault!(Input, r#"there is no such file, and it has no rule, such as start: "yes" | "no""#))
+        }
+    }
 }
 
 pub fn schema_to_json<S: Serializer>(schema: &Option<String>, serializer: S) -> Result<S::Ok, S::Error> {

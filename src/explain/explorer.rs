@@ -33,7 +33,7 @@ impl<'a> Explorer<'a> {
         let mut session = model.session_with(&SessionOptions::default().prefix_cache(PrefixCache::Conversation));
         let source = move |tokens: &[u32]| {
             // Scoring any one more token gives the logits before it.
-            session.score(ScoreRequest::tokens(tokens, [0]).logits())?;
+            session.submit_score(ScoreRequest::tokens(tokens, [0]).logits())?;
             let mut logits = Vec::new();
             while let Some((_, event)) = session.next_event()? {
                 match event {

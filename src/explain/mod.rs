@@ -26,7 +26,7 @@ use crate::error::Result;
 #[derive(Debug, Clone, Serialize)]
 #[serde(untagged)]
 pub enum Step {
-    Token(Trace),
+    Token(Box<Trace>),
     Beams { step: usize, beams: Vec<Extension> },
 }
 
@@ -43,7 +43,7 @@ pub fn run(
     let mut outputs = Outputs::new(bytes_before);
     let mut beam_steps = 0..;
     let mut steps_of = |event| match event {
-        Event::Piece(piece) => piece.traces.into_iter().map(Step::Token).collect(),
+        Event::Piece(piece) => piece.traces.into_iter().map(|trace| Step::Token(trace.into())).collect(),
         Event::Beams(mut beams) => {
             outputs.extend(&mut beams);
             vec![Step::Beams { step: beam_steps.next().unwrap_or_default(), beams }]

@@ -38,7 +38,7 @@ impl Page<'_> {
         let mut beams = Vec::new();
         for step in self.steps {
             match step {
-                Step::Token(trace) => traces.push(trace),
+                Step::Token(trace) => traces.push(&**trace),
                 Step::Beams { beams: extensions, .. } => beams.push(Value::from_iter(extensions.iter().map(extension))),
             }
         }

@@ -112,7 +112,7 @@ pub fn summary(trace: &Trace, vocabulary: usize) -> Vec<Line> {
         lines.extend([(Tone::Faint, format!("  … and at rank {}:", trace.drawn.rank)), row(&trace.drawn, true)]);
     }
     let last_kept = trace.around_cut.iter().find(|candidate| candidate.cut_by.is_none());
-    if let Some(Candidate { bytes, rank, .. }) = last_kept {
+    if let Some(Candidate { bytes, rank, .. }) = last_kept.filter(|last| last.id != trace.chosen) {
         let token = cell(&visible(bytes), TOKEN_COLUMNS);
         lines.push((Tone::Faint, format!("  the last token kept is {}, at rank {rank}", token.trim_end())));
     }

@@ -2,7 +2,7 @@
 
 pub mod earlier;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 use serde_json::value::RawValue;
 
 use crate::api::inside::runtime_of;
@@ -92,10 +92,18 @@ pub struct Record<'a> {
     pub id: &'a RawValue,
     #[serde(flatten)]
     pub provenance: &'a Provenance,
-    #[serde(flatten)]
+    #[serde(flatten, serialize_with = "prompt_to_json")]
     pub prompt: &'a Prompt,
     #[serde(flatten)]
     pub completion: &'a Completion,
+}
+
+fn prompt_to_json<S: Serializer>(prompt: &Prompt, json: S) -> Result<S::Ok, S::Error> {
+    match prompt {
+        Prompt::Text(text) => json.collect_map([("prompt", text)]),
+        Prompt::Messages(messages) => json.collect_map([("messages", messages)]),
+        Prompt::Tokens(tokens) | Prompt::ChatTokens(tokens) => json.collect_map([("prompt", tokens)]),
+    }
 }
 
 pub fn json_line(value: &impl Serialize) -> String {

@@ -20,11 +20,12 @@ const BARE_NAMES: &str = "max_tokens max_new_tokens n_predict min_tokens min_new
     beams num_beams length_penalty logprobs json_schema regex truncate draft";
 
 /// The option that a field gives, from the field's [`key`](super::key).
-pub fn option_of(rules: Rules, key: &str) -> Option<&str> {
-    match key.strip_prefix(OPTION_PREFIX) {
-        Some(name) => Some(name).filter(|name| rules == Rules::Current && is_option(name)),
-        None => Some(key).filter(|key| BARE_NAMES.split(' ').any(|name| name == *key)),
-    }
+pub fn option_of(key: &str) -> Option<&str> {
+    prefixed_option(key).or(Some(key).filter(|key| BARE_NAMES.split(' ').any(|name| name == *key)))
+}
+
+pub fn prefixed_option(key: &str) -> Option<&str> {
+    key.strip_prefix(OPTION_PREFIX).filter(|name| is_option(name))
 }
 
 /// The value that a cell means for this option.

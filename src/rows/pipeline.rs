@@ -145,7 +145,7 @@ impl Pipeline<'_> {
             let (job, submitted) = match work.start(session, &id, row) {
                 Ok((job, request)) => (Some(job), Ok(request)),
                 // A row beyond the cache's budget ends the run: an error row would make the output depend on the budget.
-                Err(why) if why.kind() == ErrorKind::Memory => return Err(why.after(format!("line {line}: "))),
+                Err(why) if why.kind() == ErrorKind::Memory => return Err(why.prefixed(format!("line {line}: "))),
                 Err(why) => (None, Err(why)),
             };
             tickets.push(Ticket { id: id.json(), line, job }, submitted);

@@ -75,7 +75,7 @@ impl Runtime {
             weights => weights,
         };
         let draft = Self::load_one(name, &own_options, weights, Arc::clone(&self.cpu), self.processor.clone())
-            .map_err(|why| why.after("cannot load `draft_model`: "))?;
+            .map_err(|why| why.prefixed("cannot load `draft_model`: "))?;
         let [own, other] = [self, &draft].map(|runtime| &runtime.language.vocabulary);
         if let Some(difference) = difference(own, other) {
             let [model, draft] = [self, &draft].map(|runtime| &runtime.checkpoint.name);

@@ -28,7 +28,7 @@ impl Work for Pairs<'_> {
     fn start(&mut self, session: &mut Session, _: &Cell, mut row: Row) -> Result<(Extra, RequestId)> {
         let prompt = row.take_text(self.prompt_field).map_err(bad_row)?;
         let continuation = row.take_text(CONTINUATION).map_err(bad_row)?;
-        Ok((Extra(row.fields.map_err(bad_row)?), session.score(ScoreRequest::new(prompt, continuation))?))
+        Ok((Extra(row.fields.map_err(bad_row)?), session.submit_score(ScoreRequest::new(prompt, continuation))?))
     }
 
     fn line(&self, id: &RawValue, extra: Extra, last: Event) -> String {

@@ -87,7 +87,7 @@ impl Windows {
             for session in [&mut ours].into_iter().chain(&mut theirs) {
                 let request = ScoreRequest::tokens(&window[..first], &window[first..]);
                 let request = if reference.is_some() { request.logits() } else { request };
-                session.score(request).map_err(naming_the_window)?;
+                session.submit_score(request).map_err(naming_the_window)?;
             }
             while ours.active_requests() > 0 {
                 let scores = step(&mut ours).map_err(naming_the_window)?;
@@ -113,7 +113,7 @@ impl Windows {
 
 fn naming_the_window(why: Error) -> Error {
     match why.kind() {
-        ErrorKind::Memory => why.before(", or score fewer tokens at once with `window`"),
+        ErrorKind::Memory => why.suffixed(", or score fewer tokens at once with `window`"),
         _ => why,
     }
 }

@@ -112,7 +112,7 @@ impl Job {
             Task::Score(request) => {
                 let (first, rest) = request.prompt().split_at(1);
                 let alternatives = request.settings().logprobs.unwrap_or(0);
-                session.score(ScoreRequest::tokens(first, rest).alternatives(alternatives).group(self.group))
+                session.submit_score(ScoreRequest::tokens(first, rest).alternatives(alternatives).group(self.group))
             }
         }
     }

@@ -84,7 +84,7 @@ fn scoring_gives_the_log_probabilities_that_generating_reported() {
 
     let mut session = model.session();
     session.submit("another request in the batch").unwrap();
-    let id = session.score(pair.clone().alternatives(2).logits()).unwrap();
+    let id = session.submit_score(pair.clone().alternatives(2).logits()).unwrap();
     let events = drain(&mut session).remove(&id).unwrap();
     let [tokens @ .., Event::Scored(score)] = &events[..] else { panic!() };
     assert_eq!(tokens.len(), 6);
@@ -111,11 +111,11 @@ fn a_refused_request_leaves_the_session_as_it_was() {
         (Some(Cause::PromptPastContext), vec!["truncate"])
     );
     assert_eq!(session.submit("a").unwrap_err().kind(), ErrorKind::Memory);
-    assert_eq!(session.score(ScoreRequest::tokens([1; 99], [2])).unwrap_err().kind(), ErrorKind::Memory);
+    assert_eq!(session.submit_score(ScoreRequest::tokens([1; 99], [2])).unwrap_err().kind(), ErrorKind::Memory);
     assert_mentions(session.submit(request("a", json!({"regex": "("}))).unwrap_err(), &["regex"]);
     assert_mentions(session.submit(Prompt::Tokens(vec![331])).unwrap_err(), &["token 331"]);
-    assert_mentions(session.score(ScoreRequest::tokens([1], [331])).unwrap_err(), &["token 331"]);
-    assert_mentions(session.score(ScoreRequest::new("a", "")).unwrap_err(), &["empty"]);
+    assert_mentions(session.submit_score(ScoreRequest::tokens([1], [331])).unwrap_err(), &["token 331"]);
+    assert_mentions(session.submit_score(ScoreRequest::new("a", "")).unwrap_err(), &["empty"]);
     assert_mentions(session.submit_prepared(&tiny_model().prepare("a").unwrap()).unwrap_err(), &["another model"]);
     assert_eq!(Vec::from_iter(drain(&mut session).into_keys()), [id]);
 }
@@ -270,4 +270,32 @@ fn a_session_can_move_to_another_thread_and_requests_can_be_shared() {
         [tiny_model().session(), tiny_model().session()].map(run).map(|thread| thread.join().unwrap())
     });
     assert_eq!(one, other);
+}
+
+#[test]
+fn a_free_place_goes_to_the_group_with_the_fewest_running() {
+    let model = Fake::constant(&[0.0, 1.0]);
+    let mut session = model.session(2, EngineOptions::default());
+    let mut submit = |group, tokens| {
+        session
+            .submit_prepared(&model.prepare(&[1], json!({"max_tokens": tokens, "draft": "off"})).unwrap().group(group))
+            .unwrap()
+    };
+    let crowd = [50, 1, 1, 1].map(|tokens| submit(7, tokens));
+    let late = submit(8, 1);
+    let events = std::iter::from_fn(|| session.next_event().unwrap());
+    let ended = Vec::from_iter(events.filter(|(_, event)| event.is_last()).map(|(id, _)| id));
+    assert_eq!(ended, [crowd[1], late, crowd[2], crowd[3], crowd[0]]);
+}
+
+#[test]
+fn neither_a_panic_in_runs_callback_nor_another_sessions_id_harms_a_session() {
+    let [mut session, mut other] = [(); 2].map(|()| tiny_model().session());
+    let id = session.submit(request("a", json!({"max_tokens": 3}))).unwrap();
+    assert_eq!(session.cancel(other.submit("b").unwrap()), None);
+    let request = tiny_model().prepare("c").unwrap();
+    assert!(
+        catch_unwind(AssertUnwindSafe(|| session.run(&request, |_| panic!("the test's callback panics")))).is_err()
+    );
+    assert_eq!(Vec::from_iter(drain(&mut session).into_keys()), [id]);
 }

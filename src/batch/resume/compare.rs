@@ -10,7 +10,8 @@ use crate::batch::Batch;
 use crate::batch::fields::RowRequest;
 use crate::error::fault;
 use crate::record::{Numerics, earlier, json_line};
-use crate::rows::{Cell, MESSAGES, Row, Rules};
+use crate::rows::options::prefixed_option;
+use crate::rows::{Cell, MESSAGES, Row, Rules, key};
 use crate::{Completion, Event, Prepared, Prompt, Result, Timings};
 
 pub enum Verdict {
@@ -24,12 +25,18 @@ impl Batch<'_> {
     /// With `run_again`, a result's output is compared as well as what it was made from.
     pub(super) fn judge(&self, stored: &Stored, mut row: Row, rules: Rules, run_again: bool) -> Result<Verdict> {
         let (id, line) = (row.take_id(), row.line);
-        let request = self.read_row(&id, row, rules);
+        let extra = stored.get("extra").and_then(Value::as_object);
+        let passed_an_option =
+            extra.is_some_and(|extra| extra.keys().any(|name| prefixed_option(&key(name)).is_some()));
+        let request = self.read_row(&id, row, rules, !passed_an_option);
         match (stored.get("error"), request) {
             (Some(error), request) => {
                 self.judge_failure(stored, error.as_str().unwrap_or_default(), &id, line, request)
             }
-            (None, Ok(request)) => self.judge_result(stored, &id, line, request, run_again),
+            (None, Ok(request)) => Ok(match self.judge_result(stored, &id, line, request, run_again)? {
+                Verdict::Kept(None) if passed_an_option => Verdict::Kept(Some(Correction::Reading)),
+                verdict => verdict,
+            }),
             (None, Err(why)) => Ok(now_fails(line, &why.to_string())),
         }
     }

@@ -2,14 +2,14 @@
 
 use std::path::PathBuf;
 
+use clap::{Args, Command};
 use nextok::internal::chat::{load, save};
-use nextok::internal::option_names::{canonical, is_option};
 use nextok::internal::rows::options::{takes_texts, typed};
 use nextok::internal::rows::{Cell, key};
 use nextok::{Prompt, Request, Settings};
 use serde_json::{Value, json};
 
-use super::{Chat, refuse_what_chat_cannot_do};
+use super::{Chat, as_typed, refuse_what_chat_cannot_do};
 use crate::cli::exit::{Outcome, Stop};
 use crate::cli::terminal;
 
@@ -95,18 +95,17 @@ impl Chat<'_> {
     fn set(&mut self, line: &str) -> Outcome {
         let (name, value) =
             line.split_once('=').filter(|(name, _)| !name.trim().contains(' ')).unwrap_or(first_word(line));
-        let (option, value) = match (key(name.trim().trim_start_matches('-')), value) {
-            (flag, _) if flag == "temp" => ("temperature".into(), value),
+        let (flag, value) = match (key(name.trim().trim_start_matches('-')), value) {
             (flag, "" | "true") if flag == "greedy" => ("temperature".into(), "0"),
             other => other,
         };
-        if !is_option(&option) {
-            return Err(Stop::usage(&format!("there is no option {name:.40}; 'nextok chat --help' lists them")));
-        }
+        let option = option_of_flag(&flag)
+            .ok_or_else(|| Stop::usage(&format!("there is no option {name:.40}; 'nextok chat --help' lists them")))?;
         if value.is_empty() {
             return Err(Stop::usage(&format!("give a value too: /set {option} VALUE")));
         }
-        let (option, value, mut all) = (canonical(&option), value.trim(), json!(self.settings));
+        let value = value.trim();
+        let mut all = json!(self.settings);
         all[&option] = match value {
             "default" => Value::Null,
             _ if takes_texts(&option) && serde_json::from_str::<String>(value).is_ok() => {
@@ -117,10 +116,22 @@ impl Chat<'_> {
         let settings = serde_json::from_value(all).map_err(|why| Stop::usage(&why.to_string()))?;
         refuse_what_chat_cannot_do(&settings)?;
         let now = self.effective(&settings)?.get(&option).map_or("off".into(), Value::to_string);
+        let known = self.model.check_settings(&self.settings)?;
+        let new = self.model.check_settings(&settings)?.into_iter().filter(|notice| !known.contains(notice));
+        new.for_each(|notice| terminal::warn(&notice.spelled(as_typed)));
         self.settings = settings;
         self.tell(&format!("{option} is {now}"));
         Ok(())
     }
+}
+
+/// The decoding option that has this name, or this other name for its flag.
+fn option_of_flag(name: &str) -> Option<String> {
+    let flags = Settings::augment_args(Command::new("set"));
+    let is_named = |flag: &&clap::Arg| {
+        flag.get_id() == name || flag.get_all_aliases().unwrap_or_default().into_iter().any(|alias| key(alias) == name)
+    };
+    flags.get_arguments().find(is_named).map(|flag| flag.get_id().to_string())
 }
 
 fn first_word(line: &str) -> (&str, &str) {

@@ -110,7 +110,7 @@ fn without_a_model(arguments: &Arguments, odds: &Odds, mut settings: Settings) -
         return Err(Stop::usage("a penalty acts on earlier draws, and there are none; raise `max_tokens`"));
     }
     while let Ok(trace) = &explorer.next {
-        view.show(explorer.plan(), Step::Token(trace.clone()))?;
+        view.show(explorer.plan(), Step::Token(trace.clone().into()))?;
         explorer.draw()?;
     }
     view.finish(explorer.plan(), &settings, &[], explorer.next.as_ref().err().copied())

@@ -91,7 +91,7 @@ impl<'a> View<'a> {
         let (settings, explorer) = (screen.settings(), screen.explorer);
         terminal::print_styled(DIM, &self.prompt)?;
         terminal::print(&format!("{}\n{}\n", explorer.text(), as_flags(&settings).join(" ")))?;
-        self.steps = explorer.history.iter().cloned().map(Step::Token).collect();
+        self.steps = explorer.history.iter().map(|trace| Step::Token(trace.clone().into())).collect();
         self.write_page(explorer.plan(), &as_flags(&settings), &[], explorer.next.as_ref().err().copied())?;
         if interrupt::pressed() { Err(Stop::Interrupted) } else { Ok(()) }
     }

@@ -18,6 +18,8 @@ use crate::encoding::MIB;
 use crate::error::{Error, Result, contain, fail, fault};
 use crate::text::Vocabulary;
 
+/// What llguidance says when no token may come next.
+pub const NO_WAY_ON: &str = "NoExtensionBias";
 const GRAMMARS_KEPT: usize = 64;
 /// llguidance recurses for each level and property of a schema, further than a caller's stack may allow.
 const COMPILER_STACK: usize = 64 * MIB;
@@ -95,10 +97,16 @@ impl Grammars {
         // Some grammars show only at their first step that they allow nothing.
         let failure =
             matcher.get_error().or_else(|| matcher.clone().compute_mask_or_eos().err().map(|why| why.to_string()));
-        if let Some(why) = failure {
-            fail!(Settings, "`{option}` cannot be used: {}", brief(&why));
+        match failure.as_deref().map(brief) {
+            Some(why) if why.contains(NO_WAY_ON) => {
+                fail!(
+                    Settings,
+                    "`{option}` allows no text that the model can write; check that each part of it can end"
+                )
+            }
+            Some(why) => fail!(Settings, "`{option}` cannot be used: {why}"),
+            None => Ok(matcher),
         }
-        Ok(matcher)
     }
 }
 
@@ -136,8 +144,13 @@ fn schema_grammar(source: &str) -> Result<TopLevelGrammar> {
 }
 
 fn lark_grammar(source: &str) -> Result<TopLevelGrammar> {
-    if source.lines().any(|line| line.split_once("::=").is_some_and(|(name, _)| name.trim() == "root")) {
-        fail!(Settings, r#"`grammar` is in llama.cpp's GBNF; write it in Lark, such as start: "yes" | "no""#);
+    const EXAMPLE: &str = r#"start: "yes" | "no""#;
+    let is_name = |name: &str| name.trim().chars().all(|c| c.is_alphanumeric() || "-_".contains(c));
+    if source.lines().any(|line| line.split_once("::=").is_some_and(|(name, _)| is_name(name))) {
+        fail!(Settings, "`grammar` is in llama.cpp's GBNF; write it in Lark, such as {EXAMPLE}");
+    }
+    if !source.contains(':') {
+        fail!(Settings, "`grammar` has no rule, such as {EXAMPLE}; give its text, since only the flag takes a file");
     }
     Ok(TopLevelGrammar::from_lark(source.into()))
 }

@@ -3,6 +3,7 @@
 //! A token is cut if it would complete one: because it holds all of it, or because it begins with the rest of one that the
 //! output's last bytes have begun.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind};
@@ -60,11 +61,12 @@ impl Filter for Ban {
         tail.reverse();
 
         let splits = self.texts.iter().flat_map(|text| (1..text.len()).map(|at| text.as_bytes().split_at(at)));
-        let begun = splits.filter(|(start, _)| tail.ends_with(start));
-        let completing = begun.flat_map(|(_, rest)| context.vocabulary.starting_with(rest));
-        for token in self.always.iter().chain(completing).filter(|token| !self.end_tokens.contains(token)) {
-            logits[*token as usize] = CUT;
-        }
+        // Many texts may share a rest, whose tokens are then visited once.
+        let rests: BTreeSet<_> = splits.filter(|(start, _)| tail.ends_with(start)).map(|(_, rest)| rest).collect();
+        let completing = rests.into_iter().flat_map(|rest| context.vocabulary.starting_with(rest));
+        let end_logits: Vec<_> = self.end_tokens.iter().map(|&token| logits[token as usize]).collect();
+        self.always.iter().chain(completing).for_each(|&token| logits[token as usize] = CUT);
+        self.end_tokens.iter().zip(end_logits).for_each(|(&token, logit)| logits[token as usize] = logit);
         Ok(())
     }
 }

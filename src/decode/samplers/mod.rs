@@ -24,7 +24,7 @@ use std::ops::RangeInclusive;
 use super::{Filter, Plan, Settings};
 use crate::error::{Result, fail};
 
-/// These also apply to greedy decoding and to beams. They may ban every token.
+/// The samplers that run before the temperature, and so also apply to greedy decoding and to beams. They may ban every token.
 pub const EDITS: &[Sampler] = &[
     logit_bias::SAMPLER,
     ban::SAMPLER,
@@ -35,9 +35,10 @@ pub const EDITS: &[Sampler] = &[
     dry::SAMPLER,
 ];
 
-/// These and [`CUTS`] apply only to a random draw, and always leave a token. These make the odds that top-p adds up.
+/// The samplers that make the odds which top-p adds up. They apply only to a random draw, and always leave a token.
 pub const SHAPING: &[Sampler] = &[temperature::SAMPLER, top_n_sigma::SAMPLER, top_k::SAMPLER];
 
+/// Top-p and the samplers after it. They too apply only to a random draw, and always leave a token.
 pub const CUTS: &[Sampler] = &[top_p::SAMPLER, min_p::SAMPLER, typical::SAMPLER, xtc::SAMPLER];
 
 pub struct Sampler {

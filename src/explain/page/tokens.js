@@ -58,7 +58,7 @@ const drawnRow = ({ rows, rank }) => rows.find((row) => row.rank === rank);
 
 function showStep(index, isMostSurprising) {
   const step = data.tokens[index];
-  const { entropy, kept, filters, rank, removed, piece } = step;
+  const { entropy, filters, rank, removed, piece } = step;
   const cutting = filters.filter((filter, at) => filter.kept < (filters[at - 1]?.kept ?? data.vocabulary));
   const cuts = cutting.map((filter) => `${filter.name} leaves ${count(filter.kept)}`).join(", then ");
   const like = Math.round(Math.exp(entropy));
@@ -66,7 +66,7 @@ function showStep(index, isMostSurprising) {
     isMostSurprising ? "★ The most surprising token of this text." : "",
     removed ? `${piece ? "Its end is" : "It is"} left out of the output.` : "",
     `Entropy ${entropy.toFixed(2)} nats: ${like > 1 ? `like an even choice among ${count(like)} tokens` : "nearly certain"}.`,
-    cuts ? `Of ${count(data.vocabulary)} tokens, ${cuts}.` : `All ${count(kept)} tokens were kept.`,
+    cuts ? `Of ${count(data.vocabulary)} tokens, ${cuts}.` : "No token was cut.",
   ];
   const header = element("tr", "", ...COLUMNS.map((name) => element("th", "", name)));
   byId("detail").replaceChildren(

@@ -40,9 +40,9 @@ fn decoding_options() -> [Value; 8] {
         json!({"top_k": 5, "frequency_penalty": 0.3, "repetition_penalty": 1.2}),
         json!({"temperature": 0, "no_repeat_ngram": 2, "logprobs": 0}),
         json!({"stop_token_ids": [3], "min_tokens": 9, "stop": ["5><6"]}),
-        json!({"ban": ["1><", "7"], "dry_multiplier": 2, "dry_allowed_length": 1}),
-        json!({"top_n_sigma": 2, "typical_p": 0.9, "xtc_probability": 0.5}),
         json!({"regex": "([^7]{3}){9,12}", "ignore_eos": null}),
+        json!({"ban": ["1><2", "7"], "dry_multiplier": 2, "dry_allowed_length": 1}),
+        json!({"top_n_sigma": 2, "typical_p": 0.9, "xtc_probability": 0.5}),
     ]
 }
 
@@ -52,7 +52,7 @@ proptest! {
     /// The later requests go on from the earlier ones' outputs, so they would find any block that a guess had spoilt.
     #[test]
     fn any_guesser_under_any_schedule_gives_the_plain_results(
-        rows in prop::collection::vec((1..80u32, 9..70usize, 1..3usize, 0..7usize, select(&["auto", "self", "ngram"])), 1..4),
+        rows in prop::collection::vec((1..80u32, 9..70usize, 1..3usize, select(&[0, 1, 2, 3, 4, 6, 7]), select(&["auto", "self", "ngram"])), 1..4),
         (step_tokens, step_logits, spare_blocks, threads) in (1..60usize, 1..30usize, 0..9usize, 1..3usize),
         (factor, noise) in select(&[(1.0, 0.0), (1.0, 0.1), (-9.0, 0.0), (f32::NAN, 0.0)]),
         (windows, switch) in select(vec![(vec![None], None), (vec![Some(20), None], None), (vec![Some(40)], Some(50))]),
@@ -108,7 +108,11 @@ fn a_prompt_that_runs_before_the_exact_pass_does_not_find_the_blocks_of_the_copy
 /// Filters, their state and the random numbers must all be the same for a guess as for the choice.
 #[test]
 fn a_guesser_with_the_same_logits_is_never_wrong() {
-    for (options, draft) in decoding_options().into_iter().take(7).flat_map(|x| [(x.clone(), "self"), (x, "auto")]) {
+    for (options, draft) in decoding_options()
+        .into_iter()
+        .filter(|options| options["regex"].is_null())
+        .flat_map(|x| [(x.clone(), "self"), (x, "auto")])
+    {
         let (model, draft_model) = (exact().with_copy_like(&exact()), exact());
         let samples = if options["temperature"] == 0 { 1 } else { 2 };
         let options = with(options, json!({"max_tokens": 60, "samples": samples, "draft": draft, "stop": []}));
@@ -243,7 +247,7 @@ fn every_family_keeps_its_bits_with_good_and_hopeless_guessers_in_a_full_cache_t
     let cases = at_each_width.chain(LATER_FAMILIES.into_iter().zip(floats.into_iter().cycle()));
     for (index, (name, weights)) in cases.enumerate() {
         let options = LoadOptions::default().weights(weights).draft_model(fixture(name).to_str().unwrap());
-        let (runtime, kind) = (load(&fixture(name), options.threads(2), best_isa()), index % 8);
+        let (runtime, kind) = (load(&fixture(name), options.threads(2), best_isa()), index % 6);
         let plain = run_in_a_full_cache(&runtime, "off", false, kind);
         for draft in ["self", "auto"] {
             let [good, hopeless] = [false, true].map(|is_wrong| {

@@ -65,9 +65,9 @@ fn a_column_with_a_new_options_bare_name_still_passes_through() {
 #[test]
 fn results_from_when_a_prefixed_column_passed_through_still_resume() {
     let folder = Folder::empty();
-    folder.write("in.csv", "prompt,nextok_old\na,7\n");
+    folder.write("in.csv", "prompt,nextok_old,stop\na,7,['x']\n");
     let stored = folder.run("batch in.csv -n 2").ok().replace("nextok_old", "nextok_top_k");
-    folder.write("in.csv", "prompt,nextok_top_k\na,7\nb,7\n");
+    folder.write("in.csv", "prompt,nextok_top_k,stop\na,7,['x']\nb,7,x\n");
     folder.write("out.jsonl", &stored);
     assert_mentions(folder.run("batch in.csv -n 2 -o out.jsonl --resume").stderr, &["earlier release read"]);
     let after = String::from_utf8(folder.read("out.jsonl")).unwrap();
@@ -119,4 +119,14 @@ fn wrong_values_are_refused_by_their_flag() {
     for arguments in cases {
         run(&format!("generate a {arguments}")).fails(2, &[arguments.split([' ', '=']).next().unwrap()]);
     }
+}
+
+#[test]
+fn set_takes_a_flags_other_names_and_an_option_without_its_switch_gets_a_warning() {
+    assert_mentions(run("generate a -n 1 --dry-base 2").stderr, &["--dry-base has no effect without --dry-multiplier"]);
+    assert_eq!(run("generate a -n 1 -q --dry-base 2 --dry-multiplier 1").stderr, "");
+    let folder = Folder::copy_of("tiny-qwen2");
+    let typed = "/set typical 0.5\n/set dry-multiplier 1\n/set dry-sequence-breaker \"x \"\n/set xtc_threshold 0.2\n";
+    let said = ["typical_p is 0.5", r#"dry_sequence_breakers is ["x "]"#, "no effect without xtc_probability"];
+    assert_mentions(finish(command(&folder, "chat -m ."), typed).stderr, &said);
 }

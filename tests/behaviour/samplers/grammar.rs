@@ -56,15 +56,20 @@ fn the_flag_takes_text_or_a_file_as_editors_save_it_and_mistakes_are_explained()
     folder.write("g.lark", "\u{feff}// An answer\r\nstart: word \"!\"\r\n\r\nword: \"yes\"\r\n");
     assert_eq!(folder.run("generate a --grammar g.lark").ok(), "yes!\n");
     assert_eq!(folder.run("generate a --grammar start:\"no\"").ok(), "no\n");
-    folder.run("generate a --grammar missing.lark").fails(2, &["cannot read missing.lark"]);
+    folder.run("generate a --grammar missing.lark").fails(2, &["missing.lark", "no such file"]);
     let model = Fake::chaotic(9);
     let cases = [
         ("start: \"a\"\nb: \"c", "line 2, column"),
         ("start: nothing", "unknown name"),
         ("start: <|none|>", "no such control token"),
         ("root ::= \"a\"", "GBNF"),
-        ("", "start"),
+        ("g.lark", "only the flag takes a file"),
+        ("start: start", "can end"),
     ];
+    assert_mentions(
+        model.run(&[1], json!({"grammar": "start: \"<1>\" x\nx: x \"<2>\""})).unwrap_err(),
+        &["each rule can end"],
+    );
     for (grammar, cause) in cases {
         assert_mentions(model.run(&[1], json!({"grammar": grammar})).unwrap_err(), &["`grammar`", cause]);
     }
