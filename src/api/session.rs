@@ -134,7 +134,7 @@ impl Session {
     }
 
     /// Runs one pass of the model over the batch, and gives all the events that are unread. A pass is short, so this
-    /// suits a caller that has other work to do between passes. One that only reads long prompts gives no event.
+    /// suits a caller that has other work to do between passes. A pass that only reads long prompts gives no event.
     ///
     /// # Errors
     ///

@@ -26,7 +26,7 @@ pub struct Chain {
     edits: Vec<Box<dyn Filter>>,
     /// How many of the edits are built in. The plugged-in ones follow them.
     built_in_edits: usize,
-    /// These apply only to a random draw, and always leave a token. The first make the odds that top-p adds up.
+    /// The filters of [`SHAPING`] and of [`CUTS`], which always leave a token.
     shaping: Vec<Box<dyn Filter>>,
     cuts: Vec<Box<dyn Filter>>,
     plugged_chooser: Option<Box<dyn Chooser>>,
