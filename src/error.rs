@@ -119,7 +119,7 @@ pub fn contain<T>(work: impl FnOnce() -> T) -> Option<T> {
     outcome
 }
 
-/// Keeps the panics that [`contain`] turns into errors from being reported as well. The hook is the whole process's,
+/// Keeps the panics that `contain` turns into errors from being reported as well. The hook is the whole process's,
 /// so only a program may call this.
 pub fn hush_contained_panics() {
     let report = std::panic::take_hook();

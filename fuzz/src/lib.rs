@@ -6,9 +6,9 @@ pub mod sequence;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use nextok::{LoadOptions, Model};
 use nextok::internal::api::inside::model_of;
 use nextok::internal::runtime::Runtime;
+use nextok::{LoadOptions, Model};
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures").join(name)

@@ -3,9 +3,9 @@
 
 use std::fs;
 
-use nextok::internal::runtime::text::Text;
-use nextok::internal::runtime::load::open_tokenizer;
 use nextok::internal::error::hush_contained_panics;
+use nextok::internal::runtime::load::open_tokenizer;
+use nextok::internal::runtime::text::Text;
 use nextok_fuzz::sequence::Sequence;
 use nextok_fuzz::{fixture, load};
 

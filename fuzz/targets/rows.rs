@@ -1,8 +1,8 @@
-//! Any bytes in any format give rows in the order of their lines, and each row a plan or an error.
+//! Any bytes in any format give rows in the order of their lines, and each row a request or an error.
 #![no_main]
 
-use nextok::internal::rows::pipeline::Work;
 use nextok::internal::batch::Batch;
+use nextok::internal::rows::pipeline::Work;
 use nextok::internal::rows::{Format, read};
 use nextok_fuzz::CHAT;
 
@@ -12,7 +12,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         let mut last_line = 0;
         for mut row in read(std::io::Cursor::new(bytes.to_vec()), "in".as_ref(), format, "prompt").flatten() {
             assert!(std::mem::replace(&mut last_line, row.line) <= row.line);
-            batch.start(&row.take_id(), row).ok();
+            batch.start(&mut CHAT.session(), &row.take_id(), row).ok();
         }
     }
 });

@@ -50,7 +50,7 @@ impl Heads {
 /// What happens to one layer's queries, keys and values after their product.
 pub struct Qkv<'a, B: Backend> {
     pub heads: Heads,
-    /// By [`Role`]. A norm takes one head at a time or all of them, as its length says.
+    /// By `Role`. A norm takes one head at a time or all of them, as its length says.
     pub norms: &'a [Option<B::Norm>; 3],
     /// The cosines and the sines, `[tokens, pairs]`. They turn the first `2 * pairs` elements of each query and key.
     pub angles: Option<&'a [B::Rows; 2]>,

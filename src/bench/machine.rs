@@ -47,7 +47,7 @@ pub fn peak_memory_mb() -> Option<f64> {
     Some(system.process(this)?.memory() as f64 / MIB as f64)
 }
 
-/// Makes [`peak_memory_mb`] forget what came before, so that a model loaded earlier does not count.
+/// Makes `peak_memory_mb` forget what came before, so that a model loaded earlier does not count.
 pub fn reset_peak_memory() {
     std::fs::write("/proc/self/clear_refs", "5").ok();
 }

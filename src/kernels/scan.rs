@@ -54,7 +54,7 @@ pub fn exponentiate(isa: Isa, values: &[f32], shift: f32, weights: &mut [f32]) -
     })
 }
 
-/// The sum of `exp(value - shift)` for each [`RUN`] of values.
+/// The sum of `exp(value - shift)` for each `RUN` of values.
 pub fn run_masses(isa: Isa, values: &[f32], shift: f32) -> impl Iterator<Item = f64> {
     values.chunks(RUN).map(move |run| {
         dispatch!(isa, |s| {

@@ -40,7 +40,7 @@ pub trait Network: Send + Sync {
     fn meter(&self) -> &Meter;
     /// A forward pass with an empty cache of its own, which may grow to `most_blocks`.
     fn start(self: Arc<Self>, most_blocks: usize) -> Forward;
-    /// Whether all of its [narrow copy](narrow) has been made.
+    /// Whether all of its narrow copy has been made.
     fn has_narrow_copy(&self) -> bool;
     /// Makes a further part of that copy.
     fn grow_narrow_copy(&self) -> Result<()>;

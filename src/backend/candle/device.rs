@@ -136,6 +136,7 @@ impl Accelerator {
     }
 }
 
+#[cfg(not(feature = "cuda"))]
 pub fn build_lacks_cuda() -> Error {
     fault!(
         Device,

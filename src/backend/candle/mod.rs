@@ -12,7 +12,9 @@ use cache::Cache;
 use candle_core::{Device, Tensor};
 use candle_nn::ops::{layer_norm, rms_norm};
 use candle_nn::rotary_emb::rope_thd;
-pub use device::{Accelerator, build_lacks_cuda, explain};
+#[cfg(not(feature = "cuda"))]
+pub use device::build_lacks_cuda;
+pub use device::{Accelerator, explain};
 use weights::{Linear, Table, upload};
 
 use super::{Activation, Attention, Backend, CacheLayer, CacheShape, Layout, Logits, Meter, Normed, Part, Qkv, Role};

@@ -102,7 +102,7 @@ pub struct Candidates {
     pub list: [Candidate; 255],
 }
 
-/// The operands of one kind of [`RowOperation`].
+/// The operands of one kind of `RowOperation`.
 pub trait Operands: Pod {
     /// Its place in `RowOperation::Kind`.
     const KIND: u64;

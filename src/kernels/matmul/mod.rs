@@ -38,7 +38,7 @@ pub fn matmul(cpu: &Cpu, input: Input, weights: &Matrix, finish: Finish, output:
     Ok(())
 }
 
-/// Each output is `activation(gate) * value`, from weights and a bias that alternate in runs of [`GATE_RUN`].
+/// Each output is `activation(gate) * value`, from weights and a bias that alternate in runs of `GATE_RUN`.
 pub fn gated_matmul(
     cpu: &Cpu,
     input: Input,
