@@ -73,7 +73,7 @@ fn a_decoding_option_that_is_not_applied_is_named_with_the_flag_to_use() {
         (json!({"stop_strings": ["."]}), ["stop_strings", "--stop"]),
         (json!({"max_new_tokens": 5}), ["max_new_tokens", "--max-tokens"]),
         (json!({"forced_eos_token_id": 0}), ["forced_eos_token_id", "no option"]),
-        (json!({"do_sample": true, "typical_p": 0.5}), ["typical_p", "no option"]),
+        (json!({"do_sample": true, "typical_p": 0.5}), ["typical_p", "--typical-p"]),
     ];
     for (members, mentions) in cases {
         for file in ["generation_config.json", "config.json"] {
