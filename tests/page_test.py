@@ -113,6 +113,7 @@ def test_a_step_without_a_cut_says_so_and_a_penalty_is_named(browser, tmp_path):
     assert texts(browser, ".moved") == ["↳ lowered by logit_bias"]
     open_page(browser, tmp_path, "--probs", ".5,.5,0,0", "--show", "2")
     assert texts(browser, "td.draw")[2:] == ["0.0%", "0.0%"]
+    assert texts(browser, "#detail .note")[0].endswith("No token was cut.")
     open_page(browser, tmp_path, "--probs", ".5,.49,.005,.005", "--show", "2")
     assert texts(browser, ".rest, .cut-line") == ["⋯ and 2 more could be drawn, since none was cut"]
 

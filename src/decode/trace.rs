@@ -25,6 +25,9 @@ pub struct Trace {
     pub chosen: u32,
     #[serde(skip)]
     pub(crate) margin: f32,
+    /// How many tokens had any chance before the filters.
+    #[serde(skip)]
+    pub(crate) possible: usize,
     /// How many tokens were left for the draw.
     pub kept: usize,
     /// Of the model's own distribution, in nats.
@@ -39,6 +42,14 @@ pub struct Trace {
     /// one that was kept, the few after it, and the first few that were cut.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub around_cut: Vec<Candidate>,
+}
+
+impl Trace {
+    /// The filters that left fewer tokens than they were given.
+    pub(crate) fn cutting_filters(&self) -> Vec<&Survivors> {
+        let mut left = self.possible;
+        self.filters.iter().filter(|filter| std::mem::replace(&mut left, filter.kept) > filter.kept).collect()
+    }
 }
 
 /// One token's odds before and after the filters.
@@ -191,6 +202,7 @@ impl Chain {
             step: context.generated().len(),
             chosen,
             margin,
+            possible: count_kept(raw),
             kept: count_kept(logits),
             entropy: order.iter().map(|&id| model(id)).filter(|&p| p > 0.0).fold(0.0, |sum, p| sum - p * libm::log(p)),
             candidates: (0..count.min(order.len())).map(describe).collect(),

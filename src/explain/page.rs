@@ -73,7 +73,7 @@ fn token(trace: &Trace, fragment: &Fragment) -> Value {
         "rows": Value::from_iter(by_rank.into_values().map(row)),
         "entropy": trace.entropy,
         "kept": trace.kept,
-        "filters": trace.filters,
+        "cutting": trace.cutting_filters(),
     })
 }
 

@@ -117,8 +117,7 @@ pub fn summary(trace: &Trace, vocabulary: usize) -> Vec<Line> {
         lines.push((Tone::Faint, format!("  the last token kept is {}, at rank {rank}", token.trim_end())));
     }
     lines.extend(moves(trace));
-    let mut left = vocabulary;
-    let cutting = trace.filters.iter().filter(|filter| std::mem::replace(&mut left, filter.kept) > filter.kept);
+    let cutting = trace.cutting_filters().into_iter();
     let cuts: Vec<_> =
         cutting.map(|filter| format!("{} leaves {}", visible(filter.name.as_bytes()), filter.kept)).collect();
     let text = format!("  entropy {:.2} nats, {} of {vocabulary} kept", trace.entropy, trace.kept);

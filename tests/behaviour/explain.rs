@@ -37,6 +37,13 @@ fn textbook_examples_keep_what_they_should() {
 }
 
 #[test]
+fn no_option_is_credited_with_a_token_that_had_no_chance() {
+    let summary = |flags| run(&format!("explain --probs .5,.3,.2,0 {flags}")).ok();
+    assert!(summary("--temperature 2").contains("3 of 4 kept\n"));
+    assert!(summary("--temperature 2 --top-k 2").contains("2 of 4 kept: top_k leaves 2\n"));
+}
+
+#[test]
 fn each_cut_is_put_down_to_the_first_option_that_made_it() {
     let step =
         run("explain --json --probs .3,.25,.2,.1,.08,.07,0 --logit-bias 1=-inf --top-k 4 --top-p 0.85 --min-p 0.5")

@@ -94,8 +94,11 @@ pub fn within<T: PartialOrd + Display>(option: &str, value: Option<T>, range: Ra
 
 /// Gives a list of texts back, unless it is past these limits.
 pub fn few_enough(option: &str, texts: &Option<Vec<String>>, most: usize, bytes: usize) -> Result<Option<Vec<String>>> {
-    if texts.as_ref().is_some_and(|texts| texts.len() > most || texts.iter().any(|text| text.len() > bytes)) {
-        fail!(Settings, "`{option}` takes up to {most} texts, each of up to {bytes} bytes");
+    if texts.as_ref().is_some_and(|texts| texts.len() > most) {
+        fail!(Settings, "`{option}` takes up to {most} texts; leave some out");
+    }
+    if let Some(long) = texts.iter().flatten().find(|text| text.len() > bytes) {
+        fail!(Settings, "`{option}` has a text of {} bytes; shorten it to {bytes} or fewer", long.len());
     }
     Ok(texts.clone())
 }

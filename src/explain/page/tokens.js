@@ -58,8 +58,7 @@ const drawnRow = ({ rows, rank }) => rows.find((row) => row.rank === rank);
 
 function showStep(index, isMostSurprising) {
   const step = data.tokens[index];
-  const { entropy, filters, rank, removed, piece } = step;
-  const cutting = filters.filter((filter, at) => filter.kept < (filters[at - 1]?.kept ?? data.vocabulary));
+  const { entropy, cutting, rank, removed, piece } = step;
   const cuts = cutting.map((filter) => `${filter.name} leaves ${count(filter.kept)}`).join(", then ");
   const like = Math.round(Math.exp(entropy));
   const sentences = [
