@@ -218,17 +218,30 @@ fn a_chat_model_copies_a_passage_with_the_same_bits_in_fewer_steps() {
 #[ignore = "downloads models"]
 fn dry_gets_greedy_gpt2_out_of_its_loop() {
     let model = Model::load_with("gpt2", &LoadOptions::default().device(Device::Cpu)).unwrap();
-    let repeated_runs = |multiplier: f64| {
-        let options = settings(json!({"temperature": 0, "max_tokens": 120, "dry_multiplier": multiplier}));
-        let tokens = model
-            .generate(Request::new("The lighthouse keeper found").settings(options))
+    let generate = |mut options: serde_json::Value| {
+        options["temperature"] = json!(0);
+        options["max_tokens"] = json!(120);
+        model
+            .generate(Request::new("The lighthouse keeper found").settings(settings(options)))
             .unwrap()
             .choices
             .remove(0)
-            .token_ids;
+    };
+    let repeated_runs = |options| {
+        let tokens = generate(options).token_ids;
         assert_eq!(tokens.len(), 120);
         tokens.windows(12).len() - std::collections::BTreeSet::from_iter(tokens.windows(12)).len()
     };
-    assert!(repeated_runs(0.0) > 60);
-    assert_eq!(repeated_runs(0.8), 0);
+    assert!(repeated_runs(json!({})) > 60);
+    assert_eq!(repeated_runs(json!({"dry_multiplier": 0.8, "dry_sequence_breakers": []})), 0);
+
+    // What llama.cpp's DRY sampler makes of transformers' logits. Line ends are breakers, so a paragraph's opening may recur.
+    let expected = " the lighthouse in the woods, and he was able to find the lighthouse keeper. He then went to the lighthouse \
+        and found the lighthouse keeper, and he found the lighthouse keeper.\n\n\
+        The lighthouse keeper was able to locate the lighthouse keeper by using the lighthouse's lights. The lighthouse keeper \
+        then went to the lighthouse, and found the lighthouse keeper.\n\n\
+        The lighthouse keeper then went to the lights, and found the lighthouse keeper and the lighthouse keeper.\n\n\
+        The lighthouse keeper then went back to the lighthouse, and discovered the lighthouse keeper.\n\n\
+        The lighthouse keeper then went back, and found the";
+    assert_eq!(generate(json!({"dry_multiplier": 0.8})).text, expected);
 }
