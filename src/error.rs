@@ -84,6 +84,11 @@ impl Error {
         self.wording.spelled(spell)
     }
 
+    /// The message, with its options as a row or a JSON file names them: without dashes or quotes.
+    pub(crate) fn with_bare_options(&self) -> String {
+        self.spelled(str::to_owned)
+    }
+
     pub(crate) fn caused_by(self, cause: Cause) -> Self {
         Self { cause: Some(cause), ..self }
     }

@@ -82,7 +82,7 @@ pub mod checkpoint {
 }
 
 pub mod decode {
-    pub use crate::decode::{Chain, Language, Plan, Plugins, Scoring, ScoringOptions};
+    pub use crate::decode::{Chain, Language, Plan, Plugins, Scoring, ScoringOptions, Strategy};
     pub mod ngram {
         pub use crate::decode::ngram::{NgramGuesser, longest_match};
     }

@@ -58,6 +58,11 @@ impl Prepared {
         self.plan().limit.tokens
     }
 
+    /// How many outputs grow side by side: its beams, or else its samples.
+    pub(crate) fn branches(&self) -> usize {
+        self.settings().beams.or(self.settings().samples).unwrap_or(1)
+    }
+
     /// Puts it in a group, such as one user's. Each group gets an equal share of a session's steps, of its cache and of
     /// the places that come free in its batch, however many requests it has. The default is group 0.
     pub fn group(self, group: u64) -> Self {
@@ -80,11 +85,11 @@ impl Prepared {
 
     pub(super) fn strategy(&self) -> Result<Box<dyn Strategy>> {
         let plugins = self.shared.plugins.lock().clone();
-        Ok(self.plan().strategy_under(self.grammar()?, plugins))
+        Ok(self.plan().strategy(self.grammar()?, plugins))
     }
 
-    /// The result of a run that was stopped before its end.
-    pub(super) fn without_choices(&self, timings: Timings) -> Completion {
+    /// Its result without any output, which still says how the output would be made.
+    pub(crate) fn without_choices(&self, timings: Timings) -> Completion {
         self.plan().completion(Vec::new(), timings)
     }
 }

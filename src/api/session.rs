@@ -106,9 +106,9 @@ impl Session {
             let Some((ticket, work)) = self.waiting.pop(running_in) else { return };
             let started = match work {
                 Work::Generate(request) => {
-                    request.strategy().and_then(|strategy| self.engine.submit_in(ticket.group, strategy))
+                    request.strategy().and_then(|strategy| self.engine.submit(ticket.group, strategy))
                 }
-                Work::Score(scoring) => self.engine.submit_in(ticket.group, Box::new(scoring)),
+                Work::Score(scoring) => self.engine.submit(ticket.group, Box::new(scoring)),
                 Work::Resume(suspended) => Ok(self.engine.resume(*suspended)),
             };
             match started {

@@ -242,6 +242,7 @@ impl Decoding {
     /// As [`settings`](Self::settings), but rows may still supply the `beams` that `length_penalty` depends on.
     pub fn row_defaults(&self) -> Outcome<Settings> {
         let mut others = self.unchecked();
+        // The range of `length_penalty` can be checked only beside beams.
         let mut with_beams = Settings::default();
         with_beams.beams = Some(2);
         with_beams.length_penalty = others.length_penalty.take();

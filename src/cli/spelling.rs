@@ -18,7 +18,7 @@ pub fn as_flag(option: &str) -> String {
     FLAGS.get(&option.replace('_', "-")).map_or_else(|| in_backquotes(option), |flag| format!("--{flag}"))
 }
 
-/// For a warning that is not yet a [`nextok::Notice`].
+/// Spells the options in a warning that comes as plain text, where they stand in backquotes.
 pub fn with_flags(marked: &str) -> String {
     Wording::new(marked).spelled(as_flag)
 }

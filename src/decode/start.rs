@@ -8,12 +8,8 @@ use super::{Branch, Grammar, Plan, Plugins, Strategy};
 use crate::error::Result;
 
 impl Plan {
-    pub fn strategy(self: &Arc<Self>, plugins: Plugins) -> Result<Box<dyn Strategy>> {
-        Ok(self.strategy_under(self.language.compile(&self.settings)?, plugins))
-    }
-
-    /// As [`strategy`](Self::strategy), with the plan's grammar already compiled.
-    pub fn strategy_under(self: &Arc<Self>, grammar: Option<Grammar>, plugins: Plugins) -> Box<dyn Strategy> {
+    /// `grammar` is the plan's constraint, already compiled.
+    pub fn strategy(self: &Arc<Self>, grammar: Option<Grammar>, plugins: Plugins) -> Box<dyn Strategy> {
         let root = Branch::new(self, grammar, plugins);
         match self.settings.beams {
             Some(width) => Box::new(Beams::new(root, width)),

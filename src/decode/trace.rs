@@ -8,10 +8,10 @@ use serde::Serialize;
 use super::chain::Phase;
 use super::choosers::Pick;
 use super::ranking::best;
+use super::samplers::CUT;
 use super::{Chain, Context, log_sum_exp};
 use crate::error::Result;
 
-const CUT: f32 = f32::NEG_INFINITY;
 /// How many cut tokens show where a cut fell.
 const CUT_TOKENS_SHOWN: usize = 3;
 

@@ -168,11 +168,7 @@ impl Engine {
         Ok(())
     }
 
-    pub fn submit(&mut self, strategy: Box<dyn Strategy>) -> Result<Slot> {
-        self.submit_in(0, strategy)
-    }
-
-    pub fn submit_in(&mut self, group: GroupId, strategy: Box<dyn Strategy>) -> Result<Slot> {
+    pub fn submit(&mut self, group: GroupId, strategy: Box<dyn Strategy>) -> Result<Slot> {
         self.check_room(strategy.footprint())?;
         let footprint = strategy.footprint().sharing(self.options.keep_cache);
         let mut request = Request {

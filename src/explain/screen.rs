@@ -143,7 +143,7 @@ impl<'a> Screen<'a> {
         );
         let legend = SURPRISE_LEVELS.iter().zip(COLOURS).map(|((_, label), colour)| format!(" {label}").fg(colour));
         let mut above = vec![Line::from_iter([step.bold()].into_iter().chain(legend))];
-        let mut below: Vec<_> = self.complaint.iter().map(|why| Line::from(why.spelled(str::to_owned).red())).collect();
+        let mut below: Vec<_> = self.complaint.iter().map(|why| Line::from(why.with_bare_options().red())).collect();
         match &self.explorer.next {
             Ok(trace) => {
                 let mut lines = table::candidates(trace).into_iter().map(styled);

@@ -36,11 +36,6 @@ pub fn bad_row(why: String) -> Error {
     error(ErrorKind::Input, why)
 }
 
-/// An error as a result stores it. A row gives its options without dashes or quotes, so it gets them back that way.
-pub fn for_a_row(why: &Error) -> String {
-    why.spelled(str::to_owned)
-}
-
 /// The line of a row that failed.
 #[derive(Serialize)]
 struct Failure<'a> {
@@ -157,7 +152,7 @@ impl Pipeline<'_> {
         while let Some((Ticket { id, line, job }, last)) = tickets.pop() {
             let text = match last {
                 Event::Failed(why) => {
-                    let error = &for_a_row(&why);
+                    let error = &why.with_bare_options();
                     self.tally.count_failure(line, error);
                     json_line(&Failure { id: &id, line, error })
                 }

@@ -103,7 +103,7 @@ impl<'a> GenerationConfig<'a> {
             let alone = serde_json::from_value::<Settings>(serde_json::json!({name: value}));
             let alone = alone.map_err(|why| format!("{name}: {why}"));
             // The file spells its options bare, and they are not the user's flags.
-            match alone.and_then(|alone| alone.check_ranges().map_err(|why| why.spelled(str::to_owned))) {
+            match alone.and_then(|alone| alone.check_ranges().map_err(|why| why.with_bare_options())) {
                 Ok(()) => _ = defaults.entry(name).or_insert(value.clone()),
                 Err(_) if !draws && name != "repetition_penalty" => {}
                 // transformers keeps one token at least.

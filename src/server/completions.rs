@@ -87,7 +87,7 @@ async fn prepare(
     });
     let (reply, order) = parsing.await??;
     // The prompts of one request differ in their seeds, and in no other setting. So only the first takes time.
-    if memory::constraint(order.prompts[0].settings()).is_some() {
+    if order.prompts[0].settings().constraint().is_some() {
         let order = Arc::clone(&order);
         shared.lanes.grammars.run(move || order.prompts.iter().try_for_each(Prepared::compile)).await??;
     }

@@ -44,9 +44,7 @@ pub struct Job {
 impl Job {
     pub fn new(tasks: Vec<(usize, Task)>, outbox: Outbox) -> Self {
         let new_tokens = tasks.iter().map(|(_, task)| match task {
-            Task::Generate(request) => {
-                request.max_tokens() * request.settings().beams.or(request.settings().samples).unwrap_or(1)
-            }
+            Task::Generate(request) => request.max_tokens() * request.branches(),
             Task::Score(_) | Task::Resume(_) => 1,
         });
         Self {

@@ -5,23 +5,18 @@ use crate::{CompactLogprob, Event, Prepared, Settings};
 /// About what a compiled grammar takes for each byte of its source. llguidance does not say, so this was measured.
 const GRAMMAR_EXPANSION: usize = 16;
 
-/// The source of the request's constraint, if it has one.
-pub fn constraint(settings: &Settings) -> Option<&String> {
-    settings.json_schema.as_ref().or(settings.regex.as_ref()).or(settings.grammar.as_ref())
-}
-
 /// One copy of the compiled constraint.
 pub fn of_grammar(request: &Prepared) -> usize {
-    constraint(request.settings()).map_or(0, |source| source.len() * GRAMMAR_EXPANSION)
+    request.settings().constraint().map_or(0, |(_, source)| source.len() * GRAMMAR_EXPANSION)
 }
 
 fn of_settings(settings: &Settings) -> usize {
     let Settings { stop, ban, dry_sequence_breakers, logit_bias, stop_token_ids, .. } = settings;
-    let texts =
-        constraint(settings).into_iter().chain([stop, ban, dry_sequence_breakers].into_iter().flatten().flatten());
+    let texts = [stop, ban, dry_sequence_breakers].into_iter().flatten().flatten();
     // The end tokens are listed once more, with the model's own.
     let end_tokens = 2 * stop_token_ids.as_deref().map_or(0, size_of_val);
     size_of::<Settings>()
+        + settings.constraint().map_or(0, |(_, source)| source.len())
         + texts.map(String::len).sum::<usize>()
         + logit_bias.as_deref().map_or(0, size_of_val)
         + end_tokens
@@ -29,8 +24,7 @@ fn of_settings(settings: &Settings) -> usize {
 
 /// What a prompt holds before any output: its settings, its tokens, and each branch's copy of those.
 pub fn of_prompt(request: &Prepared) -> usize {
-    let branches = request.settings().beams.or(request.settings().samples).unwrap_or(1);
-    of_settings(request.settings()) + (1 + branches) * size_of_val(request.prompt())
+    of_settings(request.settings()) + (1 + request.branches()) * size_of_val(request.prompt())
 }
 
 /// The text of a finished choice is left out, since it was counted as it grew.

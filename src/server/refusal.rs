@@ -46,7 +46,7 @@ impl Refusal {
     /// For a forward pass that failed.
     pub fn device_failed(why: &Error) -> Self {
         let code = if why.kind() == ErrorKind::Memory { "out_of_memory" } else { "device_failed" };
-        Self::new(StatusCode::INTERNAL_SERVER_ERROR, code, why.spelled(str::to_owned))
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, code, why.with_bare_options())
     }
 
     pub fn body(&self) -> Value {
@@ -68,10 +68,10 @@ impl From<Error> for Refusal {
     fn from(why: Error) -> Self {
         match (why.kind(), why.known_cause()) {
             (_, Some(Cause::ModelGaveNoNumber)) => {
-                Self::new(StatusCode::INTERNAL_SERVER_ERROR, "model_failed", why.spelled(str::to_owned))
+                Self::new(StatusCode::INTERNAL_SERVER_ERROR, "model_failed", why.with_bare_options())
             }
             (_, Some(Cause::PromptPastContext)) => {
-                Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", why.spelled(str::to_owned))
+                Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", why.with_bare_options())
             }
             // The message would name the server's files.
             (ErrorKind::Model | ErrorKind::Io, _) => {

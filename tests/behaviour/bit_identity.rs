@@ -30,14 +30,8 @@ fn at_width(name: &str, weights: Weights, threads: usize, isa: Isa) -> Runtime {
 pub fn all_logits(runtime: &Runtime, options: EngineOptions, sequences: &[Vec<u32>]) -> Vec<Vec<u32>> {
     let mut engine = Engine::new(&runtime.network, &runtime.cpu, options);
     for tokens in sequences {
-        engine
-            .submit(Box::new(Scoring::new(
-                runtime.cpu.isa,
-                tokens.clone(),
-                1,
-                ScoringOptions { keeps_logits: true, ..Default::default() },
-            )))
-            .unwrap();
+        let with_logits = ScoringOptions { keeps_logits: true, ..Default::default() };
+        engine.submit(0, Box::new(Scoring::new(runtime.cpu.isa, tokens.clone(), 1, with_logits))).unwrap();
     }
     let mut logits = vec![Vec::new(); sequences.len()];
     while engine.requests() > 0 {

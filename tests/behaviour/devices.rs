@@ -1,5 +1,6 @@
 //! The code for GPUs, on candle's CPU device, against our own kernels.
 
+use crate::support::inside::PlainStrategy;
 use nextok::internal::backend::candle::{Accelerator, explain};
 use nextok::internal::decode::Plan;
 use nextok::internal::engine::{Engine, EngineOptions};
@@ -99,7 +100,7 @@ fn outcomes(runtime: &Runtime, engine: &mut Engine, prompts: &[Vec<u32>]) -> Vec
     let options = settings(json!({"temperature": 0, "max_tokens": 3, "ignore_eos": true, "draft": "off"}));
     for prompt in prompts {
         let plan = Plan::new(&runtime.language, prompt.clone(), &[&options]).unwrap();
-        engine.submit(plan.strategy(Default::default()).unwrap()).unwrap();
+        engine.submit(0, plan.plain_strategy()).unwrap();
     }
     let mut finished = std::collections::BTreeMap::new();
     while engine.requests() > 0 {

@@ -12,7 +12,7 @@ use crate::error::fault;
 use crate::record::{Numerics, earlier, json_line};
 use crate::rows::options::prefixed_option;
 use crate::rows::{Cell, MESSAGES, Row, Rules, key};
-use crate::{Completion, Event, Prepared, Prompt, Result, Timings};
+use crate::{Event, Prepared, Prompt, Result, Timings};
 
 pub enum Verdict {
     /// The line stays. It may be one that this release would write otherwise.
@@ -52,7 +52,7 @@ impl Batch<'_> {
         let earlier_settings = earlier::first_release_settings(self.model, &[&row.settings, &self.defaults], &settled)
             .and_then(|settings| json_line(&settings).parse::<Value>().ok())
             .filter(|earlier| stored.get("settings") == Some(earlier));
-        let expected = self.result_line(&id.json(), &row, &without_output(&settled));
+        let expected = self.result_line(&id.json(), &row, &settled.without_choices(Timings::default()));
         let mut expected: Stored = serde_json::from_str(&expected).map_err(|_| {
             fault!(Input, "line {line} of the input is nested too deeply to be compared with its result")
         })?;
@@ -143,18 +143,6 @@ impl Batch<'_> {
             }
         }
         Ok(None)
-    }
-}
-
-/// What a result says of how it was made.
-fn without_output(request: &Prepared) -> Completion {
-    Completion {
-        prompt_tokens: request.prompt().len(),
-        truncated_tokens: request.truncated_tokens(),
-        seed: request.seed(),
-        settings: request.settings().clone(),
-        choices: Vec::new(),
-        timings: Timings::default(),
     }
 }
 

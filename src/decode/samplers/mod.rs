@@ -74,7 +74,7 @@ impl Effect {
     }
 }
 
-const CUT: f32 = f32::NEG_INFINITY;
+pub const CUT: f32 = f32::NEG_INFINITY;
 
 /// A bound on options that keeps every logit finite.
 pub const LARGE: f64 = 1e9;
@@ -90,6 +90,14 @@ pub fn within<T: PartialOrd + Display>(option: &str, value: Option<T>, range: Ra
         }
         value => Ok(value),
     }
+}
+
+/// Gives back the share of the probability that a cut is to keep, or `None` if that is all of it.
+fn share_to_keep(option: &str, p: Option<f64>) -> Result<Option<f64>> {
+    if p == Some(0.0) {
+        fail!(Settings, "`{option}` must be above 0; 1 turns it off");
+    }
+    Ok(within(option, p, 0.0..=1.0)?.filter(|&p| p < 1.0))
 }
 
 /// Gives a list of texts back, unless it is past these limits.

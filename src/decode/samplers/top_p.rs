@@ -1,18 +1,15 @@
 //! Keeps the fewest best tokens whose probabilities reach p (Holtzman et al., 2020).
 
 use super::nucleus::{edge, with_weights};
-use super::{CUT, Effect, Sampler, Stage, within};
+use super::{CUT, Effect, Sampler, Stage, share_to_keep};
 use crate::decode::{Context, Filter, Plan, Settings};
-use crate::error::{Result, fail};
+use crate::error::Result;
 use crate::kernels::scan;
 
 pub const SAMPLER: Sampler = Sampler { resolve, start };
 
 fn resolve(given: &Settings, effective: &mut Settings) -> Result<()> {
-    if given.top_p == Some(0.0) {
-        fail!(Settings, "`top_p` must be above 0; 1 turns it off");
-    }
-    effective.top_p = within("top_p", given.top_p, 0.0..=1.0)?.filter(|&p| p < 1.0);
+    effective.top_p = share_to_keep("top_p", given.top_p)?;
     Ok(())
 }
 

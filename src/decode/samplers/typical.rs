@@ -4,17 +4,14 @@
 use std::cell::Cell;
 
 use super::nucleus::{edge, with_weights};
-use super::{CUT, Effect, Sampler, Stage, within};
+use super::{CUT, Effect, Sampler, Stage, share_to_keep};
 use crate::decode::{Context, Filter, Plan, Settings, with_buffer};
-use crate::error::{Result, fail};
+use crate::error::Result;
 
 pub const SAMPLER: Sampler = Sampler { resolve, start };
 
 fn resolve(given: &Settings, effective: &mut Settings) -> Result<()> {
-    if given.typical_p == Some(0.0) {
-        fail!(Settings, "`typical_p` must be above 0; 1 turns it off");
-    }
-    effective.typical_p = within("typical_p", given.typical_p, 0.0..=1.0)?.filter(|&p| p < 1.0);
+    effective.typical_p = share_to_keep("typical_p", given.typical_p)?;
     Ok(())
 }
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::support::inside::PlainStrategy;
 use nextok::internal::api::inside::model_of;
 use nextok::internal::backend::cuda::{Calls, Emulator};
 use nextok::internal::engine::EngineOptions;
@@ -26,7 +27,7 @@ fn decode(name: &str, weights: Weights, batch: u32, mut options: Value, steps: u
     options["ignore_eos"] = true.into();
     options["draft"] = "off".into();
     for salt in 0..batch {
-        engine.submit(plan(&runtime, tokens(2, salt), options.clone()).strategy(Default::default()).unwrap()).unwrap();
+        engine.submit(0, plan(&runtime, tokens(2, salt), options.clone()).plain_strategy()).unwrap();
     }
     let calls = (0..=steps).map(|_| engine.step().map(|_| emulator.take_calls()).unwrap());
     (runtime.network.shape().layers, calls.skip(1).collect())

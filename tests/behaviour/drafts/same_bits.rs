@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::support::inside::PlainStrategy;
 use nextok::internal::api::inside::prepared_of;
 use nextok::internal::backend::Meter;
 use nextok::internal::decode::{Plan, Plugins};
@@ -97,9 +98,9 @@ fn a_prompt_that_runs_before_the_exact_pass_does_not_find_the_blocks_of_the_copy
         let second = model.plan(&[&prompt[..], &output[0].token_ids].concat(), json!({"max_tokens": 1})).unwrap();
         for head_start in 7..11 {
             let mut engine = model.engine(1, EngineOptions { step_tokens: 9, ..with_guessers(&model, None, FREE) });
-            engine.submit_in(1, first.strategy(Plugins::default()).unwrap()).unwrap();
+            engine.submit(1, first.plain_strategy()).unwrap();
             (0..head_start).for_each(|_| drop(engine.step().unwrap()));
-            engine.submit_in(0, second.strategy(Plugins::default()).unwrap()).unwrap();
+            engine.submit(0, second.plain_strategy()).unwrap();
             assert_eq!(run_together(&mut engine, &[])[0].0, output);
         }
     }

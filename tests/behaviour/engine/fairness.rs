@@ -1,7 +1,7 @@
 //! Groups of requests share the steps and the cache. Waiting is counted in steps.
 
+use crate::support::inside::PlainStrategy;
 use nextok::Timings;
-use nextok::internal::decode::Plugins;
 use nextok::internal::engine::{Engine, EngineOptions, GroupId, Slot};
 use serde_json::{Value, json};
 
@@ -13,7 +13,7 @@ fn model() -> Fake {
 }
 
 fn submit(model: &Fake, engine: &mut Engine, group: GroupId, prompt: &[u32], options: Value) -> Slot {
-    engine.submit_in(group, model.plan(prompt, options).unwrap().strategy(Plugins::default()).unwrap()).unwrap()
+    engine.submit(group, model.plan(prompt, options).unwrap().plain_strategy()).unwrap()
 }
 
 fn finished(engine: &mut Engine) -> Vec<(Slot, Timings)> {

@@ -6,7 +6,7 @@ mod windows;
 
 use std::collections::BTreeMap;
 
-use nextok::internal::decode::Plugins;
+use crate::support::inside::PlainStrategy;
 use nextok::internal::engine::EngineOptions;
 use nextok::internal::kv::{BLOCK_TOKENS, Window, blocks_for};
 use proptest::prelude::*;
@@ -95,8 +95,8 @@ proptest! {
             prop_assert!(step < 50_000, "no progress");
             for (index, job) in jobs.iter().enumerate() {
                 if job.arrives == step {
-                    let strategy = plans[index].strategy(Plugins::default()).unwrap();
-                    running.insert(engine.submit_in(job.group % groups, strategy).unwrap(), index);
+                    let strategy = plans[index].plain_strategy();
+                    running.insert(engine.submit(job.group % groups, strategy).unwrap(), index);
                 }
                 if job.arrives + job.suspended_after == step
                     && let Some((&id, _)) = running.iter().find(|&(_, &other)| other == index)
@@ -137,9 +137,7 @@ fn a_long_prompt_is_read_in_chunks_beside_a_decoding_row() {
     let model = Fake::constant(&[0.0, 1.0]);
     let mut engine = model.engine(1, EngineOptions { step_tokens: 101, ..EngineOptions::default() });
     for prompt in [&[1][..], &[0; 500]] {
-        engine
-            .submit(model.plan(prompt, json!({"draft": "off"})).unwrap().strategy(Plugins::default()).unwrap())
-            .unwrap();
+        engine.submit(0, model.plan(prompt, json!({"draft": "off"})).unwrap().plain_strategy()).unwrap();
     }
     let tokens_per_step: Vec<_> = (0..6).map(|_| engine.step().unwrap().len()).collect();
     assert_eq!(tokens_per_step, [1, 1, 1, 1, 2, 2]);
@@ -149,8 +147,8 @@ fn a_long_prompt_is_read_in_chunks_beside_a_decoding_row() {
 fn a_budget_below_one_rows_need_is_refused_with_both_sizes() {
     let model = Fake::chaotic(24);
     let mut engine = model.engine(1, EngineOptions { cache_bytes: 2 * BLOCK_BYTES, ..EngineOptions::default() });
-    let strategy = model.plan(&[1; 60], json!({"max_tokens": 30})).unwrap().strategy(Plugins::default()).unwrap();
-    assert_mentions(engine.submit(strategy).unwrap_err(), &["3.0 KiB", "2.0 KiB", "cache_size"]);
+    let strategy = model.plan(&[1; 60], json!({"max_tokens": 30})).unwrap().plain_strategy();
+    assert_mentions(engine.submit(0, strategy).unwrap_err(), &["3.0 KiB", "2.0 KiB", "cache_size"]);
 }
 
 #[test]
@@ -158,7 +156,7 @@ fn a_failing_row_frees_its_blocks_and_spares_its_neighbour() {
     let model = Fake::constant(&[0.0, 1.0, 2.0]);
     let mut engine = model.engine(1, EngineOptions::default());
     for options in [json!({"no_repeat_ngram": 1}), json!({"max_tokens": 9})] {
-        engine.submit(model.plan(&[0], options).unwrap().strategy(Plugins::default()).unwrap()).unwrap();
+        engine.submit(0, model.plan(&[0], options).unwrap().plain_strategy()).unwrap();
     }
     let ended: Vec<_> = (0..9).flat_map(|_| endings(&mut engine)).map(|(id, outcome)| (id, outcome.is_ok())).collect();
     assert_eq!((ended, engine.cache_bytes_in_use()), (vec![(0, false), (1, true)], 0));

@@ -1,5 +1,6 @@
 //! A layer with a sliding window gives back its old blocks, and prompts are still reused.
 
+use crate::support::inside::PlainStrategy;
 use nextok::internal::engine::{Engine, EngineOptions};
 use serde_json::json;
 
@@ -34,7 +35,7 @@ fn a_long_output_holds_only_its_window() {
     for (model, expected) in [(only_windows(), 3), (mixed(), 29 + 2 * 3)] {
         let mut engine = model.engine(1, EngineOptions::default());
         let plan = model.plan(&[1], json!({"max_tokens": 900, "draft": "off"})).unwrap();
-        engine.submit(plan.strategy(Default::default()).unwrap()).unwrap();
+        engine.submit(0, plan.plain_strategy()).unwrap();
         let mut most = 0;
         while endings(&mut engine).is_empty() {
             most = most.max(engine.cache_bytes_in_use());
@@ -50,8 +51,8 @@ fn a_budget_for_the_windows_is_enough_for_any_prompt() {
     let within =
         |blocks: usize| model.engine(1, EngineOptions { cache_bytes: blocks * BLOCK_BYTES, ..Default::default() });
     ask(&model, &mut within(30 + 2 * 4), &prompt, 1);
-    let strategy = model.plan(&prompt, json!({"max_tokens": 1})).unwrap().strategy(Default::default()).unwrap();
-    assert_mentions(within(30 + 2 * 4 - 1).submit(strategy).unwrap_err(), &["cache_size"]);
+    let strategy = model.plan(&prompt, json!({"max_tokens": 1})).unwrap().plain_strategy();
+    assert_mentions(within(30 + 2 * 4 - 1).submit(0, strategy).unwrap_err(), &["cache_size"]);
 }
 
 #[test]

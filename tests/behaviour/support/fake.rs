@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use super::inside::PlainStrategy;
 use nextok::internal::api::inside::{prepared_of, session_on, stream_in};
 use nextok::internal::backend::{CacheLayer, CacheShape, KvFormat, KvShape, Logits, Meter};
 use nextok::internal::decode::{Language, Plan, Plugins};
@@ -304,7 +305,7 @@ pub fn endings(engine: &mut Engine) -> Vec<(Slot, Result<Completion>)> {
 /// Submits the plans together, and gives their results in that order.
 pub fn run_together(engine: &mut Engine, plans: &[Arc<Plan>]) -> Vec<(Vec<Choice>, Timings)> {
     for plan in plans {
-        engine.submit(plan.strategy(Plugins::default()).unwrap()).unwrap();
+        engine.submit(0, plan.plain_strategy()).unwrap();
     }
     let mut results = BTreeMap::new();
     for _ in 0..100_000 {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use nextok::internal::decode::Plan;
+use nextok::internal::decode::{Plan, Plugins, Strategy};
 use nextok::internal::engine::{Engine, EngineOptions};
 use nextok::internal::runtime::Runtime;
 use nextok::{Message, Result, Settings};
@@ -29,5 +29,16 @@ impl Inside for Runtime {
 
     fn identity(&self) -> Result<String> {
         self.checkpoint.identity().map(String::from)
+    }
+}
+
+pub trait PlainStrategy {
+    /// What a session would submit for this plan, without plugged-in steps.
+    fn plain_strategy(&self) -> Box<dyn Strategy>;
+}
+
+impl PlainStrategy for Arc<Plan> {
+    fn plain_strategy(&self) -> Box<dyn Strategy> {
+        self.strategy(self.language.compile(&self.settings).unwrap(), Plugins::default())
     }
 }
