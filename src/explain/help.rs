@@ -3,6 +3,7 @@
 use ratatui::style::Stylize;
 use ratatui::text::Line;
 
+use super::table::wrapped;
 use super::words::TOKEN_GLOSSARY;
 
 const TERM_COLUMNS: usize = 10;
@@ -18,22 +19,11 @@ pub fn lines(columns: usize) -> Vec<Line<'static>> {
     let mut lines = Vec::new();
     for (term, meaning) in TOKEN_GLOSSARY.into_iter().chain(KEYS) {
         let mut term = Some(term);
-        for text in wrapped(meaning, columns.saturating_sub(TERM_COLUMNS)) {
+        for text in wrapped(meaning.split(' '), columns.saturating_sub(TERM_COLUMNS)) {
             lines.push(Line::from_iter([
                 format!("{:TERM_COLUMNS$}", term.take().unwrap_or_default()).bold(),
                 text.into(),
             ]));
-        }
-    }
-    lines
-}
-
-fn wrapped(text: &str, columns: usize) -> Vec<String> {
-    let mut lines = Vec::<String>::new();
-    for word in text.split(' ') {
-        match lines.last_mut().filter(|line| line.chars().count() + word.chars().count() < columns) {
-            Some(line) => *line += &format!(" {word}"),
-            None => lines.push(word.into()),
         }
     }
     lines

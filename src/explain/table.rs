@@ -61,6 +61,18 @@ fn cell(text: &str, columns: usize) -> String {
     text + &padding
 }
 
+/// Joins the parts with spaces, and starts a new line where the next part would not fit.
+pub fn wrapped<'a>(parts: impl Iterator<Item = &'a str>, columns: usize) -> Vec<String> {
+    let mut lines = Vec::<String>::new();
+    for part in parts {
+        match lines.last_mut().filter(|line| line.chars().count() + part.chars().count() < columns) {
+            Some(line) => *line += &format!(" {part}"),
+            None => lines.push(part.into()),
+        }
+    }
+    lines
+}
+
 /// The end of a text, with its spaces left as they are.
 fn tail(text: &[u8], columns: usize) -> String {
     let shown = visible(&text[text.len().saturating_sub(8 * columns)..]).replace('␣', " ");
@@ -124,7 +136,11 @@ pub fn summary(trace: &Trace, vocabulary: usize) -> Vec<Line> {
     match cuts.join(", ") {
         cuts if cuts.is_empty() => lines.push((Tone::Plain, text)),
         cuts if text.len() + cuts.len() < 78 => lines.push((Tone::Plain, format!("{text}: {cuts}"))),
-        cuts => lines.extend([(Tone::Plain, text + ":"), (Tone::Plain, format!("  {}", cell(&cuts, 78).trim_end()))]),
+        cuts => {
+            lines.push((Tone::Plain, text + ":"));
+            let cuts = wrapped(cuts.split_inclusive(", ").map(str::trim_end), 78);
+            lines.extend(cuts.iter().map(|line| (Tone::Plain, format!("  {}", cell(line, 78).trim_end()))));
+        }
     }
     lines
 }

@@ -44,6 +44,15 @@ fn no_option_is_credited_with_a_token_that_had_no_chance() {
 }
 
 #[test]
+fn a_long_list_of_cuts_goes_on_to_another_line() {
+    let flags =
+        "--temperature 1 --top-k 6 --top-p 0.9 --min-p 0.3 --typical-p 0.8 --xtc-probability 1 --xtc-threshold 0.2";
+    let table = run(&format!("explain --probs .3,.25,.2,.11,.07,.04,.03 {flags}")).ok();
+    let cuts = "  top_k leaves 6, top_p leaves 5, min_p leaves 4, typical_p leaves 3,\n  xtc_probability leaves 1\n";
+    assert!(table.contains(cuts), "{table}");
+}
+
+#[test]
 fn each_cut_is_put_down_to_the_first_option_that_made_it() {
     let step =
         run("explain --json --probs .3,.25,.2,.1,.08,.07,0 --logit-bias 1=-inf --top-k 4 --top-p 0.85 --min-p 0.5")
