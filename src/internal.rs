@@ -29,7 +29,10 @@ pub mod backend {
 }
 
 pub mod batch {
-    pub use crate::batch::{Batch, Existing, FieldNames, OutputFile, Resumed, Shard, refuse_stdout_onto, row_seed};
+    pub use crate::batch::{
+        Batch, Existing, FieldRoles, OutputFile, Resumed, RowTemplate, Shard, Survey, Table, TableOptions,
+        check_labels, refuse_stdout_onto, row_seed,
+    };
 }
 
 pub mod bench {
@@ -92,7 +95,7 @@ pub mod decode {
 }
 
 pub mod encoding {
-    pub use crate::encoding::{MIB, PROMPT_LIMIT_MIB, SAVE_AS_UTF8, decoded, read_input_text, utf8_text};
+    pub use crate::encoding::{MIB, PROMPT_LIMIT_MIB, SAVE_AS_UTF8, decoded, read_file, read_input_text, utf8_text};
 }
 
 pub mod engine {
@@ -108,6 +111,10 @@ pub mod explain {
     pub mod table {
         pub use crate::explain::table::{BYTES_BEFORE, Tone, beams, candidates, heading, summary, visible};
     }
+}
+
+pub mod jinja {
+    pub use crate::jinja::SOURCE_LIMIT_MIB;
 }
 
 pub mod kernels {
@@ -158,6 +165,13 @@ pub mod model {
     pub use crate::model::{Architecture, Forward, Network, Shape};
 }
 
+pub mod openai {
+    pub use crate::openai::Endpoint;
+    pub mod request {
+        pub use crate::openai::request::Order;
+    }
+}
+
 pub mod option_names {
     pub use crate::option_names::is_option;
 }
@@ -171,7 +185,9 @@ pub mod record {
 }
 
 pub mod rows {
-    pub use crate::rows::{CONTINUATION, Cell, Feed, Format, Hooks, Input, ROW_LIMIT_MIB, Row, key, read};
+    pub use crate::rows::{
+        CONTINUATION, Cell, Feed, Format, Hooks, Input, ROW_LIMIT_MIB, Row, encoding_named, key, read,
+    };
     pub mod options {
         pub use crate::rows::options::{option_of, takes_texts, typed};
     }
@@ -204,7 +220,7 @@ pub mod score {
 }
 
 pub mod server {
-    pub use crate::server::{Endpoint, Guard, Server};
+    pub use crate::server::{Guard, Server};
     pub mod budget {
         pub use crate::server::budget::Budget;
     }
@@ -216,9 +232,6 @@ pub mod server {
     }
     pub mod metrics {
         pub use crate::server::metrics::Metrics;
-    }
-    pub mod request {
-        pub use crate::server::request::Order;
     }
     pub mod worker {
         pub use crate::server::worker::{BACKLOG_BYTES, Worker};

@@ -25,6 +25,10 @@ mod encoding;
 
 mod non_finite;
 
+mod replace;
+
+mod jinja;
+
 mod system;
 
 mod kv;
@@ -54,6 +58,8 @@ mod api;
 // What several commands need.
 mod option_names;
 
+mod openai;
+
 mod record;
 
 mod rows;
@@ -67,7 +73,7 @@ mod score;
 mod server;
 
 pub use api::{
-    Model, Notice, NoticeKind, PrefixCache, Prepared, Prompt, Request, RequestId, ScoreRequest, Session,
+    Labels, Model, Notice, NoticeKind, PrefixCache, Prepared, Prompt, Request, RequestId, ScoreRequest, Session,
     SessionOptions, Stream,
 };
 pub use decode::{

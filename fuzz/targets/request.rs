@@ -2,8 +2,8 @@
 #![no_main]
 
 use nextok::internal::error::hush_contained_panics;
-use nextok::internal::server::Endpoint;
-use nextok::internal::server::request::Order;
+use nextok::internal::openai::Endpoint;
+use nextok::internal::openai::request::Order;
 use nextok_fuzz::CHAT;
 
 libfuzzer_sys::fuzz_target!(init: hush_contained_panics(), |body: &[u8]| {

@@ -2,7 +2,7 @@
 #![no_main]
 
 use nextok::Settings;
-use nextok::internal::batch::{Batch, Existing, OutputFile};
+use nextok::internal::batch::{Batch, Existing, FieldRoles, OutputFile};
 use nextok::internal::rows::Input;
 use nextok_fuzz::{GPT2, fixture};
 
@@ -12,7 +12,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     settings.max_tokens = Some(4);
     let input = Input::new(&fixture("stored-batch/in.jsonl"), None, "prompt", Default::default());
     let mut output = OutputFile::open(file.path(), Existing::Resume, &input).unwrap();
-    let mut batch = Batch::new(&GPT2, settings, "prompt", "1/1".parse().unwrap()).unwrap();
+    let roles = FieldRoles::new("prompt");
+    let mut batch = Batch::new(&GPT2, settings, &roles, "1/1".parse().unwrap()).unwrap();
     let outcome = batch.resume(&mut output, &input);
 
     let after = std::fs::read(&file).unwrap();

@@ -1,6 +1,7 @@
 //! The public face: a [`Model`], the requests that it takes, and the [`Session`] that runs them.
 
 pub mod inside;
+mod labels;
 mod model;
 mod notice;
 mod prepared;
@@ -11,6 +12,7 @@ mod session;
 mod session_options;
 mod stream;
 
+pub use labels::Labels;
 pub use model::Model;
 pub use notice::{Notice, NoticeKind};
 pub use prepared::Prepared;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Notice, Prepared, Request, ScoreRequest, Session, SessionOptions, Stream, notice};
+use super::{Labels, Notice, Prepared, Request, ScoreRequest, Session, SessionOptions, Stream, notice};
 use crate::checkpoint::config::Json;
 use crate::decode::{Completion, Event, Score, Settings};
 use crate::error::Result;
@@ -63,6 +63,11 @@ impl Model {
                 _ => {}
             }
         }
+    }
+
+    /// Makes the answers for requests to [choose among](Request::labels). There must be at least two.
+    pub fn labels(&self, names: impl IntoIterator<Item = impl Into<String>>) -> Result<Labels> {
+        Labels::new(&self.0, names.into_iter().map(Into::into).collect())
     }
 
     /// A session, which runs many requests together.

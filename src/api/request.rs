@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::Prepared;
+use super::{Labels, Prepared};
 use crate::checkpoint::config::Json;
 use crate::decode::{Chooser, Filter, Plan, Plugins, Settings};
-use crate::error::{Result, fault};
+use crate::error::{Error, Result, fault};
 use crate::kv::Budget;
 use crate::runtime::Runtime;
 use crate::text::Message;
@@ -27,6 +27,17 @@ pub enum Prompt {
     ChatTokens(Vec<u32>),
 }
 
+impl Prompt {
+    /// `variables` are further ones for the chat template.
+    pub(super) fn tokens(&self, runtime: &Runtime, variables: &Result<Json>) -> Result<Vec<u32>> {
+        match self {
+            Self::Text(text) => runtime.encode(text),
+            Self::Messages(messages) => runtime.encode_chat(messages, variables.as_ref().map_err(Error::clone)?),
+            Self::Tokens(tokens) | Self::ChatTokens(tokens) => Ok(tokens.clone()),
+        }
+    }
+}
+
 /// A prompt, and how to continue it. A `&str` is a request with the default settings.
 #[derive(Clone)]
 #[non_exhaustive]
@@ -37,6 +48,7 @@ pub struct Request {
     /// An error waits here until the request is prepared, so that the builder's methods cannot fail.
     template_variables: Result<Json>,
     ignores_cache_size: bool,
+    labels: Option<Labels>,
     plugins: Plugins,
 }
 
@@ -60,6 +72,13 @@ impl Request {
     /// way without an error: a request may ask for beams although its defaults have a temperature.
     pub fn defaults(self, defaults: Settings) -> Self {
         Self { defaults, ..self }
+    }
+
+    /// Scores these answers instead of generating. The completion's text is the best, and its
+    /// [`labels`](crate::Completion::labels) have each one's share. They are the model's own odds: no sampling option,
+    /// filter or chooser changes them.
+    pub fn labels(self, labels: &Labels) -> Self {
+        Self { labels: Some(labels.clone()), ..self }
     }
 
     /// Gives the chat template a further variable, such as `enable_thinking`.
@@ -111,14 +130,11 @@ impl Request {
     fn plan(&self, runtime: &Runtime) -> Result<Arc<Plan>> {
         let (language, given) = (&runtime.language, &[&self.settings, &self.defaults]);
         let cache = if self.ignores_cache_size { Budget::UNLIMITED } else { runtime.cache_budget() };
-        match &self.prompt {
-            Prompt::Text(text) => Plan::new(language, runtime.encode(text)?, given),
-            Prompt::Tokens(tokens) => Plan::new(language, tokens.clone(), given),
-            Prompt::Messages(messages) => {
-                let tokens = runtime.encode_chat(messages, &self.template_variables.clone()?)?;
-                Plan::reply(language, tokens, given, cache)
-            }
-            Prompt::ChatTokens(tokens) => Plan::reply(language, tokens.clone(), given, cache),
+        let tokens = self.prompt.tokens(runtime, &self.template_variables)?;
+        match (&self.labels, &self.prompt) {
+            (Some(labels), _) => Plan::labelled(language, tokens, given, labels.for_language(language)?),
+            (None, Prompt::Text(_) | Prompt::Tokens(_)) => Plan::continuation(language, tokens, given, cache),
+            (None, Prompt::Messages(_) | Prompt::ChatTokens(_)) => Plan::reply(language, tokens, given, cache),
         }
     }
 }
@@ -140,6 +156,7 @@ impl From<Prompt> for Request {
             defaults: Settings::default(),
             template_variables: Ok(Json::new()),
             ignores_cache_size: false,
+            labels: None,
             plugins: Plugins::default(),
         }
     }

@@ -1,5 +1,7 @@
 //! A request for the log-probability of a given text.
 
+use super::Prompt;
+use crate::checkpoint::config::Json;
 use crate::decode::{Scoring, ScoringOptions};
 use crate::error::{Result, fail};
 use crate::runtime::Runtime;
@@ -7,31 +9,37 @@ use crate::runtime::Runtime;
 /// Asks how likely the model finds a continuation after a prompt. Nothing is generated.
 #[derive(Debug, Clone)]
 pub struct ScoreRequest {
-    pair: Pair,
+    prompt: Prompt,
+    continuation: Continuation,
     options: ScoringOptions,
     pub(super) group: u64,
 }
 
 #[derive(Debug, Clone)]
-enum Pair {
-    Texts { prompt: String, continuation: String },
-    Tokens { prompt: Vec<u32>, continuation: Vec<u32> },
+enum Continuation {
+    Text(String),
+    Tokens(Vec<u32>),
 }
 
 impl ScoreRequest {
     /// The two are split into tokens apart, so that no token lies across the boundary. A continuation that starts a
     /// new word therefore needs its space. An empty prompt starts from the model's start token.
     pub fn new(prompt: impl Into<String>, continuation: impl Into<String>) -> Self {
-        Self::of(Pair::Texts { prompt: prompt.into(), continuation: continuation.into() })
+        Self::after(Prompt::Text(prompt.into()), continuation)
+    }
+
+    /// As [`new`](Self::new), after any kind of prompt. After messages, the continuation is the start of the reply.
+    pub fn after(prompt: Prompt, continuation: impl Into<String>) -> Self {
+        Self::of(prompt, Continuation::Text(continuation.into()))
     }
 
     /// As [`new`](Self::new), from tokens.
     pub fn tokens(prompt: impl Into<Vec<u32>>, continuation: impl Into<Vec<u32>>) -> Self {
-        Self::of(Pair::Tokens { prompt: prompt.into(), continuation: continuation.into() })
+        Self::of(Prompt::Tokens(prompt.into()), Continuation::Tokens(continuation.into()))
     }
 
-    fn of(pair: Pair) -> Self {
-        Self { pair, options: ScoringOptions::default(), group: 0 }
+    fn of(prompt: Prompt, continuation: Continuation) -> Self {
+        Self { prompt, continuation, options: ScoringOptions::default(), group: 0 }
     }
 
     /// Gives each [`TokenScore`](crate::TokenScore) this many of its position's likeliest tokens.
@@ -53,11 +61,10 @@ impl ScoreRequest {
 
     pub(super) fn strategy(self, runtime: &Runtime) -> Result<Scoring> {
         let language = &runtime.language;
-        let (prompt, continuation) = match self.pair {
-            Pair::Texts { prompt, continuation } => {
-                (runtime.encode(&prompt)?, runtime.tokenizer.encode_continuation(&continuation)?)
-            }
-            Pair::Tokens { prompt, continuation } => (prompt, continuation),
+        let prompt = self.prompt.tokens(runtime, &Ok(Json::new()))?;
+        let continuation = match self.continuation {
+            Continuation::Text(text) => runtime.tokenizer.encode_continuation(&text)?,
+            Continuation::Tokens(tokens) => tokens,
         };
         let prompt = language.check_prompt(prompt)?;
         if continuation.is_empty() {

@@ -2,26 +2,84 @@
 
 use serde_json::{Map, Value};
 
-use crate::option_names::is_option;
-use crate::rows::options::{OPTION_PREFIX, option_of, prefixed_option, typed_by};
+use super::RowTemplate;
+use crate::openai::Endpoint;
+use crate::openai::batch_file::BatchRequest;
+use crate::rows::options::{option_of, prefixed_option, typed_by};
+use crate::rows::prompt::{CONVERSATIONS, take_prompt, uses_conversations};
 use crate::rows::{Cell, Extra, Field, MESSAGES, Row, Rules, key};
 use crate::{Prompt, Settings};
+
+/// The fields of a line of OpenAI's batch files.
+const OPENAI_FIELDS: [&str; 4] = ["custom_id", "method", "url", "body"];
+
+/// What a row's fields are for.
+pub struct FieldRoles {
+    pub prompt_field: String,
+    /// If there is one, it makes the prompt, and every field is data.
+    pub template: Option<RowTemplate>,
+    /// Only a field such as `nextok_top_k` is an option.
+    pub has_data_columns: bool,
+}
 
 /// What a row asks for, and the fields that only pass through.
 pub struct RowRequest {
     pub prompt: Prompt,
     pub settings: Settings,
     pub extra: Extra,
+    pub openai: Option<OpenAiRow>,
 }
 
-impl RowRequest {
+/// What a line of OpenAI's batch files has besides a prompt and settings.
+pub struct OpenAiRow {
+    pub custom_id: Cell,
+    pub endpoint: Endpoint,
+    pub template_variables: Map<String, Value>,
+}
+
+impl FieldRoles {
+    pub fn new(prompt_field: &str) -> Self {
+        Self { prompt_field: prompt_field.to_owned(), template: None, has_data_columns: false }
+    }
+
+    /// The option that a field gives, from the field's [`key`].
+    pub(super) fn option_of<'a>(&self, key: &'a str) -> Option<&'a str> {
+        if self.has_data_columns || self.template.is_some() { prefixed_option(key) } else { option_of(key) }
+    }
+
+    /// Beside a prompt of its own, OpenAI's fields are data.
+    pub(super) fn is_openai(&self, row: &Row) -> bool {
+        let has = |name: &str| row.get(name).is_some();
+        self.template.is_none() && has("body") && has("custom_id") && !has(&self.prompt_field) && !has(MESSAGES)
+    }
+
+    /// The keys of the fields that the row's prompt is taken from.
+    pub(super) fn prompt_keys(&self, row: &Row) -> Vec<String> {
+        match self.template {
+            Some(_) => Vec::new(),
+            None if self.is_openai(row) => OPENAI_FIELDS.map(key).into(),
+            None if uses_conversations(row, &self.prompt_field) => vec![key(CONVERSATIONS)],
+            None => vec![key(&self.prompt_field), key(MESSAGES)],
+        }
+    }
+
     /// Without `reads_prefix`, a field such as `nextok_top_k` passes through, as it did in earlier releases.
-    pub fn new(mut row: Row, prompt_field: &str, rules: Rules, reads_prefix: bool) -> Result<Self, String> {
-        let prompt = take_prompt(&mut row, prompt_field);
+    pub(super) fn read(&self, id: &Cell, mut row: Row, rules: Rules, reads_prefix: bool) -> Result<RowRequest, String> {
+        let (mut body_settings, mut openai) = (Settings::default(), None);
+        let prompt = match &self.template {
+            Some(template) => template.render(id, &row).map(Prompt::Text),
+            None if rules == Rules::Current && self.is_openai(&row) => {
+                let (custom_id, request) = take_openai_request(&mut row)?;
+                let BatchRequest { endpoint, prompt, settings, template_variables } = request;
+                (body_settings, openai) = (settings, Some(OpenAiRow { custom_id, endpoint, template_variables }));
+                Ok(prompt)
+            }
+            None => take_prompt(&mut row, &self.prompt_field, rules),
+        };
         let (mut options, mut extra) = (Map::new(), Vec::new());
         for Field { name, value } in row.fields? {
             let key = key(&name);
-            let Some(option) = option_of(&key).filter(|_| reads_prefix || prefixed_option(&key).is_none()) else {
+            let Some(option) = self.option_of(&key).filter(|_| reads_prefix || prefixed_option(&key).is_none()) else {
                 extra.push(Field { name, value });
                 continue;
             };
@@ -31,59 +89,15 @@ impl RowRequest {
         }
         let settings =
             serde_json::from_value(options.into()).map_err(|why| format!("{why}; give it under one name"))?;
-        Ok(Self { prompt: prompt?, settings, extra: Extra(extra) })
+        Ok(RowRequest { prompt: prompt?, settings: body_settings.or(settings), extra: Extra(extra), openai })
     }
 }
 
-fn take_prompt(row: &mut Row, prompt_field: &str) -> Result<Prompt, String> {
-    let messages = if key(prompt_field) == MESSAGES { None } else { row.take(MESSAGES)? };
-    match (row.take_text(prompt_field), messages.as_ref().map(Cell::text)) {
-        (text, None) => text.map(Prompt::Text),
-        (Ok(_), Some(_)) => Err(format!("the row has both {prompt_field} and messages; remove one")),
-        (Err(_), Some(json)) => match serde_json::from_str(&json) {
-            Ok(Value::Array(messages)) => {
-                messages.into_iter().map(TryInto::try_into).collect::<Result<_, _>>().map(Prompt::Messages)
-            }
-            _ => Err(r#"messages must be a JSON list, such as [{"role": "user", "content": "Hello"}]"#.into()),
-        },
-    }
-}
-
-/// The names that rows have used, so that a misspelt option is noticed.
-#[derive(Debug, Default)]
-pub struct FieldNames {
-    options: Vec<String>,
-    passed_through: Vec<String>,
-}
-
-impl FieldNames {
-    const MOST_SHOWN: usize = 40;
-
-    /// Whether the row has a new one.
-    pub fn add(&mut self, row: &Row, prompt_field: &str) -> bool {
-        let mut is_new = false;
-        for Field { name, .. } in row.fields.iter().flatten() {
-            let is_known = self.options.contains(name) || self.passed_through.contains(name);
-            if is_known || ["id", MESSAGES, &key(prompt_field)].contains(&key(name).as_str()) {
-                continue;
-            }
-            let list = if option_of(&key(name)).is_some() { &mut self.options } else { &mut self.passed_through };
-            if list.len() < Self::MOST_SHOWN {
-                list.push(name.clone());
-                is_new = true;
-            }
-        }
-        is_new
-    }
-}
-
-impl std::fmt::Display for FieldNames {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let list = |names: &[String]| if names.is_empty() { "none".to_owned() } else { names.join(", ") };
-        write!(f, "fields taken as options: {}; passed through: {}", list(&self.options), list(&self.passed_through))?;
-        match self.passed_through.iter().map(|name| key(name)).find(|name| is_option(name)) {
-            Some(name) => write!(f, "; to give the option {name}, name its field {OPTION_PREFIX}{name}"),
-            None => Ok(()),
-        }
-    }
+/// Gives the `custom_id` too.
+fn take_openai_request(row: &mut Row) -> Result<(Cell, BatchRequest), String> {
+    let [custom_id, _, url, body] = OPENAI_FIELDS.map(|name| row.take(name));
+    let (Some(custom_id), Some(url), Some(body)) = (custom_id?, url?, body?) else {
+        return Err("the row has no url; add one, such as /v1/chat/completions".into());
+    };
+    Ok((custom_id, BatchRequest::parse(&url.text(), &body.text())?))
 }

@@ -1,43 +1,78 @@
 //! A file of prompts to a file of results, with the same bytes however the run is scheduled, split or resumed.
 
 mod fields;
+mod findings;
+mod outcome;
 mod output;
 mod resume;
 mod shard;
+mod survey;
+mod table;
+mod template;
 
-pub use fields::FieldNames;
+pub use fields::FieldRoles;
 use fields::RowRequest;
+use findings::Findings;
+use outcome::Outcome;
 pub use output::{Existing, OutputFile, refuse_stdout_onto};
 pub use resume::Resumed;
 use ring::digest::{SHA256, digest};
 use serde::Serialize;
 use serde_json::value::RawValue;
+use serde_json::{Map, Value};
 pub use shard::Shard;
+pub use survey::Survey;
+pub use table::{Table, TableOptions};
+pub use template::RowTemplate;
 
+use crate::openai::batch_file;
 use crate::record::{Provenance, Record, json_line};
 use crate::rows::pipeline::{Work, bad_row};
 use crate::rows::{Cell, Extra, Row, Rules};
-use crate::{Completion, Event, Model, Prepared, Prompt, Request, RequestId, Result, Session, Settings};
+use crate::{Completion, Event, Labels, Model, Prepared, Prompt, Request, RequestId, Result, Session, Settings};
 
 pub struct Batch<'a> {
     model: &'a Model,
     provenance: Provenance,
     /// The flags, which rows override.
     defaults: Settings,
-    prompt_field: String,
+    roles: &'a FieldRoles,
     shard: Shard,
+    /// If set, each row chooses among these.
+    pub labels: Option<Labels>,
+    /// Whether a stored failure is to be run again, and so need not fit its row any more.
+    pub retries_failures: bool,
     /// Sees each row before it is taken apart.
     pub on_row: Box<dyn FnMut(&Row) + 'a>,
     /// May turn a row's text into a conversation.
     pub apply_chat_flags: Box<dyn Fn(Prompt) -> Prompt + 'a>,
+    pub findings: Findings,
+    pub table: Option<Table>,
+}
+
+/// A row that has been submitted.
+pub struct Job {
+    row: RowRequest,
+    /// Only an answer in OpenAI's form needs it. It may hold a compiled grammar, so other rows let it go.
+    request: Option<Prepared>,
 }
 
 #[derive(Serialize)]
 struct Line<'a> {
     #[serde(flatten)]
     record: Record<'a>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    custom_id: Option<Box<RawValue>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    response: Option<Box<RawValue>>,
     #[serde(skip_serializing_if = "Extra::is_empty")]
     extra: &'a Extra,
+}
+
+/// Refuses labels that no model could run with these settings. Gives the options that labels leave without an effect.
+pub fn check_labels(names: &[String], settings: &Settings) -> Result<Vec<&'static str>> {
+    Labels::check(names, settings)?;
+    Ok(settings.given_options().filter(|option| !["truncate", "seed"].contains(option)).collect())
 }
 
 /// The first 53 bits of the SHA-256 of "SEED:ID". Stored results depend on it.
@@ -47,52 +82,89 @@ pub fn row_seed(run_seed: u64, id: &str) -> u64 {
 }
 
 impl<'a> Batch<'a> {
-    pub fn new(model: &'a Model, defaults: Settings, prompt_field: &str, shard: Shard) -> Result<Self> {
+    pub fn new(model: &'a Model, defaults: Settings, roles: &'a FieldRoles, shard: Shard) -> Result<Self> {
         Ok(Self {
             model,
             provenance: Provenance::of(model)?,
             defaults,
-            prompt_field: prompt_field.to_owned(),
+            roles,
             shard,
+            labels: None,
+            retries_failures: false,
             on_row: Box::new(|_| ()),
             apply_chat_flags: Box::new(|prompt| prompt),
+            findings: Findings::default(),
+            table: None,
         })
     }
 
     /// What a row asks for, with its seed and with `chat` applied.
     fn read_row(&self, id: &Cell, row: Row, rules: Rules, reads_prefix: bool) -> Result<RowRequest> {
-        let mut request = RowRequest::new(row, &self.prompt_field, rules, reads_prefix).map_err(bad_row)?;
+        let mut request = self.roles.read(id, row, rules, reads_prefix).map_err(bad_row)?;
         request.settings.seed.get_or_insert_with(|| row_seed(self.defaults.seed.unwrap_or(0), &id.text()));
         Ok(RowRequest { prompt: (self.apply_chat_flags)(request.prompt), ..request })
     }
 
-    fn prepare(&self, prompt: Prompt, settings: &Settings) -> Result<Prepared> {
-        let request = Request::from(prompt).settings(settings.clone()).defaults(self.defaults.clone());
+    /// The row's request, with this prompt.
+    fn prepare(&self, prompt: Prompt, row: &RowRequest) -> Result<Prepared> {
+        let mut request = Request::from(prompt).settings(row.settings.clone()).defaults(self.defaults.clone());
+        request = self.labels.iter().fold(request, Request::labels);
+        for (name, value) in row.openai.iter().flat_map(|openai| &openai.template_variables) {
+            request = request.template_variable(name, value);
+        }
         self.model.prepare(request.independent_of_cache_size())
     }
 
-    fn result_line(&self, id: &RawValue, row: &RowRequest, completion: &Completion) -> String {
+    fn result_line(
+        &self,
+        id: &RawValue,
+        row: &RowRequest,
+        request: Option<&Prepared>,
+        completion: &Completion,
+    ) -> String {
         let record = Record { id, provenance: &self.provenance, prompt: &row.prompt, completion };
-        json_line(&Line { record, extra: &row.extra })
+        let response = row.openai.as_ref().zip(request).map(|(openai, request)| {
+            let (fingerprint, custom_id) = (self.provenance.fingerprint(), openai.custom_id.text());
+            batch_file::response(self.model, &fingerprint, &custom_id, openai.endpoint, request, completion)
+        });
+        let custom_id = row.openai.as_ref().map(|openai| openai.custom_id.json());
+        json_line(&Line { record, custom_id, response, extra: &row.extra })
     }
 }
 
 impl Work for Batch<'_> {
-    type Job = RowRequest;
+    type Job = Job;
 
     fn wants(&self, row: &Row) -> bool {
         self.shard.holds(row.number)
     }
 
-    fn start(&mut self, session: &mut Session, id: &Cell, row: Row) -> Result<(RowRequest, RequestId)> {
+    fn start(&mut self, session: &mut Session, id: &Cell, row: Row) -> Result<(Job, RequestId)> {
         (self.on_row)(&row);
         let row = self.read_row(id, row, Rules::Current, true)?;
-        let request = session.submit_prepared(&self.prepare(row.prompt.clone(), &row.settings)?)?;
-        Ok((row, request))
+        let request = self.prepare(row.prompt.clone(), &row)?;
+        let submitted = session.submit_prepared(&request)?;
+        Ok((Job { request: row.openai.is_some().then_some(request), row }, submitted))
     }
 
-    fn line(&self, id: &RawValue, row: RowRequest, last: Event) -> String {
+    fn line(&self, id: &RawValue, job: Job, last: Event) -> String {
         let Event::Finished(completion) = last else { unreachable!("a request to generate ends with its completion") };
-        self.result_line(id, &row, &completion)
+        self.result_line(id, &job.row, job.request.as_ref(), &completion)
+    }
+
+    fn failure_fields(&self, row: &Row, why: &str) -> Map<String, Value> {
+        let Some(custom_id) = row.get("custom_id").filter(|_| self.roles.is_openai(row)) else { return Map::new() };
+        let custom_id = serde_json::from_str(custom_id.json().get()).unwrap_or_default();
+        Map::from_iter([("custom_id".into(), custom_id), ("response".into(), batch_file::failure(why))])
+    }
+
+    fn written(&mut self, row: &Row, line: &str) -> Result<()> {
+        let outcome = Outcome::of(line);
+        self.findings.add(&outcome);
+        self.table.as_mut().map_or(Ok(()), |table| table.push(row, line, &outcome))
+    }
+
+    fn summary(&self) -> String {
+        if self.labels.is_some() { String::new() } else { format!(", cut off {}", self.findings.cut_off()) }
     }
 }

@@ -3,13 +3,14 @@
 
 use std::cmp::Ordering;
 use std::fs::{File, OpenOptions, TryLockError};
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use same_file::Handle;
 
 use crate::error::{Result, cannot, fail};
+use crate::replace::{Readers, replace};
 use crate::rows::Input;
 
 /// How much work a power cut may cost.
@@ -39,7 +40,7 @@ fn changed(how: &str) -> io::Error {
     io::Error::other(format!("it was {how} during the run; `resume` goes on from the results that are left in it"))
 }
 
-fn is_the_input(input: &Input, output: io::Result<Handle>) -> bool {
+pub(super) fn is_the_input(input: &Input, output: io::Result<Handle>) -> bool {
     let input = match input.is_stdin() {
         true => Handle::stdin().ok(),
         false => input.path.is_file().then(|| Handle::from_path(&input.path).ok()).flatten(),
@@ -98,6 +99,27 @@ impl OutputFile {
             self.digest = self.read_digest().map_err(cannot("read", &self.path))?;
         }
         Ok(())
+    }
+
+    /// Replaces the file, in one step, with what `edit` makes of its contents.
+    pub(super) fn rewrite(
+        &mut self,
+        edit: impl FnOnce(&mut BufReader<&File>, &mut BufWriter<&File>) -> io::Result<()>,
+    ) -> Result<()> {
+        let rewrite = |this: &mut Self| {
+            this.confirm_contents()?;
+            this.file.rewind()?;
+            this.file = replace(&this.path, Readers::Usual, |new| {
+                new.try_lock().ok();
+                let mut edited = BufWriter::new(new);
+                edit(&mut BufReader::new(&this.file), &mut edited)?;
+                edited.flush()
+            })?;
+            this.length = this.file.metadata()?.len();
+            this.digest = this.read_digest()?;
+            Ok(())
+        };
+        rewrite(self).map_err(cannot("write", &self.path))
     }
 
     /// Reads the file from its start, which leaves the position at its end.

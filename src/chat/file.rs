@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 use crate::Message;
 use crate::encoding::{MIB, read_file};
 use crate::error::{Result, cannot, fail, fault};
+use crate::replace::{Readers, replace};
 use crate::rows::{MESSAGES, key};
 
 const LIMIT_MIB: usize = 256;
@@ -68,14 +69,5 @@ pub fn save(path: &Path, messages: &[Message]) -> Result<()> {
     }
     let text =
         loadable_text(messages).map_err(|why| fault!(Input, "{name} was not saved, as it would not load: {why}"))?;
-    let write = || {
-        // Through a link, its target is replaced.
-        let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-        let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
-        draft.write_all(text.as_bytes())?;
-        existing.map_or(Ok(()), |file| draft.as_file().set_permissions(file.permissions()))?;
-        draft.as_file().sync_all()?;
-        Ok(draft.persist(&path).map(drop)?)
-    };
-    write().map_err(cannot("write", path))
+    replace(path, Readers::Owner, |mut file| file.write_all(text.as_bytes())).map(drop).map_err(cannot("write", path))
 }

@@ -53,10 +53,10 @@ impl<'a> Conversation<'a> {
     /// Leaves out as few whole turns as makes room to reply.
     pub fn plan(&self, settings: &Settings) -> Result<Turn> {
         let (system, longest) = (self.system_len(), self.model.longest_sequence());
-        let room = settings
-            .max_tokens
-            .unwrap_or(ROOM_TO_REPLY)
-            .min(longest / if settings.max_tokens.is_some() { 2 } else { 4 });
+        let room = match settings.max_tokens {
+            None | Some(Settings::UNTIL_FULL) => ROOM_TO_REPLY.min(longest / 4),
+            Some(max_tokens) => max_tokens.min(longest / 2),
+        };
         let mut messages_rendered = 0;
         let mut encode = |start: usize| {
             let messages = [&self.messages[..system], &self.messages[start..]].concat();

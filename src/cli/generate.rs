@@ -7,9 +7,10 @@ use nextok::internal::record::{Provenance, Record};
 use nextok::{Choice, Completion, Event, Model, Prompt, Request, Settings, Timings};
 use serde::Serialize;
 
+use super::decoding::Decoding;
 use super::exit::{Outcome, Stop};
 use super::interrupt;
-use super::options::{Decoding, ModelOptions};
+use super::options::ModelOptions;
 use super::prompt::{PromptOptions, shown};
 use super::statistics::{ending, statistics};
 use super::terminal::{self, BOLD, DIM};
@@ -19,7 +20,7 @@ use super::typewriter::Typewriter;
 #[command(allow_negative_numbers = true)]
 pub struct Arguments {
     #[command(flatten)]
-    prompt: PromptOptions,
+    pub prompt: PromptOptions,
 
     /// Print the result as one line of JSON
     #[arg(long)]
@@ -44,6 +45,9 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     let prompt = arguments.prompt.read()?;
     // Freeing a large vocabulary one token at a time takes longer than a first token does.
     let model = ManuallyDrop::new(arguments.model.load_for(&settings)?);
+    if !quiet {
+        arguments.prompt.chat.hint_if_off(&model);
+    }
     let outcome = generate(&model, &prompt, settings, json, quiet);
     model.wait_for_packed_copy();
     outcome

@@ -4,6 +4,7 @@ mod batch;
 mod bench;
 mod bus_error;
 mod chat;
+mod decoding;
 mod download;
 mod exit;
 mod explain;
@@ -21,8 +22,10 @@ mod spelling;
 mod statistics;
 mod table;
 mod terminal;
+mod tips;
 mod tokenize;
 mod typewriter;
+mod unread_input;
 mod usage;
 
 use std::process::ExitCode;
@@ -32,7 +35,7 @@ use nextok::internal::error::hush_contained_panics;
 
 /// Fast, repeatable text generation with small transformers, on your own machine.
 #[derive(Parser)]
-#[command(version, after_help = "Try:  nextok generate \"The lighthouse keeper found\"")]
+#[command(version, args_override_self = true, after_help = "Try:  nextok generate \"The lighthouse keeper found\"")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -40,21 +43,21 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Stream a continuation of a prompt
+    /// Complete a prompt, or with --chat answer it, streaming the text
     Generate(generate::Arguments),
     /// Talk to an instruction-tuned model
     Chat(chat::Arguments),
-    /// Run a file of prompts
+    /// Run a file of prompts, or classify or extract from each row of a spreadsheet (CSV)
     Batch(batch::Arguments),
     /// Measure the perplexity of a text, or the log-probabilities of continuations
     Score(score::Arguments),
     /// Show each step's odds, and what the decoding options did to them
     Explain(explain::Arguments),
-    /// Measure prefill and decode
+    /// Benchmark the speed of prefill and decode
     Bench(bench::Arguments),
-    /// Serve OpenAI's completion routes over HTTP
+    /// Serve an OpenAI-compatible API over HTTP
     Serve(serve::Arguments),
-    /// Show the tokens of a text, and their ids
+    /// Count a text's tokens, and show them with their ids
     Tokenize(tokenize::Arguments),
     /// List, describe, download and remove models
     #[command(subcommand)]
@@ -73,7 +76,18 @@ pub fn main() -> ExitCode {
     interrupt::install();
     bus_error::report_as_error();
     hush_contained_panics();
-    report::report(match command {
+    let prompt = match &command {
+        Command::Generate(arguments) => Some(&arguments.prompt),
+        Command::Explain(arguments) => Some(&arguments.prompt),
+        Command::Tokenize(arguments) => Some(&arguments.prompt),
+        _ => None,
+    };
+    let ignores_stdin = prompt.is_some_and(prompt::PromptOptions::ignores_stdin);
+    report::report(unread_input::watching(ignores_stdin, || run(command)))
+}
+
+fn run(command: Command) -> exit::Outcome {
+    match command {
         Command::Generate(arguments) => generate::run(arguments),
         Command::Chat(arguments) => chat::run(arguments),
         Command::Batch(arguments) => batch::run(arguments),
@@ -85,5 +99,5 @@ pub fn main() -> ExitCode {
         Command::Models(command) => models::run(command),
         Command::Completions { shell } => manuals::completions(shell),
         Command::Man => manuals::man_page(),
-    })
+    }
 }

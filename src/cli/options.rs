@@ -27,7 +27,7 @@ pub fn output_path(extensions: &'static [&str]) -> impl Fn(&str) -> Result<PathB
     move |name| {
         let path = Path::new(name);
         if !extensions.iter().any(|wanted| path.extension().is_some_and(|given| given.eq_ignore_ascii_case(wanted))) {
-            return Err(format!("give a name that ends in .{}", extensions[0]));
+            return Err(format!("give a name that ends in .{}", extensions.join(" or .")));
         }
         if path.parent().is_some_and(|folder| folder != Path::new("") && !folder.is_dir()) {
             return Err("its folder does not exist; make it first".into());
@@ -116,12 +116,12 @@ pub struct Placement {
     #[command(flatten)]
     pub source: Source,
 
-    /// Where to run: auto, cpu, cuda[:N], cuda-native[:N] (our kernels, with the CPU's bits), candle-cuda[:N] or metal;
+    /// CPU or GPU: auto, cpu, cuda[:N], cuda-native[:N] (our kernels, with the CPU's bits), candle-cuda[:N] or metal;
     /// for testing, candle-cpu or cuda-emulated
     #[arg(long, default_value = "auto", value_hint = ValueHint::Other)]
     pub device: Device,
 
-    /// How the KV cache holds keys and values
+    /// Precision of the KV cache; f16 halves its memory
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     kv: Kv,
 
@@ -179,7 +179,7 @@ pub struct ModelOptions {
     #[command(flatten)]
     pub placement: Placement,
 
-    /// How weights are held in memory; they are converted as they load
+    /// Precision or quantization of the weights, converted as they load; q8 and q4 are faster and use less memory
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     pub weights: Weights,
 
@@ -187,7 +187,7 @@ pub struct ModelOptions {
     #[arg(long, value_name = "MODEL", value_hint = ValueHint::AnyPath)]
     pub draft_model: Option<String>,
 
-    /// Threads to compute on (default: the cores this process may use)
+    /// CPU threads to compute on (default: the cores this process may use)
     #[arg(short, long, value_name = "N")]
     pub threads: Option<usize>,
 }
@@ -209,45 +209,5 @@ impl ModelOptions {
 
     pub fn quiet(&self) -> bool {
         self.placement.source.quiet
-    }
-}
-
-#[derive(Args)]
-#[command(about = None, next_help_heading = "Decoding")]
-pub struct Decoding {
-    /// Always take the best token: the same as --temperature 0
-    #[arg(long, conflicts_with = "temperature")]
-    greedy: bool,
-
-    #[command(flatten)]
-    settings: Settings,
-}
-
-impl Decoding {
-    fn unchecked(&self) -> Settings {
-        let mut settings = self.settings.clone();
-        if self.greedy {
-            settings.temperature = Some(0.0);
-        }
-        settings
-    }
-
-    /// Checked, so that a wrong value is refused before a model is loaded.
-    pub fn settings(&self) -> Outcome<Settings> {
-        let settings = self.unchecked();
-        settings.check()?;
-        Ok(settings)
-    }
-
-    /// As [`settings`](Self::settings), but rows may still supply the `beams` that `length_penalty` depends on.
-    pub fn row_defaults(&self) -> Outcome<Settings> {
-        let mut others = self.unchecked();
-        // The range of `length_penalty` can be checked only beside beams.
-        let mut with_beams = Settings::default();
-        with_beams.beams = Some(2);
-        with_beams.length_penalty = others.length_penalty.take();
-        with_beams.check()?;
-        others.check()?;
-        Ok(self.unchecked())
     }
 }

@@ -11,17 +11,17 @@ use super::exit::{Outcome, Stop};
 use super::terminal;
 
 #[derive(Args)]
-#[command(about = None, group(ArgGroup::new("prompt_source").args(["text", "prompt", "file"])))]
+#[command(about = None, group(ArgGroup::new("prompt_source").args(["text", "prompt"])))]
 pub struct PromptOptions {
     /// The text to continue; without one, standard input is read
     #[arg(value_name = "PROMPT")]
     text: Option<String>,
 
     /// The same, for a prompt that starts with a dash
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
 
-    /// Read the prompt from a file
+    /// Read the prompt from a file, or from standard input for -. With a prompt too, the file's text comes first
     #[arg(short, long)]
     file: Option<PathBuf>,
 
@@ -30,23 +30,39 @@ pub struct PromptOptions {
 }
 
 impl PromptOptions {
+    fn argument(&self) -> Option<&str> {
+        self.text.as_deref().or(self.prompt.as_deref())
+    }
+
+    pub fn ignores_stdin(&self) -> bool {
+        match &self.file {
+            Some(file) => !["-", "/dev/stdin", "/dev/fd/0"].map(Path::new).contains(&file.as_path()),
+            None => self.argument().is_some(),
+        }
+    }
+
     fn text(&self) -> Outcome<String> {
-        if let Some(exact) = self.text.as_ref().or(self.prompt.as_ref()) {
-            // Only to a person: a script's standard input is often a pipe that is meant for something else.
-            if !std::io::stdin().is_terminal() && std::io::stderr().is_terminal() {
-                terminal::warn("standard input is not read, since a prompt was given; to read it, leave that out");
+        let read = |file: &Path| read_input_text(file, PROMPT_LIMIT_MIB);
+        Ok(match (&self.file, self.argument()) {
+            (Some(file), Some(question)) => about_document(&read(file)?, question),
+            (Some(file), None) => read(file)?,
+            (None, Some(exact)) => exact.to_owned(),
+            (None, None) if std::io::stdin().is_terminal() => {
+                return Err(Stop::usage("there is no prompt; give one in quotes, with -f FILE, or on standard input"));
             }
-            return Ok(exact.clone());
-        }
-        if self.file.is_none() && std::io::stdin().is_terminal() {
-            return Err(Stop::usage("there is no prompt; give one in quotes, with -f FILE, or on standard input"));
-        }
-        Ok(read_input_text(self.file.as_deref().unwrap_or(Path::new("-")), PROMPT_LIMIT_MIB)?)
+            (None, None) => read(Path::new("-"))?,
+        })
     }
 
     pub fn read(&self) -> Outcome<Prompt> {
         Ok(self.chat.apply(Prompt::Text(self.text()?)))
     }
+}
+
+/// The question comes last, where the model will answer it and where `truncate` keeps it.
+pub fn about_document(document: &str, question: &str) -> String {
+    let parts: Vec<_> = [document, question].into_iter().filter(|part| !part.is_empty()).collect();
+    parts.join("\n\n")
 }
 
 /// What to show before the output. It also tells the user of any tokens that `truncate` dropped.
@@ -79,6 +95,16 @@ pub struct ChatOptions {
 impl ChatOptions {
     pub fn is_on(&self) -> bool {
         self.chat || self.system.is_some()
+    }
+
+    /// For a run whose prompts are plain texts. A chat model then continues a question, and does not answer it.
+    pub fn hint_if_off(&self, model: &Model) {
+        if !self.is_on() && model.chat_template().is_ok() {
+            let name = model.name();
+            terminal::note(&format!(
+                "hint: {name} is a chat model, and only continues the text; to get an answer, add --chat"
+            ));
+        }
     }
 
     /// Makes a text the user's message, and adds the system message unless the conversation has its own.

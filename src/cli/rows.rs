@@ -5,10 +5,11 @@ use std::path::Path;
 use std::time::Instant;
 
 use clap::Args;
+use encoding_rs::Encoding;
 use nextok::Model;
 use nextok::internal::rows::options::option_of;
 use nextok::internal::rows::pipeline::{Halt, Pipeline, Tally, Work};
-use nextok::internal::rows::{CONTINUATION, Feed, Format, Hooks, Input, Row};
+use nextok::internal::rows::{CONTINUATION, Feed, Format, Hooks, Input, Row, encoding_named};
 
 use super::exit::{Outcome, Stop};
 use super::options::from;
@@ -21,6 +22,10 @@ pub struct RowOptions {
     /// The format of the rows (default: by extension; jsonl for standard input)
     #[arg(long, value_enum, ignore_case = true, value_name = "FORMAT")]
     input_format: Option<Format>,
+
+    /// The rows' text encoding, such as windows-1252 for Excel's plain CSV (default: UTF-8)
+    #[arg(long, value_name = "NAME", value_parser = encoding_named)]
+    encoding: Option<&'static Encoding>,
 
     /// The field or column that holds the prompt
     #[arg(long, value_name = "NAME", default_value = "prompt")]
@@ -37,7 +42,9 @@ impl RowOptions {
             is_known: |name| name == CONTINUATION || option_of(name).is_some(),
             warn: |text| terminal::warn(&with_flags(text)),
         };
-        Input::new(path, self.input_format, &self.prompt_field, hooks)
+        let mut input = Input::new(path, self.input_format, &self.prompt_field, hooks);
+        input.encoding = self.encoding;
+        input
     }
 }
 
@@ -56,8 +63,15 @@ pub struct Run<'a> {
     pub total: Option<u64>,
     /// What an earlier run finished.
     pub earlier: Tally,
-    /// A file and its name; without one, standard output.
-    pub file: Option<(&'a mut dyn Write, &'a Path)>,
+    pub destination: Destination<'a>,
+}
+
+/// Where the lines of JSON go.
+pub enum Destination<'a> {
+    Stdout,
+    /// A file, and its name.
+    File(&'a mut dyn Write, &'a Path),
+    Nowhere,
 }
 
 impl Run<'_> {
@@ -67,22 +81,24 @@ impl Run<'_> {
             None => "{pos} rows, {msg}",
         };
         // Results on the terminal are progress enough, and a bar would be drawn through them.
-        let bar = terminal::progress_bar(template, self.quiet || (self.file.is_none() && terminal::is_interactive()));
+        let is_printed = matches!(self.destination, Destination::Stdout);
+        let bar = terminal::progress_bar(template, self.quiet || (is_printed && terminal::is_interactive()));
         self.total.inspect(|&total| bar.set_length(total));
         bar.set_position(self.earlier.rows);
         bar.reset_eta();
 
-        let (started, mut tally, mut stdout) = (Instant::now(), self.earlier.clone(), Printed);
+        let (started, mut tally) = (Instant::now(), self.earlier.clone());
         let rate = |tally: &Tally| format!("{:.0} tokens/s", tally.tokens as f64 / started.elapsed().as_secs_f64());
         let watch = &mut |tally: &Tally| {
             bar.set_position(tally.rows);
             bar.set_message(rate(tally));
             !interrupt::pressed()
         };
-        let resumable = self.file.is_some();
-        let (output, place): (&mut dyn Write, _) = match self.file {
-            Some((file, name)) => (file, name.display().to_string()),
-            None => (&mut stdout, "standard output".into()),
+        let resumable = matches!(self.destination, Destination::File(..));
+        let (output, place): (&mut dyn Write, _) = match self.destination {
+            Destination::File(file, name) => (file, name.display().to_string()),
+            Destination::Stdout => (&mut Printed, "standard output".into()),
+            Destination::Nowhere => (&mut io::sink(), String::new()),
         };
         interrupt::defer();
         let batch_size = self.options.batch_size;
@@ -95,7 +111,7 @@ impl Run<'_> {
             let earlier = if earlier > 0 { format!(" ({earlier} from the earlier run)") } else { String::new() };
             let (rows, failed, seconds) = (tally.rows, tally.failed, started.elapsed().as_secs_f64());
             let speed = format!("{} tokens in {seconds:.1} s, {}", tally.tokens, rate(&tally));
-            terminal::note(&format!("rows {rows}{earlier}, failed {failed} | {speed}"));
+            terminal::note(&format!("rows {rows}{earlier}, failed {failed}{} | {speed}", work.summary()));
         }
         // Only our own errors have this kind: the output was changed, so the finished rows may not be in it.
         let is_lost = matches!(&outcome, Err(Halt::Writing(why)) if why.kind() == io::ErrorKind::Other);

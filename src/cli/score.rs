@@ -13,7 +13,8 @@ use serde::Serialize;
 
 use super::exit::{Outcome, Stop};
 use super::options::{ModelOptions, from, hiding};
-use super::rows::{RowOptions, Run, preview};
+use super::prompt::ChatOptions;
+use super::rows::{Destination, RowOptions, Run, preview};
 use super::terminal;
 
 #[derive(Args)]
@@ -21,10 +22,10 @@ use super::terminal;
     mut_args = hiding(&["draft_model"]),
     group(ArgGroup::new("scored").args(["file", "pairs"]).required(true)),
     group(ArgGroup::new("for_text").args(["window", "stride", "limit", "against"]).multiple(true).conflicts_with("pairs")),
-    group(ArgGroup::new("for_pairs").args(["input_format", "prompt_field", "batch_size"]).multiple(true).conflicts_with("file")),
+    group(ArgGroup::new("for_pairs").args(["input_format", "prompt_field", "encoding", "batch_size", "chat", "system"]).multiple(true).conflicts_with("file")),
 )]
 pub struct Arguments {
-    /// A text, to get its perplexity; - is standard input
+    /// A text file, to get its perplexity; - is standard input
     file: Option<PathBuf>,
 
     /// The most tokens that the model reads at once; fewer take less memory (default: the context)
@@ -51,7 +52,7 @@ pub struct Arguments {
     #[arg(long)]
     json: bool,
 
-    /// Instead of a text, rows of prompt and continuation, to get the log-probability of each continuation
+    /// Instead of a text, rows of prompt (or messages) and continuation, to get the log-probability of each continuation
     #[arg(long, value_name = "FILE")]
     pairs: Option<PathBuf>,
 
@@ -59,10 +60,14 @@ pub struct Arguments {
     rows: RowOptions,
 
     #[command(flatten)]
+    chat: ChatOptions,
+
+    #[command(flatten)]
     model: ModelOptions,
 }
 
-pub fn run(arguments: Arguments) -> Outcome {
+pub fn run(mut arguments: Arguments) -> Outcome {
+    arguments.model.placement.source.is_for_chat = arguments.chat.is_on();
     if arguments.model.draft_model.is_some() {
         return Err(Stop::usage("score generates nothing, so leave `draft_model` out"));
     }
@@ -72,13 +77,17 @@ pub fn run(arguments: Arguments) -> Outcome {
     }
 }
 
-fn score_pairs(Arguments { rows: options, model, .. }: &Arguments, path: &Path) -> Outcome {
+fn score_pairs(Arguments { rows: options, model, chat, .. }: &Arguments, path: &Path) -> Outcome {
     let input = options.input(path);
     refuse_stdout_onto(&input)?;
     let total = preview(&input, |_| true)?;
-    let run =
-        Run { model: &model.load()?, options, quiet: model.quiet(), total, earlier: Tally::default(), file: None };
-    run.go(&input.feed()?, &mut Pairs { prompt_field: &options.prompt_field })
+    let (quiet, model) = (model.quiet(), &model.load()?);
+    if chat.is_on() {
+        model.chat_template()?;
+    }
+    let run = Run { model, options, quiet, total, earlier: Tally::default(), destination: Destination::Stdout };
+    let apply_chat_flags = &|prompt| chat.apply(prompt);
+    run.go(&input.feed()?, &mut Pairs { prompt_field: &options.prompt_field, apply_chat_flags })
 }
 
 fn score_text(arguments: &Arguments, path: &Path) -> Outcome {

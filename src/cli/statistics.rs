@@ -2,31 +2,35 @@
 
 use nextok::{Choice, Completion, FinishReason, Model};
 
-pub fn ending(choice: &Choice) -> &'static str {
+pub fn ending(choice: &Choice) -> String {
     match choice.finish_reason {
-        FinishReason::Eos => "end",
-        FinishReason::Stop => "stop",
-        FinishReason::Context => "context",
-        _ => "length",
+        FinishReason::Eos => "ended by the model".into(),
+        FinishReason::Stop => "ended by --stop".into(),
+        FinishReason::Context => "cut off by a full context".into(),
+        _ => format!("cut off by -n {}", choice.token_ids.len()),
     }
 }
 
 /// Without choices, the output was interrupted.
 pub fn statistics(model: &Model, completion: &Completion) -> String {
     let Completion { timings, choices, seed, .. } = completion;
-    let phase = |name: &str, count: usize, rate: f64| match count {
-        0 => format!("no {name}"),
-        _ => format!("{name} {count} at {rate:.*} tok/s", usize::from(rate < 99.95)),
+    let speed = |rate: f64| match rate > 0.0 {
+        true => format!(" at {rate:.*} tokens/s", usize::from(rate < 99.95)),
+        false => String::new(),
     };
-    let prefill = phase("prefill", timings.prefill_tokens, timings.prefill_tokens_per_s);
-    let decode = phase("decode", timings.decode_tokens, timings.decode_tokens_per_s);
+    let read = timings.prefill_tokens;
+    let read = format!("read {read} token{}{}", if read == 1 { "" } else { "s" }, speed(timings.prefill_tokens_per_s));
+    // The first token comes with the prompt's last, so it is no decoding step.
+    let until_interrupted = timings.decode_tokens + usize::from(timings.prefill_ms > 0.0);
+    let written = choices.iter().map(|choice| choice.token_ids.len()).max().unwrap_or(until_interrupted);
+    let wrote = format!("wrote {written}{}", speed(timings.decode_tokens_per_s));
     let mut endings: Vec<_> = choices.iter().map(ending).collect();
     endings.sort_unstable();
     endings.dedup();
-    let ending = if endings.is_empty() { "interrupted".to_owned() } else { endings.join(", ") };
+    let ending = if endings.is_empty() { "interrupted".to_owned() } else { endings.join(" or ") };
     let drafts = match (timings.accepted_tokens * 100).checked_div(timings.drafted_tokens) {
         Some(percent) => format!(", {percent}% of {} drafts accepted", timings.drafted_tokens),
         None => String::new(),
     };
-    format!("{}: {prefill}, {decode}, {ending}, seed {seed}{drafts}", model.device_name())
+    format!("{}: {read}, {wrote}, {ending}, seed {seed}{drafts}", model.device_name())
 }

@@ -21,7 +21,7 @@ use super::terminal;
 )]
 pub struct Arguments {
     #[command(flatten)]
-    prompt: PromptOptions,
+    pub prompt: PromptOptions,
 
     /// Leave out the token that the model expects at the start of a text, if it has one
     #[arg(long)]

@@ -5,9 +5,9 @@ use std::process::ExitCode;
 
 use clap::CommandFactory;
 use clap::builder::Styles;
-use clap::error::{ContextKind, ContextValue, ErrorKind};
 
 use super::exit::{self, Stop};
+use super::tips::with_tip;
 use super::{Cli, terminal};
 
 pub fn report(why: clap::Error) -> ExitCode {
@@ -24,23 +24,5 @@ pub fn report(why: clap::Error) -> ExitCode {
     match why.use_stderr() {
         true => exit::WRONG_USAGE.into(),
         false => super::report::report(printed.map_err(|why| Stop::writing("standard output", why))),
-    }
-}
-
-fn with_tip(mut why: clap::Error) -> clap::Error {
-    if let Some(tip) = prompt_tip(&why) {
-        why.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
-    }
-    why
-}
-
-fn prompt_tip(why: &clap::Error) -> Option<&'static str> {
-    let takes_a_prompt =
-        std::env::args_os().nth(1).is_some_and(|command| command == "generate" || command == "explain");
-    let stray = why.get(ContextKind::InvalidArg).filter(|_| takes_a_prompt && why.kind() == ErrorKind::UnknownArgument);
-    match stray?.to_string() {
-        word if !word.starts_with('-') => Some("put the whole prompt in quotes"),
-        flag if flag.contains(' ') => Some("give a prompt that starts with a dash as --prompt TEXT"),
-        _ => None,
     }
 }

@@ -1,6 +1,6 @@
 //! What a request reports as it runs. A strategy makes these, and they reach the library's user unchanged.
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use super::{Choice, Extension, Piece, Settings, Timings};
 use crate::error::Error;
@@ -46,9 +46,19 @@ pub struct Completion {
     pub settings: Settings,
     /// One for each sample; with beams, best first.
     pub choices: Vec<Choice>,
+    /// For a request with [labels](crate::Request::labels): each, in their order, with its share of their probability.
+    #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "as_object")]
+    pub labels: Vec<(String, f64)>,
+    /// The probability of all those labels together. If it is low, the model would rather have written something else.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub label_mass: Option<f64>,
     /// Left out when serialised, so that equal runs are equal byte for byte.
     #[serde(skip)]
     pub timings: Timings,
+}
+
+fn as_object<S: Serializer>(labels: &[(String, f64)], json: S) -> Result<S::Ok, S::Error> {
+    json.collect_map(labels.iter().map(|(label, share)| (label, share)))
 }
 
 fn is_zero(count: &usize) -> bool {

@@ -31,7 +31,7 @@ pub struct Choice {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum FinishReason {
-    /// An end token, or a value that `json_schema`, `regex` or `grammar` allows nothing to follow.
+    /// An end token, or a value that `json_schema`, `regex` or `grammar` allows nothing to follow. A label ends so too.
     Eos,
     /// A stop text.
     Stop,
@@ -59,4 +59,11 @@ pub struct Piece {
     pub traces: Vec<Trace>,
     /// Takes the place of `logprobs` if the request [asks for that](crate::Request::compact_logprobs).
     pub compact_logprobs: Vec<CompactLogprob>,
+}
+
+impl Piece {
+    /// A piece without tokens.
+    pub(crate) fn of_text(choice: usize, text: String) -> Self {
+        Self { choice, text, token_ids: vec![], logprobs: vec![], traces: vec![], compact_logprobs: vec![] }
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Choice, Completion, Context, Draft, FinishReason, Language, Settings, Timings};
+use super::{Choice, Completion, Context, Draft, FinishReason, LabelSet, Language, Settings, Timings};
 use crate::error::{Cause, Result, fail, fault};
 use crate::kv::{Budget, Footprint};
 use crate::text::TextStream;
@@ -24,6 +24,8 @@ pub struct Plan {
     pub truncated_tokens: usize,
     pub end_tokens: Arc<[u32]>,
     pub limit: Limit,
+    /// If set, these are scored and nothing is generated.
+    pub labels: Option<Arc<LabelSet>>,
     /// A reply is a text of its own, and a continuation is the rest of the prompt's.
     is_reply: bool,
 }
@@ -33,9 +35,25 @@ impl Plan {
 
     /// A continuation. `given` is the user's layers of settings, highest precedence first.
     pub fn new(language: &Arc<Language>, prompt: Vec<u32>, given: &[&Settings]) -> Result<Arc<Self>> {
+        Self::continuation(language, prompt, given, Budget::UNLIMITED)
+    }
+
+    /// As [`new`](Self::new), but [`Settings::UNTIL_FULL`] also ends where the cache's budget is spent.
+    pub fn continuation(
+        language: &Arc<Language>,
+        prompt: Vec<u32>,
+        given: &[&Settings],
+        cache: Budget,
+    ) -> Result<Arc<Self>> {
         let defaults = Settings { max_tokens: Some(Self::DEFAULT_MAX_TOKENS), ..language.defaults.clone() };
         let settings = Settings::resolve(given, &defaults)?;
-        Self::resolved(language, language.check_prompt(prompt)?, settings, language.context).map(Arc::new)
+        let longest = match settings.max_tokens {
+            Some(Settings::UNTIL_FULL) => {
+                language.context.min(cache.longest(settings.beams.unwrap_or(1), prompt.len()))
+            }
+            _ => language.context,
+        };
+        Self::resolved(language, language.check_prompt(prompt)?, settings, longest).map(Arc::new)
     }
 
     /// A reply in a conversation. It may go on until the context is full, or the cache's budget is spent.
@@ -44,6 +62,32 @@ impl Plan {
         let longest = cache.longest(settings.beams.unwrap_or(1), prompt.len());
         let plan = Self::resolved(language, language.check_prompt(prompt)?, settings, language.context.min(longest))?;
         Ok(Arc::new(Self { is_reply: true, ..plan }))
+    }
+
+    /// A choice among labels. Of the settings, only `truncate` has an effect.
+    pub fn labelled(
+        language: &Arc<Language>,
+        prompt: Vec<u32>,
+        given: &[&Settings],
+        labels: &Arc<LabelSet>,
+    ) -> Result<Arc<Self>> {
+        let all = Settings::resolve(given, &Settings::default())?;
+        all.check_beside_labels()?;
+        let (longest, context) = (labels.longest(), language.context);
+        let settings =
+            Settings { max_tokens: Some(longest), truncate: all.truncate, seed: all.seed, ..Settings::default() };
+        let mut plan = Self::resolved(language, language.check_prompt(prompt)?, settings, context)?;
+        if plan.limit.tokens < longest {
+            let why = fault!(
+                Input,
+                "the prompt has {} tokens and the longest label {longest}, but the context holds {context}; \
+                 shorten the prompt or use `truncate`",
+                plan.prompt.len()
+            );
+            return Err(why.caused_by(Cause::PromptPastContext));
+        }
+        plan.settings.max_tokens = None;
+        Ok(Arc::new(Self { labels: Some(Arc::clone(labels)), ..plan }))
     }
 
     /// For odds that come from no model. It cannot go to an engine.
@@ -99,6 +143,7 @@ impl Plan {
             truncated_tokens,
             end_tokens,
             limit,
+            labels: None,
             is_reply: false,
         })
     }
@@ -110,6 +155,8 @@ impl Plan {
             seed: self.seed,
             settings: self.settings.clone(),
             choices,
+            labels: Vec::new(),
+            label_mass: None,
             timings,
         }
     }

@@ -14,13 +14,16 @@ const MAX_STOP_BYTES: usize = 4096;
 const MAX_GRAMMAR_KIB: usize = 256;
 
 impl Settings {
+    /// The highest `max_tokens`. The output may go on until the context is full, or the cache's budget is spent.
+    pub const UNTIL_FULL: usize = u32::MAX as usize;
+
     /// Refuses values out of range and contradictions, without a model. A request does this too when it starts.
     pub fn check(&self) -> Result<()> {
         Self::resolve(&[self], &Self::default()).map(drop)
     }
 
     pub(crate) fn check_ranges(&self) -> Result<()> {
-        within("max_tokens", self.max_tokens, 1..=u32::MAX as usize)?;
+        within("max_tokens", self.max_tokens, 1..=Self::UNTIL_FULL)?;
         within("samples", self.samples, 1..=MAX_BRANCHES)?;
         within("beams", self.beams, 1..=MAX_BRANCHES)?;
         within("length_penalty", self.length_penalty, -10.0..=10.0)?;
@@ -31,6 +34,22 @@ impl Settings {
         self.check_constraint()?;
         let mut unused = Self::default();
         [EDITS, SHAPING, CUTS].into_iter().flatten().try_for_each(|sampler| (sampler.resolve)(self, &mut unused))
+    }
+
+    /// Refuses the options that ask for an output which a choice among labels cannot give.
+    pub(crate) fn check_beside_labels(&self) -> Result<()> {
+        let asked = [
+            ("beams", self.beams > Some(1)),
+            ("samples", self.samples > Some(1)),
+            ("logprobs", self.logprobs.is_some()),
+        ];
+        let asked = asked.into_iter().find_map(|(option, is_asked)| is_asked.then_some(option));
+        match self.constraint().map(|(option, _)| option).or(asked) {
+            Some(option) => {
+                fail!(Settings, "`labels` generates nothing, so `{option}` cannot go with it; leave one out")
+            }
+            None => Ok(()),
+        }
     }
 
     /// Each option that constrains the output, and its source.

@@ -44,7 +44,7 @@ with_field_methods! {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Settings {
-    /// Most new tokens (default 128; for chat, the rest of the context)
+    /// The output's maximum length, in new tokens (default 128; for chat, the rest of the context)
     #[arg(short = 'n', long, aliases = ["max-new-tokens", "n-predict"], value_name = "N")]
     #[serde(alias = "max_new_tokens", alias = "n_predict")]
     pub max_tokens: Option<usize>,
@@ -62,7 +62,7 @@ pub struct Settings {
     #[arg(long, value_name = "K")]
     pub top_k: Option<i64>,
 
-    /// Keep the fewest best tokens whose probabilities add up to P; 1 is off (default 0.95)
+    /// Nucleus sampling: keep the fewest best tokens whose probabilities add up to P; 1 is off (default 0.95)
     #[arg(long, value_name = "P")]
     pub top_p: Option<f64>,
 
@@ -127,7 +127,7 @@ pub struct Settings {
     #[serde(alias = "num_return_sequences")]
     pub samples: Option<usize>,
 
-    /// Search with this many beams instead of sampling
+    /// Beam search with this many beams, instead of sampling
     #[arg(long, alias = "num-beams", value_name = "N")]
     #[serde(alias = "num_beams")]
     pub beams: Option<usize>,
@@ -140,7 +140,7 @@ pub struct Settings {
     #[arg(long, value_name = "N")]
     pub logprobs: Option<usize>,
 
-    /// The output is JSON that fits this schema, given as JSON text. The flag also takes a file
+    /// Structured output: it is JSON that fits this schema, given as JSON text. The flag also takes a file
     #[arg(long, value_name = "JSON|FILE", value_parser = schema_from_flag)]
     #[serde(serialize_with = "schema_to_json", deserialize_with = "schema_from_json")]
     pub json_schema: Option<String>,
@@ -157,7 +157,7 @@ pub struct Settings {
     #[arg(long, num_args = 0, default_missing_value = "true")]
     pub truncate: Option<bool>,
 
-    /// Guess tokens ahead, so that one pass checks several. On the CPU it changes speed, never output (default auto)
+    /// Speculative decoding: guess tokens ahead, so that one pass checks several. On the CPU it changes speed, never output (default auto)
     #[arg(long, value_enum, ignore_case = true)]
     pub draft: Option<Draft>,
 

@@ -35,6 +35,12 @@ impl Provenance {
             numerics: Numerics::of(runtime),
         })
     }
+
+    /// OpenAI's `system_fingerprint`: all that decides an answer besides the request.
+    pub fn fingerprint(&self) -> String {
+        let Self { checkpoint, weights, device, numerics, .. } = self;
+        format!("nextok-{}-{checkpoint:.12}-{weights}-{device}{}", env!("CARGO_PKG_VERSION"), numerics.suffix())
+    }
 }
 
 /// What decides a result's bits besides the weights and the device. A field is left out where it has its default.
@@ -73,7 +79,7 @@ impl Numerics {
     }
 
     /// For the end of a fingerprint. It is empty for the defaults.
-    pub fn suffix(self) -> String {
+    fn suffix(self) -> String {
         let kv = if is_default_kv(&self.kv) { "" } else { "-kv16" };
         if is_first_arithmetic(&self.arithmetic) { kv.into() } else { format!("{kv}-a{}", self.arithmetic) }
     }

@@ -40,8 +40,9 @@ impl Input {
     }
 
     /// Reads the rest of `rows` on a thread of its own, so that waiting for a row never holds up the rows before it.
-    pub fn feed_from(&self, mut rows: Rows) -> Result<Feed> {
+    pub fn feed_from(&self, rows: Rows) -> Result<Feed> {
         const READ_AHEAD: usize = 32;
+        let mut rows = self.limited(rows);
         let (sender, receiver) = mpsc::sync_channel(READ_AHEAD);
         let reader = std::thread::Builder::new().spawn(move || rows.try_for_each(|row| sender.send(row)).ok());
         reader.map_err(|why| fault!(Io, "cannot start a thread to read {}: {why}", self.name().display()))?;

@@ -8,7 +8,7 @@ use serde_json::value::{RawValue, to_raw_value};
 use serde_with::{Map, serde_as};
 
 use super::lines::{Line, Lines, ROW_LIMIT, SKIP_LIMIT, row_text};
-use super::{Cell, Field, Fields, Reader, Reading, Rules};
+use super::{Cell, Field, Fields, Reader, Reading, Row, Rules};
 use crate::error::{Result, fail};
 use crate::non_finite::replace_non_finite;
 
@@ -26,10 +26,14 @@ pub fn reader(mut lines: Lines, one_per_line: bool, reading: Reading) -> Reader 
         };
         let line = if one_per_line && !in_array { lines.next_filled()? } else { next_value(&mut lines, in_array)? };
         let parse = |text: String| match reading.rules {
-            Rules::Current => fields(&without_non_finite(&text), &reading.main_field),
-            Rules::FirstRelease => fields(&text, &reading.main_field),
+            Rules::Current => members(&without_non_finite(&text), &reading.main_field),
+            Rules::FirstRelease => members(&text, &reading.main_field),
         };
-        Ok(line.map(|line| (line.number, line.text.and_then(parse))))
+        Ok(line.map(|line| {
+            let members = line.text.and_then(parse);
+            let names = members.iter().flat_map(|members| &members.0).map(|(name, _)| name.clone()).collect();
+            Row::new(line.number, names, members.and_then(fields))
+        }))
     })
 }
 
@@ -101,7 +105,7 @@ fn without_non_finite(row: &str) -> Cow<'_, str> {
     if has_members { replace_non_finite(row, ["null", r#""Infinity""#, r#""-Infinity""#]) } else { row.into() }
 }
 
-fn fields(row: &str, main_field: &str) -> Fields {
+fn members(row: &str, main_field: &str) -> Result<Members, String> {
     let invalid = |why: serde_json::Error| {
         let why = why.to_string().replace(" at line 1 column ", " at column ");
         let is_attempt = row.trim_start().starts_with(['{', '[', '"']);
@@ -109,13 +113,17 @@ fn fields(row: &str, main_field: &str) -> Fields {
         format!("the row is not valid JSON: {why}{fix}")
     };
     // Parsing it whole also bounds the nesting that `compact` recurses through.
-    let members = match serde_json::from_str(row).map_err(invalid)? {
-        Value::Object(_) => serde_json::from_str::<Members>(row).map_err(invalid)?.0,
-        text @ Value::String(_) => vec![(main_field.to_owned(), to_raw_value(&text).map_err(invalid)?)],
-        _ => return Err(format!(r#"the row must be an object, such as {{"{main_field}": "..."}}"#)),
-    };
-    let set = members.into_iter().filter(|(_, value)| value.get() != "null");
-    set.map(|(name, value)| Ok(Field { name, value: Cell::Json(compact(value).map_err(invalid)?) })).collect()
+    match serde_json::from_str(row).map_err(invalid)? {
+        Value::Object(_) => serde_json::from_str(row).map_err(invalid),
+        text @ Value::String(_) => Ok(Members(vec![(main_field.to_owned(), to_raw_value(&text).map_err(invalid)?)])),
+        _ => Err(format!(r#"the row must be an object, such as {{"{main_field}": "..."}}"#)),
+    }
+}
+
+fn fields(members: Members) -> Fields {
+    let set = members.0.into_iter().filter(|(_, value)| value.get() != "null");
+    let fields = set.map(|(name, value)| Ok(Field { name, value: Cell::Json(compact(value)?) }));
+    fields.collect::<serde_json::Result<_>>().map_err(|why| format!("the row is not valid JSON: {why}"))
 }
 
 /// Drops spaces and needless escapes. Numbers keep their digits, however many.

@@ -35,7 +35,8 @@ pub fn row_text(bytes: &[u8]) -> Result<String, String> {
     if bytes.len() > ROW_LIMIT {
         return Err(format!("the row is larger than the limit of {ROW_LIMIT_MIB} MiB"));
     }
-    utf8_text(without_mark(bytes).to_vec()).ok_or_else(|| format!("the file {SAVE_AS_UTF8}"))
+    utf8_text(without_mark(bytes).to_vec())
+        .ok_or_else(|| format!("the file {SAVE_AS_UTF8}, or give --encoding, such as windows-1252"))
 }
 
 /// Files that were joined end to end have a byte-order mark at each seam.

@@ -2,6 +2,7 @@
 //!
 //! [`options`] reads a cell as a decoding option, and [`pipeline`] runs the rows through a model.
 
+mod container;
 mod feed;
 mod in_order;
 mod input;
@@ -9,6 +10,7 @@ mod json;
 mod lines;
 pub mod options;
 pub mod pipeline;
+pub mod prompt;
 mod python;
 mod row;
 mod snapshot;
@@ -17,12 +19,16 @@ mod tee;
 
 use std::io::Read;
 use std::path::Path;
+use std::sync::{Arc, OnceLock};
 
+pub use container::encoding_named;
+use encoding_rs::Encoding;
 pub use feed::{Feed, Next};
 pub use input::Input;
 use lines::Lines;
 pub use lines::ROW_LIMIT_MIB;
 pub use row::{Cell, Extra, Field, Fields, Row, key};
+pub use table::{Heading, unknown_name};
 
 use crate::error::Result;
 
@@ -54,8 +60,8 @@ pub enum Rules {
 /// An error means that the rest of the file is unusable, and ends the rows.
 pub type Rows = Box<dyn Iterator<Item = Result<Row>> + Send>;
 
-/// Gives the next row that is not blank, with its line.
-type Reader = Box<dyn FnMut() -> Result<Option<(u64, Fields)>> + Send>;
+/// Gives the next row that is not blank. It is not yet numbered.
+type Reader = Box<dyn FnMut() -> Result<Option<Row>> + Send>;
 
 /// How to turn bytes into rows.
 #[derive(Clone)]
@@ -63,8 +69,14 @@ struct Reading {
     format: Format,
     /// The field that marks a table's header, and that a row of bare text stands for.
     main_field: String,
+    /// If set, a table's header is the first record with all of these names, and needs no main field.
+    template_names: Option<Vec<String>>,
+    /// `None` for UTF-8, or UTF-16 with a byte-order mark.
+    encoding: Option<&'static Encoding>,
     rules: Rules,
     hooks: Hooks,
+    /// Set by the first reader that finds a table's header.
+    heading: Arc<OnceLock<Heading>>,
 }
 
 /// What a reader needs from the command that it reads for.
@@ -83,12 +95,25 @@ impl Default for Hooks {
 }
 
 impl Reading {
+    fn new(format: Format, main_field: &str) -> Self {
+        Self {
+            format,
+            main_field: main_field.to_owned(),
+            template_names: None,
+            encoding: None,
+            rules: Rules::Current,
+            hooks: Hooks::default(),
+            heading: Arc::default(),
+        }
+    }
+
     fn silent(self) -> Self {
         Self { hooks: Hooks { warn: |_| (), ..self.hooks }, ..self }
     }
 
     fn rows(self, bytes: impl Read + Send + 'static, name: &Path) -> Rows {
-        let lines = Lines::new(bytes, name);
+        let encoding = self.encoding;
+        let lines = Lines::new(container::transcoded(bytes, encoding), name);
         let mut reader: Option<Reader> = Some(match self.format {
             Format::Jsonl | Format::Json => json::reader(lines, self.format == Format::Jsonl, self),
             Format::Csv | Format::Tsv => table::reader(lines, self),
@@ -97,20 +122,24 @@ impl Reading {
         Box::new((1..).map_while(move |number| {
             let row = reader.as_mut()?().transpose();
             reader.take_if(|_| !matches!(row, Some(Ok(_))));
-            Some(row?.map(|(line, fields)| Row { number, line, fields }))
+            Some(row?.map(|row| Row {
+                number,
+                fields: row.fields.and_then(|fields| container::check(fields, encoding)),
+                ..row
+            }))
         }))
     }
 }
 
 /// The rows of `bytes`, without warnings.
 pub fn read(bytes: impl Read + Send + 'static, name: &Path, format: Format, main_field: &str) -> Rows {
-    Reading { format, main_field: main_field.to_owned(), rules: Rules::Current, hooks: Hooks::default() }
-        .rows(bytes, name)
+    Reading::new(format, main_field).rows(bytes, name)
 }
 
 fn text_reader(mut lines: Lines, name: String) -> Reader {
+    let names: Arc<[String]> = [name.clone()].into();
     Box::new(move || {
         let field = |text| vec![Field { name: name.clone(), value: Cell::Text(text) }];
-        Ok(lines.next_filled()?.map(|line| (line.number, line.text.map(field))))
+        Ok(lines.next_filled()?.map(|line| Row::new(line.number, Arc::clone(&names), line.text.map(field))))
     })
 }

@@ -4,6 +4,7 @@ use std::io::Write;
 
 use serde::Serialize;
 use serde_json::value::RawValue;
+use serde_json::{Map, Value};
 
 use super::in_order::InOrder;
 use super::{Cell, Feed, Next, Row};
@@ -29,6 +30,21 @@ pub trait Work {
 
     /// The line of JSON for a row whose request ended with this event, which is not a failure.
     fn line(&self, id: &RawValue, job: Self::Job, last: Event) -> String;
+
+    /// Further fields for the line of a row that failed.
+    fn failure_fields(&self, _row: &Row, _why: &str) -> Map<String, Value> {
+        Map::new()
+    }
+
+    /// Sees each row as it was read, with the line that has been written for it.
+    fn written(&mut self, _row: &Row, _line: &str) -> Result<()> {
+        Ok(())
+    }
+
+    /// What the summary says after its counts of rows and failures.
+    fn summary(&self) -> String {
+        String::new()
+    }
 }
 
 /// For `map_err`: why a row cannot be used.
@@ -42,6 +58,8 @@ struct Failure<'a> {
     id: &'a RawValue,
     line: u64,
     error: &'a str,
+    #[serde(flatten)]
+    others: Map<String, Value>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -51,7 +69,7 @@ pub struct Tally {
     pub failed: u64,
     /// Its line in the input, and its cause.
     pub first_failure: Option<(u64, String)>,
-    /// The tokens that were generated or scored.
+    /// The tokens that were generated or scored. For labels, those of the prompts that were computed.
     pub tokens: u64,
 }
 
@@ -88,7 +106,7 @@ pub struct Pipeline<'a> {
 
 struct Ticket<J> {
     id: Box<RawValue>,
-    line: u64,
+    row: Row,
     /// `None` if the row was refused.
     job: Option<J>,
 }
@@ -104,11 +122,16 @@ impl Pipeline<'_> {
                 input_end = self.admit(feed, work, &mut session, &mut tickets).transpose();
             }
             for (id, event) in session.step()? {
-                match event {
-                    Event::Piece(piece) => self.tally.tokens += piece.token_ids.len() as u64,
-                    Event::TokenScore(_) => self.tally.tokens += 1,
-                    last if last.is_last() => tickets.end(id, last),
-                    _ => {}
+                self.tally.tokens += match &event {
+                    Event::Piece(piece) => piece.token_ids.len() as u64,
+                    Event::TokenScore(_) => 1,
+                    Event::Finished(labelled) if labelled.label_mass.is_some() => {
+                        labelled.timings.prefill_tokens as u64
+                    }
+                    _ => 0,
+                };
+                if event.is_last() {
+                    tickets.end(id, event);
                 }
             }
             self.write_ready(work, &mut tickets)?;
@@ -130,36 +153,38 @@ impl Pipeline<'_> {
         tickets: &mut InOrder<Ticket<W::Job>>,
     ) -> Result<Option<()>> {
         while session.active_requests() < self.batch_size && tickets.len() < self.batch_size * BATCHES_HELD {
-            let mut row = match feed.next(tickets.is_empty())? {
+            let row = match feed.next(tickets.is_empty())? {
                 Next::Row(row) if work.wants(&row) => row,
                 Next::Row(_) => continue,
                 Next::NotYet => break,
                 Next::End => return Ok(Some(())),
             };
-            let (id, line) = (row.take_id(), row.line);
-            let (job, submitted) = match work.start(session, &id, row) {
+            let (mut rest, line) = (row.clone(), row.line);
+            let id = rest.take_id();
+            let (job, submitted) = match work.start(session, &id, rest) {
                 Ok((job, request)) => (Some(job), Ok(request)),
                 // A row beyond the cache's budget ends the run: an error row would make the output depend on the budget.
                 Err(why) if why.kind() == ErrorKind::Memory => return Err(why.prefixed(format!("line {line}: "))),
                 Err(why) => (None, Err(why)),
             };
-            tickets.push(Ticket { id: id.json(), line, job }, submitted);
+            tickets.push(Ticket { id: id.json(), row, job }, submitted);
         }
         Ok(None)
     }
 
-    fn write_ready<W: Work>(&mut self, work: &W, tickets: &mut InOrder<Ticket<W::Job>>) -> Result<(), Halt> {
-        while let Some((Ticket { id, line, job }, last)) = tickets.pop() {
+    fn write_ready<W: Work>(&mut self, work: &mut W, tickets: &mut InOrder<Ticket<W::Job>>) -> Result<(), Halt> {
+        while let Some((Ticket { id, row, job }, last)) = tickets.pop() {
             let text = match last {
                 Event::Failed(why) => {
                     let error = &why.with_bare_options();
-                    self.tally.count_failure(line, error);
-                    json_line(&Failure { id: &id, line, error })
+                    self.tally.count_failure(row.line, error);
+                    json_line(&Failure { id: &id, line: row.line, error, others: work.failure_fields(&row, error) })
                 }
                 last => work.line(&id, job.expect("a row that was refused has failed"), last),
             };
             self.output.write_all(text.as_bytes()).and_then(|()| self.output.flush()).map_err(Halt::Writing)?;
             self.tally.rows += 1;
+            work.written(&row, &text)?;
         }
         Ok(())
     }

@@ -1,5 +1,7 @@
 //! One row: its place in the file, and its named fields.
 
+use std::sync::Arc;
+
 use serde::{Serialize, Serializer};
 use serde_json::value::{RawValue, to_raw_value};
 
@@ -9,6 +11,8 @@ pub struct Row {
     pub number: u64,
     /// Where it starts in the file.
     pub line: u64,
+    /// The names of all its fields in their order, the empty ones too. A table's rows share them.
+    pub names: Arc<[String]>,
     /// Those that are set, or why the row cannot be read.
     pub fields: Fields,
 }
@@ -66,12 +70,22 @@ impl Cell {
         }
     }
 
-    fn is_scalar(&self) -> bool {
+    pub(super) fn is_scalar(&self) -> bool {
         !matches!(self, Self::Json(json) if json.get().starts_with(['{', '[', 't', 'f']))
     }
 }
 
 impl Row {
+    pub(super) fn new(line: u64, names: Arc<[String]>, fields: Fields) -> Self {
+        Self { number: 0, line, names, fields }
+    }
+
+    /// A field, if it is set.
+    pub fn get(&self, name: &str) -> Option<&Cell> {
+        let wanted = key(name);
+        self.fields.iter().flatten().find(|field| key(&field.name) == wanted).map(|field| &field.value)
+    }
+
     /// Removes a field.
     pub fn take(&mut self, name: &str) -> Result<Option<Cell>, String> {
         let (fields, wanted) = (self.fields.as_mut().map_err(|why| why.clone())?, key(name));

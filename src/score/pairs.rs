@@ -5,11 +5,14 @@ use serde_json::value::RawValue;
 
 use crate::record::json_line;
 use crate::rows::pipeline::{Work, bad_row};
-use crate::rows::{CONTINUATION, Cell, Extra, Row};
-use crate::{Event, RequestId, Result, ScoreRequest, Session};
+use crate::rows::prompt::{take_field, take_prompt};
+use crate::rows::{CONTINUATION, Cell, Extra, Row, Rules};
+use crate::{Event, Prompt, RequestId, Result, ScoreRequest, Session};
 
 pub struct Pairs<'a> {
     pub prompt_field: &'a str,
+    /// May turn a row's text into a conversation.
+    pub apply_chat_flags: &'a dyn Fn(Prompt) -> Prompt,
 }
 
 #[derive(Serialize)]
@@ -26,9 +29,11 @@ impl Work for Pairs<'_> {
     type Job = Extra;
 
     fn start(&mut self, session: &mut Session, _: &Cell, mut row: Row) -> Result<(Extra, RequestId)> {
-        let prompt = row.take_text(self.prompt_field).map_err(bad_row)?;
+        // Beside a prompt, messages are data and pass through.
+        let take = if row.get(self.prompt_field).is_some() { take_field } else { take_prompt };
+        let prompt = (self.apply_chat_flags)(take(&mut row, self.prompt_field, Rules::Current).map_err(bad_row)?);
         let continuation = row.take_text(CONTINUATION).map_err(bad_row)?;
-        Ok((Extra(row.fields.map_err(bad_row)?), session.submit_score(ScoreRequest::new(prompt, continuation))?))
+        Ok((Extra(row.fields.map_err(bad_row)?), session.submit_score(ScoreRequest::after(prompt, continuation))?))
     }
 
     fn line(&self, id: &RawValue, extra: Extra, last: Event) -> String {

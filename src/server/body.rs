@@ -8,9 +8,9 @@ use futures_util::{Stream, StreamExt, stream};
 
 use super::budget::Account;
 use super::lanes::Lane;
-use super::lazy_json::Fragments;
-use super::refusal::Refusal;
 use crate::encoding::MIB;
+use crate::openai::lazy_json::Fragments;
+use crate::openai::refusal::Refusal;
 
 const BODY_LIMIT_MIB: usize = 2;
 /// About as much of an answer as is written at one time.

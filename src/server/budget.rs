@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use axum::http::StatusCode;
 
-use super::refusal::Refusal;
 use crate::error::byte_size;
+use crate::openai::refusal::Refusal;
 
 /// A request that holds no more than this is small. The limit on connections bounds how many there are.
 pub const SMALL_BYTES: usize = 64 << 10;

@@ -8,8 +8,8 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::budget::Account;
 use super::memory;
-use super::refusal::Refusal;
 use crate::Event;
+use crate::openai::refusal::Refusal;
 
 /// An event, and the index of the prompt that it is for.
 type Delivery = Result<(usize, Event), Refusal>;

@@ -14,13 +14,13 @@ use super::budget::{Account, SMALL_BYTES};
 use super::channel::{Inbox, channel};
 use super::job::{Job, Task};
 use super::lanes::Lane;
-use super::lazy_json::Fragments;
-use super::refusal::Refusal;
-use super::reply::{Reply, server_sent_event};
-use super::request::Order;
 use super::socket::Activity;
 use super::{Endpoint, Shared, memory};
 use crate::Prepared;
+use crate::openai::lazy_json::Fragments;
+use crate::openai::refusal::Refusal;
+use crate::openai::reply::{Reply, Stamp, now, server_sent_event};
+use crate::openai::request::Order;
 
 pub async fn answer(shared: Arc<Shared>, endpoint: Endpoint, request: Request) -> Result<Response, Refusal> {
     let activity = request.extensions().get::<Arc<Activity>>().cloned();
@@ -82,8 +82,10 @@ async fn prepare(
     let parsing = lane.run(move || {
         let order = Arc::new(Order::parse(endpoint, &body, &server.model, &server.names)?);
         account.refund(body.capacity());
-        account.admit(order.memory())?;
-        Ok::<_, Refusal>((Reply::new(&order, &server.model, &server.names[0], &server.fingerprint), order))
+        account.admit(memory::of_order(&order))?;
+        let stamp =
+            Stamp { id: rand::random(), created: now(), model: &server.names[0], fingerprint: &server.fingerprint };
+        Ok::<_, Refusal>((Reply::new(&order, &server.model, stamp), order))
     });
     let (reply, order) = parsing.await??;
     // The prompts of one request differ in their seeds, and in no other setting. So only the first takes time.

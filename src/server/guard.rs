@@ -9,7 +9,7 @@ use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
-use super::refusal::Refusal;
+use crate::openai::refusal::Refusal;
 
 pub struct Guard {
     /// Hashes are compared in constant time, and hide the key's length.

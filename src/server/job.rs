@@ -9,7 +9,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::channel::Outbox;
 use super::memory;
 use super::metrics::Metrics;
-use super::refusal::Refusal;
+use crate::openai::refusal::Refusal;
 use crate::{Event, Prepared, RequestId, Result, ScoreRequest, Session, Timings};
 
 /// A job that may generate no more tokens than this is short.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use tokio::sync::Semaphore;
 
-use super::refusal::Refusal;
+use crate::openai::refusal::Refusal;
 
 pub struct Lanes {
     pub small_bodies: Lane,

@@ -1,5 +1,6 @@
 //! About how many bytes a request's parts take, for the budget.
 
+use crate::openai::request::Order;
 use crate::{CompactLogprob, Event, Prepared, Settings};
 
 /// About what a compiled grammar takes for each byte of its source. llguidance does not say, so this was measured.
@@ -40,4 +41,10 @@ pub fn of_event(event: &Event) -> usize {
             Event::Finished(completion) => of_settings(&completion.settings) + size_of_val(&completion.choices[..]),
             _ => 0,
         }
+}
+
+/// What a request holds before any output. Its prompts share one compiled grammar.
+pub fn of_order(order: &Order) -> usize {
+    let echoes = order.echoes.iter().flatten().map(String::len);
+    of_grammar(&order.prompts[0]) + order.prompts.iter().map(of_prompt).chain(echoes).sum::<usize>()
 }

@@ -8,18 +8,11 @@ pub mod budget;
 pub mod channel;
 mod completions;
 mod connections;
-mod endpoint;
-mod fields;
 mod guard;
 pub mod job;
 mod lanes;
-mod lazy_json;
-mod logprobs;
 mod memory;
 pub mod metrics;
-mod refusal;
-mod reply;
-pub mod request;
 mod routes;
 mod socket;
 pub mod worker;
@@ -29,9 +22,10 @@ use std::pin::pin;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use crate::openai::Endpoint;
+use crate::openai::reply::now;
 use budget::Budget;
 use connections::Connections;
-pub use endpoint::Endpoint;
 use futures_util::future::select;
 pub use guard::Guard;
 use lanes::Lanes;
@@ -96,16 +90,9 @@ impl Server {
         let preset = presets().into_iter().find(|preset| preset.repository == made_by.model).map(|preset| preset.name);
         let (most_connections, most_requests) = connections::limits(batch_size + queue);
         let shared = Arc::new(Shared {
-            fingerprint: format!(
-                "nextok-{}-{:.12}-{}-{}{}",
-                env!("CARGO_PKG_VERSION"),
-                made_by.checkpoint,
-                made_by.weights,
-                made_by.device,
-                made_by.numerics.suffix()
-            ),
+            fingerprint: made_by.fingerprint(),
             names: [made_by.model, given_name].into_iter().chain(preset).collect(),
-            started: reply::now(),
+            started: now(),
             places: Arc::new(Semaphore::new(most_requests)),
             lanes: Lanes::new(),
             model,

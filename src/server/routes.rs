@@ -10,9 +10,9 @@ use axum::response::Response;
 use axum::routing::{get, post};
 use serde_json::{Value, json};
 
-use super::refusal::{Refusal, json_response};
-use super::request::check_model;
 use super::{Endpoint, Guard, Shared, completions, guard, metrics};
+use crate::openai::refusal::{Refusal, json_response};
+use crate::openai::request::check_model;
 
 type Context = State<Arc<Shared>>;
 

@@ -8,8 +8,8 @@ use std::time::Duration;
 use super::budget::{Budget, SMALL_BYTES};
 use super::job::Job;
 use super::metrics::Metrics;
-use super::refusal::Refusal;
 use crate::encoding::MIB;
+use crate::openai::refusal::Refusal;
 use crate::{Error, ErrorKind, Event, RequestId, Result, Session};
 
 /// A stream pauses once this much of it is unread, and goes on when its client has read half of that.

@@ -45,17 +45,20 @@ impl Batch<'_> {
         // The settings do not depend on the prompt, so they can be compared even if it no longer fits or renders.
         let stand_in =
             if stored.contains_key(MESSAGES) { Prompt::ChatTokens(vec![0]) } else { Prompt::Tokens(vec![0]) };
-        let settled = match self.prepare(stand_in, &row.settings) {
+        let settled = match self.prepare(stand_in, &row) {
             Ok(settled) => settled,
             Err(why) => return Ok(now_fails(line, &why.to_string())),
         };
         let earlier_settings = earlier::first_release_settings(self.model, &[&row.settings, &self.defaults], &settled)
             .and_then(|settings| json_line(&settings).parse::<Value>().ok())
-            .filter(|earlier| stored.get("settings") == Some(earlier));
-        let expected = self.result_line(&id.json(), &row, &settled.without_choices(Timings::default()));
+            .filter(|earlier| self.labels.is_none() && stored.get("settings") == Some(earlier));
+        let expected = self.result_line(&id.json(), &row, None, &settled.without_choices(Timings::default()));
         let mut expected: Stored = serde_json::from_str(&expected).map_err(|_| {
             fault!(Input, "line {line} of the input is nested too deeply to be compared with its result")
         })?;
+        if let Some(labels) = &self.labels {
+            expected.insert("labels".into(), labels.names().iter().map(|name| (name.as_str(), 0)).collect());
+        }
         if let Some(checkpoint) = stored.get("checkpoint").and_then(Value::as_str)
             && earlier::is_same_checkpoint(self.model, checkpoint)?
         {
@@ -75,7 +78,7 @@ impl Batch<'_> {
                 expected.extend(stored.get(field).map(|value| (field.to_owned(), value.clone())));
             }
         }
-        if let Some(differences) = differences(stored, &expected, line) {
+        if let Some(differences) = differences(stored, &expected, line, self.roles.template.is_some()) {
             return Ok(Verdict::Refused(differences));
         }
         if has_earlier_defaults {
@@ -111,25 +114,24 @@ impl Batch<'_> {
     ) -> Result<Verdict> {
         let place = [("id", serde_json::from_str(id.json().get()).unwrap_or_default()), ("line", line.into())];
         let failure = Stored::from_iter(place.map(|(field, value)| (field.to_owned(), value)));
-        if let Some(differences) = differences(stored, &failure, line) {
+        if let Some(differences) = differences(stored, &failure, line, false) {
             return Ok(Verdict::Refused(differences));
         }
-        let Ok(row) = row else { return Ok(Verdict::Kept(None)) };
+        let Some(row) = row.ok().filter(|_| !self.retries_failures) else { return Ok(Verdict::Kept(None)) };
         let Ok(request) = self.runnable(&row) else { return Ok(Verdict::Kept(None)) };
         // Some rows fail only while decoding, and only running them again can tell.
         Ok(match self.run_alone(&request)? {
             None => Verdict::Kept(None),
             Some(_) if explains_failure(error, self.model, &row, &request) => Verdict::Kept(Some(Correction::NowWorks)),
             Some(_) => Verdict::Refused(format!(
-                "is an error, but line {line} of the input now works (mended rows can be run from a file of their \
-                 own, with their ids)"
+                "is an error, but line {line} of the input now works (`retry_failed` runs it again)"
             )),
         })
     }
 
     /// The row's request, unless it would be refused.
     fn runnable(&self, row: &RowRequest) -> Result<Prepared> {
-        let request = self.prepare(row.prompt.clone(), &row.settings)?;
+        let request = self.prepare(row.prompt.clone(), row)?;
         request.compile().map(|()| request)
     }
 
@@ -147,6 +149,6 @@ impl Batch<'_> {
 }
 
 fn now_fails(line: u64, why: &str) -> Verdict {
-    let flag = if why.starts_with("the row has no ") { "; check `prompt_field`" } else { "" };
+    let flag = if why.starts_with("the row has no ") { "; check `prompt_field` and `template`" } else { "" };
     Verdict::Refused(format!("is a result, but line {line} of the input now fails ({why}{flag})"))
 }

@@ -28,7 +28,7 @@ struct Difference {
 /// Describes the first difference, and names the flags of them all. `line` is where the row starts in the input.
 ///
 /// Only what a result was made from is compared. Later releases may add fields, which older files lack.
-pub fn differences(stored: &Stored, expected: &Stored, line: u64) -> Option<String> {
+pub fn differences(stored: &Stored, expected: &Stored, line: u64, has_template: bool) -> Option<String> {
     let field = |name: &str| {
         let implied = (name == "kv").then(|| Value::from("f32"));
         describe(name, stored.get(name).or(implied.as_ref()), expected.get(name).or(implied.as_ref()))
@@ -44,10 +44,16 @@ pub fn differences(stored: &Stored, expected: &Stored, line: u64) -> Option<Stri
     let chosen = FROM_FLAGS.iter().filter(|(name, _)| is_same_setup || *name != "kv");
     let of_fields = chosen.filter_map(|&(name, flag)| Some(Difference::new(field(name)?, Some(flag))));
     let newer = field("arithmetic").filter(|_| is_same_setup).map(|what| format!("{what} (a later release wrote it)"));
-    let all: Vec<_> = (prompts(stored, expected, line).into_iter())
-        .chain(settings(stored.get("settings").unwrap_or_default(), &expected["settings"]))
+    // Labels turn every sampling option off, which would hide the real difference among many.
+    let of_decoding = match labels(stored, expected) {
+        Some(labels) => vec![labels],
+        None => settings(stored.get("settings").unwrap_or_default(), &expected["settings"]),
+    };
+    let unflagged = [newer, field("custom_id"), field("extra")];
+    let all: Vec<_> = (prompts(stored, expected, line, has_template).into_iter())
+        .chain(of_decoding)
         .chain(of_fields)
-        .chain(newer.into_iter().chain(field("extra")).map(|description| Difference::new(description, None)))
+        .chain(unflagged.into_iter().flatten().map(|description| Difference::new(description, None)))
         .collect();
     let mut flags: Vec<_> = all.iter().filter_map(|one| Some(format!("`{}`", one.flag.as_ref()?))).collect();
     flags.dedup();
@@ -77,7 +83,7 @@ fn conversation(result: &Stored) -> (Option<&Value>, Value) {
     (system, rest)
 }
 
-fn prompts(stored: &Stored, expected: &Stored, line: u64) -> Vec<Difference> {
+fn prompts(stored: &Stored, expected: &Stored, line: u64, has_template: bool) -> Vec<Difference> {
     let ((old_system, old), (new_system, new)) = (conversation(stored), conversation(expected));
     let mut found = Vec::new();
     let (was_chat, is_chat) = (stored.contains_key(MESSAGES), expected.contains_key(MESSAGES));
@@ -99,10 +105,16 @@ fn prompts(stored: &Stored, expected: &Stored, line: u64) -> Vec<Difference> {
         let is_other_column = passed_through.is_some_and(|extra| extra.values().any(|value| *value == old));
         found.push(Difference::new(
             format!("{description} (line {line} of the input)"),
-            is_other_column.then_some("prompt_field"),
+            if has_template { Some("template") } else { is_other_column.then_some("prompt_field") },
         ));
     }
     found
+}
+
+fn labels(stored: &Stored, expected: &Stored) -> Option<Difference> {
+    let [old, new] =
+        [stored, expected].map(|result| result.get("labels").map(|labels| Value::from_iter(names(labels))));
+    Some(Difference::new(describe("labels", old.as_ref(), new.as_ref())?, Some("labels")))
 }
 
 fn text(message: &Value) -> &Value {

@@ -7,8 +7,9 @@
 mod compare;
 mod corrections;
 mod differences;
+mod retry;
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, Read, Seek, Write};
 use std::iter::Peekable;
 
 use compare::Verdict;
@@ -18,7 +19,7 @@ use serde_json::{Map, Value};
 use super::{Batch, OutputFile, Shard};
 use crate::encoding::MIB;
 use crate::error::{Error, Result, cannot, fault};
-use crate::rows::pipeline::Tally;
+use crate::rows::pipeline::{Tally, Work};
 use crate::rows::{Feed, Input, Row, Rows, Rules};
 
 const LINE_START: &[u8] = br#"{"id":"#;
@@ -34,6 +35,22 @@ pub struct Resumed {
     pub feed: Feed,
     /// Which results were kept although this release would write others.
     pub warnings: Vec<String>,
+}
+
+/// An output whose lines have all been accepted.
+struct Checked {
+    tally: Tally,
+    failures: Vec<Failure>,
+    /// The rows after those that it has.
+    rest: Rows,
+    warnings: Vec<String>,
+}
+
+/// A stored line whose row failed.
+struct Failure {
+    row_number: u64,
+    /// Where the line starts in the output.
+    offset: u64,
 }
 
 /// This shard's rows in one reading of the input.
@@ -62,7 +79,12 @@ struct Check<'a, 'b> {
     earlier: Unmatched,
     /// The reading that the last stored line fitted.
     rules: Rules,
+    /// Later rows are checked, but are no part of this run.
+    limit: u64,
     tally: Tally,
+    /// Only if they are to be run again.
+    failures: Vec<Failure>,
+    has_seen_result: bool,
     kept: Kept,
     /// Whether the last stored result has an earlier arithmetic than this run.
     has_earlier_arithmetic: bool,
@@ -70,8 +92,11 @@ struct Check<'a, 'b> {
 
 impl Check<'_, '_> {
     /// Matches the next stored line with its row. Gives the reason to refuse it, if there is one.
-    fn line(&mut self, stored: &Stored) -> Result<Option<String>> {
-        let is_first_result = self.tally.rows == self.tally.failed;
+    fn line(&mut self, stored: &Stored, text: &str, offset: u64) -> Result<Option<String>> {
+        let failure = stored.get("error").map(|why| why.as_str().unwrap_or_default());
+        let is_first_result = !self.has_seen_result;
+        self.has_seen_result |= failure.is_none();
+        let is_retried = failure.is_some() && self.batch.retries_failures;
         let judge = |row: Option<Row>, rules| match row {
             Some(row) => Ok::<_, Error>((row.line, self.batch.judge(stored, row, rules, is_first_result)?)),
             None => Ok((0, Verdict::Refused("comes after the input's last row".into()))),
@@ -80,6 +105,8 @@ impl Check<'_, '_> {
             (line, verdict @ Verdict::Kept(_)) => (line, verdict, Rules::Current),
             (line, refusal) => match judge(self.earlier.peek().unwrap_or_default(), Rules::FirstRelease)? {
                 (line, Verdict::Kept(_)) => (line, Verdict::Kept(Some(Correction::Reading)), Rules::FirstRelease),
+                // Mending a row may have changed its id, or the lines on which it and the later rows start.
+                _ if is_retried && line > 0 => (line, Verdict::Kept(None), Rules::Current),
                 (line, verdict) if self.rules == Rules::FirstRelease => (line, verdict, self.rules),
                 _ => (line, refusal, self.rules),
             },
@@ -89,15 +116,19 @@ impl Check<'_, '_> {
         let (earlier, _) = self.earlier.take_at(line);
         now.iter().for_each(|row| (self.batch.on_row)(row));
         self.rules = rules;
-        self.tally.rows += 1;
-        if let Some(why) = stored.get("error") {
-            self.tally.count_failure(line, why.as_str().unwrap_or_default());
-        }
         let correction = match verdict {
             Verdict::Kept(correction) => correction,
             Verdict::Refused(why) => return Ok(Some(why)),
         };
-        if !stored.contains_key("error") {
+        let matched = if rules == Rules::Current { &now } else { &earlier };
+        if let Some(row) = matched.as_ref().filter(|row| row.number <= self.limit) {
+            self.tally.rows += 1;
+            failure.inspect(|why| self.tally.count_failure(line, why));
+            self.batch.written(row, text)?;
+            self.failures
+                .extend(now.as_ref().filter(|_| is_retried).map(|row| Failure { row_number: row.number, offset }));
+        }
+        if failure.is_none() {
             self.has_earlier_arithmetic = self.batch.has_earlier_arithmetic(stored);
         }
         self.kept.add(correction, line);
@@ -109,8 +140,13 @@ impl Check<'_, '_> {
 }
 
 impl Batch<'_> {
-    /// Only if every finished line is accepted is the file changed, by dropping a torn last line.
     pub fn resume(&mut self, output: &mut OutputFile, input: &Input) -> Result<Resumed> {
+        let Checked { tally, rest, warnings, .. } = self.check(output, input)?;
+        Ok(Resumed { tally, feed: input.feed_from(rest)?, warnings })
+    }
+
+    /// Only if every finished line is accepted is the file changed, by dropping a torn last line.
+    fn check(&mut self, output: &mut OutputFile, input: &Input) -> Result<Checked> {
         let (now, earlier) = input.rows_now_and_earlier()?;
         let [mut now, mut earlier] = [now, earlier].map(|rows| Unmatched::new(rows, self.shard));
         let mut warnings = Vec::new();
@@ -123,12 +159,21 @@ impl Batch<'_> {
             ));
             now = std::mem::replace(&mut earlier, Unmatched::new(Box::new(std::iter::empty()), self.shard));
         }
-        let (tally, kept) = Default::default();
-        let mut check =
-            Check { batch: self, now, earlier, rules: Rules::Current, tally, kept, has_earlier_arithmetic: false };
+        let mut check = Check {
+            batch: self,
+            now,
+            earlier,
+            rules: Rules::Current,
+            limit: input.limit,
+            tally: Tally::default(),
+            failures: Vec::new(),
+            has_seen_result: false,
+            kept: Kept::default(),
+            has_earlier_arithmetic: false,
+        };
         let (whole_bytes, lacks_line_end) = check_lines(output, &mut check)?;
 
-        let Check { mut now, earlier, tally, kept, has_earlier_arithmetic, .. } = check;
+        let Check { mut now, earlier, tally, failures, kept, has_earlier_arithmetic, .. } = check;
         drop(earlier);
         output.keep(whole_bytes)?;
         if lacks_line_end {
@@ -145,13 +190,14 @@ impl Batch<'_> {
                 row.line
             ));
         }
-        Ok(Resumed { tally, feed: input.feed_from(Box::new(now.0))?, warnings })
+        Ok(Checked { tally, failures, rest: Box::new(now.0), warnings })
     }
 }
 
 /// Gives how many bytes to keep, and whether they lack their last line end.
 fn check_lines(output: &OutputFile, check: &mut Check) -> Result<(u64, bool)> {
     let (mut file, unreadable) = (BufReader::new(&output.file), cannot("read", &output.path));
+    file.rewind().map_err(&unreadable)?;
     let (mut whole_bytes, mut lacks_line_end) = (0, false);
     // A failed row does not record the flags. So its refusal waits for the next result, which may name the real cause.
     let mut waiting = None;
@@ -164,15 +210,17 @@ fn check_lines(output: &OutputFile, check: &mut Check) -> Result<(u64, bool)> {
         let length = file.by_ref().take(LINE_LIMIT).read_until(b'\n', &mut line).map_err(&unreadable)?;
         let is_last = file.fill_buf().map_err(&unreadable)?.is_empty();
         let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
-        match serde_json::from_slice::<Stored>(text).ok() {
+        let stored = serde_json::from_slice::<Stored>(text).ok();
+        let mut check_line = |stored| check.line(stored, &String::from_utf8_lossy(text), whole_bytes);
+        match &stored {
             Some(stored) if stored.contains_key("error") => {
-                if let Some(why) = check.line(&stored)? {
+                if let Some(why) = check_line(stored)? {
                     waiting.get_or_insert(refusal(why));
                 }
                 lacks_line_end = !line.ends_with(b"\n");
             }
             Some(stored) if stored.contains_key("choices") => {
-                if let Some(refusal) = check.line(&stored)?.map(refusal).or(waiting.take()) {
+                if let Some(refusal) = check_line(stored)?.map(refusal).or(waiting.take()) {
                     return Err(refusal);
                 }
                 lacks_line_end = !line.ends_with(b"\n");

@@ -15,8 +15,9 @@ use nextok::internal::kernels::simd::Isa;
 use nextok::internal::runtime::load::open_checkpoint;
 use nextok::{LoadOptions, Settings, Weights};
 
+use super::decoding::Decoding;
 use super::exit::{Outcome, Stop};
-use super::options::{Decoding, Placement, from, hiding, output_path};
+use super::options::{Placement, from, hiding, output_path};
 use super::{interrupt, terminal};
 
 /// The decoding options that a case fixes for itself.
@@ -65,11 +66,11 @@ pub struct Arguments {
     #[arg(short, long, value_name = "N,...", value_delimiter = ',', default_value = "1", value_parser = from(1, 4096))]
     batch: Vec<usize>,
 
-    /// Threads to compute on (default: the cores this process may use)
+    /// CPU threads to compute on (default: the cores this process may use)
     #[arg(short, long, value_name = "N,...", value_delimiter = ',')]
     threads: Vec<usize>,
 
-    /// How weights are held in memory
+    /// Precision or quantization of the weights
     #[arg(long, value_enum, ignore_case = true, value_delimiter = ',', default_value = "auto")]
     weights: Vec<Weights>,
 

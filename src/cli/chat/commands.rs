@@ -1,30 +1,19 @@
 //! What a line that starts with a slash does.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{Args, Command};
 use nextok::internal::chat::{load, save};
+use nextok::internal::encoding::{PROMPT_LIMIT_MIB, read_input_text};
 use nextok::internal::rows::options::{takes_texts, typed};
 use nextok::internal::rows::{Cell, key};
 use nextok::{Prompt, Request, Settings};
 use serde_json::{Value, json};
 
+use super::help::help;
 use super::{Chat, as_typed, refuse_what_chat_cannot_do};
 use crate::cli::exit::{Outcome, Stop};
 use crate::cli::terminal;
-
-const HELP: &str = r#"/set NAME VALUE  change a decoding option; VALUE may be "default"
-/set             show the options
-/system TEXT     replace the system message; without a text, remove it
-/retry           answer the last message again, with another seed
-/undo            take back the last message and its answer
-/clear           start again, keeping the system message
-/stats           the last answer's speed and seed, and the context in use
-/save FILE       write the messages as JSON
-/load FILE       go on from saved messages
-/exit            leave, as Ctrl-D does
-Ctrl-C stops an answer. For several lines: paste them, press Alt-Enter,
-end a line with \, or put them between two """."#;
 
 impl Chat<'_> {
     /// False to leave.
@@ -33,7 +22,7 @@ impl Chat<'_> {
         let question = self.conversation.last_question().ok_or_else(|| Stop::usage("there is no message yet"));
         match (&*name.to_lowercase(), rest) {
             ("exit" | "quit" | "bye", "") => return Ok(false),
-            ("help" | "?", _) => terminal::note(HELP),
+            ("help" | "?", _) => terminal::note(&help()),
             ("set", "") => self.show_settings()?,
             ("set", _) => self.set(rest)?,
             ("system", _) => {
@@ -47,12 +36,19 @@ impl Chat<'_> {
                 self.retries += 1;
                 self.answer(question? + 1, None)?;
             }
+            ("read" | "file", "") => return Err(Stop::usage(&format!("name a file: /{name} notes.txt"))),
+            ("read" | "file", _) => self.read(rest)?,
+            ("undo", "") if !self.documents.is_empty() => {
+                self.documents.pop();
+                self.tell("took back the last file");
+            }
             ("undo", "") => {
                 self.conversation.messages.truncate(question?);
                 self.tell("took back the last message");
             }
             ("clear", "") => {
                 self.conversation.messages.truncate(self.conversation.system_len());
+                self.documents.clear();
                 self.tell("cleared");
             }
             ("stats", "") => terminal::note(self.statistics.as_deref().unwrap_or("there is no answer yet")),
@@ -71,6 +67,27 @@ impl Chat<'_> {
             _ => return Err(Stop::usage(&format!("there is no command /{line:.40}; /help lists them"))),
         }
         Ok(true)
+    }
+
+    fn read(&mut self, operands: &str) -> Outcome {
+        let (file, question) = file_and_rest(operands);
+        // The dash would mean standard input, which is the conversation itself.
+        let file = if file == Path::new("-") { "./-".into() } else { file };
+        let document = read_input_text(&file, PROMPT_LIMIT_MIB)?;
+        let (tokens, room) = (self.model.tokenize(&document)?.len(), self.model.longest_sequence());
+        let name = file.display();
+        if document.trim().is_empty() {
+            return Err(Stop::usage(&format!("{name} has no text")));
+        }
+        if tokens >= room {
+            return Err(Stop::usage(&format!("{name} has {tokens} tokens, but there is room for {room}; shorten it")));
+        }
+        self.documents.push(document);
+        if question.is_empty() {
+            self.tell(&format!("{name} ({tokens} tokens) will go before your next message"));
+            return Ok(());
+        }
+        self.ask(question).inspect_err(|_| drop(self.documents.pop()))
     }
 
     fn effective(&self, settings: &Settings) -> Outcome<Value> {
@@ -138,8 +155,22 @@ fn first_word(line: &str) -> (&str, &str) {
     line.split_once(char::is_whitespace).map_or((line, ""), |(word, rest)| (word, rest.trim()))
 }
 
-/// As a shell would read it: a file dragged into the terminal comes in quotes.
+/// As a shell would read it: a file dragged into the terminal comes in quotes, and Tab puts a backslash before a space.
 fn path(typed: &str) -> PathBuf {
-    let bare = typed.trim_matches(['"', '\'']);
-    bare.strip_prefix("~/").zip(std::env::home_dir()).map_or_else(|| bare.into(), |(rest, home)| home.join(rest))
+    let expand = |name: &str| match name.strip_prefix("~/").zip(std::env::home_dir()) {
+        Some((rest, home)) => home.join(rest),
+        None => PathBuf::from(name),
+    };
+    let bare = expand(typed.trim_matches(['"', '\'']));
+    let unescaped = shlex::split(typed).filter(|words| words.len() == 1).map(|words| expand(&words[0]));
+    unescaped.filter(|unescaped| unescaped.exists() && !bare.exists()).unwrap_or(bare)
+}
+
+/// A file's name may have spaces, so it is the longest start of the text that names a file, or else its first word.
+fn file_and_rest(typed: &str) -> (PathBuf, &str) {
+    const MOST_WORDS_IN_A_NAME: usize = 32;
+    let ends =
+        typed.match_indices(char::is_whitespace).map(|(at, _)| at).chain([typed.len()]).take(MOST_WORDS_IN_A_NAME);
+    let end = ends.filter(|&end| path(&typed[..end]).is_file()).last().unwrap_or(first_word(typed).0.len());
+    (path(&typed[..end]), typed[end..].trim())
 }

@@ -8,15 +8,17 @@ use nextok::internal::encoding::{MIB, PROMPT_LIMIT_MIB, SAVE_AS_UTF8, decoded, u
 use nextok::internal::error::{cannot, error};
 use rustyline::config::Behavior;
 use rustyline::error::ReadlineError;
-use rustyline::{Cmd, Config, DefaultEditor, KeyCode, KeyEvent, Modifiers};
+use rustyline::history::DefaultHistory;
+use rustyline::{Cmd, CompletionType, Config, Editor, KeyCode, KeyEvent, Modifiers};
 
+use super::completion::Completion;
 use crate::cli::exit::{Outcome, Stop};
 use crate::cli::terminal;
 
 const FENCE: &str = r#"""""#;
 
 pub enum Input {
-    Keyboard(Box<DefaultEditor>),
+    Keyboard(Box<Editor<Completion, DefaultHistory>>),
     Pipe(Box<dyn BufRead>),
 }
 
@@ -41,8 +43,10 @@ impl Input {
         if !io::stdin().is_terminal() {
             return Ok(Self::Pipe(Box::new(BufReader::new(decoded(io::stdin())))));
         }
-        let config = Config::builder().behavior(Behavior::PreferTerm).auto_add_history(true).build();
-        let mut editor = DefaultEditor::with_config(config).map_err(keyboard_failed)?;
+        let config = Config::builder().behavior(Behavior::PreferTerm).auto_add_history(true);
+        let config = config.completion_type(CompletionType::List).build();
+        let mut editor = Editor::with_config(config).map_err(keyboard_failed)?;
+        editor.set_helper(Some(Completion::default()));
         editor.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);
         Ok(Self::Keyboard(Box::new(editor)))
     }

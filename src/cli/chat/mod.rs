@@ -1,6 +1,8 @@
 //! `nextok chat`.
 
 mod commands;
+mod completion;
+mod help;
 mod input;
 
 use clap::Args;
@@ -9,17 +11,21 @@ use nextok::internal::chat::Conversation;
 use nextok::internal::option_names::is_option;
 use nextok::{FinishReason, Message, Model, Settings};
 
+use super::decoding::Decoding;
 use super::exit::{Outcome, Stop};
-use super::options::{Decoding, ModelOptions, hiding};
+use super::options::{ModelOptions, hiding};
+use super::prompt::about_document;
 use super::spelling::as_flag;
 use super::statistics::statistics;
 use super::typewriter::Typewriter;
 use super::{interrupt, terminal};
 
+const REFUSED_OPTIONS: [&str; 3] = ["samples", "logprobs", "truncate"];
+
 #[derive(Args)]
 #[command(
     allow_negative_numbers = true,
-    mut_args = hiding(&["samples", "logprobs", "truncate"]),
+    mut_args = hiding(&REFUSED_OPTIONS),
     after_help = "From a pipe, each line is a message or a command. /help lists the commands."
 )]
 pub struct Arguments {
@@ -44,6 +50,8 @@ struct Chat<'a> {
     /// How many messages the user knows to be out of the context.
     dropped: usize,
     statistics: Option<String>,
+    /// The texts of the files that are to go before the next message.
+    documents: Vec<String>,
 }
 
 fn refuse_what_chat_cannot_do(settings: &Settings) -> Outcome {
@@ -70,7 +78,8 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     let model = &arguments.model.load_for(&settings)?;
     let mut conversation = Conversation::new(model)?;
     conversation.set_system(arguments.system.as_deref().unwrap_or_default());
-    let mut chat = Chat { model, conversation, settings, quiet, retries: 0, dropped: 0, statistics: None };
+    let mut chat =
+        Chat { model, conversation, settings, quiet, retries: 0, dropped: 0, statistics: None, documents: Vec::new() };
 
     let (mut input, mut any_failed) = (Input::open()?, false);
     if input.is_keyboard() {
@@ -79,10 +88,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     while let Some(entry) = input.next()? {
         let outcome = match entry {
             Entry::Command(line) => chat.command(&line),
-            Entry::Message(text) => {
-                chat.retries = 0;
-                chat.answer(chat.conversation.messages.len(), Some(Message::user(text))).map(|()| true)
-            }
+            Entry::Message(text) => chat.ask(&text).map(|()| true),
         };
         match outcome {
             Ok(true) => {}
@@ -103,6 +109,18 @@ impl Chat<'_> {
         if !self.quiet {
             terminal::note(text);
         }
+    }
+
+    /// The files that were read wait until a message with them has been answered.
+    fn ask(&mut self, question: &str) -> Outcome {
+        let message = Message::user(about_document(&self.documents.join("\n\n"), question));
+        let kept = self.conversation.messages.len();
+        self.retries = 0;
+        let outcome = self.answer(kept, Some(message));
+        if self.conversation.messages.len() > kept {
+            self.documents.clear();
+        }
+        outcome
     }
 
     /// Answers the first `kept` messages and `question`. If no answer comes, the conversation stays as it was.
@@ -145,7 +163,7 @@ impl Chat<'_> {
             reply.timings.cached_tokens
         ));
         match reply.choices.first().ok_or(Stop::Interrupted)?.finish_reason {
-            FinishReason::Length => self.tell("the answer was cut at max_tokens"),
+            FinishReason::Length => self.tell("the answer was cut off by max_tokens (-n); /set max_tokens raises it"),
             FinishReason::Context => self.tell("the answer was cut where the context is full"),
             _ => {}
         }

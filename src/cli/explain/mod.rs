@@ -12,8 +12,9 @@ use nextok::internal::explain::{self, Explorer, Odds, Scale, Step};
 use nextok::{Request, Settings};
 use view::View;
 
+use super::decoding::Decoding;
 use super::exit::{Outcome, Stop};
-use super::options::{Decoding, ModelOptions, from, hiding, output_path};
+use super::options::{ModelOptions, from, hiding, output_path};
 use super::prompt::{PromptOptions, shown};
 use super::{interrupt, terminal};
 
@@ -26,7 +27,7 @@ use super::{interrupt, terminal};
 )]
 pub struct Arguments {
     #[command(flatten)]
-    prompt: PromptOptions,
+    pub prompt: PromptOptions,
 
     /// In place of a model, probabilities: 0.6,0.3,0.1 or cat=60%,dog=40%
     #[arg(long, value_name = "P,...", allow_hyphen_values = true)]
@@ -81,6 +82,9 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     arguments.model.placement.source.is_for_chat = arguments.prompt.chat.is_on();
     let prompt = arguments.prompt.read()?;
     let model = arguments.model.load_for(&settings)?;
+    if !arguments.model.quiet() {
+        arguments.prompt.chat.hint_if_off(&model);
+    }
     let request = model.prepare(Request::from(prompt.clone()).settings(settings.clone()).trace(arguments.show))?;
     let plan = plan_of(&request);
     let mut view = View::new(&arguments, model.name(), shown(&model, &prompt, &request));

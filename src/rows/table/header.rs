@@ -1,6 +1,9 @@
-//! Finds a table's header: the first record that names the main field. It settles the separator.
+//! Finds a table's header: the first record that names the main field, or all that a template uses. It settles the separator.
+
+use std::cmp::Reverse;
 
 use super::ambiguity::Ambiguity;
+use super::names::{missing, unknown_name};
 use super::record::{BROKEN_QUOTE, Dialect, Quotes};
 use crate::encoding::MIB;
 use crate::error::{Result, fail};
@@ -84,10 +87,13 @@ fn candidates(lines: &mut Lines, offset: usize, rules: Rules) -> Result<Vec<Cand
 }
 
 impl Candidate {
-    /// The likeliest of those that name the main field.
+    /// The likeliest of those that have the names which mark a header.
     fn best(candidates: Vec<Self>, reading: &Reading) -> Option<Self> {
         let wanted = [key(&reading.main_field), MESSAGES.to_owned()];
-        let named = candidates.into_iter().filter(|one| one.names.iter().any(|name| wanted.contains(&key(name))));
+        let named = candidates.into_iter().filter(|one| match &reading.template_names {
+            Some(names) => filled(&one.names) > 0 && missing(names, &one.names).is_empty(),
+            None => one.names.iter().any(|name| wanted.contains(&key(name))),
+        });
         // A name such as "Notes (id, prompt, stop)" has a space after each of its commas.
         let is_tight = |one: &Self| reading.rules == Rules::Current && one.names.len() > 1 && !one.is_padded();
         named.max_by_key(|one| (one.is_clean, is_tight(one), one.names.len()))
@@ -145,7 +151,13 @@ impl Candidate {
     /// A cell of data may happen to read "prompt". Taking its row as the header would lose the rows above it.
     fn check_not_data(&self, skipped: &[Skipped], lines: &mut Lines, reading: &Reading) -> Result<()> {
         let (Some(first), Some(last)) = (skipped.first(), skipped.last()) else { return Ok(()) };
-        let (number, name, main_field) = (lines.number(), lines.name.display().to_string(), &reading.main_field);
+        let (main_field, fix) = match reading.template_names.as_deref() {
+            None => (&reading.main_field, "name the column with `prompt_field`"),
+            Some([only]) => (only, "correct the name in the template"),
+            // A row of data will hardly spell several names.
+            Some(_) => return Ok(()),
+        };
+        let (number, name) = (lines.number(), lines.name.display().to_string());
         let is_known = |name: String| name != key(main_field) && (name == "id" || (reading.hooks.is_known)(&name));
         if reading.rules == Rules::FirstRelease || self.names.iter().map(|name| key(name)).any(is_known) {
             return Ok(());
@@ -160,8 +172,8 @@ impl Candidate {
             let above = above.line;
             fail!(
                 Input,
-                "{name} has no column named {main_field} on line {above}, which looks like its header; name the column \
-                 with `prompt_field`, or if line {number} is the header, remove the lines above it"
+                "{name} has no column named {main_field} on line {above}, which looks like its header; {fix}, or \
+                 if line {number} is the header, remove the lines above it"
             );
         }
         (reading.hooks.warn)(&format!(
@@ -223,15 +235,32 @@ impl Header {
             skipped.push(Skipped { line: line.number, text: start });
         }
         let (name, main_field) = (lines.name.display(), &reading.main_field);
-        match skipped.first().map(|first| &first.text) {
-            None => Ok(None),
-            Some(Err(why)) => fail!(Input, "cannot find the header of {name}: {why}"),
-            Some(Ok(text)) => fail!(
+        match (skipped.first().map(|first| &first.text), &reading.template_names) {
+            (None, _) => Ok(None),
+            (Some(Err(why)), _) => fail!(Input, "cannot find the header of {name}: {why}"),
+            (_, Some(wanted)) => {
+                let header = nearest_header(&skipped, wanted);
+                let unknown = missing(wanted, &header).first().map_or("a column", |name| name.as_str());
+                Err(unknown_name(unknown, &lines.name, &header))
+            }
+            (Some(Ok(text)), None) => fail!(
                 Input,
                 "{name} has no column named {main_field} (it starts with {:?}); add a header, name the column with \
-                 `prompt_field`, or read each line whole with `input_format` text",
+                 `prompt_field`, make the prompt with `template`, or read each line whole with `input_format` text",
                 text.chars().take(80).collect::<String>()
             ),
         }
     }
+}
+
+/// The names of the record that was most likely meant as the header: the first with several cells that lacks the fewest
+/// of the `wanted` names.
+fn nearest_header(skipped: &[Skipped], wanted: &[String]) -> Vec<String> {
+    let records = skipped.iter().filter_map(|record| Some((record.line, record.text.as_ref().ok()?)));
+    let readings = records.flat_map(|(line, text)| {
+        SEPARATORS.map(|separator| (line, Dialect { separator: Some(separator), is_padded: true }.cells(text)))
+    });
+    let nearest = readings
+        .min_by_key(|(line, names)| (missing(wanted, names).len(), filled(names) < 2, *line, Reverse(filled(names))));
+    nearest.unwrap_or_default().1
 }

@@ -2,18 +2,25 @@
 
 mod ambiguity;
 mod header;
+mod names;
 mod record;
+
+use std::sync::Arc;
 
 use ambiguity::Ambiguity;
 use header::{Header, bare};
+use names::field_names;
+pub use names::{Heading, unknown_name};
 use record::{BROKEN_QUOTE, Dialect, Quotes};
 
 use super::lines::{LOOK_AHEAD, Lines, ROW_LIMIT};
-use super::{Cell, Field, Fields, Reader, Reading, Rules};
+use super::{Cell, Field, Fields, Reader, Reading, Row, Rules};
 use crate::error::Result;
 
 struct Table {
     header: Header,
+    /// The header's names, with one made up for each column that has none.
+    field_names: Arc<[String]>,
     reading: Reading,
     /// A quote that is open at the end of an earlier line is known not to close. Looking again for each row would take
     /// time in the square of their number.
@@ -26,19 +33,14 @@ pub fn reader(mut lines: Lines, reading: Reading) -> Reader {
     Box::new(move || {
         if table.is_none() {
             let header = Header::find(&mut lines, &reading)?;
-            table = header.map(|(header, ambiguity)| Table {
-                header,
-                reading: reading.clone(),
-                unclosed_before: 0,
-                ambiguity,
-            });
+            table = header.map(|(header, ambiguity)| Table::new(header, ambiguity, &reading));
         }
         let Some(table) = &mut table else { return Ok(None) };
         while let Some(line_length) = lines.skip_blank()? {
             let number = lines.number();
             match table.next_cells(&mut lines, line_length)?.and_then(|cells| table.fields(cells)) {
                 Ok(fields) if fields.is_empty() => {}
-                fields => return Ok(Some((number, fields))),
+                fields => return Ok(Some(Row::new(number, Arc::clone(&table.field_names), fields))),
             }
         }
         Ok(None)
@@ -46,6 +48,12 @@ pub fn reader(mut lines: Lines, reading: Reading) -> Reader {
 }
 
 impl Table {
+    fn new(header: Header, ambiguity: Ambiguity, reading: &Reading) -> Self {
+        reading.heading.get_or_init(|| Heading { names: header.names.clone(), separator: header.dialect.separator });
+        let field_names = field_names(&header.names).collect();
+        Self { header, field_names, reading: reading.clone(), unclosed_before: 0, ambiguity }
+    }
+
     /// Takes the next record, whose first line has `line_length` bytes.
     fn next_cells(&mut self, lines: &mut Lines, line_length: usize) -> Result<Result<Vec<String>, String>> {
         let (number, rules) = (lines.number(), self.reading.rules);
@@ -97,8 +105,7 @@ impl Table {
             let (cells, columns) = (cells.len(), names.len());
             return Err(format!("the row has {cells} cells for {columns} columns; quote any that holds {separator:?}"));
         }
-        let set = (1..).zip(names).zip(cells).filter(|(_, cell)| !cell.is_empty());
-        let name = |column: usize, name: &str| if name.is_empty() { format!("column_{column}") } else { name.into() };
-        Ok(set.map(|((column, given), cell)| Field { name: name(column, given), value: Cell::Text(cell) }).collect())
+        let set = self.field_names.iter().zip(cells).filter(|(_, cell)| !cell.is_empty());
+        Ok(set.map(|(name, cell)| Field { name: name.clone(), value: Cell::Text(cell) }).collect())
     }
 }

@@ -11,12 +11,6 @@ use super::refusal::Refusal;
 use crate::Settings;
 use crate::option_names::{canonical, is_option};
 
-const MOST_BEAMS: usize = 16;
-const MOST_STOPS: usize = 16;
-const MOST_BANS: usize = 256;
-const MOST_ALTERNATIVES: usize = 20;
-const MOST_NAMED_TOKENS: usize = 1024;
-
 /// They change nothing in the answer.
 const IGNORED: [&str; 10] = [
     "user",
@@ -72,6 +66,10 @@ impl Fields {
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, Refusal> {
         let value = self.0.shift_remove(name).map(serde_json::from_value).transpose();
         value.map_err(|why| Refusal::of_field(name, format!("is not valid: {:.200}", why.to_string())))
+    }
+
+    pub fn take_required<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, Refusal> {
+        self.take(name)?.ok_or_else(|| Refusal::of_field(name, "is missing"))
     }
 
     /// Gives one of OpenAI's fields our name for it.
@@ -165,22 +163,8 @@ impl Fields {
         if let Some((name, other)) = self.0.keys().find_map(|name| Some((name, seen.insert(canonical(name), name)?))) {
             return Err(Refusal::of_field(name, format!("is another name for {other}; leave one out")));
         }
-        let settings: Settings = serde_path_to_error::deserialize(Value::Object(self.0)).map_err(|why| {
+        serde_path_to_error::deserialize(Value::Object(self.0)).map_err(|why| {
             Refusal::of_field(&why.path().to_string(), format!("is not valid: {:.200}", why.inner().to_string()))
-        })?;
-        let stops = settings.stop.as_ref().map(Vec::len);
-        for (name, count, most) in [
-            ("beams", settings.beams, MOST_BEAMS),
-            ("stop", stops, MOST_STOPS),
-            ("ban", settings.ban.as_ref().map(Vec::len), MOST_BANS),
-            ("logprobs", settings.logprobs, MOST_ALTERNATIVES),
-            ("logit_bias", settings.logit_bias.as_ref().map(Vec::len), MOST_NAMED_TOKENS),
-            ("stop_token_ids", settings.stop_token_ids.as_ref().map(Vec::len), MOST_NAMED_TOKENS),
-        ] {
-            if count > Some(most) {
-                return Err(Refusal::of_field(name, format!("is above the server's limit of {most}")));
-            }
-        }
-        Ok(settings)
+        })
     }
 }

@@ -5,11 +5,16 @@ use std::collections::HashMap;
 use axum::http::StatusCode;
 use serde_json::Map;
 
+use super::Endpoint;
 use super::fields::Fields;
 use super::refusal::Refusal;
-use super::{Endpoint, memory};
 use crate::{Message, Model, Prepared, Prompt, Request, Settings};
 
+const MOST_BEAMS: usize = 16;
+const MOST_STOPS: usize = 16;
+const MOST_BANS: usize = 256;
+const MOST_ALTERNATIVES: usize = 20;
+const MOST_NAMED_TOKENS: usize = 1024;
 const MOST_CHOICES: usize = 128;
 const MOST_ECHOED_LOGPROBS: usize = 1_000_000;
 
@@ -28,14 +33,14 @@ pub struct Order {
 /// A prompt of `/v1/completions`.
 #[derive(serde::Deserialize)]
 #[serde(untagged)]
-enum Given {
+pub(super) enum Given {
     Text(String),
     Tokens(Vec<u32>),
 }
 
 #[derive(serde::Deserialize)]
 #[serde(untagged, expecting = "expected a text, a list of token ids, or a list of either")]
-enum Prompts {
+pub(super) enum Prompts {
     One(Given),
     Many(Vec<Given>),
 }
@@ -55,10 +60,9 @@ impl Order {
         let mut order = Self { endpoint, prompts: Vec::new(), echoes: None, generates: true, streams, streams_usage };
 
         if endpoint == Endpoint::Chat {
-            let messages: Vec<Message> =
-                fields.take("messages")?.ok_or_else(|| Refusal::of_field("messages", "is missing"))?;
+            let messages: Vec<Message> = fields.take_required("messages")?;
             let settings = fields.into_settings()?;
-            check_choices(1, &settings)?;
+            check_limits(1, &settings)?;
             let mut request = Request::chat(messages).settings(settings).compact_logprobs();
             for (name, value) in template_variables {
                 request = request.template_variable(&name, value);
@@ -76,7 +80,7 @@ impl Order {
         let echoes = fields.take("echo")? == Some(true);
         order.generates = !fields.wants_no_tokens();
         let mut settings = fields.into_settings()?;
-        check_choices(prompts.len(), &settings)?;
+        check_limits(prompts.len(), &settings)?;
         let mut texts = Vec::new();
         let mut repeats = HashMap::new();
         for prompt in prompts {
@@ -100,12 +104,6 @@ impl Order {
         }
         Ok(Self { echoes: echoes.then_some(texts), ..order })
     }
-
-    /// About the bytes that it holds before any output. Its prompts share one compiled grammar.
-    pub fn memory(&self) -> usize {
-        let echoes = self.echoes.iter().flatten().map(String::len);
-        memory::of_grammar(&self.prompts[0]) + self.prompts.iter().map(memory::of_prompt).chain(echoes).sum::<usize>()
-    }
 }
 
 pub fn check_model(name: &str, names: &[String]) -> Result<(), Refusal> {
@@ -116,7 +114,21 @@ pub fn check_model(name: &str, names: &[String]) -> Result<(), Refusal> {
     Err(refusal.with_code(StatusCode::NOT_FOUND, "model_not_found"))
 }
 
-fn check_choices(prompts: usize, settings: &Settings) -> Result<(), Refusal> {
+/// What keeps one request from taking the server for itself.
+fn check_limits(prompts: usize, settings: &Settings) -> Result<(), Refusal> {
+    let stops = settings.stop.as_ref().map(Vec::len);
+    for (name, count, most) in [
+        ("beams", settings.beams, MOST_BEAMS),
+        ("stop", stops, MOST_STOPS),
+        ("ban", settings.ban.as_ref().map(Vec::len), MOST_BANS),
+        ("logprobs", settings.logprobs, MOST_ALTERNATIVES),
+        ("logit_bias", settings.logit_bias.as_ref().map(Vec::len), MOST_NAMED_TOKENS),
+        ("stop_token_ids", settings.stop_token_ids.as_ref().map(Vec::len), MOST_NAMED_TOKENS),
+    ] {
+        if count > Some(most) {
+            return Err(Refusal::of_field(name, format!("is above the server's limit of {most}")));
+        }
+    }
     match prompts.saturating_mul(settings.samples.unwrap_or(1).max(1)) {
         ..=MOST_CHOICES => Ok(()),
         _ => Err(Refusal::of_field(

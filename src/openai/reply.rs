@@ -38,6 +38,15 @@ struct Format {
     prompt_characters: Vec<usize>,
 }
 
+/// What identifies a response.
+pub struct Stamp<'a> {
+    pub id: u128,
+    /// In seconds since 1970.
+    pub created: u64,
+    pub model: &'a str,
+    pub fingerprint: &'a str,
+}
+
 pub struct Reply {
     format: Arc<Format>,
     /// One for each choice. A stream keeps only `reported` here.
@@ -55,7 +64,7 @@ pub fn server_sent_event(data: Fragments) -> Fragments {
 }
 
 impl Reply {
-    pub fn new(order: &Arc<Order>, model: &Model, name: &str, fingerprint: &str) -> Self {
+    pub fn new(order: &Arc<Order>, model: &Model, stamp: Stamp) -> Self {
         let (prefix, object) = match (order.endpoint, order.streams) {
             (Endpoint::Completions, _) => ("cmpl", "text_completion"),
             (Endpoint::Chat, false) => ("chatcmpl", "chat.completion"),
@@ -63,11 +72,11 @@ impl Reply {
         };
         let first = &order.prompts[0];
         let mut envelope = vec![
-            ("id", json!(format!("{prefix}-{:032x}", rand::random::<u128>()))),
+            ("id", json!(format!("{prefix}-{:032x}", stamp.id))),
             ("object", json!(object)),
-            ("created", json!(now())),
-            ("model", json!(name)),
-            ("system_fingerprint", json!(fingerprint)),
+            ("created", json!(stamp.created)),
+            ("model", json!(stamp.model)),
+            ("system_fingerprint", json!(stamp.fingerprint)),
             ("seed", json!(first.seed())),
         ];
         if first.settings().truncate.is_some() {

@@ -16,7 +16,7 @@ pub struct Refusal {
     code: Option<&'static str>,
     /// The request's field that is at fault.
     param: Option<String>,
-    message: String,
+    pub(super) message: String,
 }
 
 impl Refusal {

@@ -1,0 +1,154 @@
+//! The tip under a usage error: what to type for another program's command or flag, or for a slip of the hand.
+//!
+//! clap's own suggestions take any name with some letters in common, and would offer --cache-size for --ctx-size.
+
+use clap::error::{ContextKind, ContextValue, ErrorKind};
+use clap::{Command, CommandFactory};
+
+use super::Cli;
+
+/// Commands of Ollama and others, and ours. MODEL stands for the word that follows them.
+const COMMANDS: [(&[&str], &str); 6] = [
+    (&["run"], "to talk to a model, use 'nextok chat -m MODEL'; for one prompt, 'nextok generate -m MODEL PROMPT'"),
+    (&["pull", "download"], "use 'nextok models pull MODEL'"),
+    (&["list", "ls"], "use 'nextok models list'"),
+    (&["rm", "remove"], "use 'nextok models rm MODEL'"),
+    (&["show", "info"], "use 'nextok models info MODEL'"),
+    (&["perplexity"], "use 'nextok score FILE'"),
+];
+
+/// Flags of llama.cpp and others. Each comes with the flag of ours that its tip needs the command to have.
+const FLAGS: [(&[&str], &str, &str); 10] = [
+    (
+        &["-ngl", "--ngl", "--gpu-layers", "--n-gpu-layers", "--gpu"],
+        "device",
+        "a model runs whole on one device; choose it with --device, such as --device cuda",
+    ),
+    (
+        &["-c", "--ctx-size", "--num-ctx", "--context", "--context-size", "--max-model-len"],
+        "device",
+        "the context is always the model's own, and takes memory only as it fills; leave this out",
+    ),
+    (&["-hf", "--hf-repo"], "model", "give a hub id as -m owner/name, or -m owner/name-GGUF:Q4_K_M"),
+    (&["-sys", "--system-prompt"], "system", "use --system"),
+    (&["-cnv", "--conversation", "--interactive", "-i"], "prompt", "for a conversation, use 'nextok chat'"),
+    (&["-ctk", "-ctv", "--cache-type-k", "--cache-type-v"], "kv", "use --kv f16 or --kv f32"),
+    (
+        &["--quantize", "--quantization", "--quant", "--dtype", "--precision"],
+        "weights",
+        "use --weights, such as --weights q8",
+    ),
+    (&["--lora"], "adapter", "use --adapter"),
+    (&["-md", "--model-draft"], "draft-model", "use --draft-model"),
+    (&["--max-length"], "max-tokens", "use -n, which counts only the new tokens"),
+];
+
+pub fn with_tip(mut why: clap::Error) -> clap::Error {
+    let words: Vec<_> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+    let mut cli = Cli::command();
+    cli.build();
+    let (mut command, mut rest) = (&cli, &words[..]);
+    while let Some(inner) = rest.first().and_then(|name| command.find_subcommand(name)) {
+        (command, rest) = (inner, &rest[1..]);
+    }
+    // `-ngl` reads as `-n gl` and `-hf` as `-h`, so clap's own error would be about another flag.
+    let is_parsing_error = why.use_stderr() || why.kind() == ErrorKind::DisplayHelp;
+    let tip = match foreign_flag(command, rest).filter(|_| is_parsing_error) {
+        Some((flag, tip)) => {
+            why = clap::Error::new(ErrorKind::UnknownArgument).with_cmd(command);
+            why.insert(ContextKind::InvalidArg, ContextValue::String(flag.into()));
+            Some(tip.into())
+        }
+        None => match why.kind() {
+            ErrorKind::InvalidSubcommand => for_command(command, rest),
+            ErrorKind::UnknownArgument => {
+                why.get(ContextKind::InvalidArg).and_then(|stray| for_argument(&cli, command, &stray.to_string()))
+            }
+            _ => return why,
+        },
+    };
+    for kind in [ContextKind::SuggestedArg, ContextKind::SuggestedSubcommand, ContextKind::Suggested] {
+        why.remove(kind);
+    }
+    if let Some(tip) = tip {
+        why.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+    }
+    why
+}
+
+/// Whether the command has this flag, given with its dashes.
+fn has(command: &Command, flag: &str) -> bool {
+    let is_short = |short: char| flag == format!("-{short}");
+    flags(command).any(|(name, _)| flag.strip_prefix("--") == Some(name))
+        || command.get_arguments().filter_map(clap::Arg::get_short).any(is_short)
+}
+
+/// Each name of each long flag that its help shows, with the flag's first name.
+fn flags(command: &Command) -> impl Iterator<Item = (&str, &str)> {
+    let shown = command.get_arguments().filter(|flag| !flag.is_hide_set());
+    shown.filter_map(|flag| Some((flag, flag.get_long()?))).flat_map(|(flag, first)| {
+        flag.get_all_aliases().into_iter().flatten().chain([first]).map(move |name| (name, first))
+    })
+}
+
+fn foreign_flag<'a>(command: &Command, words: &'a [String]) -> Option<(&'a str, &'static str)> {
+    let given = words.iter().take_while(|word| *word != "--").filter_map(|word| word.split('=').next());
+    given.filter(|flag| !has(command, flag)).find_map(|flag| {
+        let (_, ours, tip) = FLAGS.iter().find(|(names, ..)| names.contains(&flag))?;
+        has(command, &format!("--{ours}")).then_some((flag, *tip))
+    })
+}
+
+fn for_command(command: &Command, words: &[String]) -> Option<String> {
+    let typed = words.first()?;
+    if let Some((_, tip)) = COMMANDS.iter().find(|(names, _)| names.contains(&typed.as_str())) {
+        let model = words.get(1).filter(|word| !word.starts_with('-')).and_then(|word| shlex::try_quote(word).ok());
+        return Some(tip.replace("MODEL", model.as_deref().unwrap_or("MODEL")));
+    }
+    match nearest(typed, command.get_subcommands().map(|inner| (inner.get_name(), inner.get_name()))) {
+        Some(name) => Some(format!("did you mean '{name}'?")),
+        None => typed.contains(' ').then(|| "to continue a text, use 'nextok generate PROMPT'".into()),
+    }
+}
+
+fn for_argument(cli: &Command, command: &Command, stray: &str) -> Option<String> {
+    let is_flag = stray.starts_with('-');
+    let takes_a_prompt = has(command, "--prompt");
+    match command.get_name() {
+        _ if takes_a_prompt && !is_flag => return Some("put the whole prompt in quotes; a model goes after -m".into()),
+        _ if takes_a_prompt && stray.contains(' ') => {
+            return Some("give a prompt that starts with a dash as --prompt TEXT".into());
+        }
+        "chat" if stray.contains(' ') || ["-p", "--prompt"].contains(&stray) => {
+            return Some("for one answer, use 'nextok generate --chat PROMPT'".into());
+        }
+        "chat" if ["-f", "--file"].contains(&stray) => return Some("in the chat, type /read FILE".into()),
+        name @ ("chat" | "serve" | "bench") if !is_flag => {
+            return Some(format!("a model goes after -m: 'nextok {name} -m {}'", shlex::try_quote(stray).ok()?));
+        }
+        _ if !is_flag => return None,
+        _ => {}
+    }
+    let long = stray.trim_start_matches('-').to_lowercase().replace('_', "-");
+    let owners = cli.get_subcommands().filter(|other| has(other, stray)).map(Command::get_name).collect::<Vec<_>>();
+    match &owners[..] {
+        [first, ..] if command.has_subcommands() => {
+            Some(format!("a command comes first: 'nextok {first} {stray} ...'"))
+        }
+        [_, ..] if stray.starts_with("--") => Some(format!("{stray} is a flag of: {}", owners.join(", "))),
+        _ => nearest(&long, flags(command)).map(|name| format!("did you mean '--{name}'?")),
+    }
+}
+
+/// What `typed` is a misspelling of, or an unfinished word of. Each candidate is a name, and what to call it by.
+fn nearest<'a>(typed: &str, candidates: impl Iterator<Item = (&'a str, &'a str)>) -> Option<&'a str> {
+    let slips_allowed = match typed.len() {
+        ..3 => return None,
+        3..8 => 1,
+        _ => 2,
+    };
+    let is_unfinished = |name: &str| name.strip_prefix(typed).is_some_and(|rest| !rest.contains('-'));
+    let measured = candidates.map(|(name, shown)| (strsim::damerau_levenshtein(typed, name), name, shown));
+    let near = measured.filter(|&(slips, name, _)| slips <= slips_allowed || is_unfinished(name));
+    near.min_by_key(|&(slips, ..)| slips).map(|(.., shown)| shown)
+}

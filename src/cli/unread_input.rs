@@ -1,0 +1,33 @@
+//! Tells the user when text is waiting on a standard input that the command will not read.
+
+use std::io::IsTerminal;
+
+use super::terminal;
+
+/// If the command `ignores_stdin`, looks before it runs. A slow writer may not have begun by then, so looks after it too.
+pub fn watching<T>(ignores_stdin: bool, command: impl FnOnce() -> T) -> T {
+    let warn_if_text_waits = || {
+        let text_waits = ignores_stdin && !std::io::stdin().is_terminal() && has_waiting_bytes();
+        if text_waits {
+            terminal::warn("the text on standard input is not read, since a prompt was given; to read it, add -f -");
+        }
+        text_waits
+    };
+    let has_warned = warn_if_text_waits();
+    let outcome = command();
+    if !has_warned {
+        warn_if_text_waits();
+    }
+    outcome
+}
+
+/// It takes nothing from the input, which a script may have meant for a later command.
+#[cfg(unix)]
+fn has_waiting_bytes() -> bool {
+    rustix::io::ioctl_fionread(std::io::stdin()).is_ok_and(|bytes| bytes > 0)
+}
+
+#[cfg(not(unix))]
+fn has_waiting_bytes() -> bool {
+    false
+}

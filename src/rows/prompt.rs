@@ -1,0 +1,80 @@
+//! A row's prompt, in the shapes that data sets have: a text, a list of messages, or ShareGPT's turns.
+
+use serde_json::{Value, json};
+
+use super::{Cell, MESSAGES, Row, Rules, key};
+use crate::{Message, Prompt};
+
+/// ShareGPT's name for its turns.
+pub const CONVERSATIONS: &str = "conversations";
+const EXAMPLE: &str = r#"[{"role": "user", "content": "Hello"}]"#;
+
+/// Removes the prompt: the row's `prompt_field`, or else its messages, or else its conversations.
+pub fn take_prompt(row: &mut Row, prompt_field: &str, rules: Rules) -> Result<Prompt, String> {
+    if rules == Rules::Current && uses_conversations(row, prompt_field) {
+        return take_field(row, CONVERSATIONS, rules);
+    }
+    let messages = if key(prompt_field) == MESSAGES { None } else { row.take(MESSAGES)? };
+    match (take_field(row, prompt_field, rules), messages) {
+        (prompt, None) => prompt,
+        (Ok(Prompt::Text(_)), Some(_)) => Err(format!("the row has both {prompt_field} and messages; remove one")),
+        (_, Some(cell)) => match serde_json::from_str(&cell.text()) {
+            Ok(Value::Array(turns)) => conversation(turns, rules).map(Prompt::Messages),
+            _ => Err(format!("messages must be a JSON list, such as {EXAMPLE}")),
+        },
+    }
+}
+
+/// Beside another prompt, a field of that name is data.
+pub fn uses_conversations(row: &Row, prompt_field: &str) -> bool {
+    row.get(CONVERSATIONS).is_some() && row.get(prompt_field).or(row.get(MESSAGES)).is_none()
+}
+
+pub fn is_named_for_turns(field: &str) -> bool {
+    [MESSAGES, CONVERSATIONS].contains(&key(field).as_str())
+}
+
+/// Removes a field that holds a text or a conversation.
+pub fn take_field(row: &mut Row, name: &str, rules: Rules) -> Result<Prompt, String> {
+    // A text that looks like a list stays a text, unless its field's name says otherwise.
+    let may_be_list =
+        |cell: &&Cell| is_named_for_turns(name) || matches!(cell, Cell::Json(json) if json.get().starts_with('['));
+    let turns = row.get(name).filter(may_be_list).and_then(listed_turns).filter(|_| rules == Rules::Current);
+    let Some(turns) = turns else {
+        let is_wrong_kind = row.get(name).is_some_and(|cell| !cell.is_scalar());
+        let or_list = if is_wrong_kind { format!(", or a list of messages such as {EXAMPLE}") } else { String::new() };
+        return row.take_text(name).map(Prompt::Text).map_err(|why| why + &or_list);
+    };
+    let mut messages = conversation(turns, rules)?;
+    // ShareGPT's rows mostly end with a recorded answer. The model answers in its place, and the field passes through.
+    let is_answer = |last: &mut Message| last.role == "assistant";
+    if key(name) != CONVERSATIONS || messages.pop_if(is_answer).is_none() {
+        row.take(name)?;
+    }
+    Ok(Prompt::Messages(messages))
+}
+
+/// The objects of a cell that holds a JSON list of them.
+pub fn listed_turns(cell: &Cell) -> Option<Vec<Value>> {
+    serde_json::from_str::<Vec<Value>>(&cell.text()).ok().filter(|turns| turns.first().is_some_and(Value::is_object))
+}
+
+fn conversation(turns: Vec<Value>, rules: Rules) -> Result<Vec<Message>, String> {
+    let message = |turn: Value| match (turn["from"].as_str(), turn.get("value")) {
+        (Some(from), Some(value)) if rules == Rules::Current && turn.get("role").is_none() => {
+            json!({"role": role_of(&from.to_lowercase()), "content": value}).try_into()
+        }
+        _ => turn.try_into(),
+    };
+    turns.into_iter().map(message).collect()
+}
+
+/// The role of one of ShareGPT's speakers.
+fn role_of(speaker: &str) -> &str {
+    match speaker {
+        "human" => "user",
+        "gpt" | "chatgpt" | "bard" | "bing" | "model" | "function_call" => "assistant",
+        "observation" => "tool",
+        role => role,
+    }
+}
