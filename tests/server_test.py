@@ -19,6 +19,8 @@ from pathlib import Path
 import openai
 import psutil
 import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
 
 NEXTOK = os.environ["NEXTOK"]
 TINY = str(Path(__file__).resolve().parent / "fixtures/tiny-qwen2")
@@ -421,3 +423,22 @@ def test_mixed_load_gives_no_5xx_no_leak_and_the_seeded_text():
             server.wait_for("running_prompts", 0)
             assert server.metric("kv_cache_used_bytes") == server.metric("queue_depth") == 0
         assert 'status="5' not in server.ask("/metrics")[1]
+
+
+def test_a_batch_file_gets_the_servers_answers(tiny):
+    common = {"model": "model", "max_tokens": 5, "seed": 3, "n": 2}
+    requests = [
+        ("/v1/chat/completions", {"messages": QUESTION, "logprobs": True, "top_logprobs": 2}, ChatCompletion),
+        ("/v1/completions", {"prompt": "The sea", "logprobs": 1, "stop": "e"}, Completion),
+    ]
+    for url, body, answer_type in requests:
+        row = {"custom_id": "a", "method": "POST", "url": url, "body": common | body}
+        command = [NEXTOK, "batch", "-", "-m", tiny.model]
+        result = json.loads(
+            subprocess.run(command, input=json.dumps(row).encode(), capture_output=True, check=True).stdout
+        )
+        answer, served = result["response"]["body"], json.loads(tiny.ask(url, row["body"])[1])
+        answer_type.model_validate(answer)
+        for response in [answer, served]:
+            del response["id"], response["created"], response["usage"]["prompt_tokens_details"]
+        assert answer == served

@@ -6,7 +6,7 @@ use super::RowTemplate;
 use crate::openai::Endpoint;
 use crate::openai::batch_file::BatchRequest;
 use crate::rows::options::{option_of, prefixed_option, typed_by};
-use crate::rows::prompt::{CONVERSATIONS, take_prompt, uses_conversations};
+use crate::rows::prompt::{CONVERSATIONS, SYSTEM, take_prompt, uses_conversations};
 use crate::rows::{Cell, Extra, Field, MESSAGES, Row, Rules, key};
 use crate::{Prompt, Settings};
 
@@ -50,7 +50,8 @@ impl FieldRoles {
     /// Beside a prompt of its own, OpenAI's fields are data.
     pub(super) fn is_openai(&self, row: &Row) -> bool {
         let has = |name: &str| row.get(name).is_some();
-        self.template.is_none() && has("body") && has("custom_id") && !has(&self.prompt_field) && !has(MESSAGES)
+        let has_prompt = self.template.is_some() || has(&self.prompt_field) || has(MESSAGES);
+        !has_prompt && has("body") && (has("custom_id") || has("url") && has("method"))
     }
 
     /// The keys of the fields that the row's prompt is taken from.
@@ -58,7 +59,7 @@ impl FieldRoles {
         match self.template {
             Some(_) => Vec::new(),
             None if self.is_openai(row) => OPENAI_FIELDS.map(key).into(),
-            None if uses_conversations(row, &self.prompt_field) => vec![key(CONVERSATIONS)],
+            None if uses_conversations(row, &self.prompt_field) => vec![key(CONVERSATIONS), key(SYSTEM)],
             None => vec![key(&self.prompt_field), key(MESSAGES)],
         }
     }
@@ -97,7 +98,7 @@ impl FieldRoles {
 fn take_openai_request(row: &mut Row) -> Result<(Cell, BatchRequest), String> {
     let [custom_id, _, url, body] = OPENAI_FIELDS.map(|name| row.take(name));
     let (Some(custom_id), Some(url), Some(body)) = (custom_id?, url?, body?) else {
-        return Err("the row has no url; add one, such as /v1/chat/completions".into());
+        return Err("a row in OpenAI's form needs a custom_id, and a url such as /v1/chat/completions".into());
     };
     Ok((custom_id, BatchRequest::parse(&url.text(), &body.text())?))
 }

@@ -2,8 +2,8 @@
 
 mod fields;
 mod findings;
-mod outcome;
 mod output;
+mod result_line;
 mod resume;
 mod shard;
 mod survey;
@@ -13,8 +13,8 @@ mod template;
 pub use fields::FieldRoles;
 use fields::RowRequest;
 use findings::Findings;
-use outcome::Outcome;
 pub use output::{Existing, OutputFile, refuse_stdout_onto};
+use result_line::ResultLine;
 pub use resume::Resumed;
 use ring::digest::{SHA256, digest};
 use serde::Serialize;
@@ -25,7 +25,7 @@ pub use survey::Survey;
 pub use table::{Table, TableOptions};
 pub use template::RowTemplate;
 
-use crate::openai::batch_file;
+use crate::openai::{Endpoint, batch_file};
 use crate::record::{Provenance, Record, json_line};
 use crate::rows::pipeline::{Work, bad_row};
 use crate::rows::{Cell, Extra, Row, Rules};
@@ -98,11 +98,14 @@ impl<'a> Batch<'a> {
         })
     }
 
-    /// What a row asks for, with its seed and with `chat` applied.
+    /// What a row asks for, with its seed and with `chat` applied, unless it names OpenAI's route for plain text.
     fn read_row(&self, id: &Cell, row: Row, rules: Rules, reads_prefix: bool) -> Result<RowRequest> {
         let mut request = self.roles.read(id, row, rules, reads_prefix).map_err(bad_row)?;
         request.settings.seed.get_or_insert_with(|| row_seed(self.defaults.seed.unwrap_or(0), &id.text()));
-        Ok(RowRequest { prompt: (self.apply_chat_flags)(request.prompt), ..request })
+        if request.openai.as_ref().is_none_or(|openai| openai.endpoint == Endpoint::Chat) {
+            request.prompt = (self.apply_chat_flags)(request.prompt);
+        }
+        Ok(request)
     }
 
     /// The row's request, with this prompt.
@@ -159,9 +162,9 @@ impl Work for Batch<'_> {
     }
 
     fn written(&mut self, row: &Row, line: &str) -> Result<()> {
-        let outcome = Outcome::of(line);
-        self.findings.add(&outcome);
-        self.table.as_mut().map_or(Ok(()), |table| table.push(row, line, &outcome))
+        let result = ResultLine::of(line);
+        self.findings.add(&result);
+        self.table.as_mut().map_or(Ok(()), |table| table.push(row, line, &result))
     }
 
     fn summary(&self) -> String {

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::FieldRoles;
 use crate::Settings;
 use crate::option_names::is_option;
-use crate::rows::options::{OPTION_PREFIX, prefixed_option, typed};
+use crate::rows::options::{OPTION_PREFIX, option_of, prefixed_option, typed};
 use crate::rows::prompt::{is_named_for_turns, listed_turns};
 use crate::rows::{Cell, Field, MESSAGES, Row, key};
 
@@ -70,7 +70,7 @@ impl Survey {
         let turns = listed_turns(cell);
         self.has_text_prompt |= turns.is_none();
         let is_sent_as_text = matches!(cell, Cell::Text(_)) && !is_named_for_turns(name);
-        (is_sent_as_text && turns?[0].get("role").is_some())
+        (is_sent_as_text && turns.is_some())
             .then(|| format!("the column {name} is read as text; if it holds lists of messages, name it {MESSAGES}"))
     }
 }
@@ -86,7 +86,9 @@ impl fmt::Display for Survey {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let list = |names: &[String]| if names.is_empty() { "none".to_owned() } else { names.join(", ") };
         write!(f, "fields taken as options: {}; passed through: {}", list(&self.options), list(&self.passed_through))?;
-        match self.passed_through.iter().map(|name| key(name)).find(|name| is_option(name)) {
+        // An option that needs no prefix passes through only if the user has said that it is data.
+        let needs_prefix = |name: &String| is_option(name) && option_of(name).is_none();
+        match self.passed_through.iter().map(|name| key(name)).find(needs_prefix) {
             Some(name) => write!(f, "; to give the option {name}, name its field {OPTION_PREFIX}{name}"),
             None => Ok(()),
         }

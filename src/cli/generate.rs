@@ -45,10 +45,10 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     let prompt = arguments.prompt.read()?;
     // Freeing a large vocabulary one token at a time takes longer than a first token does.
     let model = ManuallyDrop::new(arguments.model.load_for(&settings)?);
-    if !quiet {
+    let outcome = generate(&model, &prompt, settings, json, quiet);
+    if !quiet && matches!(outcome, Ok(()) | Err(Stop::Interrupted)) {
         arguments.prompt.chat.hint_if_off(&model);
     }
-    let outcome = generate(&model, &prompt, settings, json, quiet);
     model.wait_for_packed_copy();
     outcome
 }

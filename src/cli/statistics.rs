@@ -14,16 +14,20 @@ pub fn ending(choice: &Choice) -> String {
 /// Without choices, the output was interrupted.
 pub fn statistics(model: &Model, completion: &Completion) -> String {
     let Completion { timings, choices, seed, .. } = completion;
-    let speed = |rate: f64| match rate > 0.0 {
-        true => format!(" at {rate:.*} tokens/s", usize::from(rate < 99.95)),
+    let speed = |phase: &str, rate: f64| match rate > 0.0 {
+        true => format!(" ({phase}, {rate:.*} tok/s)", usize::from(rate < 99.95)),
         false => String::new(),
     };
     let read = timings.prefill_tokens;
-    let read = format!("read {read} token{}{}", if read == 1 { "" } else { "s" }, speed(timings.prefill_tokens_per_s));
+    let read = format!(
+        "read {read} token{}{}",
+        if read == 1 { "" } else { "s" },
+        speed("prefill", timings.prefill_tokens_per_s)
+    );
     // The first token comes with the prompt's last, so it is no decoding step.
     let until_interrupted = timings.decode_tokens + usize::from(timings.prefill_ms > 0.0);
     let written = choices.iter().map(|choice| choice.token_ids.len()).max().unwrap_or(until_interrupted);
-    let wrote = format!("wrote {written}{}", speed(timings.decode_tokens_per_s));
+    let wrote = format!("wrote {written}{}", speed("decode", timings.decode_tokens_per_s));
     let mut endings: Vec<_> = choices.iter().map(ending).collect();
     endings.sort_unstable();
     endings.dedup();

@@ -3,9 +3,7 @@
 //! clap's own suggestions take any name with some letters in common, and would offer --cache-size for --ctx-size.
 
 use clap::error::{ContextKind, ContextValue, ErrorKind};
-use clap::{Command, CommandFactory};
-
-use super::Cli;
+use clap::{Arg, Command};
 
 /// Commands of Ollama and others, and ours. MODEL stands for the word that follows them.
 const COMMANDS: [(&[&str], &str); 6] = [
@@ -18,7 +16,7 @@ const COMMANDS: [(&[&str], &str); 6] = [
 ];
 
 /// Flags of llama.cpp and others. Each comes with the flag of ours that its tip needs the command to have.
-const FLAGS: [(&[&str], &str, &str); 10] = [
+const FLAGS: [(&[&str], &str, &str); 13] = [
     (
         &["-ngl", "--ngl", "--gpu-layers", "--n-gpu-layers", "--gpu"],
         "device",
@@ -38,14 +36,25 @@ const FLAGS: [(&[&str], &str, &str); 10] = [
         "weights",
         "use --weights, such as --weights q8",
     ),
+    (
+        &["--format", "--json"],
+        "table",
+        "the results are JSON Lines; --table writes CSV, and --input-format is for the input",
+    ),
+    (
+        &["--format"],
+        "json-schema",
+        "use --json-schema to constrain the text; generate also has --json for the whole result",
+    ),
+    (&["-p", "--prompt"], "template", "make each row's prompt with --template"),
     (&["--lora"], "adapter", "use --adapter"),
     (&["-md", "--model-draft"], "draft-model", "use --draft-model"),
     (&["--max-length"], "max-tokens", "use -n, which counts only the new tokens"),
 ];
 
-pub fn with_tip(mut why: clap::Error) -> clap::Error {
+/// `cli` is the definition that gave the error, so that the tip has its colours.
+pub fn with_tip(mut cli: Command, mut why: clap::Error) -> clap::Error {
     let words: Vec<_> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
-    let mut cli = Cli::command();
     cli.build();
     let (mut command, mut rest) = (&cli, &words[..]);
     while let Some(inner) = rest.first().and_then(|name| command.find_subcommand(name)) {
@@ -70,33 +79,48 @@ pub fn with_tip(mut why: clap::Error) -> clap::Error {
     for kind in [ContextKind::SuggestedArg, ContextKind::SuggestedSubcommand, ContextKind::Suggested] {
         why.remove(kind);
     }
+    // clap's line of usage has the flag that it would have suggested.
+    why.insert(ContextKind::Usage, ContextValue::StyledStr(command.clone().render_usage()));
     if let Some(tip) = tip {
         why.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
     }
     why
 }
 
-/// Whether the command has this flag, given with its dashes.
-fn has(command: &Command, flag: &str) -> bool {
-    let is_short = |short: char| flag == format!("-{short}");
-    flags(command).any(|(name, _)| flag.strip_prefix("--") == Some(name))
-        || command.get_arguments().filter_map(clap::Arg::get_short).any(is_short)
+/// The command's flag of this name, which is given with its dashes.
+fn flag<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {
+    let is_short = |flag: &Arg| flag.get_short().is_some_and(|short| name == format!("-{short}"));
+    command
+        .get_arguments()
+        .find(|flag| is_short(flag) || long_names(flag).any(|own| name.strip_prefix("--") == Some(own)))
 }
 
-/// Each name of each long flag that its help shows, with the flag's first name.
-fn flags(command: &Command) -> impl Iterator<Item = (&str, &str)> {
-    let shown = command.get_arguments().filter(|flag| !flag.is_hide_set());
-    shown.filter_map(|flag| Some((flag, flag.get_long()?))).flat_map(|(flag, first)| {
-        flag.get_all_aliases().into_iter().flatten().chain([first]).map(move |name| (name, first))
-    })
+fn has(command: &Command, name: &str) -> bool {
+    flag(command, name).is_some()
+}
+
+fn long_names(flag: &Arg) -> impl Iterator<Item = &str> {
+    flag.get_long().into_iter().chain(flag.get_all_aliases().into_iter().flatten())
 }
 
 fn foreign_flag<'a>(command: &Command, words: &'a [String]) -> Option<(&'a str, &'static str)> {
-    let given = words.iter().take_while(|word| *word != "--").filter_map(|word| word.split('=').next());
-    given.filter(|flag| !has(command, flag)).find_map(|flag| {
-        let (_, ours, tip) = FLAGS.iter().find(|(names, ..)| names.contains(&flag))?;
-        has(command, &format!("--{ours}")).then_some((flag, *tip))
-    })
+    // Before any command, a flag of llama.cpp's is meant for generating.
+    let command = command.find_subcommand("generate").unwrap_or(command);
+    let mut words = words.iter().take_while(|word| *word != "--");
+    while let Some(word) = words.next() {
+        let typed = word.split('=').next().unwrap_or(word);
+        if let Some(own) = flag(command, typed) {
+            // Its value may start with a dash.
+            if own.is_allow_hyphen_values_set() && typed == word {
+                words.next();
+            }
+        } else if let Some((.., tip)) =
+            FLAGS.iter().find(|(names, ours, _)| names.contains(&typed) && has(command, &format!("--{ours}")))
+        {
+            return Some((typed, tip));
+        }
+    }
+    None
 }
 
 fn for_command(command: &Command, words: &[String]) -> Option<String> {
@@ -106,7 +130,7 @@ fn for_command(command: &Command, words: &[String]) -> Option<String> {
         return Some(tip.replace("MODEL", model.as_deref().unwrap_or("MODEL")));
     }
     match nearest(typed, command.get_subcommands().map(|inner| (inner.get_name(), inner.get_name()))) {
-        Some(name) => Some(format!("did you mean '{name}'?")),
+        Some(name) => Some(format!("a similar command exists: '{name}'")),
         None => typed.contains(' ').then(|| "to continue a text, use 'nextok generate PROMPT'".into()),
     }
 }
@@ -129,15 +153,23 @@ fn for_argument(cli: &Command, command: &Command, stray: &str) -> Option<String>
         _ if !is_flag => return None,
         _ => {}
     }
-    let long = stray.trim_start_matches('-').to_lowercase().replace('_', "-");
-    let owners = cli.get_subcommands().filter(|other| has(other, stray)).map(Command::get_name).collect::<Vec<_>>();
-    match &owners[..] {
-        [first, ..] if command.has_subcommands() => {
-            Some(format!("a command comes first: 'nextok {first} {stray} ...'"))
-        }
-        [_, ..] if stray.starts_with("--") => Some(format!("{stray} is a flag of: {}", owners.join(", "))),
-        _ => nearest(&long, flags(command)).map(|name| format!("did you mean '--{name}'?")),
+    if command.has_subcommands() {
+        let owner = cli.get_subcommands().find(|other| has(other, stray))?.get_name();
+        return Some(format!("a command comes first: 'nextok {owner} {stray} ...'"));
     }
+    let typed = stray.trim_start_matches('-').to_lowercase().replace('_', "-");
+    let shown = || command.get_arguments().filter(|flag| !flag.is_hide_set());
+    // One word of a longer name, such as "top", is no misspelling of "stop".
+    let has_word = |name: &&str| typed.len() > 1 && name.split('-').any(|word| word == typed);
+    let mut similar: Vec<_> = shown().filter_map(Arg::get_long).filter(has_word).take(3).collect();
+    if similar.is_empty() {
+        similar.extend(nearest(
+            &typed,
+            shown().flat_map(|flag| long_names(flag).zip(flag.get_long().into_iter().cycle())),
+        ));
+    }
+    let similar: Vec<_> = similar.iter().map(|name| format!("'--{name}'")).collect();
+    (!similar.is_empty()).then(|| format!("a similar flag exists: {}", similar.join(", ")))
 }
 
 /// What `typed` is a misspelling of, or an unfinished word of. Each candidate is a name, and what to call it by.

@@ -9,7 +9,9 @@ pub fn watching<T>(ignores_stdin: bool, command: impl FnOnce() -> T) -> T {
     let warn_if_text_waits = || {
         let text_waits = ignores_stdin && !std::io::stdin().is_terminal() && has_waiting_bytes();
         if text_waits {
-            terminal::warn("the text on standard input is not read, since a prompt was given; to read it, add -f -");
+            terminal::warn(
+                "the text on standard input is not read, since the prompt comes from elsewhere; to read it, add -f -",
+            );
         }
         text_waits
     };

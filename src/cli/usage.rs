@@ -15,11 +15,12 @@ pub fn report(why: clap::Error) -> ExitCode {
     // every control character in the message is the user's, and can be shown harmlessly.
     let is_harmful = |argument: &str| terminal::harmless(argument) != argument;
     if why.use_stderr() && std::env::args_os().any(|argument| is_harmful(&argument.to_string_lossy())) {
-        let plain = Cli::command().styles(Styles::plain()).try_get_matches().err().unwrap_or(why);
-        write!(std::io::stderr(), "{}", terminal::harmless(&with_tip(plain).render().ansi().to_string())).ok();
+        let cli = Cli::command().styles(Styles::plain());
+        let plain = cli.clone().try_get_matches().err().unwrap_or(why);
+        write!(std::io::stderr(), "{}", terminal::harmless(&with_tip(cli, plain).render().ansi().to_string())).ok();
         return exit::WRONG_USAGE.into();
     }
-    let why = with_tip(why);
+    let why = with_tip(Cli::command(), why);
     let printed = why.print().and_then(|()| std::io::stdout().flush());
     match why.use_stderr() {
         true => exit::WRONG_USAGE.into(),

@@ -42,6 +42,7 @@ impl Jinja {
         environment.add_filter(rewrite::PERCENT_FILTER, python::percent);
         environment.add_filter("center", python::center_filter);
         environment.add_filter("indent", python::indent_filter);
+        environment.add_filter("truncate", python::truncate_filter);
         environment.add_filter("wordcount", python::wordcount_filter);
         environment.add_function("joiner", minijinja_contrib::globals::joiner);
         environment.add_test("sequence", |value: &Value| {

@@ -178,6 +178,20 @@ pub fn indent_filter(text: &str, positional: Rest<Value>, named: Kwargs) -> Resu
     Ok(indented.collect::<Vec<_>>().join("\n"))
 }
 
+/// A text that is at most `leeway` characters too long stays whole.
+pub fn truncate_filter(text: &str, positional: Rest<Value>, named: Kwargs) -> Result<String, Error> {
+    let [length, splits_words, end, leeway] = bind((&positional, named), ["length", "killwords", "end", "leeway"])?;
+    let (length, leeway) = (length.map_or(Ok(255), usize::try_from)?, leeway.map_or(Ok(5), usize::try_from)?);
+    let end = end.map_or("...".into(), |end| end.to_string());
+    let room = length.checked_sub(end.chars().count()).ok_or_else(|| refusal("the length is less than the end's"))?;
+    if text.chars().count() <= length.saturating_add(leeway) {
+        return Ok(text.into());
+    }
+    let start: String = text.chars().take(room).collect();
+    let whole_words = start.rsplit_once(' ').filter(|_| !splits_words.is_some_and(|flag| flag.is_true()));
+    Ok(whole_words.map_or(&*start, |(words, _)| words).to_owned() + &end)
+}
+
 pub fn wordcount_filter(text: &str) -> usize {
     text.split(|letter: char| !letter.is_alphanumeric() && letter != '_').filter(|word| !word.is_empty()).count()
 }

@@ -1,6 +1,6 @@
 //! What stands between a file and the UTF-8 of its rows: compression, and an older encoding.
 
-use std::io::Read;
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use encoding_rs::{Encoding, UTF_8};
@@ -18,8 +18,10 @@ pub fn inner_name(path: &Path) -> &Path {
     path.file_stem().filter(|_| has_extension(path, "gz")).map_or(path, Path::new)
 }
 
-pub fn decompressed(bytes: Box<dyn Read + Send>, path: &Path) -> Box<dyn Read + Send> {
-    if has_extension(path, "gz") { Box::new(MultiGzDecoder::new(bytes)) } else { bytes }
+/// gzip is known by its first bytes, which no text starts with, since a pipe has no name.
+pub fn decompressed(bytes: Box<dyn Read + Send>) -> io::Result<Box<dyn Read + Send>> {
+    let mut bytes = BufReader::new(bytes);
+    Ok(if bytes.fill_buf()?.starts_with(b"\x1f\x8b") { Box::new(MultiGzDecoder::new(bytes)) } else { Box::new(bytes) })
 }
 
 /// Takes the names of the web's Encoding Standard, and those of Python's that differ from them.

@@ -162,8 +162,12 @@ impl Input {
         })
     }
 
+    fn contents(&self) -> Result<Box<dyn Read + Send>> {
+        decompressed(self.bytes()?).map_err(cannot("read", self.name()))
+    }
+
     fn open(&self) -> Result<(Box<dyn Read + Send>, Reading)> {
-        let (bytes, format) = (decompressed(self.bytes()?, &self.path), self.format()?);
+        let (bytes, format) = (self.contents()?, self.format()?);
         if self.format.is_none() && format == Format::Text && !self.is_pipe() {
             self.refuse_table_as_text()?;
         }
@@ -207,14 +211,17 @@ impl Input {
             fail!(Settings, "{name} is Parquet; convert it to JSON Lines first: python -c '{program}' {names}");
         }
         if is(&["xlsx", "xls", "ods"]) && self.format.is_none() {
-            fail!(Settings, "{name} is a workbook; save its sheet as .csv (in Excel, CSV UTF-8) and give that");
+            fail!(
+                Settings,
+                "{name} is a workbook; save its sheet as .csv (in Excel, CSV UTF-8), or if it is text, give `input_format`"
+            );
         }
         Ok(())
     }
 
     /// Spreadsheets save a table with tabs as .txt.
     fn refuse_table_as_text(&self) -> Result<()> {
-        let text = transcoded(decompressed(self.bytes()?, &self.path), self.encoding);
+        let text = transcoded(self.contents()?, self.encoding);
         let first = Lines::new(text, &self.path).next_filled()?.and_then(|line| line.text.ok());
         let names: Vec<_> =
             self.template_names.iter().flatten().chain([&self.main_field]).map(|name| key(name)).collect();

@@ -21,7 +21,7 @@ use std::io::Read;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-pub use container::encoding_named;
+pub use container::{encoding_named, has_extension};
 use encoding_rs::Encoding;
 pub use feed::{Feed, Next};
 pub use input::Input;

@@ -7,12 +7,13 @@ use crate::{Message, Prompt};
 
 /// ShareGPT's name for its turns.
 pub const CONVERSATIONS: &str = "conversations";
+pub const SYSTEM: &str = "system";
 const EXAMPLE: &str = r#"[{"role": "user", "content": "Hello"}]"#;
 
 /// Removes the prompt: the row's `prompt_field`, or else its messages, or else its conversations.
 pub fn take_prompt(row: &mut Row, prompt_field: &str, rules: Rules) -> Result<Prompt, String> {
     if rules == Rules::Current && uses_conversations(row, prompt_field) {
-        return take_field(row, CONVERSATIONS, rules);
+        return take_sharegpt(row);
     }
     let messages = if key(prompt_field) == MESSAGES { None } else { row.take(MESSAGES)? };
     match (take_field(row, prompt_field, rules), messages) {
@@ -23,6 +24,18 @@ pub fn take_prompt(row: &mut Row, prompt_field: &str, rules: Rules) -> Result<Pr
             _ => Err(format!("messages must be a JSON list, such as {EXAMPLE}")),
         },
     }
+}
+
+/// Some of its data sets keep the system message in a field of its own.
+fn take_sharegpt(row: &mut Row) -> Result<Prompt, String> {
+    let mut prompt = take_field(row, CONVERSATIONS, Rules::Current)?;
+    if let Prompt::Messages(messages) = &mut prompt
+        && messages.first().is_some_and(|first| first.role != "system")
+        && let Some(system) = row.take(SYSTEM)?.map(|cell| cell.text()).filter(|text| !text.is_empty())
+    {
+        messages.insert(0, Message::system(system));
+    }
+    Ok(prompt)
 }
 
 /// Beside another prompt, a field of that name is data.
@@ -54,9 +67,11 @@ pub fn take_field(row: &mut Row, name: &str, rules: Rules) -> Result<Prompt, Str
     Ok(Prompt::Messages(messages))
 }
 
-/// The objects of a cell that holds a JSON list of them.
+/// The turns of a cell that holds a conversation as JSON.
 pub fn listed_turns(cell: &Cell) -> Option<Vec<Value>> {
-    serde_json::from_str::<Vec<Value>>(&cell.text()).ok().filter(|turns| turns.first().is_some_and(Value::is_object))
+    let names_speaker = |name: &String| ["role", "from"].contains(&key(name).as_str());
+    let turns: Vec<Value> = serde_json::from_str(&cell.text()).ok()?;
+    turns.first()?.as_object()?.keys().any(names_speaker).then_some(turns)
 }
 
 fn conversation(turns: Vec<Value>, rules: Rules) -> Result<Vec<Message>, String> {

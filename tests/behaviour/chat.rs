@@ -52,6 +52,10 @@ fn commands_edit_the_conversation_and_its_settings() {
         [after("a\nb\n/undo"), after("b\n/CLEAR\na"), after("/set temperature 9\n/set temperature default\na")],
         [(); 3].map(|()| plain.clone())
     );
+    assert_mentions(
+        talk(&folder, "", "/set seed -1\n/set max_tokens -1").stderr,
+        &["seed is off", "max_tokens is off"],
+    );
     assert_eq!(after("/set greedy\na"), after("/set temp 0\na"));
     assert_eq!(after("/set logit_bias 70=99\n/set stop \"\\u0064d\"\na")[2].1, "");
     assert_mentions(talk(&folder, "--system be", "/system").stderr, &["removed", "\"be\""]);

@@ -14,7 +14,7 @@ fn a_pipe_gets_the_completion_and_one_newline() {
     let (plain, result) = (run("generate lamp -s 7 -n 20"), run("generate lamp -s 7 -n 20 --json").json());
     assert_eq!(plain.stdout, format!("{}\n", result["choices"][0]["text"].as_str().unwrap()));
     assert_eq!(plain.stderr.lines().count(), 1);
-    assert_mentions(&plain.stderr, &["prefill", "decode 19 ", "length", "seed 7"]);
+    assert_mentions(&plain.stderr, &["read 3 tokens (prefill, ", "wrote 20 (decode, ", "cut off by -n 20", "seed 7"]);
     assert_eq!(run("generate lamp -q -n 2").stderr, "");
 }
 

@@ -57,6 +57,7 @@ fn json_shapes() {
     let folder = Folder::copy_of("tiny-qwen2");
     folder.write("rows.csv", "prompt,continuation\na,b\n");
     folder.write("bad.jsonl", "{}");
+    folder.write("openai.jsonl", r#"{"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "a"}}"#);
     let commands = [
         "generate a -m . -n 1 -s 1 --json --logprobs 1",
         "generate a -m . -n 1 --json --chat --beams 2",
@@ -72,6 +73,8 @@ fn json_shapes() {
         "models info . --json",
         "models list --json",
         "tokenize a --json",
+        "batch rows.csv -m . --labels yes,no",
+        "batch openai.jsonl -m . -n 1",
     ];
     let shapes = commands
         .map(|arguments| format!("# {arguments}\n{}", shape("", &json_lines(&folder.run(arguments).stdout)[0])));

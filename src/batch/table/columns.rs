@@ -6,7 +6,7 @@ use serde_json::value::RawValue;
 
 use super::schema::properties;
 use crate::FinishReason;
-use crate::batch::outcome::{Outcome, Output};
+use crate::batch::result_line::{Output, ResultLine};
 use crate::rows::{Cell, Heading, Row, key};
 
 /// The fields of the input, in the order in which they were first met.
@@ -67,8 +67,6 @@ pub struct ResultColumns {
     /// The last schema that was met and its properties, since most runs have only one.
     last_schema: (String, Vec<String>),
     has_decimal_comma: bool,
-    /// Whether a cell so far has been a number with a decimal sign.
-    pub has_fractions: std::cell::Cell<bool>,
 }
 
 /// One of those columns.
@@ -105,12 +103,15 @@ impl ResultColumns {
             has_plain_text: false,
             last_schema: Default::default(),
             has_decimal_comma,
-            has_fractions: false.into(),
         }
     }
 
     pub fn len(&self) -> usize {
         self.columns().len()
+    }
+
+    pub fn may_have_numbers(&self) -> bool {
+        !self.labels.is_empty() || !self.properties.is_empty()
     }
 
     fn columns(&self) -> Vec<Column<'_>> {
@@ -127,15 +128,15 @@ impl ResultColumns {
     }
 
     /// Makes room for what this row has.
-    pub fn add(&mut self, outcome: &Outcome) {
-        let is_split = self.see_schema(outcome);
+    pub fn add(&mut self, result: &ResultLine) {
+        let is_split = self.see_schema(result);
         let is_other_value = |choice: &Output| !choice.text.trim_start().starts_with('{') && is_whole(choice);
-        self.has_plain_text |= outcome.choices.iter().any(|choice| !is_split || is_other_value(choice));
+        self.has_plain_text |= result.choices.iter().any(|choice| !is_split || is_other_value(choice));
     }
 
     /// Whether the row has a schema with properties. Those become columns, unless they are already.
-    fn see_schema(&mut self, outcome: &Outcome) -> bool {
-        let Some(schema) = outcome.settings.json_schema.as_deref().map(RawValue::get) else { return false };
+    fn see_schema(&mut self, result: &ResultLine) -> bool {
+        let Some(schema) = result.settings.json_schema.as_deref().map(RawValue::get) else { return false };
         if self.last_schema.0 != schema {
             self.last_schema = (schema.to_owned(), properties(schema));
             let known: HashSet<_> = self.properties.iter().cloned().collect();
@@ -165,19 +166,19 @@ impl ResultColumns {
     }
 
     /// One row of cells for each of the result's choices, or one for its error.
-    pub fn cells(&mut self, outcome: &Outcome) -> Vec<Vec<String>> {
-        let is_split = self.see_schema(outcome);
-        if outcome.choices.is_empty() {
-            let error = |column| outcome.error.clone().filter(|_| matches!(column, Column::Error)).unwrap_or_default();
+    pub fn cells(&mut self, result: &ResultLine) -> Vec<Vec<String>> {
+        let is_split = self.see_schema(result);
+        if result.choices.is_empty() {
+            let error = |column| result.error.clone().filter(|_| matches!(column, Column::Error)).unwrap_or_default();
             return vec![self.columns().into_iter().map(error).collect()];
         }
-        outcome.choices.iter().map(|choice| self.cells_of(outcome, choice, is_split)).collect()
+        result.choices.iter().map(|choice| self.cells_of(result, choice, is_split)).collect()
     }
 
-    fn cells_of(&self, outcome: &Outcome, choice: &Output, is_split: bool) -> Vec<String> {
+    fn cells_of(&self, result: &ResultLine, choice: &Output, is_split: bool) -> Vec<String> {
         let object =
             is_split.then(|| serde_json::from_str::<HashMap<String, Box<RawValue>>>(&choice.text).ok()).flatten();
-        let share = |label: &str| outcome.labels.get(label).map(|share| self.number(share.to_string()));
+        let share = |label: &str| result.labels.get(label).map(|share| self.number(share.to_string()));
         let cell = |column| match column {
             Column::Label | Column::Text => Some(choice.text.clone()),
             Column::Confidence => share(&choice.text),
@@ -199,7 +200,6 @@ impl ResultColumns {
     }
 
     fn number(&self, digits: String) -> String {
-        self.has_fractions.update(|earlier| earlier || digits.contains('.'));
         if self.has_decimal_comma { digits.replace('.', ",") } else { digits }
     }
 }

@@ -14,12 +14,12 @@ use std::path::{Path, PathBuf};
 use columns::{InputColumns, ResultColumns};
 use same_file::Handle;
 
-use super::outcome::Outcome;
 use super::output::{Existing, is_the_input};
+use super::result_line::ResultLine;
 use crate::error::{Result, cannot, fail};
 use crate::record::json_line;
 use crate::replace::{Readers, replace, scratch_beside};
-use crate::rows::{Input, Row};
+use crate::rows::{Input, Row, has_extension};
 
 /// Excel's limit.
 const MOST_COLUMNS: usize = 16_384;
@@ -48,8 +48,8 @@ type Waiting = std::result::Result<Vec<(usize, String)>, u64>;
 /// What the user should know of a table that was written.
 pub struct Written {
     pub separator: u8,
-    /// Whether a result is a number with a decimal sign.
-    pub has_fractions: bool,
+    /// Whether it has labels or properties, which may be numbers with a decimal sign.
+    pub has_numbers: bool,
     /// The wanted and the given name of each column whose name was taken.
     pub renamed: Vec<(String, String)>,
 }
@@ -67,8 +67,13 @@ impl Table {
         if path.exists() && !path.is_file() {
             fail!(Io, "{name} is not a regular file; give `table` another name");
         }
-        if options.existing == Existing::Refuse && path.metadata().is_ok_and(|file| file.len() > 0) {
-            fail!(Io, "{name} already exists; add `overwrite` to replace it, or `resume` to go on with the `output`");
+        // A run that has no output to resume has not written this table.
+        let may_replace = match options.existing {
+            Existing::Resume => output.is_some_and(Path::exists),
+            other => other == Existing::Overwrite,
+        };
+        if !may_replace && path.metadata().is_ok_and(|file| file.len() > 0) {
+            fail!(Io, "{name} already exists; give `table` another name, or add `overwrite` to replace it");
         }
         Ok(Self {
             path: path.to_owned(),
@@ -79,10 +84,10 @@ impl Table {
         })
     }
 
-    /// `line` is the row's result, and `outcome` what that says.
-    pub(super) fn push(&mut self, row: &Row, line: &str, outcome: &Outcome) -> Result<()> {
+    /// `line` is the row's result, and `result` what that says.
+    pub(super) fn push(&mut self, row: &Row, line: &str, result: &ResultLine) -> Result<()> {
         let waiting: Waiting = self.inputs.add(row).ok_or(row.line);
-        self.results.add(outcome);
+        self.results.add(result);
         self.has_rows = true;
         if self.inputs.len() + self.results.len() > MOST_COLUMNS {
             let line = row.line;
@@ -100,7 +105,7 @@ impl Table {
 
     /// Writes the table in one step.
     pub fn write(&mut self, input: &Input) -> Result<Written> {
-        let is_tsv = self.path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("tsv"));
+        let is_tsv = has_extension(&self.path, "tsv");
         let separator = if is_tsv { b'\t' } else { input.csv_separator().unwrap_or(b',') };
         let (shown, mut header): (Vec<_>, Vec<_>) = self.inputs.shown(input.heading()).into_iter().unzip();
         let renamed = self.results.append_names(&mut header);
@@ -109,21 +114,21 @@ impl Table {
             table.write(header.iter().map(String::as_str))?;
             for row in waiting_rows(&mut self.scratch)? {
                 let (waiting, line) = row?;
-                let (waiting, mut outcome) = (serde_json::from_str::<Waiting>(&waiting)?, Outcome::of(&line));
+                let (waiting, mut result) = (serde_json::from_str::<Waiting>(&waiting)?, ResultLine::of(&line));
                 let mut cells = vec![""; self.inputs.len().max(shown.last().map_or(0, |last| last + 1))];
                 match &waiting {
                     Ok(set) => set.iter().for_each(|(column, text)| cells[*column] = text),
                     // The row's own cells are missing, so the error says where to find it.
-                    Err(line) => outcome.error = outcome.error.map(|why| format!("line {line}: {why}")),
+                    Err(line) => result.error = result.error.map(|why| format!("line {line}: {why}")),
                 }
-                for results in self.results.cells(&outcome) {
+                for results in self.results.cells(&result) {
                     table.write(shown.iter().map(|&column| cells[column]).chain(results.iter().map(String::as_str)))?;
                 }
             }
             table.finish()
         };
         replace(&self.path, Readers::Usual, write).map_err(cannot("write", &self.path))?;
-        Ok(Written { separator, has_fractions: self.results.has_fractions.get(), renamed })
+        Ok(Written { separator, has_numbers: self.results.may_have_numbers(), renamed })
     }
 
     /// Saves the results as JSON Lines beside the table, for a run that ended early and has them nowhere else.

@@ -4,7 +4,8 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
-/// Those of the object that the schema describes, in their order. If it allows several kinds of object, those of all.
+/// The names of an object's properties, in the schema's order. A schema that allows several kinds of object gives the
+/// names of them all.
 pub fn properties(schema: &str) -> Vec<String> {
     let root: Value = serde_json::from_str(schema).unwrap_or_default();
     let (mut names, mut followed, mut pending) = (Vec::new(), HashSet::new(), vec![&root]);

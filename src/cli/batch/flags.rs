@@ -49,7 +49,7 @@ pub struct Arguments {
 
     /// Classify each row: give the probability of each of these answers, and generate nothing
     #[arg(long, value_name = "A,B,...", value_parser = label_list, allow_hyphen_values = true)]
-    labels: Vec<LabelList>,
+    labels: Option<LabelList>,
 
     /// Write the input's columns and the results to this spreadsheet (.csv or .tsv) when the run ends
     #[arg(long, value_name = "FILE", value_parser = output_path(&["csv", "tsv"]))]
@@ -101,6 +101,8 @@ struct LabelList(Vec<String>);
 
 /// The list is one record of CSV, so a label in double quotes may hold a comma.
 fn label_list(flag: &str) -> Result<LabelList, csv::Error> {
+    // A quote counts only at the very start of a cell.
+    let flag = flag.trim().replace(", \"", ",\"");
     let mut reader = csv::ReaderBuilder::new().has_headers(false).flexible(true).from_reader(flag.as_bytes());
     let records = reader.records().collect::<Result<Vec<_>, _>>()?;
     Ok(LabelList(records.iter().flatten().map(|label| label.trim().to_owned()).collect()))
@@ -138,6 +140,9 @@ impl Arguments {
     pub fn row_defaults(&self) -> Outcome<Settings> {
         let mut defaults = self.decoding.row_defaults()?;
         if self.decoding.wants_random_seed() {
+            if self.resume {
+                return Err(Stop::usage("`resume` needs the same `seed` each time; give a number, not -1"));
+            }
             let seed = rand::random::<u32>();
             terminal::note(&format!("the run's seed is {seed}; to repeat or resume it, give --seed {seed}"));
             defaults.seed = Some(seed.into());
@@ -148,7 +153,7 @@ impl Arguments {
     /// Empty without `--labels`.
     pub fn labels(&self, defaults: &Settings) -> Outcome<Vec<String>> {
         let names: Vec<_> = self.labels.iter().flat_map(|list| list.0.clone()).collect();
-        if !self.labels.is_empty() {
+        if self.labels.is_some() {
             let idle: Vec<_> = check_labels(&names, defaults)?.into_iter().map(as_flag).collect();
             if !idle.is_empty() {
                 terminal::warn(&format!(
@@ -166,8 +171,10 @@ impl Arguments {
             (_, Some(file)) => Some(RowTemplate::from_file(&read_file(file, SOURCE_LIMIT_MIB)?)?),
             _ => None,
         };
-        if template.as_ref().is_some_and(|template| template.is_constant) {
-            terminal::warn("the template names no column, so every row gets the same prompt; write one as {{ name }}");
+        if template.as_ref().is_some_and(|template| template.is_constant()) {
+            terminal::warn(
+                "the template names no column, so every row gets the same prompt; write one as {{ name }}, or give a file with --template-file",
+            );
         }
         Ok(FieldRoles { template, has_data_columns: self.data_columns, ..FieldRoles::new(&self.rows.prompt_field) })
     }

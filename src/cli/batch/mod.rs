@@ -60,19 +60,20 @@ pub fn run(mut arguments: Arguments) -> Outcome {
         }
     }
 
-    let job = Job { arguments: &arguments, model: &model, input: &input };
+    let stages = Stages { arguments: &arguments, model: &model, input: &input };
     let mut output = file.as_mut().zip(path);
     if let Some((file, path)) = output.as_mut().filter(|_| arguments.retry_failed) {
-        job.retry_failures(&mut batch, file, path)?;
+        stages.retry_failures(&mut batch, file, path)?;
     }
+    // Only now, since the run below goes over every row, the retried ones too.
     batch.table = table;
-    let outcome = job.run_rows(&mut batch, output, total);
-    job.finish(batch, outcome)
+    let outcome = stages.run_rows(&mut batch, output, total);
+    stages.finish(batch, outcome)
 }
 
 fn open_input(arguments: &Arguments, roles: &FieldRoles, output: Option<&Path>) -> Outcome<Input> {
     let mut input = arguments.rows.input(&arguments.input);
-    input.template_names = roles.template.as_ref().map(|template| template.names.clone());
+    input.template_names = roles.template.as_ref().map(|template| template.names().to_vec());
     input.limit = arguments.limit.unwrap_or(u64::MAX);
     refuse_stdout_onto(&input)?;
     if let Some(output) = output.filter(|_| arguments.retry_failed) {
@@ -114,13 +115,14 @@ fn is_complete(outcome: &Outcome) -> bool {
     matches!(outcome, Ok(()) | Err(Stop::RowsFailed(_)))
 }
 
-struct Job<'a> {
+/// The stages of a run, once its model is loaded.
+struct Stages<'a> {
     arguments: &'a Arguments,
     model: &'a Model,
     input: &'a Input,
 }
 
-impl<'a> Job<'a> {
+impl<'a> Stages<'a> {
     fn run(&self, total: Option<u64>, earlier: Tally, destination: Destination<'a>) -> Run<'a> {
         let Arguments { rows: options, model, .. } = self.arguments;
         Run { model: self.model, options, quiet: model.quiet(), total, earlier, destination }
@@ -139,6 +141,7 @@ impl<'a> Job<'a> {
                 return outcome;
             }
         }
+        // The run that follows counts every row again.
         batch.findings = Default::default();
         Ok(())
     }
@@ -207,7 +210,7 @@ impl<'a> Job<'a> {
             terminal::note(&format!("the table already has a column named {wanted}, so the result's is {given}"));
         }
         // Most spreadsheets that separate with semicolons do so because their decimal sign is the comma.
-        let may_want_commas = written.separator == b';' && written.has_fractions && !self.arguments.decimal_comma;
+        let may_want_commas = written.separator == b';' && written.has_numbers && !self.arguments.decimal_comma;
         let hint = if may_want_commas { "; if your spreadsheet writes 0,5 for 0.5, add --decimal-comma" } else { "" };
         terminal::note(&format!("wrote {}{hint}", path.display()));
         Ok(())

@@ -125,6 +125,7 @@ impl Chat<'_> {
         let mut all = json!(self.settings);
         all[&option] = match value {
             "default" => Value::Null,
+            "-1" if ["max_tokens", "seed"].contains(&option.as_str()) => Value::Null,
             _ if takes_texts(&option) && serde_json::from_str::<String>(value).is_ok() => {
                 serde_json::from_str(value).unwrap_or_default()
             }

@@ -29,10 +29,18 @@ pub fn missing<'a>(wanted: &'a [String], header: &[String]) -> Vec<&'a String> {
 pub fn unknown_name(name: &str, file: &Path, fields: &[String]) -> Error {
     const MOST_SHOWN: usize = 40;
     let as_written = |field: &String| match key(field) {
-        key if key.chars().all(|letter| letter.is_alphanumeric() || letter == '_') => format!("{key:.40}"),
+        key if is_variable(&key) => format!("{key:.40}"),
         _ => format!("row[{:?}]", format!("{field:.40}")),
     };
     let known: Vec<_> = fields.iter().filter(|field| !field.is_empty()).take(MOST_SHOWN).map(as_written).collect();
     let file = file.display();
     fault!(Settings, "the template names {name}, but {file} has no such column; it may use: {}", known.join(", "))
+}
+
+/// Whether Jinja would read this as a name, and not as a number or one of its own words.
+fn is_variable(key: &str) -> bool {
+    const WORDS: [&str; 10] = ["true", "false", "none", "and", "or", "not", "in", "is", "if", "else"];
+    key.chars().all(|letter| letter.is_alphanumeric() || letter == '_')
+        && !key.starts_with(char::is_numeric)
+        && !WORDS.contains(&key)
 }

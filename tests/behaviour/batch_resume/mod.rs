@@ -26,7 +26,7 @@ fn prepared(rows: usize) -> (Folder, Vec<u8>) {
     (folder, whole.into_bytes())
 }
 
-fn wait_for_bytes(folder: &Folder, child: &mut Child, bytes: usize) {
+pub fn wait_for_bytes(folder: &Folder, child: &mut Child, bytes: usize) {
     let size = || folder.path().join("out.jsonl").metadata().map_or(0, |file| file.len() as usize);
     while size() < bytes && child.try_wait().unwrap().is_none() {
         std::thread::sleep(Duration::from_millis(1));

@@ -49,6 +49,13 @@ pub fn finish(command: Command, stdin: impl AsRef<[u8]>) -> Ran {
 }
 
 impl Folder {
+    /// `last` is one more argument, which may have spaces.
+    pub fn run_with(&self, arguments: &str, last: &str) -> Ran {
+        let mut command = command(self, arguments);
+        command.arg(last);
+        finish(command, "")
+    }
+
     pub fn run(&self, arguments: &str) -> Ran {
         finish(command(self, arguments), "")
     }

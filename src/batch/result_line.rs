@@ -10,7 +10,9 @@ use crate::FinishReason;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Outcome {
+pub struct ResultLine {
+    /// A text, or else tokens.
+    pub prompt: Value,
     pub settings: Constraints,
     pub choices: Vec<Output>,
     pub labels: Map<String, Value>,
@@ -32,7 +34,7 @@ pub struct Output {
     pub finish_reason: FinishReason,
 }
 
-impl Outcome {
+impl ResultLine {
     /// A stored line may have been edited until it is no result.
     pub fn of(line: &str) -> Self {
         let unreadable = |why| Self { error: Some(format!("its result cannot be read: {why}")), ..Self::default() };

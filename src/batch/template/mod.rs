@@ -1,6 +1,7 @@
 //! A user's Jinja template, which makes each row's prompt from its fields. A field is only ever a value to it.
 
-use std::collections::BTreeSet;
+mod uses;
+
 use std::sync::Arc;
 
 use minijinja::machinery::{Token, tokenize};
@@ -8,24 +9,23 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Enumerator, Object, Serde};
 use minijinja::{ErrorKind, UndefinedBehavior, Value};
 
+use uses::{Uses, WHOLE_ROW};
+
 use crate::encoding::unescape;
 use crate::error::{Error, Result, fault};
 use crate::jinja::{Jinja, OUTPUT_LIMIT_MIB};
 use crate::rows::{Cell, Input, Row, key, unknown_name};
 
-/// The name of the whole row, which reaches a column such as `row["Price ($)"]`.
-const WHOLE_ROW: &str = "row";
-
 pub struct RowTemplate {
     jinja: Jinja,
-    /// The fields that it uses. The `id` is not among them, since every row has one.
-    pub names: Vec<String>,
-    /// Whether it gives every row the same prompt.
-    pub is_constant: bool,
+    uses: Uses,
 }
 
 fn broken(why: minijinja::Error) -> Error {
-    fault!(Settings, "the template is not valid Jinja ({why}); a column is written as {{{{ name }}}}")
+    fault!(
+        Settings,
+        "the template is not valid Jinja ({why}); a column such as Product Name is written {{{{ product_name }}}}"
+    )
 }
 
 impl RowTemplate {
@@ -51,35 +51,34 @@ impl RowTemplate {
         let syntax = SyntaxConfig::builder().keep_trailing_newline(true).build().map_err(broken)?;
         let mut jinja = Jinja::compile("template", source, syntax).map_err(broken)?;
         jinja.environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
-        let mut names = BTreeSet::from_iter(jinja.template().undeclared_variables(false));
-        let tokens: Vec<_> =
-            tokenize(source, false, SyntaxConfig::default()).flatten().map(|(token, _)| token).collect();
-        for tokens in tokens.windows(4) {
-            use Token::*;
-            match tokens {
-                // A name that is called, such as `range`, is a function and not a column.
-                [_, Ident(name), ParenOpen, _] if jinja.environment.globals().any(|(own, _)| own == *name) => {
-                    names.remove(*name);
-                }
-                [Ident(WHOLE_ROW), Dot, _, ParenOpen] => {}
-                [Ident(WHOLE_ROW), Dot, Ident(name), _] | [Ident(WHOLE_ROW), BracketOpen, Str(name), BracketClose]
-                    if names.contains(WHOLE_ROW) =>
-                {
-                    names.insert((*name).to_owned());
-                }
-                _ => {}
-            }
-        }
-        let is_constant = names.is_empty();
-        let names = names.into_iter().filter(|name| name != WHOLE_ROW && key(name) != "id").collect();
-        Ok(Self { jinja, names, is_constant })
+        let uses = Uses::of(source, &jinja)?;
+        Ok(Self { jinja, uses })
+    }
+
+    /// The fields that it uses. The `id` is not among them, since every row has one.
+    pub fn names(&self) -> &[String] {
+        &self.uses.fields
+    }
+
+    /// Whether it gives every row the same prompt.
+    pub fn is_constant(&self) -> bool {
+        self.uses.is_constant
+    }
+
+    /// A text is never equal to a number and always sorts after one, so every row would take the same branch.
+    fn refuse_text_as_number(&self, row: &Row) -> Result<(), String> {
+        let is_text = |name: &&String| matches!(row.get(name), Some(Cell::Text(_)));
+        self.uses.compared_with_numbers.iter().find(is_text).map_or(Ok(()), |name| {
+            Err(format!("the template compares {name} with a number, but a cell is text; write {name} | float"))
+        })
     }
 
     /// Fails if no row of the file has one of the names. It reads only until it has met them all.
     pub fn check_names(&self, input: &Input) -> Result<()> {
         const MOST_LISTED: usize = 100;
-        let (mut unseen, mut seen) = (Vec::from_iter(&self.names), Vec::new());
+        let (mut unseen, mut seen) = (Vec::from_iter(self.names()), Vec::new());
         for row in input.rows()?.flatten() {
+            self.refuse_text_as_number(&row).map_err(|why| fault!(Settings, "{why}"))?;
             for name in row.names.iter() {
                 unseen.retain(|wanted| key(wanted) != key(name));
                 if seen.len() < MOST_LISTED && !seen.contains(name) {
@@ -96,6 +95,7 @@ impl RowTemplate {
 
     /// `row` no longer has its `id`.
     pub fn render(&self, id: &Cell, row: &Row) -> Result<String, String> {
+        self.refuse_text_as_number(row)?;
         let set = row.fields.as_ref().map_err(String::clone)?;
         let value = |name: &String| match set.iter().find(|field| field.name == *name) {
             Some(field) => value_of(&field.value),
@@ -103,7 +103,7 @@ impl RowTemplate {
             None => Value::from(""),
         };
         let fields = Arc::new(RowValues(row.names.iter().map(|name| (name.clone(), value(name))).collect()));
-        let absent = self.names.iter().find(|name| fields.find(name).is_none());
+        let absent = self.names().iter().find(|name| fields.find(name).is_none());
         self.jinja.render(Value::from_object(Variables { fields, id: value_of(id) })).map_err(|why| {
             match (why.kind(), absent) {
                 (ErrorKind::UndefinedError, Some(name)) => {
@@ -121,7 +121,7 @@ impl RowTemplate {
     }
 }
 
-/// Jinja drops one.
+/// Jinja drops a template's last line end. It is dropped here instead, so that a flag may still end with `\n`.
 fn without_last_line_end(source: &str) -> &str {
     source.strip_suffix("\r\n").or(source.strip_suffix(['\n', '\r'])).unwrap_or(source)
 }
