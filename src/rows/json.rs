@@ -2,20 +2,14 @@
 
 use std::borrow::Cow;
 
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use serde_json::value::{RawValue, to_raw_value};
-use serde_with::{Map, serde_as};
+use serde_json::value::to_raw_value;
 
 use super::lines::{Line, Lines, ROW_LIMIT, SKIP_LIMIT, row_text};
+use super::row::Members;
 use super::{Cell, Field, Fields, Reader, Reading, Row, Rules};
 use crate::error::{Result, fail};
 use crate::non_finite::replace_non_finite;
-
-/// An object's members, in order and unparsed.
-#[serde_as]
-#[derive(Serialize, Deserialize)]
-struct Members(#[serde_as(as = "Map<_, _>")] Vec<(String, Box<RawValue>)>);
 
 pub fn reader(mut lines: Lines, one_per_line: bool, reading: Reading) -> Reader {
     let mut is_array = None;
@@ -122,22 +116,6 @@ fn members(row: &str, main_field: &str) -> Result<Members, String> {
 
 fn fields(members: Members) -> Fields {
     let set = members.0.into_iter().filter(|(_, value)| value.get() != "null");
-    let fields = set.map(|(name, value)| Ok(Field { name, value: Cell::Json(compact(value)?) }));
+    let fields = set.map(|(name, value)| Ok(Field { name, value: Cell::of_json(value)? }));
     fields.collect::<serde_json::Result<_>>().map_err(|why| format!("the row is not valid JSON: {why}"))
-}
-
-/// Drops spaces and needless escapes. Numbers keep their digits, however many.
-fn compact(json: Box<RawValue>) -> serde_json::Result<Box<RawValue>> {
-    match json.get().as_bytes().first() {
-        Some(b'{') => {
-            let members = serde_json::from_str::<Members>(json.get())?.0.into_iter();
-            to_raw_value(&Members(members.map(|(name, value)| Ok((name, compact(value)?))).collect::<Result<_, _>>()?))
-        }
-        Some(b'[') => {
-            let elements = serde_json::from_str::<Vec<_>>(json.get())?.into_iter();
-            to_raw_value(&elements.map(compact).collect::<Result<Vec<_>, _>>()?)
-        }
-        Some(b'"') => to_raw_value(&serde_json::from_str::<String>(json.get())?),
-        _ => Ok(json),
-    }
 }

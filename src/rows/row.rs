@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 use serde_json::value::{RawValue, to_raw_value};
+use serde_with::{Map, serde_as};
 
 #[derive(Debug, Clone)]
 pub struct Row {
@@ -54,7 +55,32 @@ pub fn key(name: &str) -> String {
     name.trim().to_lowercase().replace([' ', '-'], "_")
 }
 
+/// An object's members, in order and unparsed.
+#[serde_as]
+#[derive(Serialize, Deserialize)]
+pub(super) struct Members(#[serde_as(as = "Map<_, _>")] pub Vec<(String, Box<RawValue>)>);
+
+/// Drops spaces and needless escapes. Numbers keep their digits, however many.
+fn compact(json: Box<RawValue>) -> serde_json::Result<Box<RawValue>> {
+    match json.get().as_bytes().first() {
+        Some(b'{') => {
+            let members = serde_json::from_str::<Members>(json.get())?.0.into_iter();
+            to_raw_value(&Members(members.map(|(name, value)| Ok((name, compact(value)?))).collect::<Result<_, _>>()?))
+        }
+        Some(b'[') => {
+            let elements = serde_json::from_str::<Vec<_>>(json.get())?.into_iter();
+            to_raw_value(&elements.map(compact).collect::<Result<Vec<_>, _>>()?)
+        }
+        Some(b'"') => to_raw_value(&serde_json::from_str::<String>(json.get())?),
+        _ => Ok(json),
+    }
+}
+
 impl Cell {
+    pub fn of_json(json: Box<RawValue>) -> serde_json::Result<Self> {
+        compact(json).map(Self::Json)
+    }
+
     /// A string's contents, or else the JSON itself.
     pub fn text(&self) -> String {
         match self {

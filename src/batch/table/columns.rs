@@ -190,12 +190,12 @@ impl ResultColumns {
         self.columns().into_iter().map(|column| cell(column).unwrap_or_default()).collect()
     }
 
-    /// A list or an object stays JSON.
+    /// A list or an object stays JSON, without the spaces that the model put in it.
     fn property(&self, value: &RawValue) -> String {
         match value.get() {
             "null" => String::new(),
             number if number.parse::<f64>().is_ok() => self.number(number.to_owned()),
-            _ => Cell::Json(value.to_owned()).text(),
+            _ => Cell::of_json(value.to_owned()).map_or_else(|_| value.get().into(), |cell| cell.text()),
         }
     }
 

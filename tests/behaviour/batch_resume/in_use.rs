@@ -81,7 +81,7 @@ fn an_input_that_changes_after_the_preview_gives_no_row() {
         let input = Input::new(&folder.write("in.jsonl", mixed_rows(9)), None, "prompt", Default::default());
         assert_eq!(input.preview().unwrap().unwrap().count(), 9);
         change(&input.path);
-        assert_mentions(input.rows().unwrap().next().unwrap().unwrap_err(), &["changed during"]);
+        assert_mentions(input.rows().and_then(|mut rows| rows.next().unwrap()).unwrap_err(), &["changed during"]);
     }
 }
 
