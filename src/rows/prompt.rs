@@ -77,7 +77,7 @@ pub fn listed_turns(cell: &Cell) -> Option<Vec<Value>> {
 fn conversation(turns: Vec<Value>, rules: Rules) -> Result<Vec<Message>, String> {
     let message = |turn: Value| match (turn["from"].as_str(), turn.get("value")) {
         (Some(from), Some(value)) if rules == Rules::Current && turn.get("role").is_none() => {
-            json!({"role": role_of(&from.to_lowercase()), "content": value}).try_into()
+            json!({"role": role_of(&from.trim().to_lowercase()), "content": value}).try_into()
         }
         _ => turn.try_into(),
     };

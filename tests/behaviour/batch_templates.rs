@@ -78,6 +78,7 @@ fn an_unknown_name_is_an_error_before_the_run() {
     with_template("in.csv", "2024,in,b\n1,2,3\n", "{{ a }}").fails(2, &[r#"row["2024"], row["in"], b"#]);
     with_template("in.csv", "a\nb\n", "{{ a | shorten(3) }}").fails(2, &["no filter shorten"]);
     with_template("in.csv", "a\nb\n", "{{ a ").fails(2, &["not valid Jinja"]);
+    with_template("in.csv", "a\nb\n", " \n").fails(2, &["empty"]);
     with_template("in.csv", "a\nb\n", "{a}").fails(0, &["names no column"]);
 }
 

@@ -12,7 +12,7 @@ use minijinja::{ErrorKind, UndefinedBehavior, Value};
 use uses::{Uses, WHOLE_ROW};
 
 use crate::encoding::unescape;
-use crate::error::{Error, Result, fault};
+use crate::error::{Error, Result, fail, fault};
 use crate::jinja::{Jinja, OUTPUT_LIMIT_MIB};
 use crate::rows::{Cell, Input, Row, key, unknown_name};
 
@@ -48,6 +48,9 @@ impl RowTemplate {
     }
 
     fn compile(source: &str) -> Result<Self> {
+        if source.trim().is_empty() {
+            fail!(Settings, "the template is empty; write a prompt, with each column as {{{{ name }}}}");
+        }
         let syntax = SyntaxConfig::builder().keep_trailing_newline(true).build().map_err(broken)?;
         let mut jinja = Jinja::compile("template", source, syntax).map_err(broken)?;
         jinja.environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
