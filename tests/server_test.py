@@ -16,11 +16,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import openai
 import psutil
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
+
+import openai
 
 NEXTOK = os.environ["NEXTOK"]
 TINY = str(Path(__file__).resolve().parent / "fixtures/tiny-qwen2")
