@@ -215,7 +215,7 @@ fn the_memory_check_counts_weights_as_the_device_holds_them() {
 #[test]
 fn results_name_the_device() {
     assert_eq!(run("generate a -n 2 --json --device Candle-CPU").json()["device"], "candle-cpu");
-    assert_mentions(run("generate a -n 2 --device candle-cpu").stderr, &["candle-cpu: prefill"]);
+    assert_mentions(run("generate a -n 2 --device candle-cpu").stderr, &["candle-cpu: read 1 token"]);
     assert_mentions(run("bench -p 4 -n 2 -r 1 --device candle-cpu").ok(), &["on candle's CPU device", "GFLOP/s"]);
 }
 

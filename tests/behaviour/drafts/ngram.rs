@@ -94,7 +94,7 @@ fn auto_backs_off_after_misses_and_in_a_busy_batch() {
 #[test]
 fn the_statistics_show_the_share_and_the_result_does_not() {
     let arguments = "generate a -n 30 -s 1 --logit-bias 70=99";
-    assert_mentions(run(arguments).stderr, &["decode 29 ", "100% of"]);
+    assert_mentions(run(arguments).stderr, &["wrote 30 ", "100% of"]);
     let [off, ngram] = ["off", "ngram"].map(|draft| run(&format!("{arguments} --json --draft {draft}")).json());
     assert_eq!([&off["settings"], &off["choices"]], [&ngram["settings"], &ngram["choices"]]);
 }
