@@ -186,7 +186,7 @@ pub mod record {
 
 pub mod rows {
     pub use crate::rows::{
-        CONTINUATION, Cell, Feed, Format, Hooks, Input, ROW_LIMIT_MIB, Row, encoding_named, key, read,
+        CONTINUATION, Cell, Feed, Format, Hooks, Input, ROW_LIMIT_MIB, Row, encoding_named, has_extension, key, read,
     };
     pub mod options {
         pub use crate::rows::options::{option_of, takes_texts, typed};

@@ -47,7 +47,7 @@ impl FieldRoles {
         if self.has_data_columns || self.template.is_some() { prefixed_option(key) } else { option_of(key) }
     }
 
-    /// Beside a prompt of its own, OpenAI's fields are data.
+    /// Whether the row is a request in OpenAI's form. If it has another prompt, those fields pass through.
     pub(super) fn is_openai(&self, row: &Row) -> bool {
         let has = |name: &str| row.get(name).is_some();
         let has_prompt = self.template.is_some() || has(&self.prompt_field) || has(MESSAGES);
@@ -94,7 +94,7 @@ impl FieldRoles {
     }
 }
 
-/// Gives the `custom_id` too.
+/// Removes OpenAI's fields, and gives the row's `custom_id` and its request.
 fn take_openai_request(row: &mut Row) -> Result<(Cell, BatchRequest), String> {
     let [custom_id, _, url, body] = OPENAI_FIELDS.map(|name| row.take(name));
     let (Some(custom_id), Some(url), Some(body)) = (custom_id?, url?, body?) else {

@@ -53,7 +53,7 @@ pub struct Batch<'a> {
 /// A row that has been submitted.
 pub struct Job {
     row: RowRequest,
-    /// Only an answer in OpenAI's form needs it. It may hold a compiled grammar, so other rows let it go.
+    /// Kept only for a row in OpenAI's form, whose response is made from it. It may hold a large compiled grammar.
     request: Option<Prepared>,
 }
 

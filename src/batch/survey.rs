@@ -40,29 +40,30 @@ impl Survey {
         for Field { name, value } in row.fields.iter().flatten() {
             let key = key(name);
             let warning = if prompt_keys.contains(&key) {
-                (key == self::key(&roles.prompt_field)).then(|| self.see_prompt(name, value)).flatten()
+                let is_prompt = key == self::key(&roles.prompt_field);
+                is_prompt.then(|| self.see_prompt(name, value)).flatten()
             } else if key == "id" {
                 None
             } else {
                 let option = roles.option_of(&key);
-                let list = if option.is_some() { &mut self.options } else { &mut self.passed_through };
-                if list.len() < MOST_SHOWN && !list.contains(name) {
-                    list.push(name.clone());
-                    news.has_new_name = true;
-                }
-                let is_unchecked = prefixed_option(&key).is_none() && !self.warned_of.contains(&key);
-                option.filter(|option| is_unchecked && !is_plausible(option, value)).map(|option| {
-                    format!(
-                        "the column {name} is read as the decoding option {option}, and {:.40} on line {} is no likely \
-                         value for that; if it is data, add `data_columns`",
-                        value.text(),
-                        row.line
-                    )
-                })
+                news.has_new_name |= self.list(name, option.is_some());
+                // A name with the prefix was meant as an option, whatever its value.
+                let needs_check = prefixed_option(&key).is_none() && !self.warned_of.contains(&key);
+                option.filter(|_| needs_check).and_then(|option| doubt_value(name, option, value, row.line))
             };
             news.warnings.extend(warning.filter(|_| self.warned_of.insert(key)));
         }
         news
+    }
+
+    /// Adds a field's name to those that are shown. False if it is there already, or the list is full.
+    fn list(&mut self, name: &String, is_option: bool) -> bool {
+        let list = if is_option { &mut self.options } else { &mut self.passed_through };
+        let is_added = list.len() < MOST_SHOWN && !list.contains(name);
+        if is_added {
+            list.push(name.clone());
+        }
+        is_added
     }
 
     /// Gives a warning if a table's cell spells a conversation but is sent as text.
@@ -73,6 +74,17 @@ impl Survey {
         (is_sent_as_text && turns.is_some())
             .then(|| format!("the column {name} is read as text; if it holds lists of messages, name it {MESSAGES}"))
     }
+}
+
+/// Gives a warning if a column that is read as an option has a value that looks like data.
+fn doubt_value(column: &str, option: &str, cell: &Cell, line: u64) -> Option<String> {
+    (!is_plausible(option, cell)).then(|| {
+        format!(
+            "the column {column} is read as the decoding option {option}, and {:.40} on line {line} is no likely value \
+             for that; if it is data, add `data_columns`",
+            cell.text()
+        )
+    })
 }
 
 fn is_plausible(option: &str, cell: &Cell) -> bool {

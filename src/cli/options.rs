@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Arg, ArgAction, Args, ValueHint};
+use nextok::internal::rows::has_extension;
 use nextok::{Device, Kv, LoadOptions, Model, Notice, NoticeKind, Settings, Weights};
 use parking_lot::Mutex;
 
@@ -26,7 +27,7 @@ pub fn hiding(options: &'static [&str]) -> impl Fn(Arg) -> Arg {
 pub fn output_path(extensions: &'static [&str]) -> impl Fn(&str) -> Result<PathBuf, String> + Clone {
     move |name| {
         let path = Path::new(name);
-        if !extensions.iter().any(|wanted| path.extension().is_some_and(|given| given.eq_ignore_ascii_case(wanted))) {
+        if !extensions.iter().any(|wanted| has_extension(path, wanted)) {
             return Err(format!("give a name that ends in .{}", extensions.join(" or .")));
         }
         if path.parent().is_some_and(|folder| folder != Path::new("") && !folder.is_dir()) {

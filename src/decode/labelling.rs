@@ -14,7 +14,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Choice, Completion, Event, FinishReason, LabelSet, Need, Piece, Plan, Report, Row, Strategy, Task};
-use super::{Timings, log_sum_exp};
+use super::{Timings, common_length, log_sum_exp};
 use crate::error::{Cause, Result, fault};
 use crate::kv::Footprint;
 
@@ -49,7 +49,7 @@ impl Labelling {
     /// False if there is none left.
     fn start_next_path(&mut self) -> bool {
         let [done, path, ..] = &self.labels.paths[self.path..] else { return false };
-        let common = done.iter().zip(path).take_while(|(a, b)| a == b).count();
+        let common = common_length(done, path);
         self.next = self.plan.prompt.len() + common;
         self.tokens.truncate(self.next);
         self.tokens.extend(&path[common..]);

@@ -49,7 +49,7 @@ pub use plan::Plan;
 pub use schema::idle_keywords;
 pub use scoring::{Scoring, ScoringOptions};
 pub use settings::{Draft, Settings};
-pub use strategy::{CheckedDraft, Need, Report, Row, Strategy, Task};
+pub use strategy::{CheckedDraft, Need, Report, Row, Strategy, Task, common_length};
 pub use timings::Timings;
 pub use trace::{Candidate, Survivors, Trace};
 pub use traits::{Chooser, Context, Filter};

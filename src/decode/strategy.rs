@@ -20,6 +20,11 @@ impl Need<'_> {
     }
 }
 
+/// How many tokens two sequences have in common at their start.
+pub fn common_length(one: &[u32], other: &[u32]) -> usize {
+    one.iter().zip(other).take_while(|(a, b)| a == b).count()
+}
+
 /// The logits of one position of one sequence.
 #[derive(Clone, Copy)]
 pub struct Row<'a> {

@@ -13,14 +13,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fairness::Fairness;
-use request::{Kept, Request, common_length};
+use request::{Kept, Request};
 use scheduler::Scheduler;
 pub use speculation::Guessers;
 use speculation::{EngineParts, Speculation};
 use stopwatch::Stopwatch;
 
 use crate::backend::Meter;
-use crate::decode::{Event, Need, Row, Strategy, Timings};
+use crate::decode::{Event, Need, Row, Strategy, Timings, common_length};
 use crate::error::{Result, byte_size, fail};
 use crate::kernels::Cpu;
 use crate::kv::{BLOCK_TOKENS, BlockPool, BlockTable, Footprint, LayerGroups, Limits, PromptMarks, blocks_for};

@@ -2,7 +2,7 @@
 
 use super::stopwatch::Stopwatch;
 use super::{GroupId, Slot};
-use crate::decode::{Event, Report, Strategy};
+use crate::decode::{Event, Report, Strategy, common_length};
 use crate::error::Result;
 use crate::kv::{BLOCK_TOKENS, BlockPool, BlockTable, Footprint, PromptMarks};
 
@@ -31,11 +31,6 @@ pub struct Owner {
 pub struct Kept {
     pub tokens: Vec<u32>,
     pub table: BlockTable,
-}
-
-/// How many tokens two sequences have in common at their start.
-pub fn common_length(one: &[u32], other: &[u32]) -> usize {
-    one.iter().zip(other).take_while(|(a, b)| a == b).count()
 }
 
 impl Request {

@@ -18,7 +18,7 @@ pub fn inner_name(path: &Path) -> &Path {
     path.file_stem().filter(|_| has_extension(path, "gz")).map_or(path, Path::new)
 }
 
-/// gzip is known by its first bytes, which no text starts with, since a pipe has no name.
+/// A pipe has no name to go by, so gzip is recognised by its first two bytes. No text starts with those.
 pub fn decompressed(bytes: Box<dyn Read + Send>) -> io::Result<Box<dyn Read + Send>> {
     let mut bytes = BufReader::new(bytes);
     Ok(if bytes.fill_buf()?.starts_with(b"\x1f\x8b") { Box::new(MultiGzDecoder::new(bytes)) } else { Box::new(bytes) })

@@ -26,7 +26,7 @@ pub fn take_prompt(row: &mut Row, prompt_field: &str, rules: Rules) -> Result<Pr
     }
 }
 
-/// Some of its data sets keep the system message in a field of its own.
+/// Some data sets in ShareGPT's form keep the system message in a field `system`, beside the turns.
 fn take_sharegpt(row: &mut Row) -> Result<Prompt, String> {
     let mut prompt = take_field(row, CONVERSATIONS, Rules::Current)?;
     if let Prompt::Messages(messages) = &mut prompt
@@ -38,7 +38,7 @@ fn take_sharegpt(row: &mut Row) -> Result<Prompt, String> {
     Ok(prompt)
 }
 
-/// Beside another prompt, a field of that name is data.
+/// Whether the row's prompt is its field `conversations`. If the row has another prompt, that field passes through.
 pub fn uses_conversations(row: &Row, prompt_field: &str) -> bool {
     row.get(CONVERSATIONS).is_some() && row.get(prompt_field).or(row.get(MESSAGES)).is_none()
 }

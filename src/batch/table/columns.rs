@@ -14,7 +14,7 @@ use crate::rows::{Cell, Heading, Row, key};
 pub struct InputColumns {
     /// Each one's name, and whether any row has a value in it.
     columns: Vec<(String, bool)>,
-    /// By a name, and by how many of the row's earlier fields have the same name.
+    /// Each column's index. A row may repeat a name, so the key also counts the row's earlier fields of that name.
     indexes: HashMap<(String, usize), usize>,
 }
 

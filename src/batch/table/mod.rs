@@ -84,7 +84,7 @@ impl Table {
         })
     }
 
-    /// `line` is the row's result, and `result` what that says.
+    /// Adds a row. `line` is its line of JSON in the output, and `result` is that line parsed.
     pub(super) fn push(&mut self, row: &Row, line: &str, result: &ResultLine) -> Result<()> {
         let waiting: Waiting = self.inputs.add(row).ok_or(row.line);
         self.results.add(result);
