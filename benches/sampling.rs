@@ -35,7 +35,7 @@ fn sampling(criterion: &mut Criterion) {
     ];
     for (name, options) in cases {
         let plan = Plan::new(&language, (0..512).collect(), &[&serde_json::from_value(options).unwrap()]).unwrap();
-        let (mut chain, mut copy) = (Chain::new(&plan, None, Plugins::default()), logits.clone());
+        let (mut chain, mut copy) = (Chain::new(&plan, Default::default(), Plugins::default()), logits.clone());
         criterion.bench_function(&format!("sampling/{name}"), |bench| {
             bench.iter(|| {
                 copy.copy_from_slice(&logits);

@@ -85,7 +85,7 @@ pub mod checkpoint {
 }
 
 pub mod decode {
-    pub use crate::decode::{Chain, Language, Plan, Plugins, Scoring, ScoringOptions, Strategy};
+    pub use crate::decode::{Branch, Chain, Language, Plan, Plugins, Scoring, ScoringOptions, Strategy};
     pub mod ngram {
         pub use crate::decode::ngram::{NgramGuesser, longest_match};
     }
@@ -158,7 +158,9 @@ pub mod kernels {
 }
 
 pub mod kv {
-    pub use crate::kv::{BLOCK_TOKENS, BlockPool, BlockTable, LayerGroups, Limits, Window, blocks_for, first_visible};
+    pub use crate::kv::{
+        BLOCK_TOKENS, BlockPool, BlockTable, Budget, LayerGroups, Limits, Window, blocks_for, first_visible,
+    };
 }
 
 pub mod model {
@@ -168,7 +170,7 @@ pub mod model {
 pub mod openai {
     pub use crate::openai::Endpoint;
     pub mod request {
-        pub use crate::openai::request::Order;
+        pub use crate::openai::request::{Order, Served};
     }
 }
 
@@ -197,7 +199,7 @@ pub mod rows {
 }
 
 pub mod runtime {
-    pub use crate::runtime::{Runtime, refuse_huge_conversation, refuse_huge_prompt};
+    pub use crate::runtime::{Runtime, refuse_huge_prompt};
     pub mod fit {
         pub use crate::runtime::fit::{refuse_unless_it_fits, weight_bytes};
     }
@@ -250,7 +252,7 @@ pub mod system {
 }
 
 pub mod text {
-    pub use crate::text::{TextStream, Tokenizer, Vocabulary, encode_in_sections};
+    pub use crate::text::{Conversation, TextStream, Tokenizer, Vocabulary, encode_in_sections};
 }
 
 pub mod wording {

@@ -78,11 +78,11 @@ pub use api::{
 };
 pub use decode::{
     Alternative, Candidate, Choice, Chooser, CompactLogprob, Completion, Context, Draft, Event, Filter, FinishReason,
-    Piece, Score, Settings, Survivors, Timings, TokenLogprob, TokenScore, Trace,
+    Piece, Score, Settings, Survivors, Think, Timings, TokenLogprob, TokenScore, ToolChoice, Trace,
 };
 pub use error::{Cause, Error, ErrorKind, Result};
 pub use runtime::{Device, Kv, LoadOptions, Weights};
-pub use text::Message;
+pub use text::{Message, ToolCall};
 
 #[doc(hidden)]
 pub mod internal;

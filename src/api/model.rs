@@ -4,8 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Labels, Notice, Prepared, Request, ScoreRequest, Session, SessionOptions, Stream, notice};
-use crate::checkpoint::config::Json;
+use super::{Labels, Notice, Prepared, Prompt, Request, ScoreRequest, Session, SessionOptions, Stream, notice};
 use crate::decode::{Completion, Event, Score, Settings};
 use crate::error::Result;
 use crate::runtime::{LoadOptions, Runtime};
@@ -91,6 +90,15 @@ impl Model {
         settings.check_ranges()?;
         self.0.language.check_token_ids(settings)?;
         self.0.language.compile(settings)?;
+        // A request may bring the tools that `tool_choice` needs.
+        if settings.tools.is_some() {
+            let alone = Settings {
+                tools: settings.tools.clone(),
+                tool_choice: settings.tool_choice.clone(),
+                ..Settings::default()
+            };
+            self.prepare(Request::from(Prompt::ChatTokens(vec![0])).settings(alone))?.compile()?;
+        }
         Ok(notice::of_settings(&self.0, settings))
     }
 }
@@ -109,7 +117,12 @@ impl Model {
 
     /// The tokens that the model would see for this conversation, up to where its reply begins.
     pub fn tokenize_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        self.0.encode_chat(messages, &Json::new())
+        self.tokenize_chat_with(messages, &Settings::default())
+    }
+
+    /// As [`tokenize_chat`](Self::tokenize_chat), with the settings' tools, thinking, template arguments and prefill.
+    pub fn tokenize_chat_with(&self, messages: &[Message], settings: &Settings) -> Result<Vec<u32>> {
+        self.0.encode_chat(Settings::for_chat(&[settings])?.conversation(messages)?)
     }
 
     /// The text of these tokens.

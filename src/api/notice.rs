@@ -4,6 +4,7 @@ use std::fmt;
 
 use crate::decode::{Draft, Settings, idle_keywords};
 use crate::runtime::Runtime;
+use crate::text::Template;
 use crate::wording::Wording;
 
 /// A line for the user. See [`Model::notices`](crate::Model::notices).
@@ -76,6 +77,13 @@ pub(super) fn of_settings(runtime: &Runtime, settings: &Settings) -> Vec<Notice>
         if let Some(option) = given.first().filter(|_| !given.contains(&switch)) {
             warnings.push(format!("`{option}` has no effect without `{switch}`"));
         }
+    }
+    let thinks =
+        |template: &Template| template.markup().thinking.is_some() || template.source.contains("enable_thinking");
+    if settings.think.is_some_and(|think| think.budget() != Some(0)) && !runtime.template().is_ok_and(thinks) {
+        let model = &runtime.checkpoint.name;
+        warnings
+            .push(format!("`think` may have no effect, since the chat template of {model} says nothing of thinking"));
     }
     let draft = settings.draft.unwrap_or_default();
     let has_beams = settings.beams > Some(1);

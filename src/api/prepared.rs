@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use crate::decode::{Completion, Grammar, Plan, Plugins, Settings, Strategy, Timings};
+use crate::decode::{Compiled, Completion, Plan, Plugins, Settings, Strategy, Timings};
 use crate::error::{Result, fail};
 
 /// A request whose prompt is tokens and whose settings and seed are settled. See [`Model::prepare`](crate::Model::prepare).
@@ -21,7 +21,7 @@ struct Shared {
     plan: Arc<Plan>,
     /// The lock is there because a plugged-in step need not be `Sync`.
     plugins: Mutex<Plugins>,
-    grammar: OnceLock<Result<Option<Grammar>>>,
+    compiled: OnceLock<Result<Compiled>>,
 }
 
 impl Prepared {
@@ -29,7 +29,7 @@ impl Prepared {
         if plan.settings.beams.is_some() && plugins.chooser.is_some() {
             fail!(Settings, "beam search ranks tokens itself, so a chooser cannot go with `beams`");
         }
-        let shared = Shared { plan, plugins: Mutex::new(plugins), grammar: OnceLock::new() };
+        let shared = Shared { plan, plugins: Mutex::new(plugins), compiled: OnceLock::new() };
         Ok(Self { shared: Arc::new(shared), group: 0 })
     }
 
@@ -69,14 +69,14 @@ impl Prepared {
         Self { group, ..self }
     }
 
-    /// Compiles its JSON schema, regular expression or grammar, if it has one. Submitting the request does this too, but
+    /// Compiles any JSON schema, regular expression, grammar or tools that it has. Submitting the request does this too, but
     /// it can take a second, so a server does it first on a thread that no other request waits for.
     pub fn compile(&self) -> Result<()> {
-        self.grammar().map(drop)
+        self.compiled().map(drop)
     }
 
-    fn grammar(&self) -> Result<Option<Grammar>> {
-        self.shared.grammar.get_or_init(|| self.plan().language.compile(self.settings())).clone()
+    fn compiled(&self) -> Result<Compiled> {
+        self.shared.compiled.get_or_init(|| self.plan().compile()).clone()
     }
 
     pub(super) fn plan(&self) -> &Arc<Plan> {
@@ -85,7 +85,7 @@ impl Prepared {
 
     pub(super) fn strategy(&self) -> Result<Box<dyn Strategy>> {
         let plugins = self.shared.plugins.lock().clone();
-        Ok(self.plan().strategy(self.grammar()?, plugins))
+        Ok(self.plan().strategy(self.compiled()?, plugins))
     }
 
     /// Its result without any output, which still says how the output would be made.

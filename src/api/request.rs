@@ -7,11 +7,12 @@ use serde::Serialize;
 
 use super::{Labels, Prepared};
 use crate::checkpoint::config::Json;
-use crate::decode::{Chooser, Filter, Plan, Plugins, Settings};
-use crate::error::{Error, Result, fault};
+use crate::decode::{Chooser, Filter, Plan, Plugins, Settings, call_format};
+use crate::error::{Result, fail, fault};
 use crate::kv::Budget;
 use crate::runtime::Runtime;
-use crate::text::Message;
+use crate::text::markup::Markup;
+use crate::text::{Conversation, Message};
 
 /// What the model is given.
 #[derive(Debug, Clone, PartialEq)]
@@ -23,17 +24,30 @@ pub enum Prompt {
     Messages(Vec<Message>),
     /// Tokens to continue.
     Tokens(Vec<u32>),
-    /// A conversation to reply to, as [`Model::tokenize_chat`](crate::Model::tokenize_chat) gave it.
+    /// A conversation to reply to, as [`Model::tokenize_chat_with`](crate::Model::tokenize_chat_with) gave it for the
+    /// request's settings.
     ChatTokens(Vec<u32>),
 }
 
 impl Prompt {
-    /// `variables` are further ones for the chat template.
-    pub(super) fn tokens(&self, runtime: &Runtime, variables: &Result<Json>) -> Result<Vec<u32>> {
+    /// `chat` is the [effective settings](Settings::for_chat) of a conversation, and `variables` go to its template.
+    pub(super) fn tokens(&self, runtime: &Runtime, chat: &Settings, variables: &Result<Json>) -> Result<Vec<u32>> {
         match self {
             Self::Text(text) => runtime.encode(text),
-            Self::Messages(messages) => runtime.encode_chat(messages, variables.as_ref().map_err(Error::clone)?),
+            Self::Messages(messages) => {
+                runtime.encode_chat(Conversation { variables: variables.clone()?, ..chat.conversation(messages)? })
+            }
             Self::Tokens(tokens) | Self::ChatTokens(tokens) => Ok(tokens.clone()),
+        }
+    }
+
+    /// The start of the reply that the prompt ends with.
+    fn prefill<'a>(&'a self, chat: &'a Settings) -> &'a str {
+        match self {
+            Self::Messages(messages) if chat.continue_final_message.is_some() => {
+                messages.last().map_or("", |last| &last.content)
+            }
+            _ => chat.prefill.as_deref().unwrap_or_default(),
         }
     }
 }
@@ -81,7 +95,8 @@ impl Request {
         Self { labels: Some(labels.clone()), ..self }
     }
 
-    /// Gives the chat template a further variable, such as `enable_thinking`.
+    /// Gives the chat template a further variable, such as `enable_thinking`. Unlike one in
+    /// [`Settings::template_arg`], it may hold control tokens, and it is not reported with the result.
     pub fn template_variable(mut self, name: &str, value: impl Serialize) -> Self {
         self.template_variables = self.template_variables.and_then(|mut variables| {
             let value = serde_json::to_value(value)
@@ -128,15 +143,35 @@ impl Request {
     }
 
     fn plan(&self, runtime: &Runtime) -> Result<Arc<Plan>> {
-        let (language, given) = (&runtime.language, &[&self.settings, &self.defaults]);
+        let is_chat = matches!(self.prompt, Prompt::Messages(_) | Prompt::ChatTokens(_));
+        if let Some(option) = self.settings.chat_option().filter(|_| !is_chat) {
+            fail!(Settings, "`{option}` needs a conversation, but the prompt is a plain text; send it as a message");
+        }
+        let defaults = if is_chat { &self.defaults } else { &self.defaults.without_chat_options() };
+        let (language, given) = (&runtime.language, &[&self.settings, defaults]);
         let cache = if self.ignores_cache_size { Budget::UNLIMITED } else { runtime.cache_budget() };
-        let tokens = self.prompt.tokens(runtime, &self.template_variables)?;
-        match (&self.labels, &self.prompt) {
-            (Some(labels), _) => Plan::labelled(language, tokens, given, labels.for_language(language)?),
-            (None, Prompt::Text(_) | Prompt::Tokens(_)) => Plan::continuation(language, tokens, given, cache),
-            (None, Prompt::Messages(_) | Prompt::ChatTokens(_)) => Plan::reply(language, tokens, given, cache),
+        given.iter().try_for_each(|layer| layer.check_ranges())?;
+        let chat = Settings::for_chat(given)?;
+        let markup = markup(runtime, &chat)?;
+        let tokens = self.prompt.tokens(runtime, &chat, &self.template_variables)?;
+        match &self.labels {
+            Some(labels) => Plan::labelled(language, tokens, given, labels.for_language(language)?),
+            None if is_chat => Plan::reply(language, tokens, given, cache, markup, self.prompt.prefill(&chat)),
+            None => Plan::continuation(language, tokens, given, cache),
         }
     }
+}
+
+/// How the model marks the parts of a reply, if these settings need that. It refuses tools that the model cannot call.
+fn markup(runtime: &Runtime, chat: &Settings) -> Result<Markup> {
+    if chat.tools.is_none() && chat.think.is_none() {
+        return Ok(Markup::default());
+    }
+    let markup = runtime.template()?.variant(chat.tools.is_some())?.markup();
+    if chat.tools.is_some() {
+        call_format(markup, &runtime.checkpoint.tokenizer_place().name)?;
+    }
+    Ok(markup)
 }
 
 impl fmt::Debug for Request {

@@ -2,7 +2,7 @@
 
 use super::Prompt;
 use crate::checkpoint::config::Json;
-use crate::decode::{Scoring, ScoringOptions};
+use crate::decode::{Scoring, ScoringOptions, Settings};
 use crate::error::{Result, fail};
 use crate::runtime::Runtime;
 
@@ -61,7 +61,7 @@ impl ScoreRequest {
 
     pub(super) fn strategy(self, runtime: &Runtime) -> Result<Scoring> {
         let language = &runtime.language;
-        let prompt = self.prompt.tokens(runtime, &Ok(Json::new()))?;
+        let prompt = self.prompt.tokens(runtime, &Settings::default(), &Ok(Json::new()))?;
         let continuation = match self.continuation {
             Continuation::Text(text) => runtime.tokenizer.encode_continuation(&text)?,
             Continuation::Tokens(tokens) => tokens,

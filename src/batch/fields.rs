@@ -1,6 +1,6 @@
 //! Sorts a row's fields into its prompt, its decoding options and the rest.
 
-use serde_json::{Map, Value};
+use serde_json::Map;
 
 use super::RowTemplate;
 use crate::openai::Endpoint;
@@ -34,7 +34,7 @@ pub struct RowRequest {
 pub struct OpenAiRow {
     pub custom_id: Cell,
     pub endpoint: Endpoint,
-    pub template_variables: Map<String, Value>,
+    pub is_thinking_off: bool,
 }
 
 impl FieldRoles {
@@ -71,8 +71,8 @@ impl FieldRoles {
             Some(template) => template.render(id, &row).map(Prompt::Text),
             None if rules == Rules::Current && self.is_openai(&row) => {
                 let (custom_id, request) = take_openai_request(&mut row)?;
-                let BatchRequest { endpoint, prompt, settings, template_variables } = request;
-                (body_settings, openai) = (settings, Some(OpenAiRow { custom_id, endpoint, template_variables }));
+                let BatchRequest { endpoint, prompt, settings, is_thinking_off } = request;
+                (body_settings, openai) = (settings, Some(OpenAiRow { custom_id, endpoint, is_thinking_off }));
                 Ok(prompt)
             }
             None => take_prompt(&mut row, &self.prompt_field, rules),

@@ -12,7 +12,7 @@ pub struct Findings {
     results: u64,
     at_max_tokens: u64,
     at_context: u64,
-    /// Whether an output was cut off before it fitted its schema, expression or grammar.
+    /// Whether an output was cut off before it fitted its schema, expression or grammar, or where it may have had a call.
     pub has_broken_output: bool,
     low_mass: u64,
     total_mass: f64,

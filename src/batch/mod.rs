@@ -25,6 +25,7 @@ pub use survey::Survey;
 pub use table::{Table, TableOptions};
 pub use template::RowTemplate;
 
+use crate::openai::request::without_thinking;
 use crate::openai::{Endpoint, batch_file};
 use crate::record::{Provenance, Record, json_line};
 use crate::rows::pipeline::{Work, bad_row};
@@ -72,7 +73,11 @@ struct Line<'a> {
 /// Refuses labels that no model could run with these settings. Gives the options that labels leave without an effect.
 pub fn check_labels(names: &[String], settings: &Settings) -> Result<Vec<&'static str>> {
     Labels::check(names, settings)?;
-    Ok(settings.given_options().filter(|option| !["truncate", "seed"].contains(option)).collect())
+    Ok(settings
+        .without_chat_options()
+        .given_options()
+        .filter(|option| !["truncate", "seed"].contains(option))
+        .collect())
 }
 
 /// The first 53 bits of the SHA-256 of "SEED:ID". Stored results depend on it.
@@ -112,8 +117,8 @@ impl<'a> Batch<'a> {
     fn prepare(&self, prompt: Prompt, row: &RowRequest) -> Result<Prepared> {
         let mut request = Request::from(prompt).settings(row.settings.clone()).defaults(self.defaults.clone());
         request = self.labels.iter().fold(request, Request::labels);
-        for (name, value) in row.openai.iter().flat_map(|openai| &openai.template_variables) {
-            request = request.template_variable(name, value);
+        if row.openai.as_ref().is_some_and(|openai| openai.is_thinking_off) {
+            request = without_thinking(request);
         }
         self.model.prepare(request.independent_of_cache_size())
     }

@@ -26,12 +26,27 @@ pub struct Constraints {
     pub json_schema: Option<Box<RawValue>>,
     regex: Option<IgnoredAny>,
     grammar: Option<IgnoredAny>,
+    pub tools: Option<IgnoredAny>,
 }
 
 #[derive(Deserialize)]
 pub struct Output {
     pub text: String,
+    pub reasoning: Option<String>,
+    #[serde(default)]
+    pub tool_calls: Vec<Call>,
     pub finish_reason: FinishReason,
+}
+
+#[derive(Deserialize)]
+pub struct Call {
+    pub function: Function,
+}
+
+#[derive(Deserialize)]
+pub struct Function {
+    pub name: String,
+    pub arguments: String,
 }
 
 impl ResultLine {
@@ -42,7 +57,7 @@ impl ResultLine {
     }
 
     pub fn is_constrained(&self) -> bool {
-        let Constraints { json_schema, regex, grammar } = &self.settings;
-        json_schema.is_some() || regex.is_some() || grammar.is_some()
+        let Constraints { json_schema, regex, grammar, tools, .. } = &self.settings;
+        json_schema.is_some() || regex.is_some() || grammar.is_some() || tools.is_some()
     }
 }

@@ -6,7 +6,7 @@ pub use file::{load, save};
 
 use crate::error::fail;
 use crate::{
-    Completion, Event, Message, Model, PrefixCache, Prepared, Prompt, Request, Result, Session, SessionOptions,
+    Completion, Event, Message, Model, Piece, PrefixCache, Prepared, Prompt, Request, Result, Session, SessionOptions,
     Settings,
 };
 
@@ -50,6 +50,12 @@ impl<'a> Conversation<'a> {
         self.messages.iter().rposition(|message| message.role == "user")
     }
 
+    /// The id and the tool's name of each call in the last reply that has no result yet.
+    pub fn open_calls(&self) -> Vec<(&str, &str)> {
+        let results = self.messages.iter().rev().take_while(|message| message.role == "tool").count();
+        self.messages.iter().rev().nth(results).into_iter().flat_map(Message::calls).skip(results).collect()
+    }
+
     /// Leaves out as few whole turns as makes room to reply.
     pub fn plan(&self, settings: &Settings) -> Result<Turn> {
         let (system, longest) = (self.system_len(), self.model.longest_sequence());
@@ -61,7 +67,7 @@ impl<'a> Conversation<'a> {
         let mut encode = |start: usize| {
             let messages = [&self.messages[..system], &self.messages[start..]].concat();
             messages_rendered += messages.len();
-            self.model.tokenize_chat(&messages)
+            self.model.tokenize_chat_with(&messages, settings)
         };
         let later = (system + 1..self.messages.len()).filter(|&at| self.messages[at].role == "user");
         let newest_first = later.rev().chain([system]);
@@ -80,26 +86,35 @@ impl<'a> Conversation<'a> {
         })
     }
 
-    /// Runs while `show` says so, which is called after each step with its text and its number of tokens. What was shown
-    /// joins the messages. A reply that was stopped has no choice.
-    pub fn reply(&mut self, turn: &Turn, show: &mut dyn FnMut(&str, usize) -> bool) -> Result<Completion> {
-        let mut text = String::new();
+    /// Runs while `show` says so, which is called after each step with all that the step added. What was shown joins the
+    /// messages. A reply that was stopped has no choice.
+    pub fn reply(&mut self, turn: &Turn, show: &mut dyn FnMut(&Piece) -> bool) -> Result<Completion> {
+        let mut shown = Piece::default();
         let reply = self.session.run(&turn.request, |events| {
-            let shown = text.len();
-            let mut tokens = 0;
+            let mut step = Piece::default();
             for event in events {
                 if let Event::Piece(piece) = event {
-                    text += &piece.text;
-                    tokens += piece.token_ids.len();
+                    append(&mut step, &piece);
                 }
             }
-            show(&text[shown..], tokens)
+            append(&mut shown, &step);
+            show(&step)
         })?;
-        if !reply.choices.is_empty() || !text.is_empty() {
-            self.messages.push(Message::assistant(text));
+        let Piece { text, reasoning, tool_calls, .. } = shown;
+        if !reply.choices.is_empty() || !text.is_empty() || !tool_calls.is_empty() {
+            let text = turn.request.settings().prefill.clone().unwrap_or_default() + &text;
+            let reasoning = Some(reasoning.as_str()).filter(|reasoning| !reasoning.is_empty());
+            self.messages.push(Message::reply(&text, reasoning, &tool_calls));
         }
         Ok(reply)
     }
+}
+
+fn append(whole: &mut Piece, piece: &Piece) {
+    whole.text += &piece.text;
+    whole.reasoning += &piece.reasoning;
+    whole.tool_calls.extend_from_slice(&piece.tool_calls);
+    whole.token_ids.extend(&piece.token_ids);
 }
 
 /// The last of `starts` that fits, where none fits after one that does not. If none fits, it is the first.

@@ -79,6 +79,12 @@ impl Decoding {
         self.wants_random_seed.0
     }
 
+    /// Whether a flag is given that only a conversation can have.
+    pub fn needs_chat(&self) -> bool {
+        let Settings { tools, think, template_arg, prefill, .. } = &self.settings;
+        tools.is_some() || think.is_some() || template_arg.is_some() || prefill.is_some()
+    }
+
     /// Checked, so that a wrong value is refused before a model is loaded.
     pub fn settings(&self) -> Outcome<Settings> {
         let settings = self.unchecked();
@@ -86,7 +92,8 @@ impl Decoding {
         Ok(settings)
     }
 
-    /// As [`settings`](Self::settings), but rows may still supply the `beams` that `length_penalty` depends on.
+    /// As [`settings`](Self::settings), but rows may still supply the `beams` that `length_penalty` depends on, and the
+    /// `tools` that `tool_choice` does.
     pub fn row_defaults(&self) -> Outcome<Settings> {
         let mut others = self.unchecked();
         // The range of `length_penalty` can be checked only beside beams.
@@ -94,6 +101,7 @@ impl Decoding {
         with_beams.beams = Some(2);
         with_beams.length_penalty = others.length_penalty.take();
         with_beams.check()?;
+        others.tool_choice.take_if(|_| others.tools.is_none());
         others.check()?;
         Ok(self.unchecked())
     }

@@ -12,9 +12,9 @@ use super::exit::{Outcome, Stop};
 use super::interrupt;
 use super::options::ModelOptions;
 use super::prompt::{PromptOptions, shown};
+use super::reply::ReplyPrinter;
 use super::statistics::{ending, statistics};
 use super::terminal::{self, BOLD, DIM};
-use super::typewriter::Typewriter;
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
@@ -41,6 +41,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     if !json && settings.logprobs.is_some() {
         return Err(Stop::usage("--logprobs are reported only as JSON; add --json"));
     }
+    arguments.prompt.chat.follow(&arguments.decoding);
     arguments.model.placement.source.is_for_chat = arguments.prompt.chat.is_on();
     let prompt = arguments.prompt.read()?;
     // Freeing a large vocabulary one token at a time takes longer than a first token does.
@@ -66,12 +67,12 @@ fn generate(model: &Model, prompt: &Prompt, settings: Settings, json: bool, quie
         terminal::print_styled(DIM, &shown_prompt)?;
     }
     let mut texts = vec![String::new(); samples];
-    let mut typewriter = Typewriter::new();
+    let mut printer = ReplyPrinter::new(quiet);
     let mut show = |events: Vec<Event>| -> Outcome {
         for event in events {
             let Event::Piece(piece) = event else { continue };
             if streams {
-                typewriter.write(&piece.text, piece.token_ids.len())?;
+                printer.print(&piece)?;
             }
             texts[piece.choice] += &piece.text;
         }
@@ -83,7 +84,7 @@ fn generate(model: &Model, prompt: &Prompt, settings: Settings, json: bool, quie
         printed = show(events);
         printed.is_ok() && !interrupt::pressed()
     });
-    printed.and(typewriter.finish())?;
+    printed.and(printer.finish())?;
     // A request that failed before its first word leaves a pipe empty.
     if streams && (completion.is_ok() || !texts[0].is_empty() || terminal::is_interactive()) {
         terminal::print("\n")?;
@@ -134,7 +135,11 @@ pub fn list(prompt: &str, texts: &[String], choices: &[Choice]) -> Outcome {
         };
         terminal::print_styled(BOLD, &heading)?;
         terminal::print_styled(DIM, prompt)?;
-        terminal::print(&format!("{text}\n\n"))?;
+        let mut printer = ReplyPrinter::new(false);
+        let reasoning = choice.and_then(|choice| choice.reasoning.as_deref()).unwrap_or_default();
+        printer.print_parts(reasoning, text, choice.map_or(&[], |choice| &choice.tool_calls), 1)?;
+        printer.finish()?;
+        terminal::print("\n\n")?;
     }
     Ok(())
 }

@@ -14,6 +14,7 @@ mod manuals;
 mod models;
 mod options;
 mod prompt;
+mod reply;
 mod report;
 mod rows;
 mod score;

@@ -7,6 +7,7 @@ use clap::{ArgGroup, Args};
 use nextok::internal::encoding::{PROMPT_LIMIT_MIB, read_input_text};
 use nextok::{Message, Model, Prepared, Prompt};
 
+use super::decoding::Decoding;
 use super::exit::{Outcome, Stop};
 use super::terminal;
 
@@ -74,7 +75,8 @@ pub fn shown(model: &Model, prompt: &Prompt, request: &Prepared) -> String {
     match prompt {
         Prompt::Text(text) if dropped == 0 => text.clone(),
         Prompt::Messages(messages) if dropped == 0 => {
-            messages.iter().map(|message| format!("{}\n", message.content)).collect()
+            let lines = messages.iter().map(|message| format!("{}\n", message.content));
+            lines.chain(request.settings().prefill.clone()).collect()
         }
         _ => model.detokenize(request.prompt()),
     }
@@ -95,6 +97,11 @@ pub struct ChatOptions {
 impl ChatOptions {
     pub fn is_on(&self) -> bool {
         self.chat || self.system.is_some()
+    }
+
+    /// The flags for tools and thinking imply --chat, as --system does.
+    pub fn follow(&mut self, decoding: &Decoding) {
+        self.chat |= decoding.needs_chat();
     }
 
     /// For a run whose prompts are plain texts. A chat model then continues a question, and does not answer it.

@@ -6,10 +6,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use clap::Args;
-use nextok::ErrorKind;
+use clap::builder::NonEmptyStringValueParser;
 use nextok::internal::error::error;
 use nextok::internal::server::{Guard, Server};
 use nextok::internal::system::{machine_memory, rlimit};
+use nextok::{ErrorKind, Settings, Think};
 
 use super::exit::{Outcome, Stop};
 use super::options::{ModelOptions, from};
@@ -39,6 +40,14 @@ pub struct Arguments {
     /// A site whose pages may call the server, such as http://localhost:3000, or * for any. Repeatable
     #[arg(long, value_name = "ORIGIN", value_delimiter = ',')]
     allow_origin: Vec<String>,
+
+    /// A name for the model, which the server reports and requests may use. Repeatable
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = NonEmptyStringValueParser::new())]
+    alias: Vec<String>,
+
+    /// For requests that do not say: switch the model's thinking on or off, or end it after N tokens
+    #[arg(long, value_name = "on|off|N", allow_negative_numbers = true)]
+    think: Option<Think>,
 
     /// Prompts that run together
     #[arg(short, long, value_name = "N", default_value = "32", value_parser = from(1, 4096))]
@@ -75,7 +84,9 @@ pub fn run(arguments: Arguments) -> Outcome {
         terminal::warn(&format!("--allow-origin {origin} matches no page; give its scheme too, as in http://{origin}"));
     }
     rlimit::share_malloc_arenas();
-    let model = options.load()?;
+    let mut defaults = Settings::default();
+    defaults.think = arguments.think;
+    let model = options.load_for(&defaults)?;
 
     let terminated = Arc::new(AtomicBool::new(false));
     signal_hook::flag::register(signal_hook::consts::SIGTERM, Arc::clone(&terminated)).map_err(unusable)?;
@@ -91,6 +102,9 @@ pub fn run(arguments: Arguments) -> Outcome {
     let server = Server {
         model,
         given_name: options.placement.source.model(),
+        aliases: arguments.alias,
+        think: arguments.think,
+        write_log: if options.quiet() { |_| () } else { terminal::note },
         listener,
         guard,
         batch_size,

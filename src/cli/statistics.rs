@@ -5,6 +5,7 @@ use nextok::{Choice, Completion, FinishReason, Model};
 pub fn ending(choice: &Choice) -> String {
     match choice.finish_reason {
         FinishReason::Eos => "ended by the model".into(),
+        FinishReason::ToolCalls => "ended with a tool call".into(),
         FinishReason::Stop => "ended by --stop".into(),
         FinishReason::Context => "cut off by a full context".into(),
         _ => format!("cut off by -n {}", choice.token_ids.len()),

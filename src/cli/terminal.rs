@@ -54,6 +54,11 @@ pub fn note(text: &str) {
     writeln!(anstream::stderr(), "{DIM}{}{DIM:#}", harmless(text)).ok();
 }
 
+/// As [`note`], without a line end.
+pub fn aside(text: &str) {
+    write!(anstream::stderr(), "{DIM}{}{DIM:#}", harmless(text)).ok();
+}
+
 pub fn warn(text: &str) {
     let yellow = AnsiColor::Yellow.on_default().bold();
     writeln!(anstream::stderr(), "{yellow}warning:{yellow:#} {}", harmless(text)).ok();

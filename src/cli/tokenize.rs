@@ -1,13 +1,14 @@
 //! `nextok tokenize`.
 
-use clap::Args;
+use clap::{Arg, Args};
 use nextok::Prompt;
 use nextok::internal::explain::table::visible;
 use nextok::internal::runtime::load::open_tokenizer;
+use nextok::internal::runtime::refuse_huge_prompt;
 use nextok::internal::runtime::text::Text;
-use nextok::internal::runtime::{refuse_huge_conversation, refuse_huge_prompt};
 use serde_json::json;
 
+use super::decoding::Decoding;
 use super::exit::Outcome;
 use super::options::{Source, print_warnings};
 use super::prompt::PromptOptions;
@@ -17,6 +18,7 @@ use super::terminal;
 #[derive(Args)]
 #[command(
     allow_negative_numbers = true,
+    mut_args = only_for_the_template,
     mut_arg("text", |text| text.value_name("TEXT").help("The text to split; without one, standard input is read"))
 )]
 pub struct Arguments {
@@ -33,14 +35,28 @@ pub struct Arguments {
 
     #[command(flatten)]
     source: Source,
+
+    #[command(flatten)]
+    decoding: Decoding,
+}
+
+/// Of the decoding options, only these change a prompt's tokens. The others are accepted, so that the arguments of
+/// `generate` can be pasted.
+fn only_for_the_template(flag: Arg) -> Arg {
+    let is_idle =
+        matches!(flag.get_help_heading(), Some("Decoding" | "More samplers")) || flag.get_id() == "parallel_tool_calls";
+    if is_idle { flag.hide(true) } else { flag }
 }
 
 pub fn run(mut arguments: Arguments) -> Outcome {
+    let settings = arguments.decoding.settings()?;
+    arguments.prompt.chat.follow(&arguments.decoding);
     arguments.source.is_for_chat = arguments.prompt.chat.is_on();
     let prompt = arguments.prompt.read()?;
     let checkpoint = open_tokenizer(&arguments.source.model_or_tokenizer(), &arguments.source.load_options())?;
-    let Text { tokenizer, template, warnings } = Text::load(&checkpoint)?;
-    print_warnings(checkpoint.warnings.iter().chain(&warnings));
+    let text = Text::load(&checkpoint)?;
+    let Text { tokenizer, template, warnings } = &text;
+    print_warnings(checkpoint.warnings.iter().chain(warnings));
 
     let (ids, start) = match &prompt {
         Prompt::Text(text) => {
@@ -48,10 +64,8 @@ pub fn run(mut arguments: Arguments) -> Outcome {
             (tokenizer.encode(text)?, tokenizer.prefix())
         }
         Prompt::Messages(messages) => {
-            refuse_huge_conversation(messages)?;
-            let template = template?;
-            let written = if template.writes_start_token { tokenizer.start_token.as_slice() } else { &[] };
-            (tokenizer.encode_chat(&template, messages, &Default::default())?, written)
+            let writes_start = template.as_ref().is_ok_and(|template| template.writes_start_token);
+            (text.encode_chat(messages, &settings)?, if writes_start { tokenizer.start_token.as_slice() } else { &[] })
         }
         _ => unreachable!("a command line gives a text or messages"),
     };

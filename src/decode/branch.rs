@@ -3,12 +3,13 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
+use super::reply::Sorted;
 use super::{
-    Chain, Choice, CompactLogprob, Constraint, Context, FinishReason, Grammar, Piece, Plan, Plugins, TokenLogprob,
-    Trace, describer, with_buffer,
+    Chain, Choice, CompactLogprob, Compiled, Context, FinishReason, Guide, Piece, Plan, Plugins, TokenLogprob, Trace,
+    describer, with_buffer,
 };
 use crate::error::Result;
-use crate::text::TextStream;
+use crate::text::{TextStream, ToolCall};
 
 #[derive(Clone)]
 pub struct Branch {
@@ -18,6 +19,10 @@ pub struct Branch {
     pub tokens: Vec<u32>,
     pub chain: Chain,
     pub text: TextStream,
+    pub(super) reasoning: TextStream,
+    pub(super) calls: Vec<ToolCall>,
+    /// How many of those have left with a piece.
+    pub(super) reported_calls: usize,
     pub(super) logprobs: Vec<CompactLogprob>,
     pub(super) end_logprob: Option<CompactLogprob>,
     /// If false, log-probabilities leave with the pieces, in their compact form.
@@ -28,20 +33,26 @@ pub struct Branch {
 pub type Ending = (FinishReason, Option<String>);
 
 impl Branch {
-    pub fn new(plan: &Arc<Plan>, grammar: Option<Grammar>, plugins: Plugins) -> Self {
+    pub fn new(plan: &Arc<Plan>, compiled: Compiled, plugins: Plugins) -> Self {
         let spells_logprobs = !plugins.compact_logprobs;
-        let chain = Chain::new(plan, grammar, plugins);
+        let chain = Chain::new(plan, compiled, plugins);
         let text = plan.text_stream();
-        Self {
+        let mut branch = Self {
             plan: Arc::clone(plan),
             sample: 0,
             tokens: plan.prompt.clone(),
             chain,
             text,
+            reasoning: TextStream::new(&[]),
+            calls: Vec::new(),
+            reported_calls: 0,
             logprobs: Vec::new(),
             end_logprob: None,
             spells_logprobs,
-        }
+        };
+        // A prefill may hold a whole call.
+        branch.take_sorted();
+        branch
     }
 
     pub fn generated(&self) -> &[u32] {
@@ -71,10 +82,13 @@ impl Branch {
     }
 
     pub fn would_end(&self, token: u32) -> bool {
+        if self.plan.reply_form.is_some() {
+            return self.clone().push(token, None).is_some();
+        }
         self.next_is_last()
             || self.plan.end_tokens.contains(&token)
             || self.text.would_stop(self.plan.language.vocabulary.bytes(token))
-            || self.chain.constraint.as_ref().is_some_and(|constraint| constraint.would_complete(token))
+            || self.chain.guide.as_ref().is_some_and(|guide| guide.would_complete(token))
     }
 
     pub fn push(&mut self, token: u32, logprob: Option<CompactLogprob>) -> Option<Ending> {
@@ -86,17 +100,53 @@ impl Branch {
             self.tokens.push(token);
             self.logprobs.extend(logprob);
             self.chain.accept(token);
-            match self.text.push(self.plan.language.vocabulary.bytes(token)) {
+            let stop = match self.plan.reply_form {
+                Some(_) => self.take_sorted(),
+                None => self.text.push(self.plan.language.vocabulary.bytes(token)),
+            };
+            match stop {
                 Some(stop) => (FinishReason::Stop, Some(stop)),
-                None if self.chain.constraint.as_ref().is_some_and(Constraint::is_complete) => {
-                    (FinishReason::Eos, None)
-                }
+                None if self.chain.guide.as_ref().is_some_and(Guide::is_complete) => (FinishReason::Eos, None),
                 None if is_last => (self.plan.limit.reason, None),
                 None => return None,
             }
         };
+        Some(self.end(ending))
+    }
+
+    /// Settles the text that was held back, in which a stop text may yet be found.
+    fn end(&mut self, (mut reason, mut stop): Ending) -> Ending {
+        if let Some(Guide::Reply(reader)) = self.chain.guide.as_mut().filter(|_| stop.is_none()) {
+            reader.finish(reason != FinishReason::Eos);
+            stop = self.take_sorted();
+        }
         self.text.end();
-        Some(ending)
+        if stop.is_some() {
+            reason = FinishReason::Stop;
+        }
+        let has_called = !self.calls.is_empty() && matches!(reason, FinishReason::Eos | FinishReason::Stop);
+        (if has_called { FinishReason::ToolCalls } else { reason }, stop)
+    }
+
+    /// Takes over what a reply's reader has settled. Gives the stop text that this completes, if any.
+    fn take_sorted(&mut self) -> Option<String> {
+        let Some(Guide::Reply(reader)) = &mut self.chain.guide else { return None };
+        let Sorted { reasoning, text, calls } = std::mem::take(&mut reader.sorted);
+        self.reasoning.push(&reasoning);
+        for (name, arguments) in calls {
+            self.calls.push(ToolCall { id: self.next_call_id(), name, arguments });
+        }
+        self.text.push(&text)
+    }
+
+    /// The tokens count too, so that the calls of one conversation differ although each turn has the same seed.
+    fn next_call_id(&self) -> String {
+        let numbers = [self.plan.seed, self.sample as u64, self.calls.len() as u64];
+        let mut hasher = blake3::Hasher::new();
+        for number in numbers.into_iter().chain(self.tokens.iter().map(|&token| token.into())) {
+            hasher.update(&number.to_le_bytes());
+        }
+        format!("call_{:.24}", hasher.finalize().to_hex().as_str())
     }
 
     /// The output that was not yet reported, which starts at its token `from`.
@@ -106,7 +156,9 @@ impl Branch {
             false => (Vec::new(), self.logprobs.drain(..).collect()),
         };
         let (text, token_ids) = (self.text.take_new().to_owned(), self.generated()[from..].to_vec());
-        Piece { choice, text, token_ids, logprobs, traces, compact_logprobs }
+        let reasoning = self.reasoning.take_new().to_owned();
+        let tool_calls = self.calls[std::mem::replace(&mut self.reported_calls, self.calls.len())..].to_vec();
+        Piece { choice, text, reasoning, tool_calls, token_ids, logprobs, traces, compact_logprobs }
     }
 
     fn spelled_logprobs(&self, from: usize) -> Vec<TokenLogprob> {
@@ -117,6 +169,8 @@ impl Branch {
         let (text, token_ids) = (self.text.text().to_owned(), self.generated().to_vec());
         let logprobs =
             (self.plan.settings.logprobs.is_some() && self.spells_logprobs).then(|| self.spelled_logprobs(0));
-        Choice { text, token_ids, finish_reason, stop, score, logprobs, end_logprob: self.end_logprob }
+        let reasoning = Some(self.reasoning.text().to_owned()).filter(|thought| !thought.is_empty());
+        let Self { calls: tool_calls, end_logprob, .. } = self;
+        Choice { text, reasoning, tool_calls, token_ids, finish_reason, stop, score, logprobs, end_logprob }
     }
 }

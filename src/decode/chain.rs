@@ -2,7 +2,7 @@
 
 use super::choosers::{Pick, draw, greedy};
 use super::samplers::{CUTS, EDITS, Effect, SHAPING, Sampler, Stage};
-use super::{Chooser, Constraint, Context, Filter, Grammar, Plan};
+use super::{Chooser, Compiled, Context, Filter, Guide, Plan};
 use crate::error::{Cause, Error, Result, fail, fault};
 use crate::kernels::scan;
 use crate::step::Shortlist;
@@ -20,8 +20,7 @@ pub struct Plugins {
 
 #[derive(Clone)]
 pub struct Chain {
-    /// It runs first, and unlike other filters it can end the output.
-    pub(super) constraint: Option<Constraint>,
+    pub guide: Option<Guide>,
     /// These may ban every token.
     edits: Vec<Box<dyn Filter>>,
     /// How many of the edits are built in. The plugged-in ones follow them.
@@ -60,17 +59,17 @@ fn shortlist<'a>(stages: impl Iterator<Item = &'a Stage>, draws: bool) -> Option
 }
 
 impl Chain {
-    pub fn new(plan: &Plan, grammar: Option<Grammar>, plugins: Plugins) -> Self {
+    pub fn new(plan: &Plan, compiled: Compiled, plugins: Plugins) -> Self {
         let start = |samplers: &[Sampler]| Vec::from_iter(samplers.iter().filter_map(|sampler| (sampler.start)(plan)));
         let [edits, shaping, cuts] = [EDITS, SHAPING, CUTS].map(start);
         let filters = |stages: Vec<Stage>| stages.into_iter().map(|stage| stage.filter);
         let is_built_in = plugins.filters.is_empty() && plugins.chooser.is_none() && plugins.trace.is_none();
         Self {
             shortlist: shortlist(edits.iter().chain(&shaping).chain(&cuts), !shaping.is_empty())
-                .filter(|_| is_built_in && grammar.is_none()),
+                .filter(|_| is_built_in),
             reads_history: edits.iter().any(|stage| matches!(stage.effect, Effect::OnHistory { .. })),
             traced_candidates: plugins.trace,
-            constraint: grammar.map(|grammar| Constraint::new(plan, &grammar)),
+            guide: Guide::new(plan, compiled),
             built_in_edits: edits.len(),
             edits: filters(edits).chain(plugins.filters).collect(),
             shaping: filters(shaping).collect(),
@@ -84,11 +83,11 @@ impl Chain {
         !self.shaping.is_empty()
     }
 
-    /// The built-in steps alone, since a plugged-in one must never see a guess. The constraint shares nothing with this
+    /// The built-in steps alone, since a plugged-in one must never see a guess. The guide shares nothing with this
     /// chain's, so that guesses cannot use up its limits.
     pub fn for_guesses(&self) -> Self {
         Self {
-            constraint: self.constraint.as_ref().map(Constraint::deep_clone),
+            guide: self.guide.as_ref().map(Guide::deep_clone),
             edits: self.edits[..self.built_in_edits].to_vec(),
             shaping: self.shaping.clone(),
             cuts: self.cuts.clone(),
@@ -103,9 +102,12 @@ impl Chain {
         !self.draws() && self.plugged_chooser.is_none()
     }
 
-    /// The shortlist for the token after `history`. It is also valid after any prefix of `history`.
-    pub fn shortlist(&self, history: &[u32]) -> Option<Shortlist> {
+    /// The shortlist for the token after `history`, and for each of the `guesses` that `history` ends with.
+    pub fn shortlist(&self, history: &[u32], guesses: usize) -> Option<Shortlist> {
         let mut shortlist = self.shortlist.clone()?;
+        if let Some(guide) = &self.guide {
+            shortlist.demoted.extend(guide.few_bans(&history[history.len() - guesses..])?);
+        }
         if self.reads_history {
             shortlist.demoted.extend(history);
         }
@@ -173,8 +175,8 @@ impl Chain {
     }
 
     fn editors(&mut self) -> impl Iterator<Item = &mut (dyn Filter + 'static)> {
-        let constraint = self.constraint.iter_mut().map(|constraint| constraint as &mut dyn Filter);
-        constraint.chain(self.edits.iter_mut().map(Box::as_mut))
+        let guide = self.guide.iter_mut().map(|guide| guide as &mut dyn Filter);
+        guide.chain(self.edits.iter_mut().map(Box::as_mut))
     }
 
     pub fn accept(&mut self, token: u32) {
@@ -183,7 +185,7 @@ impl Chain {
 
     pub(super) fn all_banned(&self) -> Error {
         let names: Vec<_> =
-            self.constraint.iter().map(Filter::name).chain(self.edits.iter().map(|filter| filter.name())).collect();
+            self.guide.iter().map(Filter::name).chain(self.edits.iter().map(|filter| filter.name())).collect();
         fault!(Decoding, "every token is banned; loosen one of the filters: {}", names.join(", "))
     }
 }

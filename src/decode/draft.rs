@@ -29,7 +29,7 @@ pub struct Drafter {
 impl Drafter {
     /// For another sample of the same prompt. Their guesses share one copy of the constraint's tables.
     pub fn for_sibling(&mut self, root: &Branch) -> Self {
-        if root.chain.constraint.is_some() && root.plan.draft != Draft::Off {
+        if root.chain.guide.is_some() && root.plan.draft != Draft::Off {
             self.chain_after_output(root);
         }
         Self { chain: self.chain.clone(), ..Self::default() }

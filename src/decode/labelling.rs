@@ -64,6 +64,8 @@ impl Labelling {
         let (best, _) = labels.iter().rev().max_by(|a, b| a.1.total_cmp(&b.1)).expect("there are labels");
         let choice = Choice {
             text: best.clone(),
+            reasoning: None,
+            tool_calls: Vec::new(),
             token_ids: Vec::new(),
             finish_reason: FinishReason::Eos,
             stop: None,
@@ -113,7 +115,7 @@ impl Strategy for Labelling {
             return Ok(vec![0]);
         }
         let best = self.completion(Timings::default()).text().to_owned();
-        report.events.push(Event::Piece(Piece::of_text(0, best)));
+        report.events.push(Event::Piece(Piece { text: best, ..Piece::default() }));
         Ok(Vec::new())
     }
 

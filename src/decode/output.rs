@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{CompactLogprob, TokenLogprob, Trace};
+use crate::text::{Message, ToolCall};
 
 /// One completion of a prompt.
 #[serde_with::skip_serializing_none]
@@ -11,7 +12,12 @@ use super::{CompactLogprob, TokenLogprob, Trace};
 pub struct Choice {
     /// The output, which ends before any stop text.
     pub text: String,
-    /// Its tokens, without the end token that ended the output.
+    /// What the model thought first. It is split from the text only with `think`, or with `tools` that may be called.
+    pub reasoning: Option<String>,
+    /// The calls that the model finished. One that a limit cut off is left out.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tool_calls: Vec<ToolCall>,
+    /// Its tokens, those of thinking and calls too, without the end token that ended the output.
     pub token_ids: Vec<u32>,
     /// Why the output ended.
     pub finish_reason: FinishReason,
@@ -26,9 +32,16 @@ pub struct Choice {
     pub end_logprob: Option<CompactLogprob>,
 }
 
+impl Choice {
+    /// The assistant's message, with its thinking and its calls, to go on with a conversation.
+    pub fn message(&self) -> Message {
+        Message::reply(&self.text, self.reasoning.as_deref(), &self.tool_calls)
+    }
+}
+
 /// Why an output ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum FinishReason {
     /// An end token, or a value that `json_schema`, `regex` or `grammar` allows nothing to follow. A label ends so too.
@@ -39,18 +52,24 @@ pub enum FinishReason {
     Length,
     /// The model's context is full.
     Context,
+    /// The model has called tools, and waits for their results.
+    ToolCalls,
 }
 
 /// What one step added to an output. The pieces of one choice join to its text and its tokens.
 ///
 /// Beams are only ranked at the end, so each arrives as one piece.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Piece {
     /// The index of the choice that it belongs to.
     pub choice: usize,
     /// Whole characters. Empty while a character is unfinished, or the text may be the start of a stop text.
     pub text: String,
+    /// More of the choice's thinking.
+    pub reasoning: String,
+    /// The calls that this step finished. Each comes whole, so that none is ever begun and then cut off.
+    pub tool_calls: Vec<ToolCall>,
     /// The tokens added.
     pub token_ids: Vec<u32>,
     /// One for each of `token_ids`, if `logprobs` is set.
@@ -59,11 +78,4 @@ pub struct Piece {
     pub traces: Vec<Trace>,
     /// Takes the place of `logprobs` if the request [asks for that](crate::Request::compact_logprobs).
     pub compact_logprobs: Vec<CompactLogprob>,
-}
-
-impl Piece {
-    /// A piece without tokens.
-    pub(crate) fn of_text(choice: usize, text: String) -> Self {
-        Self { choice, text, token_ids: vec![], logprobs: vec![], traces: vec![], compact_logprobs: vec![] }
-    }
 }

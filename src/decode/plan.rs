@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{Choice, Completion, Context, Draft, FinishReason, LabelSet, Language, Settings, Timings};
+use super::{Choice, Completion, Context, Draft, FinishReason, LabelSet, Language, ReplyForm, Settings, Timings};
 use crate::error::{Cause, Result, fail, fault};
 use crate::kv::{Budget, Footprint};
 use crate::text::TextStream;
+use crate::text::markup::Markup;
 
 /// Where an output ends, unless it has ended before.
 #[derive(Clone, Copy)]
@@ -26,6 +27,8 @@ pub struct Plan {
     pub limit: Limit,
     /// If set, these are scored and nothing is generated.
     pub labels: Option<Arc<LabelSet>>,
+    /// Set if the output is to be split into thinking, an answer and tool calls.
+    pub reply_form: Option<Arc<ReplyForm>>,
     /// A reply is a text of its own, and a continuation is the rest of the prompt's.
     is_reply: bool,
 }
@@ -57,14 +60,23 @@ impl Plan {
     }
 
     /// A reply in a conversation. It may go on until the context is full, or the cache's budget is spent.
-    pub fn reply(language: &Arc<Language>, prompt: Vec<u32>, given: &[&Settings], cache: Budget) -> Result<Arc<Self>> {
+    /// `prefill` is the start of the reply, which the prompt ends with.
+    pub fn reply(
+        language: &Arc<Language>,
+        prompt: Vec<u32>,
+        given: &[&Settings],
+        cache: Budget,
+        markup: Markup,
+        prefill: &str,
+    ) -> Result<Arc<Self>> {
         let settings = Settings::resolve(given, &language.defaults)?;
         let longest = cache.longest(settings.beams.unwrap_or(1), prompt.len());
         let plan = Self::resolved(language, language.check_prompt(prompt)?, settings, language.context.min(longest))?;
-        Ok(Arc::new(Self { is_reply: true, ..plan }))
+        let form = ReplyForm::new(&plan.settings, markup, &plan.prompt, prefill, &language.vocabulary)?;
+        Ok(Arc::new(Self { is_reply: prefill.is_empty(), reply_form: form.map(Arc::new), ..plan }))
     }
 
-    /// A choice among labels. Of the settings, only `truncate` has an effect.
+    /// A choice among labels. Of the settings, only those that shape the prompt have an effect.
     pub fn labelled(
         language: &Arc<Language>,
         prompt: Vec<u32>,
@@ -74,8 +86,8 @@ impl Plan {
         let all = Settings::resolve(given, &Settings::default())?;
         all.check_beside_labels()?;
         let (longest, context) = (labels.longest(), language.context);
-        let settings =
-            Settings { max_tokens: Some(longest), truncate: all.truncate, seed: all.seed, ..Settings::default() };
+        let of_chat = Settings::for_chat(given)?;
+        let settings = Settings { max_tokens: Some(longest), truncate: all.truncate, seed: all.seed, ..of_chat };
         let mut plan = Self::resolved(language, language.check_prompt(prompt)?, settings, context)?;
         if plan.limit.tokens < longest {
             let why = fault!(
@@ -144,6 +156,7 @@ impl Plan {
             end_tokens,
             limit,
             labels: None,
+            reply_form: None,
             is_reply: false,
         })
     }
@@ -163,8 +176,8 @@ impl Plan {
 
     /// Where an output's bytes go.
     pub fn text_stream(&self) -> TextStream {
-        // Under a constraint, a first space is there because the constraint asks for it.
-        let is_free = self.settings.constraint().is_none();
+        // Under a constraint, a first space is there because the constraint asks for it. A reader trims its parts itself.
+        let is_free = self.settings.constraint().is_none() && self.reply_form.is_none();
         let drops_space = self.is_reply && is_free && self.language.vocabulary.drops_first_space;
         TextStream::new(self.settings.stop.as_deref().unwrap_or_default()).dropping_first_space(drops_space)
     }

@@ -11,7 +11,7 @@ const MAX_BRANCHES: usize = 1024;
 const MAX_ALTERNATIVES: usize = 1000;
 const MAX_STOPS: usize = 256;
 const MAX_STOP_BYTES: usize = 4096;
-const MAX_GRAMMAR_KIB: usize = 256;
+pub(super) const MAX_GRAMMAR_KIB: usize = 256;
 
 impl Settings {
     /// The highest `max_tokens`. The output may go on until the context is full, or the cache's budget is spent.
@@ -32,6 +32,7 @@ impl Settings {
             fail!(Settings, "`stop` has an empty text, which would match at once; leave it out");
         }
         self.check_constraint()?;
+        self.check_chat_options()?;
         let mut unused = Self::default();
         [EDITS, SHAPING, CUTS].into_iter().flatten().try_for_each(|sampler| (sampler.resolve)(self, &mut unused))
     }
@@ -42,6 +43,8 @@ impl Settings {
             ("beams", self.beams > Some(1)),
             ("samples", self.samples > Some(1)),
             ("logprobs", self.logprobs.is_some()),
+            ("tools", self.tools.is_some()),
+            ("think", self.think.is_some_and(|think| think.budget() != Some(0))),
         ];
         let asked = asked.into_iter().find_map(|(option, is_asked)| is_asked.then_some(option));
         match self.constraint().map(|(option, _)| option).or(asked) {
@@ -78,7 +81,7 @@ impl Settings {
     }
 
     /// Takes each option from the first of the layers that gives it. A constraint hides those of the later layers.
-    fn merge<'a>(layers: impl IntoIterator<Item = &'a Settings>) -> Settings {
+    pub(super) fn merge<'a>(layers: impl IntoIterator<Item = &'a Settings>) -> Settings {
         layers.into_iter().fold(Self::default(), |above, layer| match above.constraint() {
             Some(_) => above.or(Self { json_schema: None, regex: None, grammar: None, ..layer.clone() }),
             None => above.or(layer.clone()),
@@ -97,6 +100,7 @@ impl Settings {
         let lists = if draws { &[EDITS, SHAPING, CUTS][..] } else { &[EDITS] };
         lists.iter().copied().flatten().try_for_each(|sampler| (sampler.resolve)(&all, &mut effective))?;
 
+        let effective = effective.or(Self::for_chat(given)?);
         let effective = Self {
             max_tokens: all.max_tokens,
             stop: all.stop.filter(|texts| !texts.is_empty()),

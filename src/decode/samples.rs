@@ -87,11 +87,12 @@ impl Strategy for Samples {
     }
 
     fn shortlist(&self, sequence: usize) -> Option<Shortlist> {
-        let Branch { plan, chain, .. } = &self.live[sequence].branch;
+        let Branch { plan, chain, tokens, .. } = &self.live[sequence].branch;
         if plan.settings.logprobs.is_some() {
             return None;
         }
-        let mut shortlist = chain.shortlist(self.need(sequence).tokens)?;
+        let ahead = self.need(sequence).tokens;
+        let mut shortlist = chain.shortlist(ahead, ahead.len() - tokens.len())?;
         shortlist.demoted.extend(plan.language.vocabulary.textless());
         Some(shortlist)
     }

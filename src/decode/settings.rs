@@ -2,11 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::chat_syntax::{
+    Think, ToolChoice, argument_from_flag, arguments_from_json, arguments_to_json, tools_from_flag, tools_from_json,
+};
 use super::settings_syntax::{
     bias_from_flag, bias_from_json, bias_to_json, escaped_text, grammar_from_flag, one_or_many, schema_from_flag,
     schema_from_json, schema_to_json,
 };
 
+const TOOLS_AND_THINKING: &str = "Tools and thinking";
 const MORE_SAMPLERS: &str = "More samplers";
 
 /// Declares the struct as it is written, and the two methods that must visit every one of its fields.
@@ -160,6 +164,38 @@ pub struct Settings {
     /// Speculative decoding: guess tokens ahead, so that one pass checks several. On the CPU it changes speed, never output (default auto)
     #[arg(long, value_enum, ignore_case = true)]
     pub draft: Option<Draft>,
+
+    /// Tools that the model may call, as JSON text in OpenAI's form. The flag also takes a file. No tool is ever run
+    #[arg(long, value_name = "FILE|JSON", value_parser = tools_from_flag, help_heading = TOOLS_AND_THINKING)]
+    #[serde(serialize_with = "schema_to_json", deserialize_with = "tools_from_json")]
+    pub tools: Option<String>,
+
+    /// Whether the model may call a tool, must call one, or must call the one named (default auto)
+    #[arg(long, value_name = "auto|none|required|NAME", help_heading = TOOLS_AND_THINKING)]
+    pub tool_choice: Option<ToolChoice>,
+
+    /// Whether a reply may have several calls (default true)
+    #[arg(long, value_name = "true|false", hide_possible_values = true, help_heading = TOOLS_AND_THINKING)]
+    pub parallel_tool_calls: Option<bool>,
+
+    /// Switch the model's thinking on or off, or end it after N tokens. It then comes apart from the answer
+    #[arg(long, value_name = "on|off|N", help_heading = TOOLS_AND_THINKING)]
+    pub think: Option<Think>,
+
+    /// A variable for the chat template, and its value as JSON text. Repeatable
+    #[arg(long, value_name = "NAME=JSON", value_parser = argument_from_flag, help_heading = TOOLS_AND_THINKING)]
+    #[serde(alias = "chat_template_kwargs")]
+    #[serde(serialize_with = "arguments_to_json", deserialize_with = "arguments_from_json")]
+    pub template_arg: Option<Vec<(String, String)>>,
+
+    /// The start of the reply, which the model goes on from; the flag understands \n and \t
+    #[arg(long, value_name = "TEXT", help_heading = TOOLS_AND_THINKING)]
+    #[arg(value_parser = escaped_text(), allow_hyphen_values = true)]
+    pub prefill: Option<String>,
+
+    /// The model goes on from the last message, as it would from a `prefill`
+    #[arg(skip)]
+    pub continue_final_message: Option<bool>,
 
     /// Keep the logits within N standard deviations of the best; 0 or -1 is off
     #[arg(long, alias = "top-nsigma", value_name = "N", help_heading = MORE_SAMPLERS)]

@@ -5,16 +5,23 @@ use std::sync::Arc;
 use super::beams::Beams;
 use super::labelling::Labelling;
 use super::samples::Samples;
-use super::{Branch, Grammar, Plan, Plugins, Strategy};
+use super::{Branch, Compiled, Language, Plan, Plugins, Strategy};
 use crate::error::Result;
 
 impl Plan {
-    /// `grammar` is the plan's constraint, already compiled.
-    pub fn strategy(self: &Arc<Self>, grammar: Option<Grammar>, plugins: Plugins) -> Box<dyn Strategy> {
+    /// Compiles its constraint and its tools, if it has any.
+    pub fn compile(&self) -> Result<Compiled> {
+        let Language { grammars, vocabulary, .. } = &*self.language;
+        let calls = self.reply_form.as_ref().and_then(|form| form.calls.as_ref());
+        let calls = calls.map(|calls| grammars.get_calls(&calls.tools, calls.format, calls.is_single, vocabulary));
+        Ok(Compiled { output: self.language.compile(&self.settings)?, calls: calls.transpose()? })
+    }
+
+    pub fn strategy(self: &Arc<Self>, compiled: Compiled, plugins: Plugins) -> Box<dyn Strategy> {
         if let Some(labels) = &self.labels {
             return Box::new(Labelling::new(self, labels));
         }
-        let root = Branch::new(self, grammar, plugins);
+        let root = Branch::new(self, compiled, plugins);
         match self.settings.beams {
             Some(width) => Box::new(Beams::new(root, width)),
             None => Box::new(Samples::new(root)),
@@ -23,6 +30,6 @@ impl Plan {
 
     /// The start of an output that the caller takes forward itself.
     pub fn branch(self: &Arc<Self>) -> Result<Branch> {
-        Ok(Branch::new(self, self.language.compile(&self.settings)?, Plugins::default()))
+        Ok(Branch::new(self, self.compile()?, Plugins::default()))
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Odds;
 use crate::api::inside::plan_of;
 use crate::api::{Model, PrefixCache, Prompt, Request, ScoreRequest, SessionOptions};
-use crate::decode::{Branch, Event, FinishReason, Plan, Settings, Trace};
+use crate::decode::{Branch, Event, Filter, FinishReason, Plan, Settings, Trace};
 use crate::error::{Result, fail};
 
 type Planner<'a> = Box<dyn Fn(&Settings) -> Result<Arc<Plan>> + 'a>;
@@ -100,7 +100,7 @@ impl<'a> Explorer<'a> {
         else {
             return Ok(());
         };
-        let constraint = self.plan().settings.constraint().map(|(option, _)| option);
+        let constraint = self.branch.chain.guide.as_ref().map(Filter::name);
         if let Some(name) = drawn.cut_by.as_deref().filter(|&name| name == "vocabulary" || Some(name) == constraint) {
             fail!(Decoding, "the {name} does not allow that token");
         }

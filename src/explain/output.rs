@@ -20,7 +20,9 @@ pub struct Output {
 impl Output {
     pub fn new<'a>(plan: &Plan, traces: impl IntoIterator<Item = &'a Trace>) -> Self {
         let mut output = Self { fragments: Vec::new(), stop: None, is_ended_by_token: false };
-        let mut until_stop = plan.text_stream();
+        // A stop text applies only to a reply's answer, and here its thinking and its calls are shown too.
+        let stream = plan.text_stream();
+        let mut until_stop = if plan.reply_form.is_some() { stream.without_stops() } else { stream };
         let mut whole = until_stop.clone().without_stops();
         for Trace { drawn, .. } in traces {
             if plan.end_tokens.contains(&drawn.id) {

@@ -59,6 +59,7 @@ pub fn ending(reason: FinishReason, stop: Option<&str>, is_by_end_token: bool) -
             format!("The stop text {:?} came, and the output ends before it.", stop.unwrap_or_default())
         }
         FinishReason::Length => "The output has reached --max-tokens.".into(),
+        FinishReason::ToolCalls => "The model has called a tool, and waits for the result.".into(),
         FinishReason::Context => "The model's context is full.".into(),
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde_json::value::RawValue;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::Endpoint;
 use super::fields::Fields;
@@ -17,7 +17,7 @@ pub struct BatchRequest {
     pub endpoint: Endpoint,
     pub prompt: Prompt,
     pub settings: Settings,
-    pub template_variables: Map<String, Value>,
+    pub is_thinking_off: bool,
 }
 
 impl BatchRequest {
@@ -36,14 +36,13 @@ impl BatchRequest {
         for unused in ["model", "stream", "stream_options"] {
             fields.take::<Value>(unused)?;
         }
-        let template_variables = fields.template_variables();
-        fields.refuse_what_we_lack()?;
+        let is_thinking_off = fields.turns_thinking_off();
         fields.translate(endpoint)?;
         let prompt = match endpoint {
             Endpoint::Chat => Prompt::Messages(fields.take_required("messages")?),
             Endpoint::Completions => take_only_prompt(&mut fields)?,
         };
-        Ok(Self { endpoint, prompt, settings: fields.into_settings()?, template_variables })
+        Ok(Self { endpoint, prompt, settings: fields.into_settings()?, is_thinking_off })
     }
 }
 
@@ -79,7 +78,7 @@ pub fn response(
     let mut reply = Reply::new(&Arc::new(order), model, Stamp { id, created: 0, model: model.name(), fingerprint });
     for (index, choice) in completion.choices.iter().enumerate() {
         let compact_logprobs = choice.logprobs.iter().flatten().map(compact).collect();
-        reply.take(0, Event::Piece(Piece { compact_logprobs, ..Piece::of_text(index, String::new()) }));
+        reply.take(0, Event::Piece(Piece { choice: index, compact_logprobs, ..Piece::default() }));
     }
     reply.take(0, Event::Finished(Box::new(Completion { timings: Timings::default(), ..completion.clone() })));
     let response = Fragments::object([

@@ -8,11 +8,11 @@ use serde_json::{Map, Value, json};
 
 use super::Endpoint;
 use super::refusal::Refusal;
-use crate::Settings;
 use crate::option_names::{canonical, is_option};
+use crate::{Settings, Think};
 
 /// They change nothing in the answer.
-const IGNORED: [&str; 10] = [
+const IGNORED: [&str; 9] = [
     "user",
     "metadata",
     "store",
@@ -21,10 +21,9 @@ const IGNORED: [&str; 10] = [
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
-    "parallel_tool_calls",
     "prediction",
 ];
-/// They would change it, unless they ask for nothing.
+/// They would change it, unless they ask for nothing. A chat request may have those for tools and thinking.
 const LACKING: [&str; 12] = [
     "tools",
     "tool_choice",
@@ -38,6 +37,16 @@ const LACKING: [&str; 12] = [
     "moderation",
     "suffix",
     "best_of",
+];
+
+/// The `think` of each `reasoning_effort` but `none`. Small models have no such levels, so the lower ones are budgets.
+const EFFORTS: [(&str, Think); 6] = [
+    ("minimal", Think::Budget(256)),
+    ("low", Think::Budget(1024)),
+    ("medium", Think::Budget(4096)),
+    ("high", Think::On),
+    ("xhigh", Think::On),
+    ("max", Think::On),
 ];
 
 /// What a `json_schema` format may have when it leaves the schema out.
@@ -63,6 +72,10 @@ impl Fields {
         self.0.get_mut("max_tokens").filter(|most| **most == 0).map(|most| *most = 1.into()).is_some()
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, Refusal> {
         let value = self.0.shift_remove(name).map(serde_json::from_value).transpose();
         value.map_err(|why| Refusal::of_field(name, format!("is not valid: {:.200}", why.to_string())))
@@ -83,13 +96,22 @@ impl Fields {
         }
     }
 
-    /// The variables that the request gives to the chat template.
-    pub fn template_variables(&self) -> Map<String, Value> {
-        let is_thinking_off = self.0.get("reasoning_effort").is_some_and(|effort| effort == "none");
-        Map::from_iter(is_thinking_off.then(|| ("enable_thinking".into(), false.into())))
+    /// A `reasoning_effort` of `none` only tells the template. Unlike `think`, it does not split the reply.
+    pub fn turns_thinking_off(&self) -> bool {
+        !self.has("think") && self.0.get("reasoning_effort").is_some_and(|effort| effort == "none")
     }
 
-    pub fn refuse_what_we_lack(&mut self) -> Result<(), Refusal> {
+    /// Whether a chat request's field of the [`LACKING`] ones asks for something that we have.
+    fn is_supported_in_chat(name: &str, value: &Value) -> bool {
+        match name {
+            "tools" | "tool_calls" => value.as_array().is_some_and(|list| list.iter().any(Value::is_object)),
+            "tool_choice" => value.is_object() || value.as_str().is_some_and(|choice| !choice.is_empty()),
+            "reasoning_effort" => EFFORTS.iter().any(|(effort, _)| value == effort),
+            _ => false,
+        }
+    }
+
+    fn refuse_what_we_lack(&mut self, endpoint: Endpoint) -> Result<(), Refusal> {
         let choices = self.0.get("n").cloned().unwrap_or(1.into());
         self.0.retain(|name, _| !IGNORED.contains(&name.as_str()));
         // Tools that may not be called, and the default verbosity, ask for nothing.
@@ -99,20 +121,51 @@ impl Fields {
             }
         }
         self.0.retain(|name, value| !(name == "verbosity" && value == "medium"));
+        let is_supported =
+            |name: &str, value: &Value| endpoint == Endpoint::Chat && Self::is_supported_in_chat(name, value);
         let nothing = [Value::Null, json!([]), json!(""), json!("none"), json!("auto"), json!(["text"])];
         let messages = self.0.get("messages").and_then(Value::as_array).into_iter().flatten();
         let in_messages = messages.flat_map(|message| LACKING_IN_MESSAGES.map(|name| (name, &message[name])));
         let given = LACKING.into_iter().filter_map(|name| Some((name, self.0.get(name)?))).chain(in_messages);
-        let lacking = given.into_iter().find(|&field| !nothing.contains(field.1) && field != ("best_of", &choices));
-        if let Some((name, _)) = lacking {
-            let refusal = Refusal::of_field(name, "is not supported; leave it out");
-            return Err(refusal.with_code(StatusCode::BAD_REQUEST, "unsupported_parameter"));
+        let asking = given.filter(|&field| !nothing.contains(field.1) && field != ("best_of", &choices));
+        let lacking = asking.filter(|&(name, value)| !is_supported(name, value)).map(|(name, _)| name).next();
+        if let Some(name) = lacking {
+            let complaint = match (endpoint, name) {
+                (Endpoint::Chat, "tools" | "tool_calls") => "must be a list of objects",
+                (Endpoint::Chat, "tool_choice") => "must be auto, none, required or an object that names a function",
+                (Endpoint::Chat, "reasoning_effort") => "must be none, minimal, low, medium or high",
+                (Endpoint::Chat, "functions" | "function_call") => "is not supported; use tools and tool_choice",
+                _ => "is not supported; leave it out",
+            };
+            return Err(Refusal::of_field(name, complaint).with_code(StatusCode::BAD_REQUEST, "unsupported_parameter"));
         }
-        self.0.retain(|name, _| !LACKING.contains(&name.as_str()));
+        self.0.retain(|name, value| !LACKING.contains(&name.as_str()) || is_supported(name, value));
+        let has_tools = self.has("tools");
+        self.0.retain(|name, value| name != "parallel_tool_calls" || has_tools || value.is_boolean());
         Ok(())
     }
 
+    fn translate_chat(&mut self) -> Result<(), Refusal> {
+        let (wanted, count) = (self.take::<bool>("logprobs")? == Some(true), self.take::<usize>("top_logprobs")?);
+        if !wanted && count > Some(0) {
+            return Err(Refusal::of_field("top_logprobs", "needs logprobs to be true"));
+        }
+        self.set("logprobs", wanted.then(|| count.unwrap_or(0)), "top_logprobs")?;
+        let effort = self.take::<String>("reasoning_effort")?;
+        if let Some((_, think)) = EFFORTS.iter().find(|(name, _)| Some(*name) == effort.as_deref()) {
+            self.0.entry("think").or_insert(json!(think));
+        }
+        // vLLM's clients send the two together.
+        let continues = self.0.get("continue_final_message").is_some_and(|continues| continues == true);
+        if self.take("add_generation_prompt")? == Some(continues) {
+            return Err(Refusal::of_field("add_generation_prompt", "must be the opposite of continue_final_message"));
+        }
+        Ok(())
+    }
+
+    /// Gives OpenAI's fields our names, and refuses those that we lack.
     pub fn translate(&mut self, endpoint: Endpoint) -> Result<(), Refusal> {
+        self.refuse_what_we_lack(endpoint)?;
         let (choices, most) = (self.take::<usize>("n")?, self.take::<usize>("max_completion_tokens")?);
         self.set("samples", choices, "n")?;
         self.set("max_tokens", most, "max_completion_tokens")?;
@@ -124,11 +177,7 @@ impl Fields {
             *top_p = 1e-9.into();
         }
         if endpoint == Endpoint::Chat {
-            let (wanted, count) = (self.take::<bool>("logprobs")? == Some(true), self.take::<usize>("top_logprobs")?);
-            if !wanted && count > Some(0) {
-                return Err(Refusal::of_field("top_logprobs", "needs logprobs to be true"));
-            }
-            self.set("logprobs", wanted.then(|| count.unwrap_or(0)), "top_logprobs")?;
+            self.translate_chat()?;
         }
         // A schema is moved and never copied, since as a `Value` it can take fifty times its text.
         let mut format = self.0.shift_remove("response_format");
@@ -153,12 +202,13 @@ impl Fields {
         self.set("json_schema", schema, "response_format")
     }
 
+    pub fn refuse_the_rest(self) -> Result<(), Refusal> {
+        refuse_unknown(self.0.keys().next())
+    }
+
     /// What is left must be our options.
     pub fn into_settings(self) -> Result<Settings, Refusal> {
-        if let Some(name) = self.0.keys().find(|name| !is_option(name)) {
-            let refusal = Refusal::of_field(&format!("{name:.60}"), "is not a field of this request");
-            return Err(refusal.with_code(StatusCode::BAD_REQUEST, "unknown_parameter"));
-        }
+        refuse_unknown(self.0.keys().find(|name| !is_option(name)))?;
         let mut seen = HashMap::new();
         if let Some((name, other)) = self.0.keys().find_map(|name| Some((name, seen.insert(canonical(name), name)?))) {
             return Err(Refusal::of_field(name, format!("is another name for {other}; leave one out")));
@@ -167,4 +217,10 @@ impl Fields {
             Refusal::of_field(&why.path().to_string(), format!("is not valid: {:.200}", why.inner().to_string()))
         })
     }
+}
+
+fn refuse_unknown(field: Option<&String>) -> Result<(), Refusal> {
+    let Some(name) = field else { return Ok(()) };
+    let refusal = Refusal::of_field(&format!("{name:.60}"), "is not a field of this request");
+    Err(refusal.with_code(StatusCode::BAD_REQUEST, "unknown_parameter"))
 }

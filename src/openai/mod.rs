@@ -8,5 +8,6 @@ mod logprobs;
 pub mod refusal;
 pub mod reply;
 pub mod request;
+pub mod tokens;
 
 pub use endpoint::Endpoint;

@@ -49,6 +49,12 @@ impl Refusal {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, code, why.with_bare_options())
     }
 
+    /// The message for a log. Whatever a message quotes of the request comes after a colon or in double quotes.
+    pub fn reason(&self) -> String {
+        let own_words = self.message.split([':', '"']).next().unwrap_or_default();
+        format!("{:.200}", own_words.trim_end())
+    }
+
     pub fn body(&self) -> Value {
         let kind = match self.status {
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
@@ -61,7 +67,11 @@ impl Refusal {
 
 /// OpenAI's name for one of our options.
 fn field_name(option: &str) -> &str {
-    if option == "samples" { "n" } else { option }
+    match option {
+        "samples" => "n",
+        "template_arg" => "chat_template_kwargs",
+        _ => option,
+    }
 }
 
 impl From<Error> for Refusal {
@@ -99,6 +109,7 @@ impl IntoResponse for Refusal {
             StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, header::HeaderValue::from_static("Bearer"))),
             _ => None,
         });
+        response.extensions_mut().insert(self);
         response
     }
 }

@@ -11,13 +11,17 @@ use super::Endpoint;
 use super::lazy_json::Fragments;
 use super::logprobs::{Tokens, characters};
 use super::request::Order;
-use crate::{CompactLogprob, Event, FinishReason, Model, Piece, Prepared, TokenScore};
+use crate::{CompactLogprob, Event, FinishReason, Model, Piece, Prepared, TokenScore, ToolCall};
 
 /// What a whole response, or one chunk of a stream, says of one choice.
 #[derive(Clone, Default)]
 struct Part {
     index: usize,
     text: String,
+    reasoning: String,
+    calls: Vec<ToolCall>,
+    /// How many calls this choice's earlier chunks had.
+    earlier_calls: usize,
     logprobs: Arc<Vec<CompactLogprob>>,
     finish_reason: Option<FinishReason>,
     /// The characters of the tokens in this choice's earlier chunks. `None` if there was no earlier chunk.
@@ -49,7 +53,7 @@ pub struct Stamp<'a> {
 
 pub struct Reply {
     format: Arc<Format>,
-    /// One for each choice. A stream keeps only `reported` here.
+    /// One for each choice. A stream keeps only its two counts here.
     parts: Arc<Vec<Part>>,
     completion_tokens: usize,
     cached_tokens: usize,
@@ -109,21 +113,20 @@ impl Reply {
                 Arc::make_mut(&mut Arc::make_mut(&mut self.format).scores[prompt]).push(token);
                 return None;
             }
-            Event::Piece(Piece { choice, text, compact_logprobs: logprobs, .. }) => {
-                let text = if streams { text } else { String::new() };
-                vec![Part { index: first + choice, text, logprobs: Arc::new(logprobs), ..Part::default() }]
+            Event::Piece(Piece { choice, text, reasoning, tool_calls: calls, compact_logprobs: logprobs, .. }) => {
+                let part = Part { index: first + choice, logprobs: Arc::new(logprobs), ..Part::default() };
+                vec![if streams { Part { text, reasoning, calls, ..part } } else { part }]
             }
             Event::Finished(completion) => {
                 let (choices, timings) = (completion.choices, completion.timings);
                 self.completion_tokens += choices.iter().map(|choice| choice.token_ids.len()).sum::<usize>();
                 self.cached_tokens += timings.cached_tokens;
-                let endings = (first..).zip(choices).map(|(index, choice)| Part {
-                    index,
-                    text: if streams { String::new() } else { choice.text },
+                let endings = (first..).zip(choices).map(|(index, choice)| {
                     // Evaluation harnesses drop the last token of an echo, so an end token must be there.
-                    logprobs: Arc::new(Vec::from_iter(choice.end_logprob.filter(|_| echoes))),
-                    finish_reason: Some(choice.finish_reason),
-                    reported: None,
+                    let logprobs = Arc::new(Vec::from_iter(choice.end_logprob.filter(|_| echoes)));
+                    let part = Part { index, logprobs, finish_reason: Some(choice.finish_reason), ..Part::default() };
+                    let (text, reasoning) = (choice.text, choice.reasoning.unwrap_or_default());
+                    if streams { part } else { Part { text, reasoning, calls: choice.tool_calls, ..part } }
                 });
                 endings.collect()
             }
@@ -141,8 +144,10 @@ impl Reply {
     fn add(&mut self, mut parts: Vec<Part>) -> Option<Fragments> {
         let (kept, format) = (Arc::make_mut(&mut self.parts), Arc::clone(&self.format));
         if !format.order.streams {
-            for Part { index, text, logprobs, finish_reason, .. } in parts {
+            for Part { index, text, reasoning, calls, logprobs, finish_reason, .. } in parts {
                 kept[index].text += &text;
+                kept[index].reasoning += &reasoning;
+                kept[index].calls.extend(calls);
                 Arc::make_mut(&mut kept[index].logprobs).extend(Arc::unwrap_or_clone(logprobs));
                 kept[index].finish_reason = finish_reason;
             }
@@ -152,6 +157,8 @@ impl Reply {
             let new: usize = part.logprobs.iter().map(|token| characters(format.model.token_bytes(token.id))).sum();
             part.reported = kept[part.index].reported;
             kept[part.index].reported = Some(part.reported.unwrap_or(0) + new);
+            part.earlier_calls = kept[part.index].earlier_calls;
+            kept[part.index].earlier_calls += part.calls.len();
         }
         Some(Fragments::join(parts.into_iter().map(move |part| {
             let usage = format.order.streams_usage.then_some(Value::Null);
@@ -185,6 +192,38 @@ impl Reply {
     }
 }
 
+impl Part {
+    fn message(&self) -> Value {
+        let content = Some(&self.text).filter(|text| !text.is_empty() || self.calls.is_empty());
+        self.add_other_parts(json!({"role": "assistant", "content": content, "refusal": null}), json!(self.calls))
+    }
+
+    fn delta(&self) -> Value {
+        let has_other_part = !self.reasoning.is_empty() || !self.calls.is_empty();
+        let delta = match self.reported {
+            None => json!({"role": "assistant", "content": self.text}),
+            Some(_) if self.finish_reason.is_some() || (has_other_part && self.text.is_empty()) => json!({}),
+            Some(_) => json!({"content": self.text}),
+        };
+        let numbered = (self.earlier_calls..).zip(&self.calls).map(|(index, call)| {
+            let mut call = json!(call);
+            call["index"] = index.into();
+            call
+        });
+        self.add_other_parts(delta, numbered.collect())
+    }
+
+    fn add_other_parts(&self, mut message: Value, calls: Value) -> Value {
+        if !self.reasoning.is_empty() {
+            message["reasoning_content"] = self.reasoning.as_str().into();
+        }
+        if !self.calls.is_empty() {
+            message["tool_calls"] = calls;
+        }
+        message
+    }
+}
+
 impl Format {
     fn wrap(&self, choices: impl Iterator<Item = Fragments> + Send + 'static, usage: Option<Value>) -> Fragments {
         let envelope = self.envelope.iter().map(|(name, value)| (*name, Fragments::value(value)));
@@ -199,10 +238,8 @@ impl Format {
         let text = [echo.unwrap_or_default(), &part.text].concat();
         let (field, content) = match (self.order.endpoint, self.order.streams) {
             (Endpoint::Completions, _) => ("text", json!(text)),
-            (Endpoint::Chat, false) => ("message", json!({"role": "assistant", "content": text, "refusal": null})),
-            (Endpoint::Chat, true) if is_first => ("delta", json!({"role": "assistant", "content": text})),
-            (Endpoint::Chat, true) if part.finish_reason.is_some() => ("delta", json!({})),
-            (Endpoint::Chat, true) => ("delta", json!({"content": text})),
+            (Endpoint::Chat, false) => ("message", part.message()),
+            (Endpoint::Chat, true) => ("delta", part.delta()),
         };
         let tokens = Tokens {
             model: self.model.clone(),
@@ -218,6 +255,7 @@ impl Format {
         let finish_reason = part.finish_reason.map(|reason| match reason {
             FinishReason::Eos | FinishReason::Stop => "stop",
             FinishReason::Length | FinishReason::Context => "length",
+            FinishReason::ToolCalls => "tool_calls",
         });
         Fragments::object([
             ("index", Fragments::value(part.index)),

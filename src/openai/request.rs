@@ -8,7 +8,7 @@ use serde_json::Map;
 use super::Endpoint;
 use super::fields::Fields;
 use super::refusal::Refusal;
-use crate::{Message, Model, Prepared, Prompt, Request, Settings};
+use crate::{Message, Model, Prepared, Prompt, Request, Settings, Think};
 
 const MOST_BEAMS: usize = 16;
 const MOST_STOPS: usize = 16;
@@ -17,6 +17,15 @@ const MOST_ALTERNATIVES: usize = 20;
 const MOST_NAMED_TOKENS: usize = 1024;
 const MOST_CHOICES: usize = 128;
 const MOST_ECHOED_LOGPROBS: usize = 1_000_000;
+
+/// The model that requests are for.
+pub struct Served {
+    pub model: Model,
+    /// The names that a request's `model` may have. The first is the one that is reported.
+    pub names: Vec<String>,
+    /// For the chat requests that say nothing of thinking.
+    pub think: Option<Think>,
+}
 
 /// One HTTP request.
 pub struct Order {
@@ -46,12 +55,9 @@ pub(super) enum Prompts {
 }
 
 impl Order {
-    /// `names` are those that `model` may have.
-    pub fn parse(endpoint: Endpoint, body: &[u8], model: &Model, names: &[String]) -> Result<Self, Refusal> {
-        let mut fields = Fields::parse(body)?;
-        fields.take::<String>("model")?.map_or(Ok(()), |name| check_model(&name, names))?;
-        let template_variables = fields.template_variables();
-        fields.refuse_what_we_lack()?;
+    pub fn parse(endpoint: Endpoint, body: &[u8], served: &Served) -> Result<Self, Refusal> {
+        let (mut fields, model) = (served.fields(body)?, &served.model);
+        let is_thinking_off = fields.turns_thinking_off();
         fields.translate(endpoint)?;
         let streams = fields.take("stream")? == Some(true);
         let streams_usage = fields
@@ -63,10 +69,11 @@ impl Order {
             let messages: Vec<Message> = fields.take_required("messages")?;
             let settings = fields.into_settings()?;
             check_limits(1, &settings)?;
-            let mut request = Request::chat(messages).settings(settings).compact_logprobs();
-            for (name, value) in template_variables {
-                request = request.template_variable(&name, value);
-            }
+            let request = Request::chat(messages).settings(settings).compact_logprobs();
+            let request = match is_thinking_off {
+                true => without_thinking(request),
+                false => request.defaults(Settings { think: served.think, ..Settings::default() }),
+            };
             order.prompts.push(model.prepare(request)?);
             return Ok(order);
         }
@@ -106,12 +113,26 @@ impl Order {
     }
 }
 
-pub fn check_model(name: &str, names: &[String]) -> Result<(), Refusal> {
-    if names.iter().any(|known| known.eq_ignore_ascii_case(name)) {
-        return Ok(());
+/// What a `reasoning_effort` of `none` does to a request.
+pub fn without_thinking(request: Request) -> Request {
+    request.template_variable("enable_thinking", false)
+}
+
+impl Served {
+    pub fn check_name(&self, name: &str) -> Result<(), Refusal> {
+        if self.names.iter().any(|known| known.eq_ignore_ascii_case(name)) {
+            return Ok(());
+        }
+        let refusal = Refusal::of_field("model", format!("must be {}, which is the only one served", self.names[0]));
+        Err(refusal.with_code(StatusCode::NOT_FOUND, "model_not_found"))
     }
-    let refusal = Refusal::of_field("model", format!("must be {}, which is the only one served", names[0]));
-    Err(refusal.with_code(StatusCode::NOT_FOUND, "model_not_found"))
+
+    /// A body's fields without `model`, once that is known to be this one.
+    pub(super) fn fields(&self, body: &[u8]) -> Result<Fields, Refusal> {
+        let mut fields = Fields::parse(body)?;
+        fields.take::<String>("model")?.map_or(Ok(()), |name| self.check_name(&name))?;
+        Ok(fields)
+    }
 }
 
 /// What keeps one request from taking the server for itself.

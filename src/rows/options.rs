@@ -37,8 +37,11 @@ pub fn typed_by(rules: Rules, option: &str, cell: &Cell) -> Result<Value, String
     let text = cell.text();
     let readings = match cell {
         Cell::Json(_) if text.is_empty() => vec![Value::Null],
+        Cell::Json(json) if option == "tool_choice" => serde_json::from_str(json.get()).into_iter().collect(),
+        Cell::Text(_) if option == "tool_choice" => vec![serde_json::from_str(&text).unwrap_or(text.clone().into())],
         _ if takes_any_text(option) && !takes_texts(option) => vec![text.clone().into()],
-        Cell::Text(_) if option == "json_schema" => vec![text.clone().into()],
+        Cell::Text(_) if option == "think" => [text.clone().into()].into_iter().chain(loose_readings(&text)).collect(),
+        Cell::Text(_) if described_kind(option).is_some() => vec![text.clone().into()],
         Cell::Json(json) => serde_json::from_str(json.get()).into_iter().chain(loose_readings(&text)).collect(),
         Cell::Text(_) if takes_texts(option) => vec![texts(rules, option, &text)?],
         Cell::Text(_) => loose_readings(&text),
@@ -53,11 +56,21 @@ pub fn typed_by(rules: Rules, option: &str, cell: &Cell) -> Result<Value, String
             (json!("."), "a text or a list of texts"),
             (json!("off"), "auto, off, ngram or self"),
         ];
-        let kind = kinds.iter().find(|(sample, _)| accepts(option, sample));
-        let kind = if option == "json_schema" { Some(&(Value::Null, "a JSON object")) } else { kind };
-        let expected = kind.map_or(r#"token ids and numbers, such as {"198": -5}"#, |&(_, kind)| kind);
+        let kind = kinds.iter().find(|(sample, _)| accepts(option, sample)).map(|&(_, kind)| kind);
+        let expected = described_kind(option).or(kind).unwrap_or(r#"token ids and numbers, such as {"198": -5}"#);
         format!("{option} must be {expected}, not {:?}", text.chars().take(60).collect::<String>())
     })
+}
+
+/// What an option's value must be, for those that read a text by rules of their own.
+fn described_kind(option: &str) -> Option<&'static str> {
+    match option {
+        "json_schema" | "template_arg" | "chat_template_kwargs" => Some("a JSON object"),
+        "tools" => Some("a JSON list of tools"),
+        "tool_choice" => Some("auto, none, required or a tool's name"),
+        "think" => Some("on, off or a number of tokens"),
+        _ => None,
+    }
 }
 
 fn takes_any_text(option: &str) -> bool {

@@ -18,7 +18,6 @@ pub use options::{Device, Kv, LoadOptions, Weights};
 use processor::Processor;
 
 use crate::checkpoint::Checkpoint;
-use crate::checkpoint::config::Json;
 use crate::checkpoint::packed::Writer;
 use crate::decode::Language;
 use crate::encoding::{MIB, PROMPT_LIMIT_MIB};
@@ -27,7 +26,7 @@ use crate::error::{Error, Result, fail};
 use crate::kernels::Cpu;
 use crate::kv::Budget;
 use crate::model::Network;
-use crate::text::{Message, Template, Tokenizer};
+use crate::text::{Conversation, Template, Tokenizer};
 
 pub struct Runtime {
     pub checkpoint: Checkpoint,
@@ -63,10 +62,8 @@ impl Runtime {
         self.template.as_ref().map_err(Error::clone)
     }
 
-    /// `variables` are further ones for the template.
-    pub fn encode_chat(&self, messages: &[Message], variables: &Json) -> Result<Vec<u32>> {
-        refuse_huge_conversation(messages)?;
-        self.tokenizer.encode_chat(self.template()?, messages, variables)
+    pub fn encode_chat(&self, conversation: Conversation) -> Result<Vec<u32>> {
+        encode_chat(&self.tokenizer, self.template()?, conversation)
     }
 
     pub fn cache_budget(&self) -> Budget<'_> {
@@ -92,8 +89,9 @@ impl Runtime {
     }
 }
 
-pub fn refuse_huge_conversation(messages: &[Message]) -> Result<()> {
-    refuse_huge_prompt(messages.iter().map(|message| message.role.len() + message.content.len()).sum())
+fn encode_chat(tokenizer: &Tokenizer, template: &Template, conversation: Conversation) -> Result<Vec<u32>> {
+    refuse_huge_prompt(conversation.messages.iter().map(|message| message.role.len() + message.content.len()).sum())?;
+    tokenizer.encode_chat(template.variant(conversation.arguments.contains_key("tools"))?, conversation)
 }
 
 pub fn refuse_huge_prompt(bytes: usize) -> Result<()> {

@@ -4,11 +4,11 @@ use super::generation_config::GenerationConfig;
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::config::{Document, Json};
 use crate::checkpoint::source::SavedTokenizer;
-use crate::decode::Language;
-use crate::error::{ErrorKind, Result, contain, fail, fault};
+use crate::decode::{Language, Settings};
+use crate::error::{Error, ErrorKind, Result, contain, fail, fault};
 use crate::kernels::simd::Isa;
 use crate::model::Shape;
-use crate::text::{Template, Tokenizer};
+use crate::text::{Message, Template, Tokenizer};
 
 /// What turns prompts and conversations into tokens.
 pub struct Text {
@@ -38,6 +38,12 @@ impl Text {
             template => template,
         };
         Ok(Self { tokenizer, template, warnings })
+    }
+
+    /// The tokens of a conversation, under those of the `settings` that the template reads.
+    pub fn encode_chat(&self, messages: &[Message], settings: &Settings) -> Result<Vec<u32>> {
+        let template = self.template.as_ref().map_err(Error::clone)?;
+        super::encode_chat(&self.tokenizer, template, Settings::for_chat(&[settings])?.conversation(messages)?)
     }
 
     /// Also gives what decoding must know of the model that has this `config` and `shape`.

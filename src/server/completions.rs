@@ -10,10 +10,11 @@ use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 
 use super::body::{self, CHUNK_BYTES};
-use super::budget::{Account, SMALL_BYTES};
+use super::budget::Account;
 use super::channel::{Inbox, channel};
 use super::job::{Job, Task};
 use super::lanes::Lane;
+use super::log::Entry;
 use super::socket::Activity;
 use super::{Endpoint, Shared, memory};
 use crate::Prepared;
@@ -24,6 +25,7 @@ use crate::openai::request::Order;
 
 pub async fn answer(shared: Arc<Shared>, endpoint: Endpoint, request: Request) -> Result<Response, Refusal> {
     let activity = request.extensions().get::<Arc<Activity>>().cloned();
+    let entry = request.extensions().get::<Arc<Entry>>().cloned().ok_or_else(Refusal::internal)?;
     let account = shared.budget.open_account();
     let body = body::read(request.into_body(), &account, shared.client_timeout).await?;
     let arrived = Instant::now();
@@ -31,6 +33,7 @@ pub async fn answer(shared: Arc<Shared>, endpoint: Endpoint, request: Request) -
     let place = Arc::new(Arc::clone(&shared.places).try_acquire_owned().map_err(full)?);
     let busy = activity.map(Activity::busy);
     let (order, mut reply) = prepare(&shared, endpoint, body, &account).await?;
+    entry.facts.lock().prompt_tokens = Some(order.prompts.iter().map(|request| request.prompt().len()).sum());
 
     let start = |tasks: Vec<(usize, Task)>, streams| {
         let (outbox, inbox) = channel(&account, tasks.len(), streams);
@@ -38,6 +41,7 @@ pub async fn answer(shared: Arc<Shared>, endpoint: Endpoint, request: Request) -
             let mut job = Job::new(tasks, outbox);
             job.place = Some(Arc::clone(&place));
             job.arrived = Some(arrived);
+            job.log = Some(Arc::clone(&entry));
             shared.jobs.send(job).ok();
         }
         inbox
@@ -62,12 +66,12 @@ pub async fn answer(shared: Arc<Shared>, endpoint: Endpoint, request: Request) -
     }
     let lane = shared.lanes.writing.clone();
     if !order.streams {
-        return whole_response(reply, lane, (account, busy)).await;
+        return whole_response(reply, lane, (account, busy, entry)).await;
     }
     let events = stream::iter(first_events).chain(later_events(inbox, reply));
     let chunks = events.flat_map(move |events| body::chunks(events, lane.clone()));
     let headers = [(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-cache")];
-    Ok((headers, body::sending(chunks, (account, busy))).into_response())
+    Ok((headers, body::sending(chunks, (account, busy, entry))).into_response())
 }
 
 /// Splits the prompts into tokens and compiles any grammar. On the account, the prepared prompts take the place of the body.
@@ -77,19 +81,23 @@ async fn prepare(
     body: Vec<u8>,
     account: &Arc<Account>,
 ) -> Result<(Arc<Order>, Reply), Refusal> {
-    let lane = if body.len() <= SMALL_BYTES { &shared.lanes.small_bodies } else { &shared.lanes.large_bodies };
+    let lane = shared.lanes.for_body(&body);
     let (server, account) = (Arc::clone(shared), Arc::clone(account));
     let parsing = lane.run(move || {
-        let order = Arc::new(Order::parse(endpoint, &body, &server.model, &server.names)?);
+        let order = Arc::new(Order::parse(endpoint, &body, &server.served)?);
         account.refund(body.capacity());
         account.admit(memory::of_order(&order))?;
-        let stamp =
-            Stamp { id: rand::random(), created: now(), model: &server.names[0], fingerprint: &server.fingerprint };
-        Ok::<_, Refusal>((Reply::new(&order, &server.model, stamp), order))
+        let stamp = Stamp {
+            id: rand::random(),
+            created: now(),
+            model: &server.served.names[0],
+            fingerprint: &server.fingerprint,
+        };
+        Ok::<_, Refusal>((Reply::new(&order, &server.served.model, stamp), order))
     });
     let (reply, order) = parsing.await??;
     // The prompts of one request differ in their seeds, and in no other setting. So only the first takes time.
-    if order.prompts[0].settings().constraint().is_some() {
+    if memory::of_grammar(&order.prompts[0]) > 0 {
         let order = Arc::clone(&order);
         shared.lanes.grammars.run(move || order.prompts.iter().try_for_each(Prepared::compile)).await??;
     }

@@ -7,6 +7,7 @@ use std::time::Instant;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::channel::Outbox;
+use super::log::Entry;
 use super::memory;
 use super::metrics::Metrics;
 use crate::openai::refusal::Refusal;
@@ -36,6 +37,7 @@ pub struct Job {
     pub place: Option<Arc<OwnedSemaphorePermit>>,
     /// When the request arrived. It is cleared at the first token.
     pub arrived: Option<Instant>,
+    pub(super) log: Option<Arc<Entry>>,
     pub(super) is_short: bool,
     pub(super) is_paused: bool,
     has_failed: bool,
@@ -56,6 +58,7 @@ impl Job {
             constraint_bytes: 0,
             place: None,
             arrived: None,
+            log: None,
             is_paused: false,
             has_failed: false,
         }
@@ -117,6 +120,9 @@ impl Job {
 
     /// Takes all its prompts out of the session, the paused ones too.
     pub(super) fn cancel(self, session: &mut Session) {
+        if let Some(entry) = self.log.as_ref().filter(|_| !self.has_failed && self.waiting() + self.running() > 0) {
+            entry.facts.lock().reason = Some("the client left".into());
+        }
         let paused =
             self.waiting.iter().filter_map(|(_, task)| if let Task::Resume(id) = task { Some(id) } else { None });
         self.running.keys().chain(paused).for_each(|&id| _ = session.cancel(id));
@@ -125,6 +131,7 @@ impl Job {
     pub(super) fn fail(&mut self, refusal: Refusal) {
         self.has_failed = true;
         self.place = None;
+        self.log.iter().for_each(|entry| entry.facts.lock().reason = Some(refusal.reason()));
         self.outbox.refuse(refusal);
     }
 
@@ -140,9 +147,10 @@ impl Job {
                     metrics.first_token.observe(arrived.elapsed().as_secs_f64());
                 }
                 metrics.generated_tokens.inc_by(piece.token_ids.len() as u64);
+                self.log.iter().for_each(|entry| entry.add_tokens(piece.token_ids.len()));
                 // The choice keeps its tokens and its text to its end, in vectors that may be half empty.
-                self.outbox.account().charge(2 * (size_of_val(&piece.token_ids[..]) + piece.text.len()));
-                let has_text_to_stream = self.outbox.streams() && !piece.text.is_empty();
+                self.outbox.account().charge(2 * (size_of_val(&piece.token_ids[..]) + memory::of_text(piece)));
+                let has_text_to_stream = self.outbox.streams() && memory::of_text(piece) > 0;
                 if !has_text_to_stream && piece.compact_logprobs.is_empty() {
                     return;
                 }
@@ -161,6 +169,7 @@ impl Job {
         if self.is_over() {
             self.place = None;
         }
+        self.log.iter().for_each(|entry| entry.facts.lock().cached_tokens += timings.cached_tokens);
         metrics.prompt_tokens.inc_by(timings.prefill_tokens as u64);
         metrics.cached_tokens.inc_by(timings.cached_tokens as u64);
     }

@@ -7,11 +7,12 @@ use std::sync::Arc;
 
 use tokio::sync::Semaphore;
 
+use super::budget::SMALL_BYTES;
 use crate::openai::refusal::Refusal;
 
 pub struct Lanes {
-    pub small_bodies: Lane,
-    pub large_bodies: Lane,
+    small_bodies: Lane,
+    large_bodies: Lane,
     pub grammars: Lane,
     pub writing: Lane,
 }
@@ -23,6 +24,11 @@ impl Lanes {
     }
 
     /// How many threads the lanes use when all are full. Call it before any is used.
+    /// The lane in which this body is read.
+    pub fn for_body(&self, body: &[u8]) -> &Lane {
+        if body.len() <= SMALL_BYTES { &self.small_bodies } else { &self.large_bodies }
+    }
+
     pub fn threads(&self) -> usize {
         let lanes = [&self.small_bodies, &self.large_bodies, &self.grammars, &self.writing];
         lanes.iter().map(|lane| lane.0.available_permits()).sum()

@@ -1,23 +1,34 @@
 //! About how many bytes a request's parts take, for the budget.
 
 use crate::openai::request::Order;
-use crate::{CompactLogprob, Event, Prepared, Settings};
+use crate::{CompactLogprob, Event, Piece, Prepared, Settings};
 
 /// About what a compiled grammar takes for each byte of its source. llguidance does not say, so this was measured.
 const GRAMMAR_EXPANSION: usize = 16;
 
-/// One copy of the compiled constraint.
+/// One copy of the compiled constraint and tools.
 pub fn of_grammar(request: &Prepared) -> usize {
-    request.settings().constraint().map_or(0, |(_, source)| source.len() * GRAMMAR_EXPANSION)
+    of_grammar_sources(request.settings()) * GRAMMAR_EXPANSION
+}
+
+fn of_grammar_sources(settings: &Settings) -> usize {
+    settings.constraint().map_or(0, |(_, source)| source.len()) + settings.tools.as_ref().map_or(0, String::len)
+}
+
+/// A piece's answer, thinking and calls.
+pub fn of_text(piece: &Piece) -> usize {
+    let calls = piece.tool_calls.iter().map(|call| call.id.len() + call.name.len() + call.arguments.len());
+    piece.text.len() + piece.reasoning.len() + calls.sum::<usize>()
 }
 
 fn of_settings(settings: &Settings) -> usize {
-    let Settings { stop, ban, dry_sequence_breakers, logit_bias, stop_token_ids, .. } = settings;
-    let texts = [stop, ban, dry_sequence_breakers].into_iter().flatten().flatten();
+    let Settings { stop, ban, dry_sequence_breakers, logit_bias, stop_token_ids, template_arg, prefill, .. } = settings;
+    let texts = [stop, ban, dry_sequence_breakers].into_iter().flatten().flatten().chain(prefill);
     // The end tokens are listed once more, with the model's own.
     let end_tokens = 2 * stop_token_ids.as_deref().map_or(0, size_of_val);
     size_of::<Settings>()
-        + settings.constraint().map_or(0, |(_, source)| source.len())
+        + of_grammar_sources(settings)
+        + template_arg.iter().flatten().map(|(name, value)| name.len() + value.len()).sum::<usize>()
         + texts.map(String::len).sum::<usize>()
         + logit_bias.as_deref().map_or(0, size_of_val)
         + end_tokens
@@ -35,7 +46,7 @@ pub fn of_event(event: &Event) -> usize {
     size_of::<Event>()
         + match event {
             Event::Piece(piece) => {
-                piece.text.len() + piece.compact_logprobs.iter().map(|token| of_logprob(&token.top)).sum::<usize>()
+                of_text(piece) + piece.compact_logprobs.iter().map(|token| of_logprob(&token.top)).sum::<usize>()
             }
             Event::TokenScore(score) => of_logprob(&score.top),
             Event::Finished(completion) => of_settings(&completion.settings) + size_of_val(&completion.choices[..]),

@@ -11,24 +11,28 @@ mod connections;
 mod guard;
 pub mod job;
 mod lanes;
+mod log;
 mod memory;
 pub mod metrics;
 mod routes;
 mod socket;
+mod tokens;
 pub mod worker;
 
 use std::net::TcpListener;
 use std::pin::pin;
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::openai::Endpoint;
 use crate::openai::reply::now;
+use crate::openai::request::Served;
 use budget::Budget;
 use connections::Connections;
 use futures_util::future::select;
 pub use guard::Guard;
 use lanes::Lanes;
+use log::Log;
 use metrics::Metrics;
 use routes::routes;
 use tokio::sync::Semaphore;
@@ -37,12 +41,18 @@ use worker::Worker;
 use crate::checkpoint::catalog::presets;
 use crate::error::{fail, fault};
 use crate::record::Provenance;
-use crate::{Model, PrefixCache, Result, SessionOptions};
+use crate::{Model, PrefixCache, Result, SessionOptions, Think};
 
 pub struct Server {
     pub model: Model,
     /// The name that the model was loaded by.
     pub given_name: String,
+    /// Further names. The first is reported in place of the model's own.
+    pub aliases: Vec<String>,
+    /// For the chat requests that say nothing of thinking.
+    pub think: Option<Think>,
+    /// Is given a line for each request, on a thread of its own.
+    pub write_log: fn(&str),
     pub listener: TcpListener,
     pub guard: Guard,
     pub batch_size: usize,
@@ -57,9 +67,7 @@ pub struct Server {
 }
 
 struct Shared {
-    model: Model,
-    /// The names that a request's `model` may have. The first is the one that is reported.
-    names: Vec<String>,
+    served: Served,
     fingerprint: String,
     started: u64,
     jobs: mpsc::Sender<job::Job>,
@@ -74,12 +82,12 @@ struct Shared {
 impl Server {
     /// Serves until `must_stop` says so. False if requests were cut off at the deadline.
     pub fn run(self, must_stop: impl Fn() -> bool) -> Result<bool> {
-        let Self { model, given_name, listener, guard, batch_size, queue, request_memory, client_timeout, grace } =
-            self;
+        let Self { model, given_name, aliases, think, listener, guard, batch_size, queue, client_timeout, .. } = self;
         let failed = |why: std::io::Error| fault!(Io, "cannot serve: {why}");
         let made_by = Provenance::of(&model)?;
         let metrics = Arc::new(Metrics::new(model.cache_size()));
-        let budget = Budget::new(request_memory);
+        let budget = Budget::new(self.request_memory);
+        let (log, log_thread) = Log::start(self.write_log).map_err(failed)?;
 
         // One short request may run beside the batch.
         let options = SessionOptions::default().batch_size(batch_size + 1).prefix_cache(PrefixCache::Retained);
@@ -91,11 +99,14 @@ impl Server {
         let (most_connections, most_requests) = connections::limits(batch_size + queue);
         let shared = Arc::new(Shared {
             fingerprint: made_by.fingerprint(),
-            names: [made_by.model, given_name].into_iter().chain(preset).collect(),
+            served: Served {
+                model,
+                names: aliases.into_iter().chain([made_by.model, given_name]).chain(preset).collect(),
+                think,
+            },
             started: now(),
             places: Arc::new(Semaphore::new(most_requests)),
             lanes: Lanes::new(),
-            model,
             jobs,
             budget,
             client_timeout,
@@ -110,7 +121,7 @@ impl Server {
         let outcome = threads.block_on(async {
             listener.set_nonblocking(true).map_err(failed)?;
             let listener = tokio::net::TcpListener::from_std(listener).map_err(failed)?;
-            let mut connections = Connections::new(routes(shared, guard), most_connections, client_timeout);
+            let mut connections = Connections::new(routes(shared, guard, log), most_connections, client_timeout);
             select(pin!(connections.accept(listener)), pin!(until(|| must_stop() || engine_thread.is_finished())))
                 .await;
             // The worker recovers from a panic in a step. After any other, a supervisor can only restart the process.
@@ -118,9 +129,14 @@ impl Server {
                 engine_thread.join().unwrap_or(Ok(()))?;
                 fail!(Device, "the engine stopped after an internal error; start the server again");
             }
-            Ok(tokio::time::timeout(grace, connections.finish()).await.is_ok())
+            Ok(tokio::time::timeout(self.grace, connections.finish()).await.is_ok())
         });
         threads.shutdown_background();
+        // The last lines are still on their way. If nobody reads the log, that must not keep the process from ending.
+        let deadline = Instant::now() + Duration::from_secs(1);
+        while !log_thread.is_finished() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(5));
+        }
         outcome
     }
 }

@@ -10,15 +10,19 @@ use axum::response::Response;
 use axum::routing::{get, post};
 use serde_json::{Value, json};
 
-use super::{Endpoint, Guard, Shared, completions, guard, metrics};
+use super::log::{self, Log};
+use super::{Endpoint, Guard, Shared, completions, guard, metrics, tokens};
 use crate::openai::refusal::{Refusal, json_response};
-use crate::openai::request::check_model;
+use crate::openai::tokens::{detokenize, tokenize};
 
 type Context = State<Arc<Shared>>;
 
-pub(super) fn routes(shared: Arc<Shared>, guard: Guard) -> Router {
+pub(super) fn routes(shared: Arc<Shared>, guard: Guard, log: Log) -> Router {
     let completing =
         |endpoint| post(move |State(shared): Context, request: Request| completions::answer(shared, endpoint, request));
+    let converting = |convert: tokens::Convert| {
+        post(move |State(shared): Context, request: Request| tokens::answer(shared, convert, request))
+    };
     let lost = async || {
         Refusal::new(
             StatusCode::NOT_FOUND,
@@ -30,12 +34,14 @@ pub(super) fn routes(shared: Arc<Shared>, guard: Guard) -> Router {
         Refusal::new(
             StatusCode::METHOD_NOT_ALLOWED,
             "method_not_allowed",
-            "completions take POST, and the other routes GET",
+            "completions, /tokenize and /detokenize take POST, and the other routes GET",
         )
     };
     Router::new()
         .route("/v1/completions", completing(Endpoint::Completions))
         .route("/v1/chat/completions", completing(Endpoint::Chat))
+        .route("/tokenize", converting(tokenize))
+        .route("/detokenize", converting(detokenize))
         .route("/v1/models", get(list_models))
         .route("/v1/models/{*name}", get(show_model))
         .route("/health", get(health))
@@ -50,6 +56,7 @@ pub(super) fn routes(shared: Arc<Shared>, guard: Guard) -> Router {
         .method_not_allowed_fallback(wrong_method)
         .layer(from_fn_with_state(Arc::new(guard), guard::admit))
         .layer(map_response_with_state(Arc::clone(&shared), count_response))
+        .layer(from_fn_with_state(log, log::record))
         .with_state(shared)
 }
 
@@ -60,8 +67,8 @@ async fn count_response(State(shared): Context, response: Response) -> Response 
 
 fn model_object(shared: &Shared) -> Value {
     json!({
-        "id": shared.names[0], "object": "model", "created": shared.started, "owned_by": "nextok",
-        "context_length": shared.model.context_length(),
+        "id": shared.served.names[0], "object": "model", "created": shared.started, "owned_by": "nextok",
+        "context_length": shared.served.model.context_length(),
     })
 }
 
@@ -70,7 +77,7 @@ async fn list_models(State(shared): Context) -> Response {
 }
 
 async fn show_model(State(shared): Context, Path(name): Path<String>) -> Result<Response, Refusal> {
-    check_model(&name, &shared.names).map(|()| json_response(StatusCode::OK, &model_object(&shared)))
+    shared.served.check_name(&name).map(|()| json_response(StatusCode::OK, &model_object(&shared)))
 }
 
 /// The process exits if the engine stops, so any answer is a good one.

@@ -1,7 +1,7 @@
 //! One message of a conversation.
 
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde::{Deserialize, Serialize, Serializer};
+use serde_json::{Map, Value, json};
 
 const ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
 /// What OpenAI lets an assistant's message have in place of content.
@@ -40,6 +40,46 @@ impl Message {
     pub fn assistant(content: impl Into<String>) -> Self {
         Self::new("assistant", content)
     }
+
+    /// What a tool gave for the call that has this [id](ToolCall::id).
+    pub fn tool(call_id: &str, content: impl Into<String>) -> Self {
+        Self { others: Map::from_iter([("tool_call_id".into(), call_id.into())]), ..Self::new("tool", content) }
+    }
+
+    /// A reply with all its parts, under the names that OpenAI's clients use.
+    pub(crate) fn reply(content: &str, reasoning: Option<&str>, calls: &[ToolCall]) -> Self {
+        let mut message = Self::assistant(content);
+        message.others.extend(reasoning.map(|reasoning| ("reasoning_content".into(), reasoning.into())));
+        message.others.extend((!calls.is_empty()).then(|| ("tool_calls".into(), json!(calls))));
+        message
+    }
+
+    /// The id and the tool's name of each call in it.
+    pub(crate) fn calls(&self) -> impl Iterator<Item = (&str, &str)> {
+        let calls = self.others.get("tool_calls").and_then(Value::as_array).into_iter().flatten();
+        calls.map(|call| {
+            (call["id"].as_str().unwrap_or_default(), call["function"]["name"].as_str().unwrap_or_default())
+        })
+    }
+}
+
+/// A call that the model asks for. Its JSON is OpenAI's, with the name and the arguments under `function`.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct ToolCall {
+    /// It follows from the seed and the conversation, so a run that is repeated gives it again.
+    pub id: String,
+    /// One of the request's tools.
+    pub name: String,
+    /// A JSON object that fits that tool's schema.
+    pub arguments: String,
+}
+
+impl Serialize for ToolCall {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self { id, name, arguments } = self;
+        json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}).serialize(serializer)
+    }
 }
 
 #[doc(hidden)]
@@ -65,7 +105,9 @@ impl TryFrom<Value> for Message {
             _ => None,
         };
         // A misspelt name is not an empty answer.
-        let is_wordless = role == "assistant" && others.keys().all(|name| WORDLESS_FIELDS.contains(&name.as_str()));
+        let has_calls = others.get("tool_calls").is_some_and(|calls| calls[0].is_object());
+        let is_wordless =
+            role == "assistant" && (has_calls || others.keys().all(|name| WORDLESS_FIELDS.contains(&name.as_str())));
         let content = match content.or(is_wordless.then_some(Value::Null)).ok_or(SHAPE)? {
             Value::String(text) => Some(text),
             Value::Number(number) => Some(number.to_string()),

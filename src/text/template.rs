@@ -1,16 +1,21 @@
 //! A checkpoint's chat template, rendered as transformers renders it.
 
 use std::path::Path;
+use std::sync::OnceLock;
 
 use minijinja::ErrorKind;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
+use serde_json::{Value, json};
 
 use super::TokenizerConfig;
+use super::markup::Markup;
 use crate::checkpoint::config::{Json, read_checkpoint_text};
 use crate::encoding::MIB;
-use crate::error::{Result, fail, fault};
+use crate::error::{Error, Result, fail, fault};
 use crate::jinja::{Jinja, OUTPUT_LIMIT_MIB, SOURCE_LIMIT_MIB as LIMIT_MIB};
+
+const DEFAULT: &str = "default";
 
 pub struct Template {
     jinja: Jinja,
@@ -18,11 +23,15 @@ pub struct Template {
     pub writes_start_token: bool,
     /// The template as the model has it.
     pub source: String,
+    /// Some models have a second template for conversations with tools. If it is broken, only those fail.
+    for_tools: Option<Result<Box<Template>>>,
+    markup: OnceLock<Markup>,
 }
 
 impl Template {
     pub fn load(model: &str, config: &TokenizerConfig) -> Result<Self> {
-        let (path, source) = match (&config.template_file, config.options_file.as_ref().zip(inline(&config.options))) {
+        let inline = |name| config.options_file.as_ref().zip(inline(&config.options, name));
+        let (path, source) = match (&config.template_file, inline(DEFAULT)) {
             (Some(path), _) => (path, read_checkpoint_text(path, LIMIT_MIB)?),
             (_, Some((path, source))) => (path, source.to_owned()),
             _ => fail!(
@@ -31,11 +40,16 @@ impl Template {
                  or name a `tokenizer` that has one"
             ),
         };
-        let mut template = Self::compile(&source, path)?;
-        for (name, token) in &config.named_tokens {
-            template.jinja.environment.add_global(name.clone(), token.content.clone());
-        }
-        Ok(template)
+        let compile = |source: &str, path| {
+            let mut template = Self::compile(source, path)?;
+            for (name, token) in &config.named_tokens {
+                template.jinja.environment.add_global(name.clone(), token.content.clone());
+            }
+            Ok(template)
+        };
+        let for_tools = inline("tool_use").filter(|_| config.template_file.is_none());
+        let for_tools = for_tools.map(|(path, source)| compile(source, path).map(Box::new));
+        Ok(Self { for_tools, ..compile(&source, path)? })
     }
 
     pub fn compile(source: &str, path: &Path) -> Result<Self> {
@@ -46,15 +60,27 @@ impl Template {
             |why| fault!(Model, "the chat template in {} is broken ({why}); mend it or get it again", path.display());
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(broken)?;
         let jinja = Jinja::compile("chat template", source, syntax).map_err(broken)?;
-        Ok(Self { jinja, writes_start_token: source.contains("bos_token"), source: source.to_owned() })
+        let writes_start_token = source.contains("bos_token");
+        Ok(Self { jinja, writes_start_token, source: source.to_owned(), for_tools: None, markup: OnceLock::new() })
     }
 
-    /// The conversation, and then the start of the assistant's turn. `arguments` are further variables, such as
-    /// `enable_thinking`.
-    pub fn render(&self, messages: serde_json::Value, arguments: &Json) -> Result<String> {
-        let mut context = arguments.clone();
-        context.extend(["tools", "documents"].map(|name| (name.into(), serde_json::Value::Null)));
-        context.extend([("messages".into(), messages), ("add_generation_prompt".into(), true.into())]);
+    /// The template for a conversation that has tools, or for one that has none.
+    pub fn variant(&self, has_tools: bool) -> Result<&Self> {
+        let for_tools = self.for_tools.as_ref().filter(|_| has_tools);
+        for_tools.map_or(Ok(self), |template| template.as_deref().map_err(Error::clone))
+    }
+
+    pub fn markup(&self) -> Markup {
+        let render = |messages, tools| {
+            self.render(json!({"messages": messages, "tools": tools, "add_generation_prompt": false}))
+        };
+        *self.markup.get_or_init(|| Markup::recognise(&self.source, render))
+    }
+
+    /// `context` is an object of the template's variables.
+    pub fn render(&self, mut context: Value) -> Result<String> {
+        // transformers always defines these two, and indexing makes a missing one null.
+        ["tools", "documents"].into_iter().for_each(|name| _ = &mut context[name]);
         self.jinja.render(Serde(context)).map_err(|why| match why.kind() {
             ErrorKind::WriteFailure => {
                 fault!(Input, "the chat template makes these messages larger than the limit of {OUTPUT_LIMIT_MIB} MiB")
@@ -67,10 +93,11 @@ impl Template {
     }
 }
 
-/// `tokenizer_config.json` has one template, or several with names, of which we take the default.
-fn inline(options: &Json) -> Option<&str> {
+/// `tokenizer_config.json` has one template, or several with names.
+fn inline<'a>(options: &'a Json, name: &str) -> Option<&'a str> {
     match options.get("chat_template")? {
-        serde_json::Value::Array(named) => named.iter().rfind(|entry| entry["name"] == "default")?["template"].as_str(),
-        template => template.get("default").unwrap_or(template).as_str(),
+        Value::Array(named) => named.iter().rfind(|entry| entry["name"] == name)?["template"].as_str(),
+        Value::String(only) => (name == DEFAULT).then_some(only),
+        named => named[name].as_str(),
     }
 }

@@ -71,6 +71,12 @@ impl Vocabulary {
         &from_first[..from_first.partition_point(|&id| self.bytes(id).starts_with(start))]
     }
 
+    /// The longest token that `text` begins with. Of two with the same bytes, it is the later, which is not a fallback.
+    pub fn longest_prefix(&self, text: &[u8]) -> Option<u32> {
+        let spelled = |bytes| self.starting_with(bytes).iter().take_while(move |&&id| self.bytes(id) == bytes).max();
+        (1..=text.len()).rev().find_map(|length| spelled(&text[..length])).copied()
+    }
+
     /// The ids that must never be chosen.
     pub fn textless(&self) -> &[u32] {
         &self.textless

@@ -131,7 +131,7 @@ fn a_turn_prefills_only_what_is_new_and_a_stopped_one_keeps_its_text() {
         conversation.messages.push(Message::user("hello"));
         let (turn, mut steps) = (conversation.plan(&options).unwrap(), 1..);
         let mut fresh = Conversation::new(&model).unwrap();
-        let reply = conversation.reply(&turn, &mut |_, _| steps.next() < Some(shown_steps)).unwrap();
+        let reply = conversation.reply(&turn, &mut |_| steps.next() < Some(shown_steps)).unwrap();
         assert_eq!(
             [reply.timings.cached_tokens, reply.timings.prefill_tokens],
             [seen, turn.request.prompt().len() - seen]
@@ -139,7 +139,7 @@ fn a_turn_prefills_only_what_is_new_and_a_stopped_one_keeps_its_text() {
         assert_eq!(conversation.messages.last().unwrap().content, "d".repeat(length));
         assert_eq!(
             reply.choices.first(),
-            fresh.reply(&turn, &mut |_, _| true).unwrap().choices.first().filter(|_| shown_steps > 9)
+            fresh.reply(&turn, &mut |_| true).unwrap().choices.first().filter(|_| shown_steps > 9)
         );
         seen = turn.request.prompt().len() + length - 1;
     }
@@ -179,7 +179,7 @@ fn a_reply_ends_where_a_small_cache_is_full_and_one_stopped_before_a_word_is_no_
         let mut conversation = Conversation::new(&model).unwrap();
         conversation.messages.push(Message::user("a"));
         let turn = conversation.plan(&settings(options)).unwrap();
-        let choice = conversation.reply(&turn, &mut |_, _| true).unwrap().choices.remove(0);
+        let choice = conversation.reply(&turn, &mut |_| true).unwrap().choices.remove(0);
         assert_eq!(
             (turn.request.prompt().len() + choice.token_ids.len(), choice.finish_reason),
             (reach + 1, FinishReason::Context)
@@ -188,7 +188,7 @@ fn a_reply_ends_where_a_small_cache_is_full_and_one_stopped_before_a_word_is_no_
     let mut conversation = Conversation::new(&model).unwrap();
     conversation.messages.push(Message::user("a"));
     let turn = conversation.plan(&settings(json!({"beams": 2, "ignore_eos": true}))).unwrap();
-    conversation.reply(&turn, &mut |_, _| false).unwrap();
+    conversation.reply(&turn, &mut |_| false).unwrap();
     assert_eq!(conversation.messages, [Message::user("a")]);
 }
 
@@ -202,7 +202,7 @@ fn two_conversations_that_take_turns_both_stay_cached() {
         conversation.messages = vec![Message::user(digit.repeat(70))];
         let turn = conversation.plan(&settings(json!({"max_tokens": 1}))).unwrap();
         assert_eq!(turn.request.prompt().len(), 70);
-        conversation.reply(&turn, &mut |_, _| true).unwrap().timings.cached_tokens
+        conversation.reply(&turn, &mut |_| true).unwrap().timings.cached_tokens
     });
     assert_eq!(cached, [0, 0, 64, 64]);
 }

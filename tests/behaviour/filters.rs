@@ -17,7 +17,7 @@ fn filtered(logits: &[f32], (prompt, generated): (&[u32], &[u32]), mut options: 
         options.as_object_mut().unwrap().entry(off).or_insert(json!(1));
     }
     let plan = Fake::constant(logits).plan(prompt, options).unwrap();
-    let (mut chain, mut logits) = (Chain::new(&plan, None, Plugins::default()), logits.to_vec());
+    let (mut chain, mut logits) = (Chain::new(&plan, Default::default(), Plugins::default()), logits.to_vec());
     generated.iter().for_each(|&token| chain.accept(token));
     chain.filter(&mut logits, &plan.context(&[prompt, generated].concat(), 0)).unwrap();
     logits

@@ -54,4 +54,5 @@ mod stopping;
 mod templates;
 mod tokenize;
 mod tokenizers;
+mod tools;
 mod wide_models;

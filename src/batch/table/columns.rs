@@ -2,11 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 
+use serde_json::json;
 use serde_json::value::RawValue;
 
 use super::schema::properties;
 use crate::FinishReason;
-use crate::batch::result_line::{Output, ResultLine};
+use crate::batch::result_line::{Call, Output, ResultLine};
 use crate::rows::{Cell, Heading, Row, key};
 
 /// The fields of the input, in the order in which they were first met.
@@ -64,6 +65,8 @@ pub struct ResultColumns {
     properties: Vec<String>,
     /// Whether a row has an output that is not split into properties.
     has_plain_text: bool,
+    has_reasoning: bool,
+    has_tools: bool,
     /// The last schema that was met and its properties, since most runs have only one.
     last_schema: (String, Vec<String>),
     has_decimal_comma: bool,
@@ -77,6 +80,8 @@ enum Column<'a> {
     Share(&'a str),
     Text,
     FinishReason,
+    Reasoning,
+    ToolCalls,
     Property(&'a str),
     Error,
 }
@@ -88,6 +93,8 @@ impl<'a> Column<'a> {
             Self::Confidence => "confidence",
             Self::Text => "text",
             Self::FinishReason => "finish_reason",
+            Self::Reasoning => "reasoning",
+            Self::ToolCalls => "tool_calls",
             Self::Error => "error",
             Self::Share(name) | Self::Property(name) => name,
         }
@@ -101,6 +108,8 @@ impl ResultColumns {
             labels: labels.to_vec(),
             properties,
             has_plain_text: false,
+            has_reasoning: false,
+            has_tools: false,
             last_schema: Default::default(),
             has_decimal_comma,
         }
@@ -123,6 +132,8 @@ impl ResultColumns {
         }
         columns.extend(self.labels.iter().map(|label| Column::Share(label)));
         columns.extend(self.properties.iter().map(|property| Column::Property(property)));
+        columns.extend(self.has_tools.then_some(Column::ToolCalls));
+        columns.extend(self.has_reasoning.then_some(Column::Reasoning));
         columns.push(Column::Error);
         columns
     }
@@ -132,6 +143,8 @@ impl ResultColumns {
         let is_split = self.see_schema(result);
         let is_other_value = |choice: &Output| !choice.text.trim_start().starts_with('{') && is_whole(choice);
         self.has_plain_text |= result.choices.iter().any(|choice| !is_split || is_other_value(choice));
+        self.has_reasoning |= result.choices.iter().any(|choice| choice.reasoning.is_some());
+        self.has_tools |= result.settings.tools.is_some();
     }
 
     /// Whether the row has a schema with properties. Those become columns, unless they are already.
@@ -183,7 +196,9 @@ impl ResultColumns {
             Column::Label | Column::Text => Some(choice.text.clone()),
             Column::Confidence => share(&choice.text),
             Column::Share(label) => share(label),
-            Column::FinishReason => serde_json::json!(choice.finish_reason).as_str().map(String::from),
+            Column::FinishReason => json!(choice.finish_reason).as_str().map(String::from),
+            Column::Reasoning => choice.reasoning.clone(),
+            Column::ToolCalls => calls(choice),
             Column::Property(name) => object.as_ref()?.get(name).map(|value| self.property(value)),
             Column::Error => (is_split && object.is_none() && !is_whole(choice)).then(|| cut_off(choice)),
         };
@@ -206,7 +221,15 @@ impl ResultColumns {
 
 /// Whether an output under a schema is a whole value.
 fn is_whole(choice: &Output) -> bool {
-    choice.finish_reason == FinishReason::Eos
+    matches!(choice.finish_reason, FinishReason::Eos | FinishReason::ToolCalls)
+}
+
+/// A JSON list, in which the arguments are objects and so can be read at a glance.
+fn calls(choice: &Output) -> Option<String> {
+    let spelled =
+        |Call { function }: &Call| format!(r#"{{"name":{},"arguments":{}}}"#, json!(function.name), function.arguments);
+    (!choice.tool_calls.is_empty())
+        .then(|| format!("[{}]", Vec::from_iter(choice.tool_calls.iter().map(spelled)).join(",")))
 }
 
 fn cut_off(choice: &Output) -> String {

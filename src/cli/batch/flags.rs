@@ -93,7 +93,7 @@ pub struct Arguments {
     pub model: ModelOptions,
 
     #[command(flatten)]
-    decoding: Decoding,
+    pub decoding: Decoding,
 }
 
 #[derive(Clone)]

@@ -1,8 +1,9 @@
 //! What a line that starts with a slash does.
 
+use std::error::Error;
 use std::path::{Path, PathBuf};
 
-use clap::{Args, Command};
+use clap::{Args, Command, FromArgMatches};
 use nextok::internal::chat::{load, save};
 use nextok::internal::encoding::{PROMPT_LIMIT_MIB, read_input_text};
 use nextok::internal::rows::options::{takes_texts, typed};
@@ -36,6 +37,7 @@ impl Chat<'_> {
                 self.retries += 1;
                 self.answer(question? + 1, None)?;
             }
+            ("tool", _) => self.give_result(rest)?,
             ("read" | "file", "") => return Err(Stop::usage(&format!("name a file: /{name} notes.txt"))),
             ("read" | "file", _) => self.read(rest)?,
             ("undo", "") if !self.documents.is_empty() => {
@@ -126,7 +128,9 @@ impl Chat<'_> {
         all[&option] = match value {
             "default" => Value::Null,
             "-1" if ["max_tokens", "seed"].contains(&option.as_str()) => Value::Null,
-            _ if takes_texts(&option) && serde_json::from_str::<String>(value).is_ok() => {
+            _ if option == "tools" && !value.starts_with('[') => by_flag(&option, &path(value).to_string_lossy())?,
+            _ if option == "template_arg" && !value.starts_with('{') => by_flag(&option, value)?,
+            _ if (takes_texts(&option) || option == "prefill") && serde_json::from_str::<String>(value).is_ok() => {
                 serde_json::from_str(value).unwrap_or_default()
             }
             _ => typed(&option, &Cell::Text(value.into())).map_err(|why| Stop::usage(&why))?,
@@ -150,6 +154,15 @@ fn option_of_flag(name: &str) -> Option<String> {
         flag.get_id() == name || flag.get_all_aliases().unwrap_or_default().into_iter().any(|alias| key(alias) == name)
     };
     flags.get_arguments().find(is_named).map(|flag| flag.get_id().to_string())
+}
+
+/// The value that the option's flag would give it.
+fn by_flag(option: &str, value: &str) -> Outcome<Value> {
+    let flag = format!("--{}={value}", option.replace('_', "-"));
+    let matches = Settings::augment_args(Command::new("set")).try_get_matches_from(["set", &flag]);
+    let settings = matches.and_then(|matches| Settings::from_arg_matches(&matches));
+    let cause = |why: clap::Error| why.source().map_or_else(|| why.kind().to_string(), ToString::to_string);
+    Ok(json!(settings.map_err(|why| Stop::usage(&cause(why)))?)[option].take())
 }
 
 fn first_word(line: &str) -> (&str, &str) {

@@ -10,10 +10,11 @@ const fn command(name: &'static str, operands: &'static str, purpose: &'static s
     Command { name, operands, purpose }
 }
 
-pub const COMMANDS: [Command; 11] = [
+pub const COMMANDS: [Command; 12] = [
     command("/read", "FILE [TEXT]", "put a file before your next message, or before TEXT"),
     command("/set", "[NAME VALUE]", r#"show the decoding options, or change one; VALUE may be "default""#),
     command("/system", "TEXT", "replace the system message; without a text, remove it"),
+    command("/tool", "TEXT", "give the result of the model's next tool call"),
     command("/retry", "", "answer the last message again, with another seed"),
     command("/undo", "", "take back the last message and its answer"),
     command("/clear", "", "start again, keeping the system message"),

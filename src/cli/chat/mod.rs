@@ -15,9 +15,9 @@ use super::decoding::Decoding;
 use super::exit::{Outcome, Stop};
 use super::options::{ModelOptions, hiding};
 use super::prompt::about_document;
+use super::reply::ReplyPrinter;
 use super::spelling::as_flag;
 use super::statistics::statistics;
-use super::typewriter::Typewriter;
 use super::{interrupt, terminal};
 
 const REFUSED_OPTIONS: [&str; 3] = ["samples", "logprobs", "truncate"];
@@ -146,12 +146,13 @@ impl Chat<'_> {
                 turn.dropped
             ));
         }
-        let (mut typewriter, mut printed) = (Typewriter::new(), Ok(()));
-        let reply = self.conversation.reply(&turn, &mut |text, tokens| {
-            printed = typewriter.write(text, tokens);
+        let (mut printer, mut printed) = (ReplyPrinter::new(self.quiet), Ok(()));
+        printer.print_parts("", settings.prefill.as_deref().unwrap_or_default(), &[], 1)?;
+        let reply = self.conversation.reply(&turn, &mut |piece| {
+            printed = printer.print(piece);
             printed.is_ok() && !interrupt::pressed()
         });
-        printed.and(typewriter.finish())?;
+        printed.and(printer.finish())?;
         terminal::print(if terminal::is_interactive() { "\n\n" } else { "\n" })?;
 
         let reply = reply?;
@@ -167,6 +168,27 @@ impl Chat<'_> {
             FinishReason::Context => self.tell("the answer was cut where the context is full"),
             _ => {}
         }
+        self.ask_for_result();
+        Ok(())
+    }
+
+    fn ask_for_result(&self) {
+        if let Some((_, name)) = self.conversation.open_calls().first() {
+            self.tell(&format!("give the result of {name} with /tool TEXT"));
+        }
+    }
+
+    /// The model goes on once each of its calls has a result.
+    fn give_result(&mut self, result: &str) -> Outcome {
+        let open = self.conversation.open_calls();
+        let Some(&(id, _)) = open.first() else { return Err(Stop::usage("no tool call is waiting for a result")) };
+        let (message, is_last) = (Message::tool(id, result), open.len() == 1);
+        if is_last {
+            self.retries = 0;
+            return self.answer(self.conversation.messages.len(), Some(message));
+        }
+        self.conversation.messages.push(message);
+        self.ask_for_result();
         Ok(())
     }
 }

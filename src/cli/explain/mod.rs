@@ -22,7 +22,7 @@ use super::{interrupt, terminal};
 #[command(
     allow_negative_numbers = true,
     mut_args = hiding(&["logprobs"]),
-    group(ArgGroup::new("odds").args(["probs", "logits"]).conflicts_with_all(["prompt_source", "chat", "system", "model", "draft_model"])),
+    group(ArgGroup::new("odds").args(["probs", "logits"]).conflicts_with_all(["prompt_source", "chat", "system", "tools", "think", "template_arg", "prefill", "model", "draft_model"])),
     after_help = "With --probs or --logits there is no model, every option defaults to off, and there is one draw."
 )]
 pub struct Arguments {
@@ -79,6 +79,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
         return without_a_model(&arguments, &Odds::parse(scale, list, &arguments.labels)?, settings);
     }
 
+    arguments.prompt.chat.follow(&arguments.decoding);
     arguments.model.placement.source.is_for_chat = arguments.prompt.chat.is_on();
     let prompt = arguments.prompt.read()?;
     let model = arguments.model.load_for(&settings)?;

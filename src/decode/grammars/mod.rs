@@ -1,28 +1,29 @@
-//! Compiles JSON schemas, regular expressions and Lark grammars for one vocabulary, once for all the requests that use them.
+//! Compiles JSON schemas, regular expressions, Lark grammars and tools for one vocabulary, once for all the requests that
+//! use them.
 
+mod cache;
+mod calls;
 mod dead_ends;
 
-use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 
+use cache::Cache;
+pub use calls::{CallGrammar, CallTokens};
 use dead_ends::refuse_dead_ends;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{JsonCompileOptions, Matcher, ParserFactory};
-use parking_lot::Mutex;
 use regex::Regex;
 use serde_json::{Value, json};
 
 use super::schema::{MOST_PROPERTIES, prepare};
-use crate::encoding::MIB;
-use crate::error::{Error, Result, contain, fail, fault};
+use super::tools::Tool;
+use crate::error::{Error, Result, fail, fault};
 use crate::text::Vocabulary;
+use crate::text::markup::CallFormat;
 
 /// What llguidance says when no token may come next.
 pub const NO_WAY_ON: &str = "NoExtensionBias";
-const GRAMMARS_KEPT: usize = 64;
-/// llguidance recurses for each level and property of a schema, further than a caller's stack may allow.
-const COMPILER_STACK: usize = 64 * MIB;
 
 /// A compiled constraint, which requests share.
 #[derive(Clone)]
@@ -40,50 +41,48 @@ impl Grammar {
     }
 }
 
-/// A model's compiled constraints, the latest used first.
+/// A model's compiled constraints.
 #[derive(Default)]
 pub struct Grammars {
     factory: OnceLock<Result<ParserFactory>>,
-    compiled: Mutex<VecDeque<(&'static str, String, Result<Grammar>)>>,
+    of_outputs: Cache<Grammar>,
+    of_calls: Cache<Arc<CallGrammar>>,
+    call_tokens: Cache<Arc<CallTokens>>,
 }
 
 impl Grammars {
     /// How many are kept.
     pub fn count(&self) -> usize {
-        self.compiled.lock().len()
+        self.of_outputs.len() + self.of_calls.len()
     }
 
     pub(super) fn get(&self, option: &'static str, source: &str, vocabulary: &Vocabulary) -> Result<Grammar> {
-        let known = {
-            let mut compiled = self.compiled.lock();
-            let at = compiled.iter().position(|(kind, text, _)| (*kind, &**text) == (option, source));
-            at.and_then(|at| {
-                compiled.make_contiguous()[..=at].rotate_right(1);
-                Some(compiled.front()?.2.clone())
-            })
-        };
-        known.unwrap_or_else(|| {
-            let matcher = std::thread::scope(|scope| {
-                let thread = std::thread::Builder::new().stack_size(COMPILER_STACK);
-                let compiling = thread.spawn_scoped(scope, || contain(|| self.compile(option, source, vocabulary)));
-                let compiling =
-                    compiling.map_err(|why| fault!(Memory, "cannot start a thread for `{option}`: {why}"))?;
-                compiling
-                    .join()
-                    .ok()
-                    .flatten()
-                    .unwrap_or_else(|| Err(fault!(Settings, "`{option}` cannot be compiled; simplify it")))
-            });
-            let grammar = matcher.map(|matcher| Grammar { option, start: Arc::new(matcher) });
-            let mut compiled = self.compiled.lock();
-            compiled.push_front((option, source.to_owned(), grammar.clone()));
-            compiled.truncate(GRAMMARS_KEPT);
-            grammar
+        let compile = || Ok(Grammar { option, start: Arc::new(self.compile(option, source, vocabulary)?) });
+        self.of_outputs.get(option, source, compile)
+    }
+
+    /// `is_single` if only one call may follow an opening.
+    pub(super) fn get_calls(
+        &self,
+        tools: &[Tool],
+        format: &'static CallFormat,
+        is_single: bool,
+        vocabulary: &Vocabulary,
+    ) -> Result<Arc<CallGrammar>> {
+        self.of_calls.get("tools", &json!([format.name, is_single, tools]).to_string(), || {
+            let factory = self.factory(vocabulary)?;
+            let sort_tokens = || Ok(Arc::new(CallTokens::new(format, factory, vocabulary)));
+            let tokens = self.call_tokens.get("tools", format.name, sort_tokens)?;
+            CallGrammar::new(tools, format, is_single, factory, tokens).map(Arc::new)
         })
     }
 
+    fn factory(&self, vocabulary: &Vocabulary) -> Result<&ParserFactory> {
+        self.factory.get_or_init(|| factory(vocabulary)).as_ref().map_err(Error::clone)
+    }
+
     fn compile(&self, option: &str, source: &str, vocabulary: &Vocabulary) -> Result<Matcher> {
-        let factory = self.factory.get_or_init(|| factory(vocabulary)).as_ref().map_err(Error::clone)?;
+        let factory = self.factory(vocabulary)?;
         let grammar = match option {
             "json_schema" => schema_grammar(source)?,
             "regex" => TopLevelGrammar::from_regex(source),

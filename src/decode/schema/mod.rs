@@ -1,10 +1,12 @@
 //! Mends or refuses the JSON schemas that llguidance would refuse needlessly, or would accept and then break or exhaust
 //! its stack or memory on.
 
+mod calls;
 mod redundant;
 
 use std::collections::HashMap;
 
+pub(super) use calls::call_grammar;
 use percent_encoding::percent_decode_str;
 use redundant::remove_redundant_keywords;
 use serde_json::{Map, Value};

@@ -25,7 +25,7 @@ const PATTERN_FORMATS: [&str; 15] = [
 
 /// Keywords that describe a value and never test it.
 #[rustfmt::skip]
-const ANNOTATIONS: [&str; 11] = [
+pub const ANNOTATIONS: [&str; 11] = [
     "title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment", "$schema",
     "contentEncoding", "contentMediaType",
 ];

@@ -58,7 +58,7 @@ proptest! {
     ) {
         let model = model(&spellings);
         let plan = model.plan(&[2, 3, 4], json!({"ban": bans, "temperature": 0})).unwrap();
-        let mut chain = Chain::new(&plan, None, Plugins::default());
+        let mut chain = Chain::new(&plan, Default::default(), Plugins::default());
         let mut tokens = plan.prompt.clone();
         for pick in picks {
             let mut logits = vec![0.0; spellings.len()];

@@ -15,7 +15,7 @@ fn penalties(tokens: &[u32], mut options: Value) -> Vec<f32> {
     let model = Fake::new(SPELLINGS.map(Vec::from).into(), |_| unreachable!());
     let plan = model.plan(&tokens[..tokens.len().div_ceil(2)], options).unwrap();
     let mut logits = [0.0; SPELLINGS.len()];
-    Chain::new(&plan, None, Plugins::default()).filter(&mut logits, &plan.context(tokens, 0)).unwrap();
+    Chain::new(&plan, Default::default(), Plugins::default()).filter(&mut logits, &plan.context(tokens, 0)).unwrap();
     logits.map(|logit| -logit).into()
 }
 

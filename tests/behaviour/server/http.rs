@@ -34,6 +34,9 @@ impl Served {
         let server = Server {
             model: model_of(load(model, LoadOptions::default().threads(1), best_isa())),
             given_name: "tiny".into(),
+            aliases: Vec::new(),
+            think: None,
+            write_log: |_| (),
             listener,
             guard: Guard::new(None, &[], &[], address.ip()),
             batch_size: 1,

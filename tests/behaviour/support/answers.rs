@@ -2,6 +2,7 @@
 
 use nextok::internal::runtime::Runtime;
 use nextok::internal::score::{WindowOptions, Windows};
+use nextok::internal::text::Conversation;
 use nextok::{Message, Model, Request, Settings};
 use serde::Deserialize;
 
@@ -75,8 +76,10 @@ impl Answers {
     pub fn check_chats(&self, runtime: &Runtime) {
         assert!(!self.chats.is_empty());
         for Chat { messages, tokens } in &self.chats {
-            let (got, vocabulary) =
-                (runtime.encode_chat(messages, &Default::default()).unwrap(), &runtime.language.vocabulary);
+            let (got, vocabulary) = (
+                runtime.encode_chat(Conversation { messages: messages.clone(), ..Conversation::default() }).unwrap(),
+                &runtime.language.vocabulary,
+            );
             assert_eq!((vocabulary.text(&got), &got), (vocabulary.text(tokens), tokens));
         }
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use nextok::internal::decode::{Plan, Plugins, Strategy};
 use nextok::internal::engine::{Engine, EngineOptions};
 use nextok::internal::runtime::Runtime;
+use nextok::internal::text::Conversation;
 use nextok::{Message, Result, Settings};
 
 pub trait Inside {
@@ -24,7 +25,7 @@ impl Inside for Runtime {
     }
 
     fn chat_tokens(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        self.encode_chat(messages, &Default::default())
+        self.encode_chat(Conversation { messages: messages.to_vec(), ..Conversation::default() })
     }
 
     fn identity(&self) -> Result<String> {
@@ -39,6 +40,6 @@ pub trait PlainStrategy {
 
 impl PlainStrategy for Arc<Plan> {
     fn plain_strategy(&self) -> Box<dyn Strategy> {
-        self.strategy(self.language.compile(&self.settings).unwrap(), Plugins::default())
+        self.strategy(self.compile().unwrap(), Plugins::default())
     }
 }

@@ -1,0 +1,32 @@
+//! A reply's bytes on their way out, without the white space that only sets its parts apart.
+
+/// What the latest token has settled.
+#[derive(Clone, Default)]
+pub struct Sorted {
+    pub reasoning: Vec<u8>,
+    pub text: Vec<u8>,
+    /// The name and the arguments of each call that it completed.
+    pub calls: Vec<(String, String)>,
+}
+
+/// Holds white space back until more text shows that it is inside the thinking or the answer, and not at an end.
+#[derive(Clone, Default)]
+pub(super) struct Trimmer {
+    pub blank: Vec<u8>,
+    pub has_begun: bool,
+}
+
+impl Trimmer {
+    pub fn push(&mut self, byte: u8, out: &mut Vec<u8>) {
+        if byte.is_ascii_whitespace() {
+            return self.blank.push(byte);
+        }
+        self.flush(out);
+        self.has_begun = true;
+        out.push(byte);
+    }
+
+    pub fn flush(&mut self, out: &mut Vec<u8>) {
+        out.extend(self.blank.drain(..).filter(|_| self.has_begun));
+    }
+}

@@ -1,0 +1,50 @@
+//! `/tokenize` and `/detokenize`. OpenAI has no such routes, so they take the fields of both vLLM and llama.cpp.
+
+use super::Endpoint;
+use super::lazy_json::Fragments;
+use super::refusal::Refusal;
+use super::request::Served;
+use crate::encoding::{MIB, PROMPT_LIMIT_MIB};
+use crate::{Message, Think};
+
+pub fn tokenize(body: &[u8], served: &Served) -> Result<Fragments, Refusal> {
+    let (mut fields, model) = (served.fields(body)?, &served.model);
+    let tokens = match fields.take::<Vec<Message>>("messages")? {
+        Some(messages) => {
+            let think = if fields.turns_thinking_off() { Some(Think::Off) } else { served.think };
+            fields.take::<bool>("stream")?;
+            fields.translate(Endpoint::Chat)?;
+            let mut settings = fields.into_settings()?;
+            settings.think = settings.think.or(think);
+            model.tokenize_chat_with(&messages, &settings)?
+        }
+        None => {
+            let [text, switch] =
+                if fields.has("content") { ["content", "add_special"] } else { ["prompt", "add_special_tokens"] };
+            let tokens = model.tokenize(&fields.take_required::<String>(text)?)?;
+            let adds_start = fields.take(switch)?.unwrap_or(text == "prompt");
+            fields.refuse_the_rest()?;
+            let start = if adds_start { Vec::new() } else { model.tokenize("")? };
+            tokens.strip_prefix(&start[..]).unwrap_or(&tokens).to_vec()
+        }
+    };
+    Ok(Fragments::object([
+        ("count", Fragments::value(tokens.len())),
+        ("max_model_len", Fragments::value(model.context_length())),
+        ("tokens", Fragments::value(tokens)),
+    ]))
+}
+
+pub fn detokenize(body: &[u8], served: &Served) -> Result<Fragments, Refusal> {
+    let (mut fields, model) = (served.fields(body)?, &served.model);
+    let tokens: Vec<u32> = fields.take_required("tokens")?;
+    fields.refuse_the_rest()?;
+    if let Some(token) = tokens.iter().find(|&&token| model.token_bytes(token).is_empty()) {
+        return Err(Refusal::of_field("tokens", format!("has an id that the model has no text for: {token}")));
+    }
+    if tokens.iter().map(|&token| model.token_bytes(token).len()).sum::<usize>() > PROMPT_LIMIT_MIB * MIB {
+        return Err(Refusal::of_field("tokens", format!("spells more than the limit of {PROMPT_LIMIT_MIB} MiB")));
+    }
+    let text = model.detokenize(&tokens);
+    Ok(Fragments::object(["prompt", "content"].map(|name| (name, Fragments::value(&text)))))
+}
