@@ -241,7 +241,7 @@ pub mod server {
 }
 
 pub mod step {
-    pub use crate::step::{Shortlist, Step};
+    pub use crate::step::{LazyMask, Shortlist, Step};
 }
 
 pub mod system {

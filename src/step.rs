@@ -1,6 +1,8 @@
 //! What one forward pass must compute. The tokens of all sequences lie end to end, with no padding.
 
+use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
 use crate::kv::{BlockCopy, BlockId, BlockRun, BlockTable};
 
@@ -30,6 +32,27 @@ pub struct Shortlist {
     pub count: usize,
     /// The tokens whose logits may be lowered before the choice, in any order. No logit is ever raised.
     pub demoted: Vec<u32>,
+    /// If set, the tokens outside it do not count, and their logits may be anything.
+    pub mask: Option<LazyMask>,
+}
+
+impl Shortlist {
+    pub fn new(count: usize, demoted: Vec<u32>) -> Self {
+        Self { count, demoted, mask: None }
+    }
+}
+
+/// Sets the logits of the tokens that a grammar rules out to minus infinity. Finding those takes work, so it is left to a
+/// backend that can gain by it.
+#[derive(Clone)]
+pub struct LazyMask(pub Arc<ApplyMask>);
+
+type ApplyMask = dyn Fn(&mut [f32]) + Send + Sync;
+
+impl fmt::Debug for LazyMask {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("LazyMask")
+    }
 }
 
 /// Consecutive tokens of one sequence.

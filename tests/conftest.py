@@ -1,14 +1,18 @@
-"""Real models for the tests. GPT-2 and DistilGPT-2 are required; the hub may refuse any other."""
+"""Models for the tests. Of the real ones, GPT-2 and DistilGPT-2 are required; the hub may refuse any other."""
 
 import functools
+import json
 import os
 import re
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 REQUIRED = {"gpt2", "distilgpt2"}
 NOT_RUN = "NOT RUN"
+FIXTURES = Path(__file__).resolve().parent / "fixtures"
 
 # Tests leave no packed copies in the user's cache.
 os.environ["NEXTOK_CACHE_LIMIT"] = "0"
@@ -32,6 +36,22 @@ def real_model():
         return name
 
     return fetch
+
+
+@pytest.fixture(scope="session")
+def tool_model(tmp_path_factory):
+    """Gives a function that makes a model with random weights and the template of one format of tool calls."""
+
+    @functools.cache
+    def make(name):
+        folder = shutil.copytree(FIXTURES / "tiny-qwen3", tmp_path_factory.mktemp(name) / "model")
+        shutil.copy(FIXTURES / "tools" / f"{name}.jinja", folder / "chat_template.jinja")
+        shutil.copy(FIXTURES / "tools" / "tokenizer.json", folder)
+        config = folder / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 8192}))
+        return str(folder)
+
+    return make
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -1,9 +1,10 @@
-"""1,000 sampled outputs of real models over 20 schemas, against the jsonschema package."""
+"""Sampled outputs and tool calls over varied schemas, against the jsonschema package."""
 
 import json
 import os
 import re
 import subprocess
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -70,3 +71,49 @@ def test_outputs_validate_unless_they_were_cut_and_bounded_ones_finish(model, re
             assert choice["finish_reason"] == "eos", (schema, choice["text"])
             jsonschema.validate(json.loads(choice["text"]), schema, format_checker=jsonschema.FormatChecker())
             assert not re.search(r"\s\s|[^\S ]", re.sub(r'"(\\.|[^"\\])*"', '""', choice["text"]))
+
+
+def as_argument(schema):
+    """Arguments are an object, so any other schema becomes that of one argument."""
+    return schema if schema.get("type") == "object" or "$defs" in schema else record(value=schema)
+
+
+TEXT = {"type": "string"}
+CALL_SCHEMAS = [
+    *map(as_argument, BOUNDED + OPEN),
+    {"properties": {"a": TEXT, "b": {"type": "number"}, "c": {"type": ["boolean", "null"]}}, "required": ["b"]},
+    record(any={}, either={"anyOf": [DIGIT, WORD, {"type": "null"}]}),
+    record(texts={"type": "array", "items": TEXT}, names={"type": "object", "additionalProperties": WORD}),
+    record(pet={"oneOf": [record(kind={"const": "cat"}), record(kind={"const": "dog"}, name=WORD)]}),
+    {"type": "object", "properties": {f"p{number}": DIGIT for number in range(70)}, "required": ["p69"]},
+]
+
+
+@pytest.mark.parametrize("name", ["hermes", "xml", "llama", "gemma", "pythonic"])
+def test_500_forced_calls_of_random_weights_validate_or_end_as_length(name, tool_model):
+    model, rows = tool_model(name), []
+    for schema in CALL_SCHEMAS:
+        tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+        rows.append({"prompt": "a", "nextok_tools": tools, "nextok_tool_choice": ["f", "required"][len(rows) % 2]})
+    # Random weights would seldom end a string or a reply by themselves.
+    saved = json.loads(Path(model, "tokenizer.json").read_text())
+    ids = saved["model"]["vocab"] | {token["content"]: token["id"] for token in saved["added_tokens"]}
+    endings = ['"', "'", ",", ")", "]", "}", ":", ">", "=", "Ċ", "</parameter>", '<|"|>', "<|endoftext|>"]
+    biases = [flag for text in endings for flag in ("--logit-bias", f"{ids[text]}={5 if len(text) > 1 else 3.5}")]
+    flags = ["--chat", "--think", "2", "--samples", "20", "--temperature", "3", "--top-p", "1", "-n", "500", *biases]
+    command = [os.environ["NEXTOK"], "batch", "-", "--model", model, *flags]
+    done = subprocess.run(command, input="\n".join(map(json.dumps, rows)).encode(), capture_output=True, check=False)
+    results = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [result.get("error") or len(result["choices"]) for result in results] == [20] * 25
+
+    for schema, result in zip(CALL_SCHEMAS, results, strict=True):
+        calls = [call["function"] for choice in result["choices"] for call in choice.get("tool_calls", [])]
+        assert calls, schema
+        for call in calls:
+            assert call["name"] == "f"
+            jsonschema.validate(json.loads(call["arguments"]), schema, format_checker=jsonschema.FormatChecker())
+        for choice in result["choices"]:
+            assert choice["text"] == ""
+            assert (
+                choice["finish_reason"] == "length" or choice["tool_calls"] and choice["finish_reason"] == "tool_calls"
+            )

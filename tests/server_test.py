@@ -20,63 +20,17 @@ import psutil
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
+from serving import KEY, NEXTOK, serving, strictly
 
 import openai
 
-NEXTOK = os.environ["NEXTOK"]
 TINY = str(Path(__file__).resolve().parent / "fixtures/tiny-qwen2")
 SMOL = "smollm2-135m-instruct"
-KEY = "sk-a-test-key"
 QUESTION = [{"role": "user", "content": "Name a warm colour."}]
 CONTEXT = 1 << 17
 ENDLESS = {"prompt": "a", "max_tokens": CONTEXT, "ignore_eos": True, "draft": "off"}
 TWO_GIB = f"-v {2 << 20}"
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs the limits and the /proc of Linux")
-
-
-class Server:
-    def __init__(self, model, *flags, ulimit=None):
-        self.model = model
-        shell = ["sh", "-c", f'ulimit {ulimit} && exec "$0" "$@"'] if ulimit else []
-        command = [*shell, NEXTOK, "serve", "--port", "0", "-m", model, *flags]
-        self.process = subprocess.Popen(command, stderr=subprocess.PIPE)
-        self.port = int(next(line for line in self.process.stderr if b"serving" in line).rsplit(b":", 1)[1])
-        self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key=KEY, max_retries=0)
-
-    def send(self, path, body=None, headers=None, method=None):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)
-        body = json.dumps(body).encode() if isinstance(body, dict) else body
-        headers = {"Authorization": f"Bearer {KEY}"} | (headers or {})
-        connection.request(method or ("GET" if body is None else "POST"), path, body, headers)
-        return connection
-
-    def ask(self, *arguments, **more):
-        with contextlib.closing(self.send(*arguments, **more)) as connection:
-            response = connection.getresponse()
-            return response.status, response.read().decode(), response.headers
-
-    def metric(self, name):
-        return float(re.search(rf"^nextok_{name} (\S+)$", self.ask("/metrics")[1], re.MULTILINE)[1])
-
-    def wait_for(self, name, value):
-        deadline = time.monotonic() + 600
-        while self.metric(name) != value:
-            assert time.monotonic() < deadline, f"{name} never became {value}"
-            time.sleep(0.01)
-
-    def generate(self, *arguments):
-        command = [NEXTOK, "generate", "--json", "-m", self.model, *arguments]
-        return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-
-
-@contextlib.contextmanager
-def serving(*arguments, **more):
-    server = Server(*arguments, **more)
-    try:
-        yield server
-    finally:
-        server.process.kill()
-        server.process.wait()
 
 
 @pytest.fixture(scope="module")
@@ -104,12 +58,6 @@ def gpt2(real_model):
 def smol(real_model):
     with serving(real_model(SMOL)) as server:
         yield server
-
-
-def strictly(response):
-    """The client's types come from OpenAI's specification, but it builds them unchecked."""
-    type(response).model_validate(response.to_dict(), strict=True)
-    return response
 
 
 def test_chat_equals_generate_streamed_or_not(tiny):
@@ -234,9 +182,14 @@ def test_a_model_that_gives_no_number_is_the_servers_fault(tmp_path):
     ("fields", "status", "param"),
     [
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "tools"),
-        ({"messages": [{"role": "assistant", "content": None, "tool_calls": [{"id": "a"}]}]}, 400, "tool_calls"),
+        ({"messages": [{"role": "assistant", "content": None, "tool_calls": "f()"}]}, 400, "tool_calls"),
+        ({"functions": [{"name": "f"}]}, 400, "functions"),
+        ({"tool_choice": "required"}, 400, "tool_choice"),
+        ({"think": "a lot"}, 400, "think"),
+        ({"chat_template_kwargs": {"messages": []}}, 400, "chat_template_kwargs"),
+        ({"add_generation_prompt": False}, 400, "add_generation_prompt"),
         ({"stop_token_ids": [1] * 1025}, 400, "stop_token_ids"),
-        ({"reasoning_effort": "high"}, 400, "reasoning_effort"),
+        ({"reasoning_effort": "huge"}, 400, "reasoning_effort"),
         ({"temprature": 0}, 400, "temprature"),
         ({"temperature": -1}, 400, "temperature"),
         ({"top_p": "high"}, 400, "top_p"),

@@ -51,11 +51,11 @@ fn shortlist<'a>(stages: impl Iterator<Item = &'a Stage>, draws: bool) -> Option
         match &stage.effect {
             Effect::Lowers(tokens) => demoted.extend(tokens),
             Effect::OnHistory { only_lowers: true } | Effect::KeepsOrder => {}
-            &Effect::KeepsBest(count) => return Some(Shortlist { count, demoted }),
+            &Effect::KeepsBest(count) => return Some(Shortlist::new(count, demoted)),
             Effect::OnHistory { only_lowers: false } | Effect::Other => return None,
         }
     }
-    (!draws).then_some(Shortlist { count: 1, demoted })
+    (!draws).then_some(Shortlist::new(1, demoted))
 }
 
 impl Chain {
@@ -102,11 +102,11 @@ impl Chain {
         !self.draws() && self.plugged_chooser.is_none()
     }
 
-    /// The shortlist for the token after `history`, and for each of the `guesses` that `history` ends with.
+    /// The shortlist for the token after `history`, whose last tokens are `guesses` that the chain has not accepted.
     pub fn shortlist(&self, history: &[u32], guesses: usize) -> Option<Shortlist> {
         let mut shortlist = self.shortlist.clone()?;
         if let Some(guide) = &self.guide {
-            shortlist.demoted.extend(guide.few_bans(&history[history.len() - guesses..])?);
+            shortlist = guide.narrow(shortlist, &history[history.len() - guesses..])?;
         }
         if self.reads_history {
             shortlist.demoted.extend(history);

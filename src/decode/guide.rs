@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use llguidance::toktrie::SimpleVob;
-
 use super::grammars::CallGrammar;
-use super::reply::{Next, Reader};
+use super::next::Next;
+use super::reply::Reader;
 use super::{Constraint, Context, Filter, Grammar, Plan};
 use crate::error::Result;
+use crate::step::{LazyMask, Shortlist};
 
 /// What was compiled for a plan. Requests share it.
 #[derive(Clone, Default)]
@@ -55,16 +55,21 @@ impl Guide {
         after.is_complete()
     }
 
-    /// All the tokens that it bans next and after each of `guesses`, if those are only a few.
-    pub fn few_bans(&self, guesses: &[u32]) -> Option<Vec<u32>> {
+    /// Adds to a shortlist what it will ban after `guesses`. `None` if every logit must then be computed.
+    pub fn narrow(&self, mut shortlist: Shortlist, guesses: &[u32]) -> Option<Shortlist> {
         let Self::Reply(reader) = self else { return None };
-        let mut banned = reader.few_bans()?;
         let mut ahead = Reader::clone(reader);
-        for &guess in guesses {
-            ahead.accept(guess);
-            banned.extend(ahead.few_bans()?);
+        guesses.iter().for_each(|&guess| ahead.accept(guess));
+        match ahead.few_bans() {
+            Some(banned) => shortlist.demoted.extend(banned),
+            // If that fails, the row follows a wrong guess or ends the request, and is not read.
+            None => {
+                let apply =
+                    move |logits: &mut [f32]| _ = ahead.deep_clone().next_tokens().map(|next| next.apply(logits));
+                shortlist.mask = Some(LazyMask(Arc::new(apply)));
+            }
         }
-        Some(banned)
+        Some(shortlist)
     }
 }
 
@@ -81,10 +86,7 @@ impl Filter for Guide {
             Self::Output(constraint) => Next::Only(constraint.allowed()?),
             Self::Reply(reader) => reader.next_tokens()?,
         };
-        match next {
-            Next::Only(allowed) => keep_only(&allowed, logits),
-            Next::AllBut(banned) => banned.into_iter().for_each(|token| logits[token as usize] = f32::NEG_INFINITY),
-        }
+        next.apply(logits);
         Ok(())
     }
 
@@ -92,19 +94,6 @@ impl Filter for Guide {
         match self {
             Self::Output(constraint) => constraint.accept(token),
             Self::Reply(reader) => reader.accept(token),
-        }
-    }
-}
-
-fn keep_only(allowed: &SimpleVob, logits: &mut [f32]) {
-    for (logits, &word) in logits.chunks_mut(u32::BITS as usize).zip(allowed.as_slice()) {
-        match word {
-            0 => logits.fill(f32::NEG_INFINITY),
-            u32::MAX => {}
-            _ => (0..)
-                .zip(logits)
-                .filter(|(bit, _)| word >> bit & 1 == 0)
-                .for_each(|(_, logit)| *logit = f32::NEG_INFINITY),
         }
     }
 }

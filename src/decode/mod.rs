@@ -19,6 +19,7 @@ mod labelling;
 mod labels;
 mod language;
 mod logprob;
+mod next;
 pub mod ngram;
 mod numbers;
 mod output;

@@ -86,13 +86,12 @@ impl Strategy for Samples {
         self.plan.footprint()
     }
 
-    fn shortlist(&self, sequence: usize) -> Option<Shortlist> {
+    fn shortlist(&self, sequence: usize, row: usize) -> Option<Shortlist> {
         let Branch { plan, chain, tokens, .. } = &self.live[sequence].branch;
         if plan.settings.logprobs.is_some() {
             return None;
         }
-        let ahead = self.need(sequence).tokens;
-        let mut shortlist = chain.shortlist(ahead, ahead.len() - tokens.len())?;
+        let mut shortlist = chain.shortlist(&self.need(sequence).tokens[..tokens.len() + row], row)?;
         shortlist.demoted.extend(plan.language.vocabulary.textless());
         Some(shortlist)
     }

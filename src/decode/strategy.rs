@@ -53,8 +53,8 @@ pub trait Strategy: Send {
 
     fn footprint(&self) -> Footprint;
 
-    /// Set if only a few of the highest logits in this sequence's rows can affect the result.
-    fn shortlist(&self, _sequence: usize) -> Option<Shortlist> {
+    /// Set if only a few of the highest logits in a row can affect the result. `row` counts this sequence's rows in the step.
+    fn shortlist(&self, _sequence: usize, _row: usize) -> Option<Shortlist> {
         None
     }
 

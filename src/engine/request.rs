@@ -20,7 +20,7 @@ pub struct Request {
 }
 
 /// The indexes of a request and of one of its sequences.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Owner {
     pub request: usize,
     pub sequence: usize,

@@ -73,8 +73,10 @@ impl<'a> Scheduler<'a> {
         if let Some(oldest) = this.requests.first_mut() {
             oldest.steps_without_room += usize::from(oldest.tables.iter().all(|table| table.cached() == 0));
         }
-        let shortlist = |owner: &Owner| this.requests[owner.request].strategy.shortlist(owner.sequence);
-        this.step.shortlists = this.owners.iter().map(shortlist).collect();
+        let rows = this.owners.chunk_by(PartialEq::eq).flat_map(|own| own.iter().enumerate());
+        let shortlist =
+            |(row, owner): (_, &Owner)| this.requests[owner.request].strategy.shortlist(owner.sequence, row);
+        this.step.shortlists = rows.map(shortlist).collect();
         (this.step, this.owners)
     }
 

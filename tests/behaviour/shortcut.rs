@@ -1,12 +1,14 @@
 //! The head's shortcut for greedy decoding and top-k changes what is read, and never a result.
 
+use std::sync::Arc;
+
 use nextok::internal::backend::cpu::CpuBackend;
 use nextok::internal::backend::{Backend, Normed};
 use nextok::internal::checkpoint::tensors::Tensor;
 use nextok::internal::decode::ranking::best;
 use nextok::internal::kernels::Cpu;
 use nextok::internal::kernels::formats::Format;
-use nextok::internal::step::Shortlist;
+use nextok::internal::step::{LazyMask, Shortlist};
 use proptest::prelude::*;
 use proptest::sample::select;
 use serde_json::json;
@@ -40,7 +42,7 @@ fn both_ways(vectors: Vec<f32>, rows: &[f32], format: Format, shortlist: &Shortl
 }
 
 fn highest(count: usize) -> Shortlist {
-    Shortlist { count, demoted: Vec::new() }
+    Shortlist::new(count, Vec::new())
 }
 
 proptest! {
@@ -69,7 +71,7 @@ proptest! {
         let (exact, ..) = both_ways(vectors.clone(), &x, Format::F32, &highest(1));
         let mut tokens: Vec<u32> = (0..SIZE as u32).collect();
         tokens.sort_by(|&a, &b| exact[b as usize].total_cmp(&exact[a as usize]));
-        let shortlist = Shortlist { count, demoted: tokens[..demoted].to_vec() };
+        let shortlist = Shortlist::new(count, tokens[..demoted].to_vec());
         let (mut full, mut short, _) = both_ways(vectors, &x, Format::F32, &shortlist);
         for (&token, amount) in shortlist.demoted.iter().zip(noise(seed + 2, demoted)) {
             full[token as usize] -= most * amount.abs();
@@ -79,10 +81,27 @@ proptest! {
     }
 }
 
+/// The mask keeps every token, or a few, or fewer than the shortlist asks for.
+#[test]
+fn the_best_logits_inside_a_mask_are_exact() {
+    for (seed, one_in) in (0..).zip([1, 2, 50, 700, SIZE]) {
+        let apply = move |logits: &mut [f32]| {
+            let outside = logits.iter_mut().enumerate().filter(|(token, _)| token % one_in != one_in / 2);
+            outside.for_each(|(_, logit)| *logit = f32::NEG_INFINITY);
+        };
+        let shortlist = Shortlist { mask: Some(LazyMask(Arc::new(apply))), ..highest(3) };
+        let (mut full, mut short, share) = both_ways(noise(seed, SIZE * 256), &noise(9, 256), Format::F32, &shortlist);
+        apply(&mut full);
+        apply(&mut short);
+        assert_eq!(best(best_isa(), &short, 3), best(best_isa(), &full, 3));
+        assert!(share < 0.6, "{share}");
+    }
+}
+
 /// Qwen has 270 ids without text at the end of its table, which are banned in every step.
 #[test]
 fn many_banned_ids_do_not_stop_it() {
-    let shortlist = Shortlist { count: 1, demoted: (SIZE as u32 - 270..SIZE as u32).collect() };
+    let shortlist = Shortlist::new(1, (SIZE as u32 - 270..SIZE as u32).collect());
     assert!(both_ways(noise(1, SIZE * 256), &noise(2, 256), Format::F32, &shortlist).2 < 0.5);
 }
 

@@ -239,7 +239,7 @@ impl Backend for CandleBackend {
         soft_cap: Option<f32>,
         shortlists: Option<&[Shortlist]>,
     ) -> Result<Logits> {
-        let wants_winner = |list: &Shortlist| list.count == 1 && list.demoted.is_empty();
+        let wants_winner = |list: &Shortlist| list.count == 1 && list.demoted.is_empty() && list.mask.is_none();
         let logits = self.accelerator.run(|_| {
             let mut logits = head.logits(self, &normed(x)?)?;
             if let Some(cap) = soft_cap.map(f64::from) {

@@ -4,6 +4,7 @@
 //! *columns* of 64 tokens whose bound reaches the best ones are then computed exactly. That *rough head* is also the head
 //! of the model's narrow copy.
 
+use std::borrow::Cow;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,7 +18,7 @@ use crate::kernels::matmul::{Finish, Input, Product};
 use crate::kernels::matrix::{Matrix, Source, slab_ranges};
 use crate::kernels::scan;
 use crate::kernels::simd::Isa;
-use crate::step::Shortlist;
+use crate::step::{LazyMask, Shortlist};
 
 /// Making the rough head takes about what this many steps would save, so a short output does without.
 pub const STEPS_BEFORE_BUILDING: usize = 16;
@@ -93,8 +94,18 @@ impl Shortcut {
 
 /// Clears `wanted` for the columns that cannot hold a logit of the shortlist.
 fn rule_out(isa: Isa, rough_logits: &[f32], errors: &[f32], shortlist: &Shortlist, wanted: &mut [bool]) {
+    let highest_of = |logits: &[f32]| Vec::from_iter(logits.chunks(SLAB_OUTPUTS).map(|column| scan::max(isa, column)));
+    let mut highest = highest_of(rough_logits);
+    // Every logit is then computed, so that a fault of the model is not hidden.
+    if highest.iter().zip(errors).any(|(highest, error)| !(highest + error).is_finite()) {
+        return;
+    }
+    let mut rough_logits = Cow::Borrowed(rough_logits);
+    if let Some(LazyMask(apply)) = &shortlist.mask {
+        apply(rough_logits.to_mut());
+        highest = highest_of(&rough_logits);
+    }
     let columns = || rough_logits.chunks(SLAB_OUTPUTS);
-    let mut highest: Vec<_> = columns().map(|logits| scan::max(isa, logits)).collect();
     let highs: Vec<_> = highest.iter().zip(errors).map(|(highest, error)| highest + error).collect();
 
     // A demoted token may yet be chosen, but it cannot be relied on to beat the others, so it does not set the bar.
@@ -107,9 +118,9 @@ fn rule_out(isa: Isa, rough_logits: &[f32], errors: &[f32], shortlist: &Shortlis
         highest[column] = scan::max(isa, &others);
     }
     let mut lows: Vec<_> = highest.iter().zip(errors).map(|(highest, error)| highest - error).collect();
-    if shortlist.count <= lows.len() && highs.iter().all(|high| high.is_finite()) {
+    if shortlist.count <= lows.len() {
         let bar = *lows.select_nth_unstable_by(shortlist.count - 1, |a, b| b.total_cmp(a)).1;
-        wanted.iter_mut().zip(highs).for_each(|(wanted, high)| *wanted = high >= bar);
+        wanted.iter_mut().zip(highs).for_each(|(wanted, high)| *wanted = high >= bar && high.is_finite());
     }
 }
 

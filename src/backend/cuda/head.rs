@@ -47,7 +47,8 @@ impl CudaBackend {
 
     /// Runs the step. A logit that no shortlist needs may come back as minus infinity.
     pub(super) fn download(&self, queue: &mut Queue, logits: &Rows, lists: Option<&[Shortlist]>) -> Result<Logits> {
-        let lists = lists.filter(|lists| lists.iter().all(|list| list.count <= LONGEST_SHORTLIST));
+        let lists =
+            lists.filter(|lists| lists.iter().all(|list| list.count <= LONGEST_SHORTLIST && list.mask.is_none()));
         let found = lists.map(|lists| queue_selection(queue, logits, lists)).transpose()?;
         self.send(queue)?;
 

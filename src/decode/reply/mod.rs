@@ -10,13 +10,12 @@
 //!    Call ────────────▶ Start      </tool_call>, or Done if only one call is wanted
 //! ```
 
+mod allowed;
 mod call;
 mod form;
-mod next;
 mod reader;
 mod sorted;
 
 pub use form::{ReplyForm, call_format};
-pub use next::Next;
 pub use reader::Reader;
 pub use sorted::Sorted;

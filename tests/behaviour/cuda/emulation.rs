@@ -36,7 +36,7 @@ fn goes_wrong(runtime: &Runtime, expected: &mut Vec<Vec<u32>>) -> bool {
     let mut sequence = Sequence::new(&runtime.network.shape().cache.groups);
     [40, 1, 1, 1, 1].into_iter().enumerate().any(|(index, count)| {
         let mut step = sequence.step(&tokens(count, index as u32), 1);
-        step.shortlists = Some(vec![Shortlist { count: 60, demoted: (0..331).step_by(2).collect() }]);
+        step.shortlists = Some(vec![Shortlist::new(60, (0..331).step_by(2).collect())]);
         let Ok(logits) = forward(&step) else { return true };
         let logits = bits((*logits).as_ref());
         expected.resize(expected.len().max(index + 1), logits.clone());

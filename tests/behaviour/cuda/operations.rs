@@ -97,7 +97,7 @@ proptest! {
         steps in select(&[1.0f32, 30.0, 1e6]),
         lists in prop::collection::vec((1..140usize, prop::collection::vec(0..900u32, 0..400)), 1..3),
     ) {
-        let lists: Vec<_> = lists.into_iter().map(|(count, demoted)| Shortlist { count, demoted }).collect();
+        let lists: Vec<_> = lists.into_iter().map(|(count, demoted)| Shortlist::new(count, demoted)).collect();
         let exact: Vec<_> = noise(vocabulary as u64, vocabulary).into_iter().map(|x| (x * steps).round()).collect();
         let b = cuda(Format::F32);
         let head = b.load_head(Tensor::from_values(exact.clone(), &[vocabulary, 1]), None, false).unwrap();
@@ -123,7 +123,7 @@ fn a_logit_that_is_no_number_comes_back_wherever_it_is() {
         let mut logits = noise(1, 800);
         logits[token] = flaw;
         let head = b.load_head(Tensor::from_values(logits, &[800, 1]), None, false).unwrap();
-        let (one, greedy) = (b.rows_from(vec![1.0], 1).unwrap(), [Shortlist { count: 1, demoted: vec![5] }]);
+        let (one, greedy) = (b.rows_from(vec![1.0], 1).unwrap(), [Shortlist::new(1, vec![5])]);
         let got = b.logits(&head, Normed(None, &one), None, Some(&greedy)).unwrap();
         let got = (*got).as_ref();
         assert!(if flaw.is_nan() { got[token].is_nan() } else { got[token] == flaw });

@@ -166,7 +166,7 @@ fn drafts_shortlists_and_beams_keep_to_the_same_calls() {
         for (seed, choice) in (0..4).zip(["auto", "required"].into_iter().cycle()) {
             let options = |draft: &str| {
                 json!({
-                    "tools": tools, "tool_choice": choice, "think": 3, "seed": seed, "temperature": 1, "top_k": 20,
+                    "tools": tools, "tool_choice": choice, "think": 3, "seed": seed, "temperature": 1, "top_k": 2,
                     "max_tokens": 120, "draft": draft,
                 })
             };

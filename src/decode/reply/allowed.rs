@@ -4,12 +4,8 @@ use llguidance::toktrie::SimpleVob;
 
 use super::form::Marker;
 use super::reader::{Phase, Reader};
+use crate::decode::next::Next;
 use crate::error::{Error, Result};
-
-pub enum Next {
-    Only(SimpleVob),
-    AllBut(Vec<u32>),
-}
 
 impl Reader {
     pub fn next_tokens(&mut self) -> Result<Next> {
