@@ -69,10 +69,12 @@ def calling(calls: list[tuple[str, Json]], content: str = "") -> Json:
 
 RESULT: Json = {"role": "tool", "tool_call_id": "call_1", "content": '{"celsius": 3}'}
 ROUND = [QUESTION, calling(CALLS[1], "Let me look.") | {"reasoning_content": "It may be."}, RESULT]
+PRINTED: Json = {"small": 1e-06, "list": [*AWKWARD, "'", "\u0301\u2028\U000e0001", 1e21, 0.1, 3, None, {"a": True}]}
 # Each has messages, nextok's settings, and transformers' arguments for the same.
 PROMPTS: list[tuple[list[Json], Json, Json]] = [
     ([QUESTION], {"tools": TOOLS}, {"tools": TOOLS}),
     (ROUND, {"tools": TOOLS[:1], "think": 8}, {"tools": TOOLS[:1], "enable_thinking": True}),
+    ([QUESTION, calling([("f", PRINTED)]), RESULT], {}, {}),
     (ROUND, {"tools": TOOLS, "tool_choice": "none"}, {}),
     ([QUESTION], {"think": "off", "template_arg": {"today": "Friday"}}, {"enable_thinking": False, "today": "Friday"}),
     (

@@ -1,6 +1,7 @@
 //! Jinja as Python renders it, for a model's chat template and for a user's template over rows.
 
 mod python;
+mod repr;
 mod rewrite;
 mod to_json;
 
@@ -10,6 +11,7 @@ use std::io;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, ErrorKind, Template, Value};
+pub use repr::print_as_python;
 
 use crate::encoding::MIB;
 

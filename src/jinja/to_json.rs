@@ -8,7 +8,7 @@ use minijinja::{Error, Value};
 use super::python::bind;
 use super::refusal;
 
-const DEEPEST: usize = 256;
+pub(super) const DEEPEST: usize = 256;
 const WIDEST_INDENT: usize = 255;
 
 struct Dumper {
@@ -118,7 +118,7 @@ fn scalar(value: &Value) -> Result<String, Error> {
 }
 
 /// Rust and Python choose the same digits and the same notation. Python signs an exponent, and gives it two digits.
-fn float(number: f64) -> String {
+pub(super) fn float(number: f64) -> String {
     let text = format!("{number:?}").replace("inf", "Infinity");
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),

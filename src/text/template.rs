@@ -13,7 +13,7 @@ use super::markup::Markup;
 use crate::checkpoint::config::{Json, read_checkpoint_text};
 use crate::encoding::MIB;
 use crate::error::{Error, Result, fail, fault};
-use crate::jinja::{Jinja, OUTPUT_LIMIT_MIB, SOURCE_LIMIT_MIB as LIMIT_MIB};
+use crate::jinja::{Jinja, OUTPUT_LIMIT_MIB, SOURCE_LIMIT_MIB as LIMIT_MIB, print_as_python};
 
 const DEFAULT: &str = "default";
 
@@ -59,7 +59,8 @@ impl Template {
         let broken =
             |why| fault!(Model, "the chat template in {} is broken ({why}); mend it or get it again", path.display());
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(broken)?;
-        let jinja = Jinja::compile("chat template", source, syntax).map_err(broken)?;
+        let mut jinja = Jinja::compile("chat template", source, syntax).map_err(broken)?;
+        print_as_python(&mut jinja.environment);
         let writes_start_token = source.contains("bos_token");
         Ok(Self { jinja, writes_start_token, source: source.to_owned(), for_tools: None, markup: OnceLock::new() })
     }

@@ -69,10 +69,10 @@ impl Grammars {
         is_single: bool,
         vocabulary: &Vocabulary,
     ) -> Result<Arc<CallGrammar>> {
-        self.of_calls.get("tools", &json!([format.name, is_single, tools]).to_string(), || {
+        self.of_calls.get("tools", &json!([format.example, is_single, tools]).to_string(), || {
             let factory = self.factory(vocabulary)?;
             let sort_tokens = || Ok(Arc::new(CallTokens::new(format, factory, vocabulary)));
-            let tokens = self.call_tokens.get("tools", format.name, sort_tokens)?;
+            let tokens = self.call_tokens.get("tools", format.example, sort_tokens)?;
             CallGrammar::new(tools, format, is_single, factory, tokens).map(Arc::new)
         })
     }

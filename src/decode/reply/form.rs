@@ -49,7 +49,9 @@ pub(super) enum Marker {
 pub fn call_format(markup: Markup, model: &str) -> Result<&'static CallFormat> {
     let Some(format) = markup.calls else {
         let cause = if markup.shows_tools { "has a format of calls that we do not know" } else { "takes no tools" };
-        let known = CALL_FORMATS.map(|format| format.name).join(", ");
+        let mut known = CALL_FORMATS.map(|format| format.name).to_vec();
+        known.dedup();
+        let known = known.join(", ");
         fail!(Settings, "`tools` cannot be used, since the chat template of {model} {cause}; use a model like {known}");
     };
     Ok(format)

@@ -19,7 +19,7 @@ pub static THINKING_FORMATS: [&ThinkingFormat; 2] = [&THINK_TAGS, &THOUGHT_CHANN
 pub struct CallFormat {
     /// The models that it is known by.
     pub name: &'static str,
-    /// How a template writes the call `called_probe(key="value")`.
+    /// How a template writes the call `called_probe(key="value")`. No two formats have the same.
     pub example: &'static str,
     /// Words of the prompt that identify a template which cannot write a call.
     pub in_prompt: Option<&'static str>,
@@ -104,7 +104,7 @@ const SINGLE_QUOTES: Quote = Quote { open: "'", close: "'", escapes: ESCAPES, ne
 const JSON: Notation =
     Notation { keys: &[DOUBLE_QUOTES], assign: &[": ", ":"], strings: &[DOUBLE_QUOTES], separator: &[", ", ","] };
 
-pub static CALL_FORMATS: [&CallFormat; 5] = [&HERMES, &QWEN_XML, &LLAMA, &GEMMA, &PYTHONIC];
+pub static CALL_FORMATS: [&CallFormat; 6] = [&HERMES, &QWEN_XML, &LLAMA, &GEMMA, &PYTHONIC, &PYTHONIC_DOUBLE_QUOTES];
 
 static HERMES: CallFormat = CallFormat {
     name: "Qwen2.5, Qwen3, Granite 4",
@@ -190,7 +190,7 @@ static GEMMA: CallFormat = CallFormat {
     allows_several: true,
 };
 
-static PYTHONIC: CallFormat = CallFormat {
+const PYTHONIC: CallFormat = CallFormat {
     name: "LFM2.5",
     example: "<|tool_call_start|>[called_probe(key='value')]<|tool_call_end|>",
     in_prompt: Some("List of tools: "),
@@ -210,6 +210,16 @@ static PYTHONIC: CallFormat = CallFormat {
     closing_marker: Some("<|tool_call_end|>"),
     end_of_reply: None,
     allows_several: true,
+};
+
+static PYTHONIC_DOUBLE_QUOTES: CallFormat = CallFormat {
+    example: "<|tool_call_start|>[called_probe(key=\"value\")]<|tool_call_end|>",
+    in_prompt: None,
+    arguments: Notation {
+        strings: &[Quote { open: "\"", close: "\"", escapes: &[], never: &["\",", "\")"] }, SINGLE_QUOTES],
+        ..PYTHONIC.arguments
+    },
+    ..PYTHONIC
 };
 
 impl CallFormat {

@@ -67,6 +67,16 @@ fn with_auto_the_text_around_calls_is_the_content_and_has_no_marker() {
 }
 
 #[test]
+fn a_pythonic_template_says_which_quotes_have_no_escapes() {
+    let folder = folder("pythonic", true);
+    let template = String::from_utf8(folder.read("chat_template.jinja")).unwrap();
+    folder.write("chat_template.jinja", template.replace(r#""'" + value + "'""#, r#"'"' + value + '"'"#));
+    let script = Script(one_call("pythonic").replace("'Oslo'", r#""O"s\nlo""#));
+    let choice = only_choice(&load(&folder), question(with_weather(json!({}))).chooser(script)).unwrap();
+    assert_eq!(calls_of(&choice)[0].1, json!({"city": r#"O"s\nlo"#}));
+}
+
+#[test]
 fn required_and_a_name_force_a_call_and_parallel_calls_can_be_turned_off() {
     for format in FORMATS {
         let forced = |choice: &str| json!({"tools": RECORDED.tools, "tool_choice": choice});

@@ -27,7 +27,7 @@ fn prompts_equal_those_of_transformers() {
         *arguments = arguments.to_string().into();
         assert_eq!(tokens(format, &messages, round.settings.clone()), round.tokens, "{format}");
 
-        let continued = &RECORDED.formats[format].prompts[4];
+        let continued = &RECORDED.formats[format].prompts[5];
         assert_eq!(tokens(format, &json!([continued.messages[0]]), json!({"prefill": "It is "})), continued.tokens);
     }
 }
