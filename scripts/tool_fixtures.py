@@ -47,6 +47,7 @@ AWKWARD = [
     "one\n\ttwo\r\n",
     "café 등대 🎈\u00a0\x01\x7f",
     "</tool_call> <parameter=city> </parameter <|",
+    "print('a', 'b'), f('c')",
     "C:\\new\\u0041",
 ]
 CALLS: list[list[tuple[str, Json]]] = [

@@ -139,6 +139,10 @@ def test_tokenize_and_detokenize_take_the_fields_of_vllm_and_of_llama_cpp():
             == post("/tokenize", prompt="The lamp", add_special_tokens=False)
             == bare
         )
+        spelled = post("/tokenize", content="The lamp", with_pieces=True, return_token_strs=True)
+        assert [(token["id"], token["piece"]) for token in spelled["tokens"]] == list(
+            zip(tokens[1:], spelled["token_strs"], strict=True)
+        )
         text = post("/detokenize", tokens=tokens[1:])
         assert text["prompt"].strip() == text["content"].strip() == "The lamp"
         assert [post("/detokenize", tokens=[331]), post("/tokenize"), post("/tokenize", prompt="", a=1)] == [400] * 3

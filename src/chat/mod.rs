@@ -100,13 +100,25 @@ impl<'a> Conversation<'a> {
             append(&mut shown, &step);
             show(&step)
         })?;
-        let Piece { text, reasoning, tool_calls, .. } = shown;
-        if !reply.choices.is_empty() || !text.is_empty() || !tool_calls.is_empty() {
-            let text = turn.request.settings().prefill.clone().unwrap_or_default() + &text;
-            let reasoning = Some(reasoning.as_str()).filter(|reasoning| !reasoning.is_empty());
-            self.messages.push(Message::reply(&text, reasoning, &tool_calls));
+        if !reply.choices.is_empty() || !shown.text.is_empty() || !shown.tool_calls.is_empty() {
+            let message = self.message_of(&shown, turn.request.settings());
+            self.messages.push(message);
         }
         Ok(reply)
+    }
+
+    /// Some templates leave a message's calls out, and the model would make them again. It then gets its reply as it
+    /// wrote it.
+    fn message_of(&self, reply: &Piece, settings: &Settings) -> Message {
+        let prefill = settings.prefill.as_deref().unwrap_or_default();
+        let reasoning = Some(reply.reasoning.as_str()).filter(|reasoning| !reasoning.is_empty());
+        let message = |calls| Message::reply(&format!("{prefill}{}", reply.text), reasoning, calls);
+        let tokens = |calls| self.model.tokenize_chat_with(&[Message::user("?"), message(calls)], settings).ok();
+        if !reply.tool_calls.is_empty() && tokens(&reply.tool_calls).is_some_and(|with| Some(with) == tokens(&[])) {
+            let written = self.model.detokenize(&reply.token_ids);
+            return Message::reply(&format!("{prefill}{written}"), None, &reply.tool_calls);
+        }
+        message(&reply.tool_calls)
     }
 }
 

@@ -49,7 +49,8 @@ impl Refusal {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, code, why.with_bare_options())
     }
 
-    /// The message for a log. Whatever a message quotes of the request comes after a colon or in double quotes.
+    /// The message for a log. It may name a field or a tool, but any text that it quotes from the request comes after a
+    /// colon or in double quotes, and is left out.
     pub fn reason(&self) -> String {
         let own_words = self.message.split([':', '"']).next().unwrap_or_default();
         format!("{:.200}", own_words.trim_end())

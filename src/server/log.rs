@@ -1,4 +1,4 @@
-//! One line for each request, written when it is over. A line has nothing of the request's body or headers.
+//! One line for each request, written when it is over. A line has no prompt, no header and no query.
 
 use std::sync::Arc;
 use std::sync::mpsc::{SyncSender, sync_channel};

@@ -37,9 +37,10 @@ impl Tokenizer {
             last.content += CONTINUE_TAG;
         }
         let mut messages = json!(messages);
+        let mut has_bad_arguments = false;
         for message in messages.as_array_mut().into_iter().flatten().filter_map(Value::as_object_mut) {
             alias_reasoning(message);
-            unquote_arguments(message);
+            has_bad_arguments |= !unquote_arguments(message);
         }
         arguments.insert("messages".into(), messages);
         let mut context = Value::Object(arguments);
@@ -56,7 +57,10 @@ impl Tokenizer {
         }
         context["add_generation_prompt"] = (!continues).into();
 
-        let mut text = template.render(context)?;
+        let mut text = template.render(context).map_err(|why| match has_bad_arguments {
+            true => why.suffixed("; the arguments of an earlier tool call are not a JSON object"),
+            false => why,
+        })?;
         if text.is_empty() {
             fail!(Model, "the model's chat template gives nothing for these messages; mend it or get it again");
         }
@@ -82,18 +86,21 @@ fn cut_at_tag(text: &mut String) -> Result<()> {
 }
 
 /// OpenAI's clients send a call's arguments as JSON in a string, and templates expect the object. An empty list of
-/// calls is removed, since some templates look only for its name.
-fn unquote_arguments(message: &mut Json) {
-    let Some(calls) = message.get_mut("tool_calls").and_then(Value::as_array_mut) else { return };
+/// calls is removed, since some templates look only for its name. False if some arguments are no object.
+fn unquote_arguments(message: &mut Json) -> bool {
+    let Some(calls) = message.get_mut("tool_calls").and_then(Value::as_array_mut) else { return true };
+    let mut are_objects = true;
     for arguments in calls.iter_mut().filter_map(|call| call.pointer_mut("/function/arguments")) {
         let text = arguments.as_str().map(|text| if text.trim().is_empty() { "{}" } else { text });
         if let Some(object) = text.and_then(|text| serde_json::from_str(text).ok()) {
             *arguments = Value::Object(object);
         }
+        are_objects &= arguments.is_object();
     }
     if calls.is_empty() {
         message.shift_remove("tool_calls");
     }
+    are_objects
 }
 
 /// Gives the thinking under its other names too, as transformers does.

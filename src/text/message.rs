@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
 const ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
-/// What OpenAI lets an assistant's message have in place of content.
-const WORDLESS_FIELDS: [&str; 5] = ["name", "refusal", "tool_calls", "function_call", "audio"];
+/// What an assistant's message may have in place of content.
+const WORDLESS_FIELDS: [&str; 6] = ["name", "refusal", "tool_calls", "function_call", "audio", "reasoning_content"];
 
 /// One message of a conversation. Its JSON is the usual `{"role": ..., "content": ...}`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -112,7 +112,7 @@ impl TryFrom<Value> for Message {
             Value::String(text) => Some(text),
             Value::Number(number) => Some(number.to_string()),
             Value::Array(parts) => parts.iter().map(text).collect(),
-            Value::Null if role == "assistant" => Some(String::new()),
+            Value::Null if role == "assistant" || role == "tool" => Some(String::new()),
             _ => None,
         };
         others.retain(|_, value| !value.is_null());

@@ -171,7 +171,7 @@ fn tab_completes_a_command_an_option_and_a_file() {
     let mut child = script.current_dir(folder.path()).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let (mut keys, mut screen) = (child.stdin.take().unwrap(), child.stdout.take().unwrap());
     let mut shown = Vec::new();
-    for typed in ["/se\ttemp\t2\r", "/rea\tmy\t\r", "/ex\t\r"] {
+    for typed in ["/se\ttempe\t2\r", "/rea\tmy\t\r", "/ex\t\r"] {
         // The editor turns bracketed paste on when it is ready for a line.
         let start = shown.len();
         while !shown[start..].ends_with(b"\x1b[?2004h") {

@@ -37,7 +37,11 @@ impl CallGrammar {
                 // The user has not seen the grammar that this position is in.
                 let position = Regex::new(r"^at line [^:]*: (failed to compile JSON schema: )?");
                 let why = brief(&why.to_string());
-                fault!(Settings, "`json_schema` cannot be used: {}", position.expect("it is valid").replace(&why, ""))
+                fault!(
+                    Settings,
+                    "`json_schema` cannot be enforced: {}; leave that out, and check it in the tool",
+                    position.expect("it is valid").replace(&why, "")
+                )
             })?;
             refuse_dead_ends(parser.parser.grammar(), factory.limits()).map(|()| parser.parser)
         };

@@ -164,7 +164,8 @@ pub(super) fn brief(why: &str) -> String {
         .filter(|line| !line.is_empty())
         .collect::<Vec<_>>()
         .join("; ");
-    let line = line.replace("Enable 'coerce_one_of' option to approximate oneOf with anyOf", "Use anyOf");
+    let line =
+        line.replace("Enable 'coerce_one_of' option to approximate oneOf with anyOf", "Use anyOf").replace(":; ", ": ");
     let position = Regex::new(r"^(?:at )?(\d+)\((\d+)\)").expect("the pattern is valid");
     let line = position.replace(&line, "at line $1, column $2");
     // The list that follows would have only our own end token.

@@ -15,7 +15,7 @@ impl Reader {
         self.offer_answer();
         let vocabulary = &self.language.vocabulary;
         let mut allowed = match (&mut self.phase, &mut self.answer) {
-            (Phase::Failed(why), _) => return Err(Error::decoding(why)),
+            (Phase::Failed, _) => return Err(Error::decoding("a call went on in a way that fits none of the tools")),
             (Phase::Call(call), _) => {
                 let mut allowed = call.allowed(vocabulary)?;
                 self.end_tokens.iter().for_each(|&token| allowed.disallow_token(token));
@@ -38,9 +38,10 @@ impl Reader {
     /// The tokens that are banned, if the model may write freely now.
     pub fn few_bans(&self) -> Option<Vec<u32>> {
         let is_free = match self.phase {
+            Phase::Thinking if !self.label.is_empty() => true,
             Phase::Thinking => self.form.budget.is_none_or(|budget| self.thought_tokens < budget),
             Phase::Start { .. } | Phase::Answer => !self.is_bound(),
-            Phase::Call(_) | Phase::Done | Phase::Failed(_) => false,
+            Phase::Call(_) | Phase::Done | Phase::Failed => false,
         };
         let early_ends = self.end_tokens.iter().copied().filter(|_| self.is_bound());
         is_free.then(|| self.overruns().into_iter().chain(early_ends).collect())
@@ -65,7 +66,7 @@ impl Reader {
                         Some(opening.marker) == usual || !self.held.is_empty() || is_one_token(rest)
                     }
                     Marker::EndOfReply => self.has_called,
-                    Marker::CloseThinking | Marker::CloseCall => false,
+                    Marker::CloseThinking | Marker::Inner => false,
                 };
                 let gaps = [&b"\n"[..], b"\n\n"].into_iter().filter(|text| self.held.is_empty() && text.len() <= gap);
                 self.markers().filter(is_wanted).map(|(rest, _)| rest).chain(gaps).collect()
@@ -88,7 +89,7 @@ impl Reader {
                 _ if is_call => {
                     let mut after = self.clone();
                     after.accept(token);
-                    matches!(after.phase, Phase::Failed(_))
+                    after.has_failed()
                 }
                 more => !more.iter().all(u8::is_ascii_whitespace),
             };

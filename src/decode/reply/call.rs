@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 use crate::decode::constraint::explain_failure;
 use crate::decode::grammars::CallGrammar;
 use crate::decode::numbers::NumberWatch;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::text::Vocabulary;
 use crate::text::markup::{CallFormat, Cursor, Opening};
 
@@ -64,8 +64,11 @@ impl OpenCall {
         }
     }
 
-    /// Of the readings that have come to the same place, keeps the preferred one.
+    /// Of the readings that have come to the same place, keeps the preferred one. A text that reads as a further argument
+    /// is one, so a reading that takes it for part of a string is dropped.
     pub fn merge_readings(&mut self) {
+        let most_names = self.readings.iter().map(|reading| reading.cursor.names).max();
+        self.readings.retain(|reading| Some(reading.cursor.names) == most_names);
         let mut places = Vec::new();
         self.readings.retain(|reading| {
             let is_new = !places.contains(&reading.cursor);
@@ -92,6 +95,12 @@ impl OpenCall {
             allowed.disallow_token(vocabulary.size() as u32);
             number.limit_digits(&mut allowed, vocabulary);
             by_any.or(&allowed);
+        }
+        if by_any.is_zero() {
+            return Err(Error::decoding(format!(
+                "the schema needs a name or a text that this model's calls cannot spell; change what follows {:.200}",
+                self.readings.first().map_or("".into(), |reading| String::from_utf8_lossy(&reading.json))
+            )));
         }
         Ok(by_any)
     }

@@ -17,7 +17,7 @@ pub struct ReplyForm {
     /// How the prompt leaves the thinking. Some templates open it themselves, or write an empty one.
     pub(super) thought: Thought,
     /// The start of the reply, which is already in the prompt.
-    pub(super) prefill: String,
+    pub prefill: String,
     pub(super) markers: Vec<(&'static str, Marker)>,
 }
 
@@ -41,7 +41,8 @@ pub(super) enum Marker {
     OpenThinking,
     CloseThinking,
     OpenCall(&'static Opening),
-    CloseCall,
+    /// It belongs inside a call.
+    Inner,
     EndOfReply,
 }
 
@@ -76,7 +77,7 @@ impl ReplyForm {
         }
         let tail = vocabulary.text(&prompt[prompt.len().saturating_sub(TAIL_TOKENS)..]);
         let thought = match thinking.filter(|_| prefill.is_empty()) {
-            Some(format) if tail.trim_end().ends_with(format.open) => Thought::Open,
+            Some(format) if tail.trim_end().ends_with(&[format.open, format.label].concat()) => Thought::Open,
             Some(format) if tail.trim_end().ends_with(format.close) => Thought::Closed,
             _ => Thought::MayCome,
         };
@@ -89,7 +90,7 @@ impl ReplyForm {
         }
         if let Some(Calls { format, .. }) = &calls {
             markers.extend(format.openings.iter().map(|opening| (opening.marker, Marker::OpenCall(opening))));
-            markers.extend(format.closing_marker.map(|text| (text, Marker::CloseCall)));
+            markers.extend(format.inner_markers.iter().map(|&text| (text, Marker::Inner)));
             markers.extend(format.end_of_reply.map(|text| (text, Marker::EndOfReply)));
         }
         let budget = settings.think.and_then(Think::budget);

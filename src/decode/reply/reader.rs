@@ -21,6 +21,8 @@ pub struct Reader {
     pub(super) held: Vec<u8>,
     /// How many of those are the prefill's, and so no part of the output.
     held_from_prefill: usize,
+    /// What is still to come of the label after a marker that opens thinking.
+    pub(super) label: &'static [u8],
     pub(super) thought_tokens: usize,
     pub(super) has_called: bool,
     /// A call before its first byte. All of the request's calls share its lexer.
@@ -45,7 +47,7 @@ pub(super) enum Phase {
     Call(OpenCall),
     Done,
     /// It was given bytes that it does not allow.
-    Failed(&'static str),
+    Failed,
 }
 
 const BETWEEN_PARTS: Phase = Phase::Start { may_think: false, gap: LONGEST_GAP };
@@ -67,6 +69,7 @@ impl Reader {
             },
             held: Vec::new(),
             held_from_prefill: 0,
+            label: b"",
             thought_tokens: 0,
             has_called: false,
             first_call: calls.map(OpenCall::new).map(Arc::new),
@@ -78,13 +81,9 @@ impl Reader {
         // A constraint applies to what is generated, so the prefill is read without it.
         form.prefill.bytes().for_each(|byte| reader.read(byte));
         reader.first_answer = answer.filter(|_| !form.forces_call()).map(Arc::new);
-        match reader.phase {
-            Phase::Failed(_) => reader.phase = Phase::Failed("the prefill opens a call that fits none of the tools"),
-            Phase::Answer if reader.is_bound() => {
-                reader.phase = BETWEEN_PARTS;
-                reader.held.clear();
-            }
-            _ => {}
+        if matches!(reader.phase, Phase::Answer) && reader.is_bound() {
+            reader.phase = BETWEEN_PARTS;
+            reader.held.clear();
         }
         reader.held_from_prefill = reader.held.len();
         reader.trimmer.blank.clear();
@@ -113,6 +112,10 @@ impl Reader {
         }
     }
 
+    pub fn has_failed(&self) -> bool {
+        matches!(self.phase, Phase::Failed)
+    }
+
     pub fn is_complete(&self) -> bool {
         match self.phase {
             Phase::Answer => self.answer.as_ref().is_some_and(Constraint::is_complete),
@@ -137,7 +140,7 @@ impl Reader {
         let language = Arc::clone(&self.language);
         let bytes = language.vocabulary.bytes(token);
         match &mut self.phase {
-            Phase::Thinking => self.thought_tokens += 1,
+            Phase::Thinking => self.thought_tokens += usize::from(self.label.is_empty()),
             Phase::Start { gap, .. } if self.held.is_empty() && is_gap(bytes, *gap) => self.answer = None,
             Phase::Start { .. } | Phase::Answer => {
                 self.offer_answer();
@@ -164,6 +167,10 @@ impl Reader {
     }
 
     fn read(&mut self, byte: u8) {
+        if let Some(rest) = std::mem::take(&mut self.label).strip_prefix(&[byte]) {
+            self.label = rest;
+            return;
+        }
         match &mut self.phase {
             Phase::Call(call) => match call.read(byte) {
                 Some(calls) if calls.is_empty() => {}
@@ -173,7 +180,7 @@ impl Reader {
                     self.sorted.calls.extend(calls);
                     self.has_called = true;
                 }
-                None => self.phase = Phase::Failed("a call went on in a way that fits none of the tools"),
+                None => self.phase = Phase::Failed,
             },
             Phase::Start { gap, .. } if byte.is_ascii_whitespace() && self.held.is_empty() && self.answer.is_none() => {
                 *gap = gap.saturating_sub(1);
@@ -181,7 +188,7 @@ impl Reader {
             }
             Phase::Answer if self.answer.is_some() => self.write(byte),
             Phase::Start { .. } | Phase::Thinking | Phase::Answer => self.look_for_marker(byte),
-            Phase::Done | Phase::Failed(_) => {}
+            Phase::Done | Phase::Failed => {}
         }
     }
 
@@ -221,6 +228,9 @@ impl Reader {
         self.held.clear();
         self.held_from_prefill = 0;
         self.answer = None;
+        if let (Marker::OpenThinking, Some(format)) = (marker, self.form.thinking) {
+            self.label = format.label.as_bytes();
+        }
         match (marker, &self.phase, &self.first_call) {
             (Marker::OpenThinking, Phase::Start { may_think: true, .. }, _) => self.phase = Phase::Thinking,
             (Marker::CloseThinking, Phase::Thinking, _) => {

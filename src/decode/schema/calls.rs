@@ -16,7 +16,7 @@ use super::{MOST_MIB, Role, prepare, target};
 use crate::decode::tools::Tool;
 use crate::encoding::MIB;
 use crate::error::{Result, fail};
-use crate::text::markup::CallFormat;
+use crate::text::markup::{CallFormat, Notation};
 
 /// A rule's parameter has one bit for each property that has been written.
 const MOST_UNORDERED: usize = 64;
@@ -33,10 +33,10 @@ pub fn call_grammar(tools: &[Tool], format: &CallFormat, is_single: bool) -> Res
         let mut schema = parameters.clone();
         prepare(&mut schema)?;
         adapt(&mut schema, Role::Schema);
+        check_names(&schema, Role::Schema, &format.arguments, format)?;
         let document = json!({"$defs": {"whole": schema}});
         rules.of_reference.clear();
-        let arguments =
-            Walk { rules: &mut rules, document: &document, format }.rule(&document["$defs"]["whole"], true)?;
+        let arguments = Walk { rules: &mut rules, document: &document }.rule(&document["$defs"]["whole"], true)?;
         calls.push(format!("{} {arguments}", literal(name)));
     }
     let repeat = if is_single { "" } else { "+" };
@@ -63,6 +63,32 @@ fn adapt(value: &mut Value, role: Role) {
         }
     }
     members.iter_mut().for_each(|(name, member)| adapt(member, role.of_member(name)));
+}
+
+/// Refuses a property whose name the format cannot write. `notation` is that of the object that `value` describes.
+fn check_names(value: &Value, role: Role, notation: &Notation, format: &CallFormat) -> Result<()> {
+    value.as_array().into_iter().flatten().try_for_each(|item| check_names(item, role, notation, format))?;
+    for (name, member) in value.as_object().into_iter().flatten() {
+        let is_property = matches!(role, Role::NamedSchemas | Role::Constant);
+        if is_property && !notation.keys.iter().all(|quote| quote.can_hold(name)) {
+            fail!(Settings, "`json_schema` has a property that this model's calls cannot spell: rename {name:.60?}");
+        }
+        match (role, name.as_str(), member) {
+            // The names in these are not those of properties.
+            (Role::Schema, "$defs" | "definitions" | "patternProperties", Value::Object(parts)) => {
+                parts.values().try_for_each(|part| check_names(part, Role::Schema, &format.nested, format))?
+            }
+            _ => {
+                check_names(member, role.of_member(name), if is_property { &format.nested } else { notation }, format)?
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Whether Lark takes it as a number of repeats.
+fn is_count(value: &Value) -> bool {
+    value.as_u64().is_some_and(|count| count < i32::MAX as u64)
 }
 
 fn allows_nothing(schema: &Value) -> bool {
@@ -102,7 +128,6 @@ impl Rules {
 struct Walk<'a> {
     rules: &'a mut Rules,
     document: &'a Value,
-    format: &'a CallFormat,
 }
 
 impl Walk<'_> {
@@ -124,12 +149,20 @@ impl Walk<'_> {
                 return self.rules.add(&options.join(" | "));
             }
         }
-        if schema["type"] == "array" && schema["items"].is_object() && has_only(&["type", "items"]) {
+        let (fewest, most) = (schema["minItems"].as_u64().unwrap_or(0), schema["maxItems"].as_u64());
+        let is_list = schema["type"] == "array" && has_only(&["type", "items", "minItems", "maxItems"]);
+        let has_counts = ["minItems", "maxItems"].iter().all(|name| schema.get(name).is_none_or(is_count));
+        if is_list && has_counts && schema["items"].is_object() && most.is_none_or(|most| most >= fewest.max(1)) {
             let item = self.rule(&schema["items"], false)?;
-            return self.rules.add(&format!(r#""[" ({item} ("," {item})*)? "]""#));
+            let further = match most {
+                Some(1) => String::new(),
+                Some(most) => format!(r#"("," {item}){{{},{}}}"#, fewest.max(1) - 1, most - 1),
+                None => format!(r#"("," {item}){{{},}}"#, fewest.max(1) - 1),
+            };
+            let optional = if fewest == 0 { "?" } else { "" };
+            return self.rules.add(&format!(r#""[" ({item} {further}){optional} "]""#));
         }
         let Some(properties) = schema["properties"].as_object() else { return self.by_llguidance(schema) };
-        self.check_names(properties, is_top)?;
         let required = schema["required"].as_array().map_or(&[][..], Vec::as_slice);
         let is_listed = |name: &Value| name.as_str().is_some_and(|name| properties.contains_key(name));
         // Inside an argument, an object that lists no property is a dictionary.
@@ -183,17 +216,6 @@ impl Walk<'_> {
         self.rules.define(&format!("{member}::_"), &members.join(" | "))?;
         self.rules.define(&format!("{rest}::_"), &format!(r#"{more} | "}}" {may_close}"#))?;
         self.rules.add(&format!(r#""{{" {member}::0x0{empty}"#))
-    }
-
-    fn check_names(&self, properties: &Map<String, Value>, is_top: bool) -> Result<()> {
-        let quotes = if is_top { self.format.arguments.keys } else { self.format.nested.keys };
-        match properties.keys().find(|name| !quotes.iter().all(|quote| quote.can_hold(name))) {
-            Some(name) => fail!(
-                Settings,
-                "`json_schema` has the property {name:.60?}, which this model's calls cannot spell; rename it"
-            ),
-            None => Ok(()),
-        }
     }
 
     fn by_llguidance(&mut self, schema: &Value) -> Result<String> {

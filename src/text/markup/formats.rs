@@ -2,11 +2,13 @@
 
 pub struct ThinkingFormat {
     pub open: &'static str,
+    /// A word that follows `open`, and is no part of the thinking.
+    pub label: &'static str,
     pub close: &'static str,
 }
 
-pub static THINK_TAGS: ThinkingFormat = ThinkingFormat { open: "<think>", close: "</think>" };
-static THOUGHT_CHANNEL: ThinkingFormat = ThinkingFormat { open: "<|channel>thought", close: "<channel|>" };
+pub static THINK_TAGS: ThinkingFormat = ThinkingFormat { open: "<think>", label: "", close: "</think>" };
+static THOUGHT_CHANNEL: ThinkingFormat = ThinkingFormat { open: "<|channel>", label: "thought", close: "<channel|>" };
 pub static THINKING_FORMATS: [&ThinkingFormat; 2] = [&THINK_TAGS, &THOUGHT_CHANNEL];
 
 /// The punctuation of a call. Where a field is a list, the model may write any one of its texts.
@@ -33,8 +35,8 @@ pub struct CallFormat {
     pub close_without_arguments: &'static str,
     /// What leads from one call's arguments to the next one's name, if several share an opening.
     pub next_call: Option<&'static str>,
-    /// The part of `close` that is dropped if the model writes it outside a call.
-    pub closing_marker: Option<&'static str>,
+    /// The markers that belong inside a call, and are dropped if the model writes one elsewhere.
+    pub inner_markers: &'static [&'static str],
     /// A marker by which the model hands over to the tools, and so ends its reply.
     pub end_of_reply: Option<&'static str>,
     /// False if the template refuses a message with several calls.
@@ -64,7 +66,7 @@ pub struct Quote {
     pub close: &'static str,
     /// Each with the JSON that it stands for.
     pub escapes: &'static [(&'static str, &'static str)],
-    /// What the string cannot hold as plain text. Whatever ends it must begin with one of these.
+    /// What the string cannot hold as plain text. Whatever ends it must begin as one of these does.
     pub never: &'static [&'static str],
 }
 
@@ -117,7 +119,7 @@ static HERMES: CallFormat = CallFormat {
     close: "}}\n</tool_call>",
     close_without_arguments: "}}\n</tool_call>",
     next_call: None,
-    closing_marker: Some("</tool_call>"),
+    inner_markers: &["</tool_call>"],
     end_of_reply: None,
     allows_several: true,
 };
@@ -138,7 +140,7 @@ static QWEN_XML: CallFormat = CallFormat {
     close: "\n</parameter>\n</function>\n</tool_call>",
     close_without_arguments: "</function>\n</tool_call>",
     next_call: None,
-    closing_marker: Some("</tool_call>"),
+    inner_markers: &["</tool_call>"],
     end_of_reply: None,
     allows_several: true,
 };
@@ -162,7 +164,7 @@ static LLAMA: CallFormat = CallFormat {
     close: "}}",
     close_without_arguments: "}}",
     next_call: None,
-    closing_marker: None,
+    inner_markers: &[],
     end_of_reply: None,
     allows_several: false,
 };
@@ -171,7 +173,7 @@ const GEMMA_NOTATION: Notation = Notation {
     keys: &[Quote::bare(&[":", ",", "{", "}", "<"])],
     assign: &[":"],
     strings: &[Quote { open: "<|\"|>", close: "<|\"|>", escapes: &[], never: &["<|\"|>"] }],
-    separator: &[","],
+    separator: &[", ", ","],
 };
 
 static GEMMA: CallFormat = CallFormat {
@@ -185,7 +187,7 @@ static GEMMA: CallFormat = CallFormat {
     close: "}<tool_call|>",
     close_without_arguments: "}<tool_call|>",
     next_call: None,
-    closing_marker: Some("<tool_call|>"),
+    inner_markers: &["<tool_call|>", "<|\"|>"],
     end_of_reply: Some("<|tool_response>"),
     allows_several: true,
 };
@@ -207,7 +209,7 @@ const PYTHONIC: CallFormat = CallFormat {
     close: ")]<|tool_call_end|>",
     close_without_arguments: ")]<|tool_call_end|>",
     next_call: Some("), "),
-    closing_marker: Some("<|tool_call_end|>"),
+    inner_markers: &["<|tool_call_end|>"],
     end_of_reply: None,
     allows_several: true,
 };

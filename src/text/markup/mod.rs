@@ -4,7 +4,7 @@ mod formats;
 mod translate;
 
 use formats::THINKING_FORMATS;
-pub use formats::{CALL_FORMATS, CallFormat, Opening, Quote, THINK_TAGS, ThinkingFormat};
+pub use formats::{CALL_FORMATS, CallFormat, Notation, Opening, Quote, THINK_TAGS, ThinkingFormat};
 use serde_json::{Value, json};
 pub use translate::Cursor;
 

@@ -19,25 +19,34 @@ pub struct Cursor {
     place: Place,
     /// One bit for each list (0) or object (1) that is open inside an argument, the innermost lowest, below a leading 1.
     nesting: u64,
+    /// How many names of tools and of arguments it has passed.
+    pub names: u32,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Place {
-    /// `partial` is as much of one of the quote's `never` texts as the string ends with.
-    String {
-        quote: &'static Quote,
-        role: Role,
-        partial: &'static [u8],
-    },
+    String(InString),
     After(Role),
-    Key {
-        is_first: bool,
-    },
-    Value {
-        is_first_item: bool,
-    },
+    Key { is_first: bool },
+    Value { is_first_item: bool },
     Number,
     End,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct InString {
+    quote: &'static Quote,
+    role: Role,
+    /// As much of one of the quote's `never` texts as the string ends with.
+    partial: &'static [u8],
+    /// Whether the string holds an odd number of its own quotes, unescaped.
+    has_open_quote: bool,
+}
+
+impl InString {
+    const fn start(quote: &'static Quote, role: Role) -> Place {
+        Place::String(Self { quote, role, partial: b"", has_open_quote: false })
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -48,13 +57,13 @@ enum Role {
 }
 
 const NOT_NESTED: u64 = 1;
-const IN_NAME: Place = Place::String { quote: &NAME, role: Role::Name, partial: b"" };
+const IN_NAME: Place = InString::start(&NAME, Role::Name);
 
 /// Is given each reading, and the translation with that reading's JSON at its end.
 type OnReading<'a> = &'a mut dyn FnMut(Cursor, &mut Vec<u8>);
 
 impl Cursor {
-    pub const BEFORE_OPENING: Self = Self { pending: b"", place: IN_NAME, nesting: NOT_NESTED };
+    pub const BEFORE_OPENING: Self = Self { pending: b"", place: IN_NAME, nesting: NOT_NESTED, names: 0 };
     /// What the translation holds before any byte is read.
     pub const FIRST_JSON: &[u8] = b"\"";
 
@@ -75,7 +84,7 @@ impl Cursor {
     /// The kind of string that the next byte would be in, if any.
     pub fn quote(self) -> Option<&'static Quote> {
         match self.place {
-            Place::String { quote, .. } if self.pending.is_empty() => Some(quote),
+            Place::String(string) if self.pending.is_empty() => Some(string.quote),
             _ => None,
         }
     }
@@ -83,9 +92,9 @@ impl Cursor {
     /// A cursor that forgets how its string ends so far, and the texts that may not come next because of that ending.
     pub fn without_partial(self) -> (Self, Vec<&'static [u8]>) {
         match self.place {
-            Place::String { quote, role, partial } if !partial.is_empty() => {
-                let rests = quote.never.iter().filter_map(|never| never.as_bytes().strip_prefix(partial));
-                (self.at(Place::String { quote, role, partial: b"" }), rests.collect())
+            Place::String(string) if !string.partial.is_empty() => {
+                let rests = string.quote.never.iter().filter_map(|never| never.as_bytes().strip_prefix(string.partial));
+                (self.at(Place::String(InString { partial: b"", ..string })), rests.collect())
             }
             _ => (self, Vec::new()),
         }
@@ -93,6 +102,10 @@ impl Cursor {
 
     fn at(self, place: Place) -> Self {
         Self { place, ..self }
+    }
+
+    fn past_name(self, place: Place) -> Self {
+        Self { place, names: self.names + u32::from(self.nesting == NOT_NESTED), ..self }
     }
 
     fn is_in_list(self) -> bool {
@@ -110,7 +123,7 @@ impl Cursor {
             Place::Value { .. } => (self.notation(format).strings, Role::Value),
             _ => (&[][..], Role::Value),
         };
-        quotes.iter().map(move |quote| (quote, self.at(Place::String { quote, role, partial: b"" })))
+        quotes.iter().map(move |quote| (quote, self.at(InString::start(quote, role))))
     }
 }
 
@@ -134,13 +147,15 @@ impl Step<'_> {
         for (quote, inside) in cursor.strings(format).filter(|(quote, _)| !quote.open.is_empty()) {
             self.expect(&[quote.open], "\"", inside);
         }
-        let value = cursor.at(Place::Value { is_first_item: false });
+        let value = Place::Value { is_first_item: false };
         match cursor.place {
-            Place::String { quote, role, partial } => self.read_string(cursor, quote, role, partial),
-            Place::After(Role::Name) => self.expect(format.after_name, "{", cursor.at(Place::Key { is_first: true })),
+            Place::String(string) => self.read_string(cursor, string),
+            Place::After(Role::Name) => {
+                self.expect(format.after_name, "{", cursor.past_name(Place::Key { is_first: true }))
+            }
             Place::Key { is_first: true } => self.close(cursor, format.close_without_arguments),
             Place::Key { is_first: false } => {}
-            Place::After(Role::Key) => self.expect(notation.assign, ":", value),
+            Place::After(Role::Key) => self.expect(notation.assign, ":", cursor.past_name(value)),
             Place::Value { is_first_item } => {
                 self.start_value(cursor);
                 if is_first_item {
@@ -151,8 +166,8 @@ impl Step<'_> {
                 self.arrive(&[self.byte], cursor)
             }
             Place::Number | Place::After(Role::Value) => {
-                let next = if cursor.is_in_list() { value } else { cursor.at(Place::Key { is_first: false }) };
-                self.expect(notation.separator, ",", next);
+                let next = if cursor.is_in_list() { value } else { Place::Key { is_first: false } };
+                self.expect(notation.separator, ",", cursor.at(next));
                 self.close(cursor, format.close);
             }
             // The token that ends a call may go on with white space.
@@ -187,21 +202,26 @@ impl Step<'_> {
         }
     }
 
-    fn read_string(&mut self, cursor: Cursor, quote: &'static Quote, role: Role, partial: &'static [u8]) {
-        let byte = self.byte;
-        // The `never` text that `start` and this byte begin, and its length so far.
+    fn read_string(&mut self, cursor: Cursor, string: InString) {
+        let (InString { quote, role, partial, has_open_quote }, byte) = (string, self.byte);
+        // If `start` and this byte begin a `never` text: as much of it as they are, and the rest.
         let begun = |start: &[u8]| {
             let mut nevers = quote.never.iter().map(|never| never.as_bytes());
             let never = nevers.find(|never| never.get(start.len()) == Some(&byte) && never.starts_with(start))?;
             Some(never.split_at(start.len() + 1))
         };
-        let inside = |partial| cursor.at(Place::String { quote, role, partial });
+        let is_own_quote = quote.close.as_bytes() == [byte];
+        let inside = |partial| {
+            cursor.at(Place::String(InString { partial, has_open_quote: has_open_quote != is_own_quote, ..string }))
+        };
         if begun(b"").is_some() {
             self.expect(&[quote.close], "\"", cursor.at(Place::After(role)));
             quote.escapes.iter().for_each(|&(escape, json)| self.expect(&[escape], json, inside(b"")));
         }
         let inside = match begun(partial).or_else(|| begun(b"")) {
             Some((_, [])) => return,
+            // In `print('hi')` the second quote closes the first, so any text may follow it.
+            Some(_) if is_own_quote && has_open_quote => inside(b""),
             Some((partial, _)) => inside(partial),
             None => inside(b""),
         };

@@ -47,6 +47,39 @@ fn an_open_call_is_held_to_a_name_and_its_schema() {
 }
 
 #[test]
+fn a_quote_ends_a_pythonic_argument_only_where_the_call_can_go_on() {
+    let tools = json!([{"function": {"name": "f", "parameters": {"properties": {"x": {"enum": ["count('*')", "f('a', 'b')"]}}}}}]);
+    for text in ["count('*')", "f('a', 'b')"] {
+        let call = format!("<|tool_call_start|>[f(x='{text}')]<|tool_call_end|>");
+        assert_eq!(calls_of(&scripted("pythonic", json!({"tools": tools}), &call).unwrap())[0].1, json!({"x": text}));
+    }
+    for (from, to, refused) in [("')", "', bogus=1)", "bogus"), ("o')", "o's', days=many)", "many")] {
+        let call = one_call("pythonic").replace(from, to);
+        assert!(refused_at("pythonic", with_weather(json!({})), &call).starts_with(refused));
+    }
+    let tools = json!([{"function": {"name": "f", "parameters": {"properties": {"x": {"const": "a')"}}}}}]);
+    let why = scripted("pythonic", json!({"tools": tools}), "<|tool_call_start|>[f(x='a')").unwrap_err();
+    assert_mentions(why, &["cannot spell", r#"{"x":"a'"#]);
+}
+
+#[test]
+fn the_objects_of_a_bounded_list_are_closed_and_in_any_order() {
+    let item = json!({"type": "object", "properties": {"a": {}, "b": {}}});
+    for (fewest, most) in [(0, 1), (1, 1), (0, 2), (2, 3)] {
+        let list = json!({"type": "array", "items": item, "minItems": fewest, "maxItems": most});
+        let options = json!({"tools": [{"function": {"name": "f", "parameters": {"properties": {"x": list}}}}]});
+        let is_allowed = |items: &[&str]| {
+            scripted("gemma", options.clone(), &format!("<|tool_call>call:f{{x:[{}]}}<tool_call|>", items.join(",")))
+                .is_ok()
+        };
+        for count in 0..=most + 1 {
+            assert_eq!(is_allowed(&vec!["{b:1, a:2}"; count]), (fewest..=most).contains(&count), "{count} of {list}");
+        }
+        assert!(!is_allowed(&vec!["{c:1}"; most]));
+    }
+}
+
+#[test]
 fn with_auto_the_text_around_calls_is_the_content_and_has_no_marker() {
     let (options, call) = (with_weather(json!({})), one_call("hermes"));
     let plain = scripted("hermes", options.clone(), "It is <tool_ cold\n<").unwrap();
@@ -145,7 +178,7 @@ fn a_prefill_is_the_start_of_the_reply() {
     let forced = with_weather(json!({"prefill": "Let me look.", "tool_choice": "required"}));
     assert_eq!(refused_at("hermes", forced, "\nNo."), "No.");
     let why = scripted("hermes", with_weather(json!({"prefill": "<tool_call>x"})), "").unwrap_err();
-    assert_mentions(why, &["prefill", "none of the tools"]);
+    assert_mentions(why, &["`prefill`", "none of the tools"]);
 }
 
 #[test]

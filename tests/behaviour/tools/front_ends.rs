@@ -38,7 +38,7 @@ fn generate_prints_a_call_as_a_line_and_keeps_the_thinking_out_of_a_pipe() {
         folder.run(&format!("tokenize {flags} --json")).json()["token_ids"].as_array().unwrap().len(),
         result["prompt_tokens"]
     );
-    assert_mentions(folder.run(&format!("explain {flags}")).ok(), &["tools", "waits for the result"]);
+    assert_mentions(folder.run(&format!("explain {flags}")).ok(), &[" think\n", " tools\n"]);
 
     #[cfg(target_os = "linux")]
     {
@@ -84,9 +84,20 @@ fn chat_takes_a_result_for_each_call_and_saves_both() {
     assert_eq!(roles, ["user", "assistant", "tool", "assistant"]);
     assert_eq!((&saved[2]["tool_call_id"], &saved[2]["content"]), (&saved[1]["tool_calls"][0]["id"], &json!("done")));
 
+    assert_eq!(saved[1]["content"], "");
+
     let typed = "/set tools tools.json\n/set tool_choice light\n/set think off\n/set template_arg a=1\nhi\n";
     assert_eq!(finish(command(&folder, "chat -m ."), typed).ok(), format!("{CALL}\n"));
     assert!(finish(command(&folder, "chat -m . -n 1 --prefill Well"), "hi\n").ok().starts_with("Well"));
+}
+
+#[test]
+fn chat_keeps_a_call_as_text_for_a_template_that_would_leave_it_out() {
+    let folder = with_light("pythonic");
+    folder.write("chat_template.jinja", "List of tools: {{ tools }}{% for m in messages %}{{ m.content }}{% endfor %}");
+    finish(command(&folder, "chat -m . --tools tools.json --tool-choice light"), "hi\n/save chat.json\n").ok();
+    let saved: Value = serde_json::from_slice(&folder.read("chat.json")).unwrap();
+    assert!(saved[1]["content"].as_str().unwrap().starts_with("<|tool_call_start|>[light(on="), "{saved}");
 }
 
 #[test]

@@ -100,6 +100,7 @@ fn wrong_tools_and_options_are_refused_with_the_cause() {
         (with_property("a", json!({"$ref": "#/$defs/lost"})), &["the schema of f", "#/$defs/lost"]),
         (with_property("a", json!({"$ref": "#/properties/a"})), &["the schema of f", "leads back to itself"]),
         (with_property("a:b", json!({})), &["the schema of f", "a:b", "rename"]),
+        (with_property("a", json!({"allOf": [{"items": {"const": {"b:c": 1}}}]})), &["the schema of f", "b:c"]),
         (json!({"tool_choice": "required"}), &["no `tools`"]),
         (with_weather(json!({"tool_choice": "wether"})), &["wether", "one of weather"]),
         (json!({"template_arg": {"messages": []}}), &["cannot set messages"]),

@@ -28,6 +28,7 @@ fn the_template_or_the_prefill_may_open_it_and_a_stray_marker_is_dropped() {
         ("xml", json!({"think": "on"}), "Hm.\n</think>\n\nYes."),
         ("xml", json!({"think": "on"}), "<think>Hm.</think>Y</think>es."),
         ("gemma", json!({"think": "on"}), "<|channel>thought\nHm.\n<channel|>Yes."),
+        ("gemma", with_weather(json!({"think": 4})), "<|channel>thought\nHm.\n<channel|>Y<|channel>e<|\"|>s."),
         ("hermes", json!({"think": "on", "prefill": "<think>\nWell: "}), "Hm.</think>Yes."),
         ("llama", json!({"think": "on", "stop": "Hm"}), "<think>Hm.</think>Yes."),
     ] {
