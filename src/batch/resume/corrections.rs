@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::batch::Shard;
 use crate::batch::fields::RowRequest;
-use crate::{Draft, Model, Prepared, Prompt};
+use crate::{Draft, Message, Model, Prepared, Prompt};
 
 /// Indentation used to count towards a schema's limit of 256 KiB. It does not make a schema smaller than this so large.
 const SMALLEST_SCHEMA_PAST_LIMIT: usize = 16 << 10;
@@ -69,7 +69,7 @@ impl Kept {
     }
 }
 
-/// Whether a row that works now may have failed with this `error` of the first release without having been edited.
+/// Whether a row that works now may have failed with this `error` of an earlier release without having been edited.
 ///
 /// A failure does not store its row. So the error must be of a kind that was corrected, and what it complains of must
 /// still be in the row.
@@ -96,12 +96,31 @@ pub fn explains_failure(error: &str, model: &Model, row: &RowRequest, request: &
         schema.is_some()
     } else if let Some(value) = after("draft must be auto, off or ngram, not ") {
         row.settings.draft == Some(Draft::NarrowCopy) && value.to_lowercase().contains("self")
+    } else if let Some(field) = refused_field(error) {
+        let Prompt::Messages(messages) = prompt else { return false };
+        match field {
+            "tools" | "tool_choice" => settings.tools.is_some(),
+            "tool_calls" => messages.iter().any(|message| message.calls().next().is_some()),
+            "think" | "reasoning_effort" => settings.think.is_some(),
+            "chat_template_kwargs" | "template_arg" | "prefill" => settings.chat_option().is_some(),
+            "continue_final_message" | "add_generation_prompt" => true,
+            _ => false,
+        }
+    } else if error.contains("a message is {") || error.contains("a message's content must be") {
+        let is_wordless = |message: &Message| message.content.is_empty() && message.role != "user";
+        matches!(prompt, Prompt::Messages(messages) if messages.iter().any(is_wordless))
     } else if error.contains("has no start token") {
         matches!(prompt, Prompt::Text(text) if text.is_empty())
     } else {
         // On candle's devices, one row's NaN used to spread to later rows.
         error.contains("gave a logit of")
     }
+}
+
+/// The field that a row in OpenAI's form was refused for having.
+fn refused_field(error: &str) -> Option<&str> {
+    let complaints = [" is not supported; leave it out", " is not a field of this request"];
+    complaints.iter().find_map(|complaint| error.strip_suffix(complaint))
 }
 
 /// The most tokens that any tokenizer could make of the prompt: one for each byte, and a few that it adds.

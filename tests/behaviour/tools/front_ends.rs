@@ -143,3 +143,29 @@ fn labels_go_with_a_prefill_and_with_thinking_off() {
     assert_ne!(prefilled["labels"], plain["labels"]);
     run("--think on").fails(2, &["--labels", "--think"]);
 }
+
+#[test]
+fn rows_that_an_earlier_release_refused_for_their_tools_still_resume() {
+    let folder = with_light("hermes");
+    let tools: Value = serde_json::from_slice(&folder.read("tools.json")).unwrap();
+    let result = json!({"role": "tool", "content": null});
+    let plain = json!({"messages": [{"role": "user", "content": "a"}]});
+    let row = |body: &Value| format!("{}\n", json!({"custom_id": "c", "url": "/v1/chat/completions", "body": body}));
+    folder.write("rows.jsonl", row(&plain));
+    let first = folder.run("batch rows.jsonl -m . -n 1").ok();
+    for (field, value, error) in [
+        ("tools", tools, "tools is not supported; leave it out"),
+        ("think", json!(1), "think is not a field of this request"),
+        ("messages", json!([result]), "messages is not valid: a message's content must be text"),
+    ] {
+        let mut body = plain.clone();
+        let resume = |body: &Value| {
+            folder.write("rows.jsonl", row(&plain) + &row(body));
+            folder.write("out.jsonl", format!("{first}{}\n", json!({"id": 2, "line": 2, "error": error})));
+            folder.run("batch rows.jsonl -m . -n 1 -o out.jsonl --resume")
+        };
+        assert!(!resume(&body).stderr.contains("failed in an earlier release"));
+        body[field] = value;
+        resume(&body).fails(3, &["failed in an earlier release"]);
+    }
+}
