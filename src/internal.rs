@@ -252,7 +252,7 @@ pub mod system {
 }
 
 pub mod text {
-    pub use crate::text::{Conversation, TextStream, Tokenizer, Vocabulary, encode_in_sections};
+    pub use crate::text::{TemplateInput, TextStream, Tokenizer, Vocabulary, encode_in_sections};
 }
 
 pub mod wording {

@@ -90,7 +90,7 @@ impl Model {
         settings.check_ranges()?;
         self.0.language.check_token_ids(settings)?;
         self.0.language.compile(settings)?;
-        // A request may bring the tools that `tool_choice` needs.
+        // Tools compile only as part of a request, and any one token will do as its prompt.
         if settings.tools.is_some() {
             let alone = Settings {
                 tools: settings.tools.clone(),
@@ -122,7 +122,7 @@ impl Model {
 
     /// As [`tokenize_chat`](Self::tokenize_chat), with the settings' tools, thinking, template arguments and prefill.
     pub fn tokenize_chat_with(&self, messages: &[Message], settings: &Settings) -> Result<Vec<u32>> {
-        self.0.encode_chat(Settings::for_chat(&[settings])?.conversation(messages)?)
+        self.0.encode_chat(Settings::for_chat(&[settings])?.template_input(messages)?)
     }
 
     /// The text of these tokens.

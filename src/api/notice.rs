@@ -80,7 +80,7 @@ pub(super) fn of_settings(runtime: &Runtime, settings: &Settings) -> Vec<Notice>
     }
     let thinks =
         |template: &Template| template.markup().thinking.is_some() || template.source.contains("enable_thinking");
-    if settings.think.is_some_and(|think| think.budget() != Some(0)) && !runtime.template().is_ok_and(thinks) {
+    if settings.asks_to_think() && !runtime.template().is_ok_and(thinks) {
         let model = &runtime.checkpoint.name;
         warnings
             .push(format!("`think` may have no effect, since the chat template of {model} says nothing of thinking"));

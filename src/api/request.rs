@@ -12,7 +12,7 @@ use crate::error::{Result, fail, fault};
 use crate::kv::Budget;
 use crate::runtime::Runtime;
 use crate::text::markup::Markup;
-use crate::text::{Conversation, Message};
+use crate::text::{Message, TemplateInput};
 
 /// What the model is given.
 #[derive(Debug, Clone, PartialEq)]
@@ -35,7 +35,7 @@ impl Prompt {
         match self {
             Self::Text(text) => runtime.encode(text),
             Self::Messages(messages) => {
-                runtime.encode_chat(Conversation { variables: variables.clone()?, ..chat.conversation(messages)? })
+                runtime.encode_chat(TemplateInput { variables: variables.clone()?, ..chat.template_input(messages)? })
             }
             Self::Tokens(tokens) | Self::ChatTokens(tokens) => Ok(tokens.clone()),
         }
@@ -150,7 +150,8 @@ impl Request {
         let defaults = if is_chat { &self.defaults } else { &self.defaults.without_chat_options() };
         let (language, given) = (&runtime.language, &[&self.settings, defaults]);
         let cache = if self.ignores_cache_size { Budget::UNLIMITED } else { runtime.cache_budget() };
-        given.iter().try_for_each(|layer| layer.check_ranges())?;
+        // The prompt is made from these options, so they are checked before the others.
+        given.iter().try_for_each(|layer| layer.check_chat_options())?;
         let chat = Settings::for_chat(given)?;
         let markup = markup(runtime, &chat)?;
         let tokens = self.prompt.tokens(runtime, &chat, &self.template_variables)?;

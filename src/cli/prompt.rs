@@ -100,7 +100,7 @@ impl ChatOptions {
     }
 
     /// The flags for tools and thinking imply --chat, as --system does.
-    pub fn follow(&mut self, decoding: &Decoding) {
+    pub fn turn_on_if_implied(&mut self, decoding: &Decoding) {
         self.chat |= decoding.needs_chat();
     }
 

@@ -50,7 +50,7 @@ fn only_for_the_template(flag: Arg) -> Arg {
 
 pub fn run(mut arguments: Arguments) -> Outcome {
     let settings = arguments.decoding.settings()?;
-    arguments.prompt.chat.follow(&arguments.decoding);
+    arguments.prompt.chat.turn_on_if_implied(&arguments.decoding);
     arguments.source.is_for_chat = arguments.prompt.chat.is_on();
     let prompt = arguments.prompt.read()?;
     let checkpoint = open_tokenizer(&arguments.source.model_or_tokenizer(), &arguments.source.load_options())?;

@@ -2,13 +2,12 @@
 
 use serde_json::Value;
 
-use super::resolve::MAX_GRAMMAR_KIB;
-use super::schema::compact;
+use super::schema::check_size;
 use super::tools::Tool;
 use super::{Settings, Think, ToolChoice};
 use crate::checkpoint::config::Json;
 use crate::error::{Result, fail, fault};
-use crate::text::{Conversation, Message};
+use crate::text::{Message, TemplateInput};
 
 /// The template's variables that come from the request itself.
 const OWN_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
@@ -24,6 +23,11 @@ impl Settings {
             ("continue_final_message", self.continue_final_message == Some(true)),
         ];
         asked.into_iter().find_map(|(option, is_asked)| is_asked.then_some(option))
+    }
+
+    /// Whether `think` is on, or has a budget above 0.
+    pub(crate) fn asks_to_think(&self) -> bool {
+        self.think.is_some_and(|think| think.budget() != Some(0))
     }
 
     pub(crate) fn without_chat_options(&self) -> Self {
@@ -73,12 +77,9 @@ impl Settings {
         Ok(effective)
     }
 
-    pub(super) fn check_chat_options(&self) -> Result<()> {
+    pub(crate) fn check_chat_options(&self) -> Result<()> {
         if let Some(tools) = &self.tools {
-            let fits = |text: &str| text.len() <= MAX_GRAMMAR_KIB << 10;
-            if !fits(tools) && !compact(tools).is_some_and(|compacted| fits(&compacted)) {
-                fail!(Settings, "`tools` is larger than the limit of {MAX_GRAMMAR_KIB} KiB");
-            }
+            check_size("tools", tools)?;
             Tool::list(tools)?;
         }
         self.template_arguments().map(drop)
@@ -97,12 +98,12 @@ impl Settings {
     }
 
     /// What the template is given. These settings must be [effective](Self::for_chat) ones.
-    pub(crate) fn conversation(&self, messages: &[Message]) -> Result<Conversation> {
+    pub(crate) fn template_input(&self, messages: &[Message]) -> Result<TemplateInput> {
         let mut arguments = Json::new();
         arguments.extend(self.think.map(|think| ("enable_thinking".into(), Value::from(think != Think::Off))));
         arguments.extend(self.tools.iter().filter_map(|tools| Some(("tools".into(), tools.parse().ok()?))));
         arguments.extend(self.template_arguments()?);
-        Ok(Conversation {
+        Ok(TemplateInput {
             messages: messages.iter().cloned().chain(self.prefill.iter().map(Message::assistant)).collect(),
             arguments,
             variables: Json::new(),

@@ -62,7 +62,7 @@ impl Guide {
         guesses.iter().for_each(|&guess| ahead.accept(guess));
         match ahead.few_bans() {
             Some(banned) => shortlist.demoted.extend(banned),
-            // If that fails, the row follows a wrong guess or ends the request, and is not read.
+            // An error is ignored here. Either a guess was wrong and the row is not used, or the filter itself reports it.
             None => {
                 let apply =
                     move |logits: &mut [f32]| _ = ahead.deep_clone().next_tokens().map(|next| next.apply(logits));

@@ -4,14 +4,13 @@
 
 use super::Settings;
 use super::samplers::{CUTS, EDITS, SHAPING, few_enough, within};
-use super::schema::compact;
+use super::schema::check_size;
 use crate::error::{Result, fail};
 
 const MAX_BRANCHES: usize = 1024;
 const MAX_ALTERNATIVES: usize = 1000;
 const MAX_STOPS: usize = 256;
 const MAX_STOP_BYTES: usize = 4096;
-pub(super) const MAX_GRAMMAR_KIB: usize = 256;
 
 impl Settings {
     /// The highest `max_tokens`. The output may go on until the context is full, or the cache's budget is spent.
@@ -44,7 +43,7 @@ impl Settings {
             ("samples", self.samples > Some(1)),
             ("logprobs", self.logprobs.is_some()),
             ("tools", self.tools.is_some()),
-            ("think", self.think.is_some_and(|think| think.budget() != Some(0))),
+            ("think", self.asks_to_think()),
         ];
         let asked = asked.into_iter().find_map(|(option, is_asked)| is_asked.then_some(option));
         match self.constraint().map(|(option, _)| option).or(asked) {
@@ -67,13 +66,7 @@ impl Settings {
     }
 
     fn check_constraint(&self) -> Result<()> {
-        let fits = |source: &str| source.len() <= MAX_GRAMMAR_KIB << 10;
-        for (option, source) in self.constraints().filter(|(_, source)| !fits(source)) {
-            // A schema's indentation does not count.
-            if option != "json_schema" || !compact(source).is_some_and(|compacted| fits(&compacted)) {
-                fail!(Settings, "`{option}` is larger than the limit of {MAX_GRAMMAR_KIB} KiB");
-            }
-        }
+        self.constraints().try_for_each(|(option, source)| check_size(option, source))?;
         if let [(one, _), (other, _), ..] = self.constraints().collect::<Vec<_>>()[..] {
             fail!(Settings, "`{one}` and `{other}` cannot go together; leave one out");
         }

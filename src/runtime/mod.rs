@@ -26,7 +26,7 @@ use crate::error::{Error, Result, fail};
 use crate::kernels::Cpu;
 use crate::kv::Budget;
 use crate::model::Network;
-use crate::text::{Conversation, Template, Tokenizer};
+use crate::text::{Template, TemplateInput, Tokenizer};
 
 pub struct Runtime {
     pub checkpoint: Checkpoint,
@@ -62,7 +62,7 @@ impl Runtime {
         self.template.as_ref().map_err(Error::clone)
     }
 
-    pub fn encode_chat(&self, conversation: Conversation) -> Result<Vec<u32>> {
+    pub fn encode_chat(&self, conversation: TemplateInput) -> Result<Vec<u32>> {
         encode_chat(&self.tokenizer, self.template()?, conversation)
     }
 
@@ -89,7 +89,7 @@ impl Runtime {
     }
 }
 
-fn encode_chat(tokenizer: &Tokenizer, template: &Template, conversation: Conversation) -> Result<Vec<u32>> {
+fn encode_chat(tokenizer: &Tokenizer, template: &Template, conversation: TemplateInput) -> Result<Vec<u32>> {
     refuse_huge_prompt(conversation.messages.iter().map(|message| message.role.len() + message.content.len()).sum())?;
     tokenizer.encode_chat(template.variant(conversation.arguments.contains_key("tools"))?, conversation)
 }

@@ -43,7 +43,7 @@ impl Text {
     /// The tokens of a conversation, under those of the `settings` that the template reads.
     pub fn encode_chat(&self, messages: &[Message], settings: &Settings) -> Result<Vec<u32>> {
         let template = self.template.as_ref().map_err(Error::clone)?;
-        super::encode_chat(&self.tokenizer, template, Settings::for_chat(&[settings])?.conversation(messages)?)
+        super::encode_chat(&self.tokenizer, template, Settings::for_chat(&[settings])?.template_input(messages)?)
     }
 
     /// Also gives what decoding must know of the model that has this `config` and `shape`.

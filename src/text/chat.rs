@@ -18,7 +18,7 @@ const CONTINUE_TAG: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 
 /// All that a template is given.
 #[derive(Default)]
-pub struct Conversation {
+pub struct TemplateInput {
     pub messages: Vec<Message>,
     /// Further variables, such as `tools`. Like the messages, they are only text.
     pub arguments: Json,
@@ -30,8 +30,8 @@ pub struct Conversation {
 
 impl Tokenizer {
     /// The template writes any start token, so none is added.
-    pub fn encode_chat(&self, template: &Template, conversation: Conversation) -> Result<Vec<u32>> {
-        let Conversation { mut messages, mut arguments, variables, continues } = conversation;
+    pub fn encode_chat(&self, template: &Template, conversation: TemplateInput) -> Result<Vec<u32>> {
+        let TemplateInput { mut messages, mut arguments, variables, continues } = conversation;
         let Some(last) = messages.last_mut() else { fail!(Input, "there are no messages; give at least one") };
         if continues {
             last.content += CONTINUE_TAG;

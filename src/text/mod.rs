@@ -8,7 +8,7 @@ mod template;
 mod tokenizer;
 mod vocabulary;
 
-pub use chat::Conversation;
+pub use chat::TemplateInput;
 pub use message::{Message, ToolCall};
 pub use stream::TextStream;
 pub use template::Template;

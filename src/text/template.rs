@@ -80,8 +80,12 @@ impl Template {
 
     /// `context` is an object of the template's variables.
     pub fn render(&self, mut context: Value) -> Result<String> {
-        // transformers always defines these two, and indexing makes a missing one null.
-        ["tools", "documents"].into_iter().for_each(|name| _ = &mut context[name]);
+        // transformers always defines these two.
+        for name in ["tools", "documents"] {
+            if context.get(name).is_none() {
+                context[name] = Value::Null;
+            }
+        }
         self.jinja.render(Serde(context)).map_err(|why| match why.kind() {
             ErrorKind::WriteFailure => {
                 fault!(Input, "the chat template makes these messages larger than the limit of {OUTPUT_LIMIT_MIB} MiB")

@@ -18,7 +18,7 @@ use super::spelling::with_flags;
 use super::terminal;
 
 pub fn run(mut arguments: Arguments) -> Outcome {
-    arguments.chat.follow(&arguments.decoding);
+    arguments.chat.turn_on_if_implied(&arguments.decoding);
     arguments.model.placement.source.is_for_chat = arguments.chat.is_on();
     let (defaults, quiet, existing) = (arguments.row_defaults()?, arguments.model.quiet(), arguments.existing());
     let (labels, roles, path) = (arguments.labels(&defaults)?, arguments.roles()?, arguments.output_file()?);

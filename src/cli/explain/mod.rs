@@ -79,7 +79,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
         return without_a_model(&arguments, &Odds::parse(scale, list, &arguments.labels)?, settings);
     }
 
-    arguments.prompt.chat.follow(&arguments.decoding);
+    arguments.prompt.chat.turn_on_if_implied(&arguments.decoding);
     arguments.model.placement.source.is_for_chat = arguments.prompt.chat.is_on();
     let prompt = arguments.prompt.read()?;
     let model = arguments.model.load_for(&settings)?;

@@ -26,9 +26,9 @@ impl Reader {
             _ => SimpleVob::alloc(vocabulary.size()),
         };
         self.overruns().into_iter().for_each(|token| allowed.disallow_token(token));
-        // The longest token is the one that the model has learnt a marker by.
-        let leading = self.leads().into_iter().filter_map(|text| vocabulary.longest_prefix(text));
-        leading.for_each(|token| allowed.allow_token(token));
+        // Only the longest token is offered, since the model was trained on a marker as one token and not in pieces.
+        let first_tokens = self.next_texts().into_iter().filter_map(|text| vocabulary.longest_prefix(text));
+        first_tokens.for_each(|token| allowed.allow_token(token));
         if matches!(self.phase, Phase::Done) || (self.has_called && self.held.is_empty()) {
             self.end_tokens.iter().for_each(|&token| allowed.allow_token(token));
         }
@@ -48,7 +48,7 @@ impl Reader {
     }
 
     /// The texts that may come next where the model is not free, besides those of a constrained answer.
-    fn leads(&self) -> Vec<&'static [u8]> {
+    fn next_texts(&self) -> Vec<&'static [u8]> {
         let vocabulary = &self.language.vocabulary;
         let is_one_token = |text| vocabulary.longest_prefix(text).is_some_and(|token| vocabulary.bytes(token) == text);
         match self.phase {

@@ -16,7 +16,7 @@ use crate::text::markup::{CallFormat, Cursor, Opening};
 #[derive(Clone)]
 pub struct OpenCall {
     grammar: Arc<CallGrammar>,
-    /// The preferred one comes first. There is seldom more than one, and then only for a few bytes.
+    /// The preferred one comes first. Most bytes leave only one.
     readings: Vec<Reading>,
 }
 
@@ -64,8 +64,8 @@ impl OpenCall {
         }
     }
 
-    /// Of the readings that have come to the same place, keeps the preferred one. A text that reads as a further argument
-    /// is one, so a reading that takes it for part of a string is dropped.
+    /// Of the readings that have come to the same place, keeps the preferred one. Once a reading has begun a further
+    /// argument or call, those that still take its bytes for part of a string are dropped.
     pub fn merge_readings(&mut self) {
         let most_names = self.readings.iter().map(|reading| reading.cursor.names).max();
         self.readings.retain(|reading| Some(reading.cursor.names) == most_names);
@@ -106,7 +106,7 @@ impl OpenCall {
     }
 }
 
-/// A whole translation is names and objects in turn.
+/// A finished translation has a tool's name and then its arguments, once for each call.
 fn calls_in(json: &[u8]) -> Option<Vec<(String, String)>> {
     let values: Result<Vec<&RawValue>, _> = serde_json::Deserializer::from_slice(json).into_iter().collect();
     let call =

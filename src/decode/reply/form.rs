@@ -70,8 +70,7 @@ impl ReplyForm {
         let calls = settings.tools.as_deref().zip(markup.calls);
         let calls = calls.map(|(tools, format)| Calls::new(format, tools, settings)).transpose()?;
         // A model may think although its template does not show it.
-        let is_asked_for = settings.think.is_some_and(|think| think != Think::Off);
-        let thinking = markup.thinking.or(is_asked_for.then_some(&THINK_TAGS));
+        let thinking = markup.thinking.or(settings.asks_to_think().then_some(&THINK_TAGS));
         if calls.is_none() && thinking.and(settings.think).is_none() {
             return Ok(None);
         }

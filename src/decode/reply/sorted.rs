@@ -13,7 +13,7 @@ pub struct Sorted {
 #[derive(Clone, Default)]
 pub(super) struct Trimmer {
     pub blank: Vec<u8>,
-    pub has_begun: bool,
+    has_begun: bool,
 }
 
 impl Trimmer {

@@ -14,6 +14,7 @@ use serde_json::{Map, Value};
 use crate::encoding::MIB;
 use crate::error::{Result, fail};
 
+const MOST_SOURCE_KIB: usize = 256;
 pub(super) const MOST_PROPERTIES: usize = 1000;
 /// These two are with each `$ref` written out.
 const MOST_LEVELS: usize = 256;
@@ -40,6 +41,16 @@ pub(super) fn prepare(schema: &mut Value) -> Result<()> {
 pub(super) fn compact(text: &str) -> Option<String> {
     let compact = serde_json::from_str::<Value>(text).ok()?.to_string();
     (compact.len() < text.len()).then_some(compact)
+}
+
+/// Refuses the source of a constraint, or of `tools`, if it is too large to compile. JSON's indentation does not count.
+pub(super) fn check_size(option: &str, source: &str) -> Result<()> {
+    let fits = |source: &str| source.len() <= MOST_SOURCE_KIB << 10;
+    let is_json = ["json_schema", "tools"].contains(&option);
+    if fits(source) || (is_json && compact(source).is_some_and(|compacted| fits(&compacted))) {
+        return Ok(());
+    }
+    fail!(Settings, "`{option}` is larger than the limit of {MOST_SOURCE_KIB} KiB")
 }
 
 /// What a `$ref` points to, if it is a pointer into the schema itself.

@@ -2,7 +2,7 @@
 
 use nextok::internal::runtime::Runtime;
 use nextok::internal::score::{WindowOptions, Windows};
-use nextok::internal::text::Conversation;
+use nextok::internal::text::TemplateInput;
 use nextok::{Message, Model, Request, Settings};
 use serde::Deserialize;
 
@@ -77,7 +77,7 @@ impl Answers {
         assert!(!self.chats.is_empty());
         for Chat { messages, tokens } in &self.chats {
             let (got, vocabulary) = (
-                runtime.encode_chat(Conversation { messages: messages.clone(), ..Conversation::default() }).unwrap(),
+                runtime.encode_chat(TemplateInput { messages: messages.clone(), ..TemplateInput::default() }).unwrap(),
                 &runtime.language.vocabulary,
             );
             assert_eq!((vocabulary.text(&got), &got), (vocabulary.text(tokens), tokens));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use nextok::internal::decode::{Plan, Plugins, Strategy};
 use nextok::internal::engine::{Engine, EngineOptions};
 use nextok::internal::runtime::Runtime;
-use nextok::internal::text::Conversation;
+use nextok::internal::text::TemplateInput;
 use nextok::{Message, Result, Settings};
 
 pub trait Inside {
@@ -25,7 +25,7 @@ impl Inside for Runtime {
     }
 
     fn chat_tokens(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        self.encode_chat(Conversation { messages: messages.to_vec(), ..Conversation::default() })
+        self.encode_chat(TemplateInput { messages: messages.to_vec(), ..TemplateInput::default() })
     }
 
     fn identity(&self) -> Result<String> {
