@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 Json = dict[str, Any]
 
@@ -23,7 +23,9 @@ GRANITE = LLAMA | {
     "logits_scaling": 0.7,
 }
 GEMMA = LLAMA | {"head_dim": 8, "sliding_window": 9}
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING, FULL, CONV, LINEAR = "sliding_attention", "full_attention", "conv", "linear_attention"
+LFM3 = LLAMA | {"num_hidden_layers": 4, "head_dim": 8, "sliding_window": 9}
+QWEN35 = LLAMA | {"head_dim": 16, "linear_num_key_heads": 2}
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.5, 3.0, 6.0]}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "beta_fast": 4.0}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 2}
@@ -91,6 +93,36 @@ CHECKPOINTS: dict[str, tuple[str, Json]] = {
             **PLACEHOLDERS,
         },
     ),
+    "tiny-lfm2": (
+        "lfm2",
+        LLAMA
+        | {"num_hidden_layers": 3, "full_attn_idxs": [1], "norm_eps": 0.01}
+        | {"block_multiple_of": 8, "block_ffn_dim_multiplier": 1.1},
+    ),
+    "tiny-lfm3": ("lfm3", LFM3 | {"layer_types": [CONV, FULL, CONV, SLIDING]}),
+    "odd-lfm3": (
+        "lfm3",
+        LFM3
+        | {"num_hidden_layers": 5, "use_sandwich_norm": False, "use_attention_gate": False, "conv_L_cache": 2}
+        | {"attention_bias": True, "conv_bias": True, "tie_word_embeddings": False},
+    ),
+    "tiny-qwen35": (
+        "qwen3_5_text",
+        QWEN35
+        | {"num_hidden_layers": 3, "layer_types": [LINEAR, FULL, LINEAR], "attention_bias": True, "rms_norm_eps": 0.01}
+        | {"linear_num_value_heads": 4, "linear_key_head_dim": 10, "linear_value_head_dim": 6},
+    ),
+    "multimodal-qwen35": (
+        "qwen3_5",
+        {
+            "text_config": QWEN35
+            | {"full_attention_interval": 2, "linear_conv_kernel_dim": 3, "tie_word_embeddings": True}
+            | {"linear_num_value_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 64},
+            "vision_config": {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2}
+            | {"out_hidden_size": 24, "num_position_embeddings": 4},
+            "tie_word_embeddings": True,
+        },
+    ),
 }
 
 
@@ -109,8 +141,11 @@ def save(name: str, folder: Path) -> None:
     """Biases, gains and Gemma 4's scalars are random too, or leaving one out would go unnoticed."""
     model_type, options = CHECKPOINTS[name]
     torch.manual_seed(len(name))
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **options))
+    kind = AutoModelForImageTextToText if model_type == "qwen3_5" else AutoModelForCausalLM
+    model = kind.from_config(AutoConfig.for_model(model_type, **options))
     for key, values in model.state_dict().items():
-        is_gain = values.ndim == 1 and not key.endswith("bias") and not model_type.startswith("gemma3")
-        values.normal_(1.0 if is_gain else 0.0, 0.25)
+        is_stored_less_one = model_type.startswith(("gemma3", "qwen3_5")) and "linear_attn.norm" not in key
+        is_gain = values.ndim == 1 and not key.endswith("bias") and not is_stored_less_one
+        # A slow decay makes DeltaNet remember the start of a prompt.
+        values.normal_(-3.0 if key.endswith("A_log") else float(is_gain), 0.25)
     model.to(torch.bfloat16).save_pretrained(folder)

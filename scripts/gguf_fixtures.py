@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from make_fixtures import FIXTURES, STORY, Json, perplexity, record
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -31,6 +32,7 @@ LLAMA_TYPES = {"attn_q": "Q4_K", "attn_k": "Q5_0", "attn_v": "Q8_0", "ffn_gate":
 LATER_FAMILIES = [
     *(f"tiny-{name}" for name in ["gpt-neox", "starcoder", "mistral", "phi3", "smollm3", "granite", "granite4"]),
     *["tiny-olmo2", "tiny-gemma3", "tiny-gemma4", "multimodal-gemma4"],
+    *["tiny-lfm2", "tiny-lfm3"],
 ]
 
 
@@ -83,6 +85,18 @@ def convert_later_families() -> None:
         convert(FIXTURES / name, GGUF / f"{name}.gguf", "gpt-2", "--outtype", "bf16")
 
 
+def convert_qwen35(scratch: Path) -> None:
+    """The published checkpoints have one more layer, which guesses a further token. transformers saves none."""
+    folder = amended_copy("multimodal-qwen35", scratch, mtp_num_hidden_layers=1)
+    weights, last = load_file(folder / "model.safetensors"), "model.language_model.layers.1."
+    guessing = {name.replace(last, "mtp.layers.0."): x.clone() for name, x in weights.items() if last in name}
+    norms = {f"mtp.{name}.weight": torch.ones(24) for name in ["norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"]}
+    save_file(weights | guessing | norms | {"mtp.fc.weight": torch.ones(24, 48)}, folder / "model.safetensors")
+    convert(folder, GGUF / "multimodal-qwen35.gguf", "gpt-2", "--outtype", "bf16")
+    # This comes last, since the converter remembers the option.
+    convert(FIXTURES / "tiny-qwen35", GGUF / "tiny-qwen35.gguf", "gpt-2", "--outtype", "bf16", "--no-mtp")
+
+
 def widen_into(model: Any, path: Path) -> Json:
     """Gives the model the file's weights. Returns each quantized tensor's type, and the SHA-256 of its f32 values."""
     gguf = importlib.import_module("gguf")
@@ -133,6 +147,7 @@ def main(llama_cpp: str, quantize: str) -> None:
         scratch = Path(name)
         convert_tiny_models(scratch)
         convert_later_families()
+        convert_qwen35(scratch)
         gpt2 = {"n_embd": 256, "n_inner": 256, "n_head": 4, "n_layer": 3, "n_positions": 32, "n_ctx": 32}
         make_quantized("gpt2", dict(zip(GPT2_MATRICES, TYPES[::-1], strict=True)), quantize, scratch, **gpt2)
         llama = {"hidden_size": 256, "intermediate_size": 96, "num_hidden_layers": 1, "max_position_embeddings": 32}

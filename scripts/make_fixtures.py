@@ -1,6 +1,7 @@
 """Makes the tiny checkpoints in tests/fixtures, and records what transformers answers for them and for real models.
 
 Run it from anywhere with torch and transformers installed, naming gpt2, llama or others. It downloads the real ones.
+Names of checkpoints after others make only those.
 With the name variants, it records the answers for the other ways in which the tiny ones can be saved.
 With published and a folder that has NAME/config.json for some real models, it records their options and sizes.
 """
@@ -305,9 +306,9 @@ def make_gpt2s() -> None:
     record("odd-gpt2", answers(odd, tokenizer, with_logits=True))
 
 
-def make_others() -> None:
+def make_others(*names: str) -> None:
     byte_level, sentencepiece = train_tokenizer("<|im_start|>"), sentencepiece_tokenizer()
-    for name in family_fixtures.CHECKPOINTS:
+    for name in names or family_fixtures.CHECKPOINTS:
         tokenizer = sentencepiece if name.split("-")[1].startswith(("gemma", "mistral", "phi")) else byte_level
         family_fixtures.save(name, FIXTURES / name)
         tokenizer.save(str(FIXTURES / name / "tokenizer.json"), pretty=False)
@@ -332,6 +333,8 @@ def main(family: str, *arguments: str) -> None:
     torch.set_grad_enabled(False)
     if family == "published":
         return make_published(*arguments)
+    if family == "others" and arguments:
+        return make_others(*arguments)
     {"gpt2": make_gpt2s, "llama": make_llamas, "others": make_others, "variants": make_variants}[family]()
     for name, repository in REAL_MODELS.get(family, {}).items():
         record_saved(name, repository, is_tiny=False)

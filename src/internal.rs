@@ -10,7 +10,7 @@ pub mod api {
 pub mod backend {
     pub use crate::backend::{
         Activation, Attention, Backend, CacheLayer, CacheShape, Cost, Heads, KvFormat, KvShape, Layout, Logits, Meter,
-        Normed, Qkv,
+        Normed, Qkv, Recurring,
     };
     pub mod candle {
         pub use crate::backend::candle::{Accelerator, CandleBackend, explain};
@@ -85,7 +85,7 @@ pub mod checkpoint {
 }
 
 pub mod decode {
-    pub use crate::decode::{Branch, Chain, Language, Plan, Plugins, Scoring, ScoringOptions, Strategy};
+    pub use crate::decode::{Branch, Chain, Language, Plan, Plugins, Scoring, ScoringOptions, Strategy, common_length};
     pub mod ngram {
         pub use crate::decode::ngram::{NgramGuesser, longest_match};
     }
@@ -146,6 +146,9 @@ pub mod kernels {
     }
     pub mod pool {
         pub use crate::kernels::pool::{Pool, Tally, available_threads};
+    }
+    pub mod recurrence {
+        pub use crate::kernels::recurrence::{Convolution, DeltaHeads, DeltaRule, Recurrence};
     }
     pub mod scan {
         pub use crate::kernels::scan::{

@@ -1,10 +1,11 @@
 //! What one forward pass must compute. The tokens of all sequences lie end to end, with no padding.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::kv::{BlockCopy, BlockId, BlockRun, BlockTable};
+use crate::kv::{BlockCopy, BlockId, BlockRun, BlockTable, Growth, State, Transition};
 
 #[derive(Debug, Default)]
 pub struct Step {
@@ -65,6 +66,24 @@ pub struct Span {
     pub blocks: Vec<BlockRun>,
     /// Whether LongRoPE treats the sequence as a long one.
     pub is_long: bool,
+    /// It is empty for a model without a running state.
+    pub state: Transition,
+}
+
+impl Span {
+    /// Its rows in runs, each with the state to save after it.
+    pub fn runs_between_saves(&self) -> impl Iterator<Item = (Range<usize>, &State)> {
+        let mut first = self.rows.start;
+        self.state.saves.iter().map(move |(tokens, state)| {
+            let end = self.rows.start + tokens - self.start;
+            (std::mem::replace(&mut first, end)..end, state)
+        })
+    }
+
+    /// The states that it reads or writes.
+    pub fn states(&self) -> impl Iterator<Item = &State> {
+        self.state.from.iter().chain(self.state.saves.iter().map(|(_, state)| state))
+    }
 }
 
 impl Step {
@@ -75,16 +94,33 @@ impl Step {
 
     /// How many blocks a cache must have for this step.
     pub fn blocks_needed(&self) -> usize {
-        self.block_ids().max().map_or(0, |highest| highest + 1)
+        let of_states = self.spans.iter().flat_map(Span::states).flat_map(|state| state.iter().copied());
+        self.block_ids().chain(of_states).max().map_or(0, |highest| highest + 1)
+    }
+
+    /// The spans in *waves*, which a recurrent layer must take in order. A span that starts from a snapshot of this very
+    /// step is in a later wave than the one that takes it.
+    pub fn waves(&self) -> Vec<&[Span]> {
+        let (mut waves, mut first, mut saved) = (Vec::new(), 0, HashSet::new());
+        for (index, Span { state, .. }) in self.spans.iter().enumerate() {
+            if state.from.as_ref().is_some_and(|from| saved.contains(&from[0])) {
+                waves.push(&self.spans[std::mem::replace(&mut first, index)..index]);
+                saved.clear();
+            }
+            saved.extend(state.saves.iter().map(|(_, blocks)| blocks[0]));
+        }
+        waves.push(&self.spans[first..]);
+        waves
     }
 
     /// Adds the `tokens` by which `table` has just grown, and asks for the logits of the last `logits` of them.
-    pub fn push(&mut self, tokens: &[u32], table: &BlockTable, logits: usize) {
+    pub fn push(&mut self, tokens: &[u32], table: &BlockTable, Growth { copies, state }: Growth, logits: usize) {
+        self.copies.extend(copies);
         let start = table.cached() - tokens.len();
         let rows = self.tokens.len()..self.tokens.len() + tokens.len();
         self.tokens.extend(tokens);
         self.positions.extend((start as u32..).take(tokens.len()));
         self.logit_rows.extend(rows.end - logits..rows.end);
-        self.spans.push(Span { rows, start, blocks: table.runs().to_vec(), is_long: table.is_long() });
+        self.spans.push(Span { rows, start, blocks: table.runs().to_vec(), is_long: table.is_long(), state });
     }
 }

@@ -2,6 +2,17 @@
 //!
 //! Layers with the same window form groups of one size. A block has a *lane* for each layer of a group, so any block can
 //! serve any group. Gemma 3 270M has one group of three layers without a window, and five groups of three with one.
+//!
+//! A running state lies in the same blocks, as f32. Its recurrent layers take the lanes in turn, and in each lane they
+//! follow one another, across the ends of blocks:
+//!
+//! ```text
+//!            block 0         block 1         block 2
+//!  lane 0  │ layer 0 ······┊··· layer 2 ···┊······        │
+//!  lane 1  │ layer 1 ······┊··· layer 3 ···┊······        │
+//! ```
+
+use std::ops::Range;
 
 use crate::kv::{BLOCK_TOKENS, LayerGroups, Window};
 
@@ -53,11 +64,21 @@ pub struct CacheLayer {
     pub lane: usize,
 }
 
+/// One recurrent layer's part of a state.
+#[derive(Debug, Clone)]
+pub struct StateLayer {
+    pub lane: usize,
+    /// Its values among all that the state's blocks have in that lane. Both ends are multiples of a lane's elements.
+    pub values: Range<usize>,
+}
+
 #[derive(Debug, Clone)]
 pub struct CacheShape {
     pub kv: KvFormat,
     /// One for each layer that stores keys and values, in order.
     pub layers: Vec<CacheLayer>,
+    /// One for each recurrent layer, in order.
+    pub state_layers: Vec<StateLayer>,
     pub groups: LayerGroups,
     /// How many layers a block has room for.
     pub lanes: usize,
@@ -79,7 +100,29 @@ impl CacheShape {
         };
         let layers = shapes.iter().map(place).collect();
         let windows = groups.into_iter().map(|(window, _)| window).collect();
-        Self { kv, layers, groups: LayerGroups { windows, longrope_switch }, lanes }
+        let groups = LayerGroups { windows, longrope_switch, state_blocks: 0 };
+        Self { kv, layers, state_layers: Vec::new(), groups, lanes }
+    }
+
+    /// Adds recurrent layers, each of which keeps so many values.
+    pub fn with_states(mut self, sizes: impl IntoIterator<Item = usize>) -> Self {
+        let mut filled = vec![0; self.lanes];
+        for (size, lane) in sizes.into_iter().zip((0..self.lanes).cycle()) {
+            let start = filled[lane];
+            filled[lane] += size.next_multiple_of(self.lane_elements());
+            self.state_layers.push(StateLayer { lane, values: start..filled[lane] });
+        }
+        self.groups.state_blocks = filled.into_iter().max().unwrap_or(0).div_ceil(self.state_values_per_lane());
+        self
+    }
+
+    /// How many values of a state one block has in one lane.
+    pub fn state_values_per_lane(&self) -> usize {
+        BLOCK_TOKENS * self.lane_elements() * self.kv.bytes() / size_of::<f32>()
+    }
+
+    pub fn bytes_per_state(&self) -> usize {
+        self.groups.state_blocks * self.bytes_per_block()
     }
 
     /// What a token takes while it is within every window.

@@ -12,7 +12,7 @@ use crate::kernels::formats::Format;
 /// The work of matrix products and attention. A multiplication and an addition are an operation each.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Cost {
-    /// Weights, keys and values, once for each step that reads them.
+    /// Weights, keys, values and states, once for each step that reads them.
     pub bytes: u64,
     pub float_operations: u64,
     pub integer_operations: u64,
@@ -64,6 +64,7 @@ pub enum Part {
     Embedding,
     /// With the rotary positions and the writing of the cache.
     Qkv,
+    /// Or the recurrence, in a layer that has one in its place.
     Attention,
     AttentionOutput,
     Mlp,

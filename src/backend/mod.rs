@@ -9,13 +9,15 @@ mod meter;
 
 use std::ops::Range;
 
-pub use cache_shape::{CacheLayer, CacheShape, KvFormat, KvShape};
+pub use cache_shape::{CacheLayer, CacheShape, KvFormat, KvShape, StateLayer};
 pub use meter::{Cost, Meter, Part, Usages};
 
 pub use crate::checkpoint::tensors::Layout;
 use crate::checkpoint::tensors::Tensor;
 use crate::error::Result;
 pub use crate::kernels::math::Activation;
+pub use crate::kernels::norm::LayerNorm;
+pub use crate::kernels::recurrence::{Convolution, DeltaHeads, DeltaRule, Recurrence};
 use crate::kv::first_visible;
 use crate::step::{Shortlist, Span, Step};
 
@@ -93,6 +95,26 @@ impl Attention<'_> {
     }
 }
 
+/// What a recurrent layer reads in one step.
+pub struct Recurring<'a, B: Backend> {
+    pub step: &'a Step,
+    pub layer: &'a StateLayer,
+    /// Both have all the rows of the step. [`Recurrence`] says what they hold.
+    pub inputs: B::Rows,
+    pub rates: Option<B::Rows>,
+}
+
+impl<B: Backend> Recurring<'_, B> {
+    /// `operations` are those of one token. A state counts as read once, however often it is saved.
+    fn cost(&self, operations: usize) -> Cost {
+        Cost {
+            bytes: (self.step.spans.len() * self.layer.values.len() * size_of::<f32>()) as u64,
+            float_operations: (self.step.tokens.len() * operations) as u64,
+            integer_operations: 0,
+        }
+    }
+}
+
 /// Rows, and the norm that an operation applies to them first, if any.
 pub struct Normed<'a, B: Backend>(pub Option<&'a B::Norm>, pub &'a B::Rows);
 
@@ -103,6 +125,7 @@ pub trait Backend: Sized + Send + Sync + 'static {
     type Table: Send + Sync;
     type Linear: Send + Sync;
     type Norm: Send + Sync;
+    type Recurrence: Send + Sync;
     type Cache: Send;
 
     /// Token vectors, at the model's weight width.
@@ -112,10 +135,12 @@ pub trait Backend: Sized + Send + Sync + 'static {
     /// The output head, whose input comes from `norm`. If it `embeds`, it is also the table of token vectors.
     fn load_head(&self, vectors: Tensor, norm: Option<&Self::Norm>, embeds: bool) -> Result<Self::Table>;
     fn load_linear(&self, weights: Tensor, layout: Layout, bias: Option<Tensor>) -> Result<Self::Linear>;
+    /// Outputs-first weights that are kept exactly.
+    fn load_exact_linear(&self, weights: Tensor) -> Result<Self::Linear>;
     /// The outputs-first weights of a gate, and then those of the values that it multiplies.
     fn load_gated(&self, weights: Tensor, bias: Option<Tensor>) -> Result<Self::Linear>;
-    /// Layer norm with a bias, and RMS norm without.
-    fn load_norm(&self, gain: Tensor, bias: Option<Tensor>, epsilon: f32) -> Result<Self::Norm>;
+    fn load_norm(&self, norm: LayerNorm) -> Result<Self::Norm>;
+    fn load_recurrence(&self, recurrence: Recurrence) -> Result<Self::Recurrence>;
 
     /// A backend for the same weights and caches, which reads the narrow copy of each matrix that has one. `None` if it
     /// cannot make such copies, and then the next two are never called.
@@ -157,6 +182,8 @@ pub trait Backend: Sized + Send + Sync + 'static {
     fn scale(&self, factor: f32, x: &mut Self::Rows) -> Result<()>;
     /// `x *= factors`, which are as many columns as `x` has, from `first_column` on.
     fn multiply(&self, factors: &Self::Rows, first_column: usize, x: &mut Self::Rows) -> Result<()>;
+    /// `x *= sigmoid(gates)`. If there are fewer gates than columns, each is for an equal run of them.
+    fn gate(&self, gates: &Self::Rows, x: &mut Self::Rows) -> Result<()>;
     /// `x += factor * y`.
     fn add(&self, factor: f32, y: &Self::Rows, x: &mut Self::Rows) -> Result<()>;
 
@@ -177,6 +204,13 @@ pub trait Backend: Sized + Send + Sync + 'static {
     fn project_onto(&self, linear: &Self::Linear, x: Self::Rows, residual: &mut Self::Rows) -> Result<()>;
     /// `qkv` has only the rows that `attention` wants, and there is at least one.
     fn attend(&self, cache: &mut Self::Cache, attention: Attention, qkv: Self::Rows) -> Result<Self::Rows>;
+    /// Takes each span's rows into its state, saves that as the span says, and gives an output for each row.
+    fn recur(
+        &self,
+        cache: &mut Self::Cache,
+        recurrence: &Self::Recurrence,
+        rows: Recurring<Self>,
+    ) -> Result<Self::Rows>;
     /// With a `soft_cap`, they become `cap * tanh(logits / cap)`. `shortlists` are [`Step::shortlists`].
     fn logits(
         &self,

@@ -9,14 +9,14 @@ pub const HEAD: &str = "lm_head.weight";
 const WRAPPERS: [&str; 4] = ["_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
 /// What each family calls the part of a model before its head.
 pub(super) const BODIES: [&str; 3] = ["model", "transformer", "gpt_neox"];
-/// The parts of a multimodal model that text never passes through.
-const OTHER_MODALITIES: [&str; 5] =
-    ["vision_tower", "audio_tower", "multi_modal_projector", "embed_vision", "embed_audio"];
+/// The parts of a multimodal model that text never passes through, and Qwen3.5's layer for guessing further tokens.
+const UNUSED_PARTS: [&str; 7] =
+    ["mtp", "visual", "vision_tower", "audio_tower", "multi_modal_projector", "embed_vision", "embed_audio"];
 
 /// The name that a weight has in a model of text alone, without any wrapper. `None` if it is not for text.
 pub(super) fn plain_name(name: &str) -> Option<String> {
     let parts: Vec<_> = name.split('.').filter(|part| !WRAPPERS.contains(part)).collect();
-    if parts.iter().any(|part| OTHER_MODALITIES.contains(part)) {
+    if parts.iter().any(|part| UNUSED_PARTS.contains(part)) {
         return None;
     }
     // A trainer that keeps the whole model in a field adds that field's name in the same way.
@@ -31,7 +31,8 @@ pub(super) fn plain_name(name: &str) -> Option<String> {
         | ["language_model", rest @ ..] => (&["model"][..], rest),
         all => (&[][..], all),
     };
-    Some([start, rest].concat().join("."))
+    // transformers renames LFM3's gate as it loads it, so adapters have the other name.
+    Some([start, rest].concat().join(".").replace(".self_attn.gate_proj.", ".self_attn.g_proj."))
 }
 
 /// Each family's name for its table of token vectors.
@@ -49,7 +50,7 @@ pub(super) fn embeddings_of(config: &Json) -> (&'static str, bool) {
         "gpt2" | "gpt_neo" | "gpt_bigcode" => (gpt2, true),
         "gpt_neox" => (gpt_neox, false),
         "opt" => (opt, true),
-        other => (llama, other == "smollm3" || other.starts_with("gemma")),
+        other => (llama, ["smollm3", "lfm2", "lfm3"].contains(&other) || other.starts_with("gemma")),
     };
     (name, config.get("tie_word_embeddings").and_then(|is_tied| is_tied.as_bool()).unwrap_or(is_usually_tied))
 }

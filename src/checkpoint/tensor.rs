@@ -38,6 +38,8 @@ enum Values {
     Strided(Box<Tensor>, Vec<usize>),
     /// See [`Tensor::regrouped`].
     Regrouped(Box<Tensor>, [usize; 3]),
+    /// Some consecutive rows, and the index of the first.
+    Rows(Box<Tensor>, usize),
     Updated(Box<Tensor>, Arc<LowRank>),
 }
 
@@ -98,6 +100,13 @@ impl Tensor {
         Self { copy, ..Self::new(&self.shape.clone(), self.stored, Values::Regrouped(Box::new(self), axes)) }
     }
 
+    /// Some of its rows, without copying.
+    pub fn rows(self, rows: Range<usize>) -> Self {
+        let shape = [&[rows.len()], &self.shape[1..]].concat();
+        let copy = self.copy.clone().map(|(copy, name)| (copy, format!("{name}[{rows:?}]")));
+        Self { copy, ..Self::new(&shape, self.stored, Values::Rows(Box::new(self), rows.start)) }
+    }
+
     /// This plus `scale * left × right`. `stored` is the encoding that the sum counts as having.
     pub(super) fn updated(self, scale: f32, factors: [Tensor; 2], stored: Stored) -> Self {
         let update = Arc::new(LowRank { scale, factors, widened: OnceLock::new() });
@@ -156,6 +165,10 @@ impl Tensor {
                     (tensor, row) = (inner, before_regrouping(row, *axes));
                     continue;
                 }
+                Values::Rows(inner, first) => {
+                    (tensor, row) = (inner, first + row);
+                    continue;
+                }
                 Values::Strided(..) | Values::Updated(..) => return None,
             };
             let len = tensor.stored.bytes(tensor.row_len);
@@ -194,6 +207,7 @@ impl Tensor {
             Values::Regrouped(inner, axes) => self.for_each_row(start, into, |row, column, into| {
                 inner.read(before_regrouping(row, *axes) * self.row_len + column, into);
             }),
+            Values::Rows(inner, first) => inner.read(first * self.row_len + start, into),
             Values::Updated(inner, update) => {
                 inner.read(start, into);
                 self.for_each_row(start, into, |row, column, into| update.add(row, column, into));
@@ -226,6 +240,9 @@ impl Tensor {
             Values::Owned(_) => {}
             Values::Stacked(parts) => overlaps(parts, values).for_each(|(_, part, values)| part.release(values)),
             Values::Strided(inner, _) => inner.release(0..inner.element_count()),
+            Values::Rows(inner, first) => {
+                inner.release(first * self.row_len + values.start..first * self.row_len + values.end);
+            }
             Values::Regrouped(inner, _) | Values::Updated(inner, _) => inner.release(values),
         }
     }
@@ -236,7 +253,10 @@ impl Tensor {
             Values::Mapped(bytes) => Some(bytes),
             Values::Owned(_) => None,
             Values::Stacked(parts) => parts[0].1.mapping(),
-            Values::Strided(inner, _) | Values::Regrouped(inner, _) | Values::Updated(inner, _) => inner.mapping(),
+            Values::Strided(inner, _)
+            | Values::Regrouped(inner, _)
+            | Values::Rows(inner, _)
+            | Values::Updated(inner, _) => inner.mapping(),
         }
     }
 

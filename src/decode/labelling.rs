@@ -86,6 +86,10 @@ impl Strategy for Labelling {
         self.plan.footprint()
     }
 
+    fn cuts(&self, _: usize) -> Range<usize> {
+        self.plan.prompt.len()..self.tokens.len()
+    }
+
     fn read<'a>(&'a mut self, rows: &[Row<'a>]) -> Vec<Task<'a>> {
         let (isa, labels) = (self.plan.language.isa, &*self.labels);
         let first_depth = self.next + 1 - self.plan.prompt.len();

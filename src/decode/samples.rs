@@ -1,6 +1,7 @@
 //! Greedy decoding and sampling: independent branches that share the prompt.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::branch::{Branch, Ending};
@@ -84,6 +85,10 @@ impl Strategy for Samples {
 
     fn footprint(&self) -> Footprint {
         self.plan.footprint()
+    }
+
+    fn cuts(&self, sequence: usize) -> Range<usize> {
+        self.live[sequence].branch.tokens.len()..self.need(sequence).tokens.len()
     }
 
     fn shortlist(&self, sequence: usize, row: usize) -> Option<Shortlist> {

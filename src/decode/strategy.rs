@@ -1,5 +1,7 @@
 //! What the engine asks of a request at each step. Samples, beams and scoring are strategies.
 
+use std::ops::Range;
+
 use super::{Drafting, Event, Timings};
 use crate::error::Result;
 use crate::kv::Footprint;
@@ -52,6 +54,11 @@ pub trait Strategy: Send {
     fn need(&self, sequence: usize) -> Need<'_>;
 
     fn footprint(&self) -> Footprint;
+
+    /// The lengths to which the sequence may be cut back later. A model with a running state saves that at each of them.
+    fn cuts(&self, _sequence: usize) -> Range<usize> {
+        0..0
+    }
 
     /// Set if only a few of the highest logits in a row can affect the result. `row` counts this sequence's rows in the step.
     fn shortlist(&self, _sequence: usize, _row: usize) -> Option<Shortlist> {

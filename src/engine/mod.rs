@@ -3,6 +3,7 @@
 //! A sequence is its tokens and how many of them are cached. Prefill and decode are both just the gap between the two.
 
 mod fairness;
+mod options;
 mod request;
 mod scheduler;
 mod speculation;
@@ -10,9 +11,10 @@ mod stopwatch;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use fairness::Fairness;
+pub use options::EngineOptions;
 use request::{Kept, Request};
 use scheduler::Scheduler;
 pub use speculation::Guessers;
@@ -23,78 +25,8 @@ use crate::backend::Meter;
 use crate::decode::{Event, Need, Row, Strategy, Timings, common_length};
 use crate::error::{Result, byte_size, fail};
 use crate::kernels::Cpu;
-use crate::kv::{BLOCK_TOKENS, BlockPool, BlockTable, Footprint, LayerGroups, Limits, PromptMarks, blocks_for};
+use crate::kv::{BLOCK_TOKENS, BlockPool, BlockTable, Footprint, PromptMarks};
 use crate::model::{Forward, Network};
-
-/// Under a sliding window, a prompt can reuse the one before it if they part within this many tokens of that one's end.
-const BRANCHING_TOKENS: usize = 512;
-
-/// The time since some fixed moment.
-pub type Clock = Arc<dyn Fn() -> Duration + Send + Sync>;
-
-#[derive(Clone)]
-pub struct EngineOptions {
-    pub cache_bytes: usize,
-    /// The most tokens in one forward pass, which bounds the activations' memory.
-    pub step_tokens: usize,
-    /// The most rows of logits in one forward pass.
-    pub step_logits: usize,
-    pub prefix_cache: bool,
-    /// How far the cache may grow, within its budget, to keep the prefixes of finished requests. At 0 it keeps them only
-    /// until their blocks are needed, so its memory is that of the requests that run together.
-    pub retained_bytes: usize,
-    /// Without it, every step computes each sequence from its start.
-    pub keep_cache: bool,
-    /// No request decodes while another has yet to read its prompt, so that the two phases can be timed apart.
-    pub prefill_first: bool,
-    /// No sequence is computed past this many tokens, so that a benchmark can fill the cache before it starts timing.
-    pub pause_at: usize,
-    /// For a conversation, whose requests come one at a time: each starts from the last one's cache, to the token.
-    pub hand_over: bool,
-    pub guessers: Guessers,
-    pub clock: Clock,
-}
-
-impl Default for EngineOptions {
-    fn default() -> Self {
-        let origin = Instant::now();
-        Self {
-            cache_bytes: usize::MAX,
-            step_tokens: 512,
-            step_logits: 128,
-            prefix_cache: true,
-            retained_bytes: 0,
-            keep_cache: true,
-            prefill_first: false,
-            pause_at: usize::MAX,
-            hand_over: false,
-            guessers: Guessers::default(),
-            clock: Arc::new(move || origin.elapsed()),
-        }
-    }
-}
-
-impl EngineOptions {
-    /// Lets one step take a token of each of so many sequences.
-    pub fn with_room_for(self, sequences: usize) -> Self {
-        Self { step_tokens: self.step_tokens.max(sequences), step_logits: self.step_logits.max(sequences), ..self }
-    }
-
-    fn limits(&self, groups: &LayerGroups, block_bytes: usize) -> Limits {
-        let capacity = self.cache_bytes / block_bytes;
-        let retained = capacity.min(self.retained_bytes / block_bytes);
-        // A later prompt can go on only from a point whose whole window is still there.
-        let windows_and = |more: usize| groups.windows.iter().flatten().map(|window| blocks_for(window + more)).sum();
-        // One conversation has no use for more than those, and its memory should level off.
-        let for_many_users = if self.hand_over { 0 } else { retained / 4 };
-        Limits {
-            capacity,
-            retained,
-            of_prompts: for_many_users.max(windows_and(BRANCHING_TOKENS)),
-            of_branch_points: for_many_users.max(windows_and(0)),
-        }
-    }
-}
 
 /// Names a request for as long as it stays in an engine. Slots count up from 0, and none is used twice.
 pub type Slot = u64;
@@ -124,7 +56,7 @@ pub struct Engine {
     fairness: Fairness,
     speculation: Speculation,
     kept: Kept,
-    /// Only under a sliding window.
+    /// Only under a sliding window, or with a running state.
     last_prompt: Vec<u32>,
     next_id: Slot,
     sampling: Duration,
@@ -134,7 +66,7 @@ impl Engine {
     pub fn new(network: &Arc<dyn Network>, cpu: &Arc<Cpu>, options: EngineOptions) -> Self {
         let cache = &network.shape().cache;
         let block_bytes = cache.bytes_per_block();
-        let limits = options.limits(&cache.groups, block_bytes);
+        let limits = options.limits(cache);
         Self {
             network: Arc::clone(network),
             forward: Arc::clone(network).start(limits.capacity),
@@ -186,15 +118,19 @@ impl Engine {
     }
 
     /// Notes where a prompt parts from the one before it. The next is likely to part there too, and then needs the window
-    /// before that point.
+    /// before that point, or a snapshot at it.
     fn mark_prompt(&mut self, need: Need) -> PromptMarks {
         let prompt = &need.tokens[..need.logits_from];
-        let branch_point = common_length(&self.last_prompt, prompt);
-        if self.blocks.groups().have_a_window() {
+        let mut branch_point = common_length(&self.last_prompt, prompt);
+        if !self.blocks.groups().can_be_cut_anywhere() {
             prompt.clone_into(&mut self.last_prompt);
         }
         if let Some(before) = self.requests.back_mut().filter(|before| before.prompt.branch_point < BLOCK_TOKENS) {
             before.prompt.branch_point = branch_point;
+        }
+        if self.blocks.groups().have_a_state() {
+            // Keys and values outlast snapshots, and show where it parts from older prompts.
+            branch_point = branch_point.max(self.blocks.tokens_with_keys(prompt));
         }
         PromptMarks { tokens: prompt.len(), branch_point }
     }
@@ -273,6 +209,7 @@ impl Engine {
         }
         let before_pass = (self.options.clock)();
         let logits = (self.forward)(&step)?;
+        self.blocks.end_step();
 
         let started = (self.options.clock)();
         let mut rows = vec![Vec::new(); requests.len()];

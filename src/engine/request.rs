@@ -52,6 +52,7 @@ impl Request {
                 blocks.restart_at_longrope_switch(table, need.logits_from);
             }
             blocks.slide(table, self.prompt);
+            blocks.expect_cuts(table, self.strategy.cuts(sequence));
         }
     }
 

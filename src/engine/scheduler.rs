@@ -123,12 +123,13 @@ impl<'a> Scheduler<'a> {
             return;
         }
 
+        let for_others = reserved_by_others + self.needed_by_others(rank);
         let request = &mut self.requests[owner.request];
         let tokens = &request.strategy.need(owner.sequence).tokens[..end];
         let table = &mut request.tables[owner.sequence];
         let logit_rows = end.saturating_sub(logits_from);
-        self.step.copies.extend(self.blocks.extend(table, tokens));
-        self.step.push(&tokens[start..], table, logit_rows);
+        let growth = self.blocks.extend(table, tokens, request.prompt, for_others);
+        self.step.push(&tokens[start..], table, growth, logit_rows);
         self.owners.extend(std::iter::repeat_n(owner, logit_rows));
         self.is_in_step[rank] = true;
         request.stopwatch.count(start..end);
@@ -138,6 +139,17 @@ impl<'a> Scheduler<'a> {
         let given = self.given.entry(request.group).or_default();
         given.tokens += end - start;
         given.logit_rows += logit_rows;
+    }
+
+    /// What the other sequences that are under way need for their next token. No state that could be done without may
+    /// take those blocks.
+    fn needed_by_others(&self, rank: usize) -> usize {
+        if !self.blocks.groups().have_a_state() {
+            return 0;
+        }
+        let to_serve = (0..self.ranked.len()).filter(|&other| other != rank && !self.is_in_step[other]);
+        let tables = to_serve.map(|other| self.ranked[other]).map(|at| &self.requests[at.request].tables[at.sequence]);
+        tables.filter(|table| table.cached() > 0).map(|table| self.blocks.needed(table, table.cached() + 1)).sum()
     }
 
     /// Preempts lower ranks until this one can grow to `tokens` and leave `reserved` blocks free. False if it cannot.

@@ -83,7 +83,7 @@ impl Activation {
 
 /// `x * sigmoid(gate)`.
 #[inline(always)]
-fn times_sigmoid<S: Simd>(s: S, x: S::Vector, gate: S::Vector) -> S::Vector {
+pub fn times_sigmoid<S: Simd>(s: S, x: S::Vector, gate: S::Vector) -> S::Vector {
     // The cap keeps the quotient, by then below 1e-21 of x, clear of the slow subnormal numbers.
     let exponent = s.min(s.splat(50.0), s.sub(s.zero(), gate));
     s.div(x, s.add(s.splat(1.0), exp(s, exponent)))

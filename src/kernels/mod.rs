@@ -19,6 +19,7 @@ pub mod memory;
 pub mod norm;
 pub mod pool;
 pub mod prefetch;
+pub mod recurrence;
 pub mod rowwise;
 pub mod scan;
 pub mod simd;

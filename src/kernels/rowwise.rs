@@ -1,7 +1,7 @@
-//! What happens to a product's outputs on their way out: rotary positions, the MLP's gate, and the cap on logits.
+//! What happens to a product's outputs on their way out: rotary positions, gates, and the cap on logits.
 
 use super::formats::SLAB_OUTPUTS;
-use super::math::{Activation, exp};
+use super::math::{Activation, exp, times_sigmoid};
 use super::simd::{LANES, Lanes, Simd};
 
 /// A gated matrix has this many outputs of the gate, then as many of the values that they multiply, and so on.
@@ -35,6 +35,23 @@ pub fn gate<S: Simd>(
     activation.apply(s, &mut gates);
     for ((gates, values), output) in gates.into_iter().zip(values.as_chunks().0).zip(output.chunks_mut(LANES)) {
         s.store_clipped(s.mul(gates, s.load(values)), output);
+    }
+}
+
+/// `x *= sigmoid(gate)`, where each of the `gates` is for one value of `x`, or for an equal run of them.
+#[inline(always)]
+pub fn sigmoid_gate<S: Simd>(s: S, gates: &[f32], x: &mut [f32]) {
+    if gates.len() == x.len() {
+        for (x, gates) in x.chunks_mut(LANES).zip(gates.chunks(LANES)) {
+            s.store_clipped(times_sigmoid(s, s.load_padded(x, 0.0), s.load_padded(gates, 0.0)), x);
+        }
+        return;
+    }
+    for (run, &gate) in x.chunks_mut(x.len() / gates.len()).zip(gates) {
+        let factor = times_sigmoid(s, s.splat(1.0), s.splat(gate));
+        for x in run.chunks_mut(LANES) {
+            s.store_clipped(s.mul(s.load_padded(x, 0.0), factor), x);
+        }
     }
 }
 

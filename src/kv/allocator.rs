@@ -14,21 +14,22 @@ pub struct Limits {
     pub capacity: usize,
     /// While the pool has fewer blocks than this, it makes a new one rather than evict one that a sequence ended with.
     pub retained: usize,
-    /// The most blocks that stay findable after they have left a window, for each of the two reasons to keep them. They
-    /// come on top of `retained`.
-    pub of_prompts: usize,
-    pub of_branch_points: usize,
+    /// The most blocks that stay findable after their sequence has moved past them, for each of the two [reasons](Reason)
+    /// to keep them. They come on top of `retained`.
+    pub passed: usize,
+    pub at_branch_points: usize,
 }
 
 /// Why a sequence lets go of a block.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Reason {
     SequenceEnded,
-    /// The block holds part of a prompt, which other prompts may start with.
-    PromptLeftWindow,
-    /// The block lies just before a point at which another prompt has parted from this one.
-    BranchPointLeftWindow,
-    OutputLeftWindow,
+    /// The block has left a window or is part of a snapshot, and another prompt may start with its tokens.
+    Passed,
+    /// The same, at a point from which another prompt has gone on differently, or is likely to.
+    BranchPoint,
+    /// Nobody is likely to ask for it again.
+    Spent,
 }
 
 #[derive(Default)]
@@ -45,9 +46,9 @@ pub struct Allocator {
     blank: Vec<BlockId>,
     /// Unheld blocks that sequences ended with and that the index can still find, oldest first.
     remembered: BTreeMap<u64, BlockId>,
-    /// The same for blocks that left a window.
-    of_prompts: BTreeMap<u64, BlockId>,
-    of_branch_points: BTreeMap<u64, BlockId>,
+    /// The same for blocks that their sequences have moved past.
+    passed: BTreeMap<u64, BlockId>,
+    at_branch_points: BTreeMap<u64, BlockId>,
     releases: u64,
 }
 
@@ -59,18 +60,23 @@ impl Allocator {
             blocks: Vec::new(),
             blank: Vec::new(),
             remembered: BTreeMap::new(),
-            of_prompts: BTreeMap::new(),
-            of_branch_points: BTreeMap::new(),
+            passed: BTreeMap::new(),
+            at_branch_points: BTreeMap::new(),
             releases: 0,
         }
     }
 
     pub fn in_use(&self) -> usize {
-        self.blocks.len() - self.blank.len() - self.remembered.len() - self.past_windows()
+        self.blocks.len() - self.blank.len() - self.remembered.len() - self.left_behind()
     }
 
-    fn past_windows(&self) -> usize {
-        self.of_prompts.len() + self.of_branch_points.len()
+    fn left_behind(&self) -> usize {
+        self.passed.len() + self.at_branch_points.len()
+    }
+
+    /// How many unheld blocks are kept for branch points. They are the last to be evicted.
+    pub fn kept_for_branch_points(&self) -> usize {
+        self.at_branch_points.len()
     }
 
     pub fn is_shared(&self, id: BlockId) -> bool {
@@ -81,8 +87,8 @@ impl Allocator {
         let block = &mut self.blocks[id];
         if block.holders == 0 {
             self.remembered.remove(&block.released_at);
-            self.of_prompts.remove(&block.released_at);
-            self.of_branch_points.remove(&block.released_at);
+            self.passed.remove(&block.released_at);
+            self.at_branch_points.remove(&block.released_at);
         }
         block.holders += 1;
     }
@@ -97,9 +103,9 @@ impl Allocator {
         block.released_at = self.releases;
         let (kept, most) = match reason {
             Reason::SequenceEnded => (&mut self.remembered, usize::MAX),
-            Reason::PromptLeftWindow => (&mut self.of_prompts, self.limits.of_prompts),
-            Reason::BranchPointLeftWindow => (&mut self.of_branch_points, self.limits.of_branch_points),
-            Reason::OutputLeftWindow => return self.erase(id),
+            Reason::Passed => (&mut self.passed, self.limits.passed),
+            Reason::BranchPoint => (&mut self.at_branch_points, self.limits.at_branch_points),
+            Reason::Spent => return self.erase(id),
         };
         if !self.index.holds(id) {
             return self.erase(id);
@@ -132,12 +138,11 @@ impl Allocator {
     pub fn take(&mut self) -> BlockId {
         let is_full = self.blocks.len() >= self.limits.capacity;
         let mut unheld = self.blank.pop();
-        if unheld.is_none() && (is_full || self.blocks.len() - self.past_windows() >= self.limits.retained) {
+        if unheld.is_none() && (is_full || self.blocks.len() - self.left_behind() >= self.limits.retained) {
             unheld = self.remembered.pop_first().map(|(_, oldest)| oldest);
         }
         if unheld.is_none() && is_full {
-            unheld =
-                self.of_prompts.pop_first().or_else(|| self.of_branch_points.pop_first()).map(|(_, oldest)| oldest);
+            unheld = self.passed.pop_first().or_else(|| self.at_branch_points.pop_first()).map(|(_, oldest)| oldest);
         }
         let id = unheld.unwrap_or_else(|| {
             self.blocks.push(Block::default());

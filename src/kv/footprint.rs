@@ -18,14 +18,11 @@ impl Footprint {
         Self { shared_tokens: if shares { self.shared_tokens } else { 0 }, ..self }
     }
 
-    /// Those that are sure to be held only once. Under a window none is: a sequence that was preempted cannot borrow
-    /// the prompt from a sibling whose window has moved on.
+    /// Those that are sure to be held only once. Under a window or with a running state none is: a sequence that was
+    /// preempted cannot borrow the prompt from a sibling that has moved on.
     pub fn shared_blocks(self, groups: &LayerGroups) -> usize {
-        if groups.have_a_window() {
-            0
-        } else {
-            groups.blocks_for(self.shared_tokens - self.shared_tokens % BLOCK_TOKENS)
-        }
+        let in_full_blocks = self.shared_tokens - self.shared_tokens % BLOCK_TOKENS;
+        if groups.can_be_cut_anywhere() { groups.blocks_for(in_full_blocks) } else { 0 }
     }
 
     pub fn blocks(self, groups: &LayerGroups) -> usize {
@@ -42,8 +39,10 @@ pub struct Budget<'a> {
 }
 
 impl Budget<'_> {
-    pub const UNLIMITED: Budget<'static> =
-        Budget { blocks: usize::MAX, groups: &LayerGroups { windows: Vec::new(), longrope_switch: None } };
+    pub const UNLIMITED: Budget<'static> = Budget {
+        blocks: usize::MAX,
+        groups: &LayerGroups { windows: Vec::new(), longrope_switch: None, state_blocks: 0 },
+    };
 
     /// The most tokens that each of so many sequences can have. It is never less than the full blocks that they share.
     pub fn longest(self, sequences: usize, shared_tokens: usize) -> usize {

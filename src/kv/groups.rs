@@ -7,6 +7,7 @@
 //!  window of 64 │    │    │    │ ██ │ ██ │ █  │
 //! ```
 
+use super::state::STATES_PER_SEQUENCE;
 use super::{BLOCK_TOKENS, blocks_for};
 
 /// How many positions a token attends to, its own included. `None` if it attends to all.
@@ -36,6 +37,8 @@ pub struct LayerGroups {
     pub windows: Vec<Window>,
     /// LongRoPE gives a sequence of more tokens than this other keys, at all of its positions.
     pub longrope_switch: Option<usize>,
+    /// How many blocks one [running state](super::state) takes. It is 0 for a model without recurrent layers.
+    pub state_blocks: usize,
 }
 
 impl LayerGroups {
@@ -43,8 +46,18 @@ impl LayerGroups {
         self.windows.iter().any(Option::is_some)
     }
 
+    pub fn have_a_state(&self) -> bool {
+        self.state_blocks > 0
+    }
+
+    /// Whether a sequence holds all that it takes to go on from any of its earlier tokens.
+    pub fn can_be_cut_anywhere(&self) -> bool {
+        !self.have_a_window() && !self.have_a_state()
+    }
+
     /// The most blocks that one sequence needs on its way to this length.
     pub fn blocks_for(&self, tokens: usize) -> usize {
-        self.windows.iter().map(|&window| blocks_for(tokens).min(most_held(window))).sum()
+        let of_keys: usize = self.windows.iter().map(|&window| blocks_for(tokens).min(most_held(window))).sum();
+        of_keys + STATES_PER_SEQUENCE * self.state_blocks
     }
 }

@@ -2,12 +2,14 @@
 //!
 //! Blocks are reference-counted. A fork copies block ids, and a sequence that must write into a shared block gets a
 //! copy of it first. A full block can be found again by its tokens, which is the prefix cache. A sequence has a run of
-//! blocks for each [group of layers](LayerGroups), and all of them come from one pool.
+//! blocks for each [group of layers](LayerGroups), and all of them come from one pool. So do the blocks of a
+//! [running state](state).
 
 mod allocator;
 mod footprint;
 mod groups;
 mod prefix;
+mod state;
 mod table;
 
 pub use allocator::Limits;
@@ -16,6 +18,8 @@ pub use footprint::{Budget, Footprint};
 pub use groups::{LayerGroups, Window, first_visible};
 use groups::{first_kept, most_held};
 use prefix::Prefix;
+use state::Held;
+pub use state::{State, Transition};
 pub use table::{BlockRun, BlockTable};
 
 pub const BLOCK_TOKENS: usize = 32;
@@ -43,15 +47,24 @@ pub struct PromptMarks {
     pub branch_point: usize,
 }
 
+/// What a step must do for a table that has grown, besides storing the new keys and values.
+#[derive(Debug, Default)]
+pub struct Growth {
+    pub copies: Vec<BlockCopy>,
+    pub state: Transition,
+}
+
 pub struct BlockPool {
     groups: LayerGroups,
     blocks: Allocator,
     has_prefix_cache: bool,
+    /// The states that the coming step reads or writes, and that no table holds for it.
+    pinned: Vec<Held>,
 }
 
 impl BlockPool {
     pub fn new(groups: LayerGroups, limits: Limits, has_prefix_cache: bool) -> Self {
-        Self { groups, blocks: Allocator::new(limits), has_prefix_cache }
+        Self { groups, blocks: Allocator::new(limits), has_prefix_cache, pinned: Vec::new() }
     }
 
     pub fn groups(&self) -> &LayerGroups {
@@ -72,7 +85,8 @@ impl BlockPool {
 
     /// How many blocks [`extend`](Self::extend) takes to hold `tokens` tokens.
     pub fn needed(&self, table: &BlockTable, tokens: usize) -> usize {
-        (blocks_for(tokens) - blocks_for(table.cached)) * self.groups.windows.len() + self.shared_tails(table)
+        let new = (blocks_for(tokens) - blocks_for(table.cached)) * self.groups.windows.len();
+        new + self.shared_tails(table) + self.needed_for_states(table, tokens)
     }
 
     /// How many more blocks a table must hold at once on its way to `tokens`, if it may take several steps.
@@ -81,18 +95,21 @@ impl BlockPool {
             let held = table.held(group);
             (blocks_for(tokens) - held.start).min(most_held(window)).saturating_sub(held.len())
         });
-        lacking.sum::<usize>() + self.shared_tails(table)
+        lacking.sum::<usize>() + self.shared_tails(table) + self.lacking_for_states(table)
     }
 
     /// How far towards `tokens` a table should grow in one step, when `free` blocks are to be had. A window's blocks come
-    /// back after each step, so shorter steps need fewer.
+    /// back after each step, so shorter steps need fewer. Stopping before the tokens that may be taken back saves a state.
     pub fn step_end(&self, table: &BlockTable, tokens: usize, free: usize) -> usize {
         let mut end = self.groups.longrope_switch.filter(|_| !table.is_long).map_or(tokens, |short| short.min(tokens));
         let least = table.cached + BLOCK_TOKENS;
         while self.groups.have_a_window() && end > least && self.needed(table, end) > free {
             end = least.max(end - BLOCK_TOKENS);
         }
-        end
+        match table.first_cut_within(end) {
+            Some(cut) if self.groups.have_a_state() && self.needed(table, end) > free => cut,
+            _ => end,
+        }
     }
 
     /// Empties the table if the logits at `position` need the other set of LongRoPE's frequencies than its keys have.
@@ -116,9 +133,10 @@ impl BlockPool {
         for (block, id, window) in left {
             let before_branch_point = first_kept(window, prompt.branch_point)..prompt.branch_point / BLOCK_TOKENS;
             let reason = match block {
-                _ if before_branch_point.contains(&block) => Reason::BranchPointLeftWindow,
-                _ if block * BLOCK_TOKENS < prompt.tokens => Reason::PromptLeftWindow,
-                _ => Reason::OutputLeftWindow,
+                _ if before_branch_point.contains(&block) => Reason::BranchPoint,
+                // A snapshot within the output is of use only together with the window before it.
+                _ if block * BLOCK_TOKENS < prompt.tokens || self.groups.have_a_state() => Reason::Passed,
+                _ => Reason::Spent,
             };
             self.blocks.let_go(id, reason);
         }
@@ -126,7 +144,7 @@ impl BlockPool {
 
     /// Takes over the full blocks that already hold the next of `tokens`. They may replace a partly filled last block.
     pub fn reuse_prefix(&mut self, table: &mut BlockTable, tokens: &[u32]) {
-        let found = self.findable(table, tokens);
+        let (found, _) = self.findable(table, tokens);
         if found.is_empty() {
             return;
         }
@@ -142,26 +160,32 @@ impl BlockPool {
             BlockRun { first, ids: (first..prefixes.len()).map(id).collect() }
         };
         let runs = self.groups.windows.iter().enumerate().map(run).collect();
-        let longer = self.hold(BlockTable { runs, prefixes, cached, is_long: table.is_long });
+        let states = self.snapshot_at(&prefixes).into_iter().collect();
+        let longer = self.hold(BlockTable { runs, prefixes, cached, states, cuts: table.cuts.clone(), ..*table });
         self.release(&mut std::mem::replace(table, longer));
     }
 
     /// How many of the first `tokens` a new sequence would find in the cache.
     pub fn findable_tokens(&self, tokens: &[u32]) -> usize {
-        self.findable(&BlockTable::default(), tokens).len() * BLOCK_TOKENS
+        self.findable(&BlockTable::default(), tokens).0.len() * BLOCK_TOKENS
+    }
+
+    /// How many of the first `tokens` have their keys and values in the cache, with or without a snapshot after them.
+    pub fn tokens_with_keys(&self, tokens: &[u32]) -> usize {
+        self.findable(&BlockTable::default(), tokens).1
     }
 
     /// The prefixes of the blocks after the table's full ones, up to the last at which every group can go on. A group
-    /// with a window needs only the blocks within it.
-    fn findable(&self, table: &BlockTable, tokens: &[u32]) -> Vec<Prefix> {
+    /// with a window needs only the blocks within it. Also gives the tokens that this would be if no snapshot were needed.
+    fn findable(&self, table: &BlockTable, tokens: &[u32]) -> (Vec<Prefix>, usize) {
         let own = table.cached / BLOCK_TOKENS;
         if !self.has_prefix_cache || own >= tokens.len() / BLOCK_TOKENS {
-            return Vec::new();
+            return (Vec::new(), 0);
         }
         let windows = &self.groups.windows;
         // For each group, the block from which there is no gap.
         let mut unbroken_from: Vec<_> = (0..windows.len()).map(|group| table.held(group).start).collect();
-        let (mut prefixes, mut usable) = (Vec::new(), 0);
+        let (mut prefixes, mut usable, mut with_keys) = (Vec::new(), 0, 0);
         let mut prefix = table.last_prefix();
         'blocks: for (block, content) in tokens.as_chunks().0.iter().enumerate().skip(own) {
             prefix = prefix.followed_by(content);
@@ -174,17 +198,22 @@ impl BlockPool {
             }
             let end = (block + 1) * BLOCK_TOKENS;
             if windows.iter().zip(&unbroken_from).all(|(&window, &from)| from <= first_kept(window, end)) {
-                usable = prefixes.len();
+                with_keys = end;
+                if self.snapshot_blocks(prefix).is_some() {
+                    usable = prefixes.len();
+                }
             }
         }
         prefixes.truncate(usable);
-        prefixes
+        (prefixes, with_keys)
     }
 
     /// Makes room for all of `tokens`, which the next forward pass will write. The blocks that this fills can be
     /// reused at once, even within that pass: each layer stores all its keys before any is read.
-    pub fn extend(&mut self, table: &mut BlockTable, tokens: &[u32]) -> Vec<BlockCopy> {
-        let copies = self.extend_privately(table, tokens.len());
+    ///
+    /// Snapshots and other states that it could do without are saved only if that leaves `reserved` blocks.
+    pub fn extend(&mut self, table: &mut BlockTable, tokens: &[u32], prompt: PromptMarks, reserved: usize) -> Growth {
+        let copies = self.add_blocks(table, tokens.len());
         if self.has_prefix_cache {
             for (block, content) in tokens.as_chunks().0.iter().enumerate().skip(table.prefixes.len()) {
                 let prefix = table.last_prefix().followed_by(content);
@@ -194,11 +223,20 @@ impl BlockPool {
                 }
             }
         }
-        copies
+        let state = self.advance_state(table, tokens.len(), self.has_prefix_cache.then_some(prompt), reserved);
+        table.cached = tokens.len();
+        Growth { copies, state }
     }
 
     /// As [`extend`](Self::extend), but the prefix cache will not find the blocks.
-    pub fn extend_privately(&mut self, table: &mut BlockTable, tokens: usize) -> Vec<BlockCopy> {
+    pub fn extend_privately(&mut self, table: &mut BlockTable, tokens: usize) -> Growth {
+        let growth =
+            Growth { copies: self.add_blocks(table, tokens), state: self.advance_state(table, tokens, None, 0) };
+        table.cached = tokens;
+        growth
+    }
+
+    fn add_blocks(&mut self, table: &mut BlockTable, tokens: usize) -> Vec<BlockCopy> {
         assert!(self.needed(table, tokens) <= self.available(), "the caller checks for room first");
         table.runs.resize_with(self.groups.windows.len(), BlockRun::default);
         let mut copies = Vec::new();
@@ -215,19 +253,23 @@ impl BlockPool {
             }
             run.ids.resize_with(blocks_for(tokens) - run.first, || self.blocks.take());
         }
-        table.cached = tokens;
         copies
     }
 
-    /// Keeps at most the table's first `tokens`, and none if a window has moved too far to go on from there.
+    /// Keeps what a [`fork`](Self::fork) would.
     pub fn truncate(&mut self, table: &mut BlockTable, tokens: usize) {
         let shorter = self.fork(table, tokens);
         self.release(&mut std::mem::replace(table, shorter));
     }
 
-    /// Shares at most the table's first `tokens`, and none if a window has moved too far to go on from there.
+    /// Shares at most the table's first `tokens`, and none if a window has moved too far to go on from there. With a
+    /// running state, it ends at the last state that the table holds within them.
     pub fn fork(&mut self, table: &BlockTable, tokens: usize) -> BlockTable {
         let mut fork = BlockTable { cached: table.cached.min(tokens), ..table.clone() };
+        if self.groups.have_a_state() {
+            fork.states.retain(|state| state.tokens <= tokens);
+            fork.cached = fork.states.last().map_or(0, |state| state.tokens);
+        }
         fork.prefixes.truncate(fork.cached / BLOCK_TOKENS);
         for (run, &window) in fork.runs.iter_mut().zip(&self.groups.windows) {
             if run.first * BLOCK_TOKENS > first_visible(window, fork.cached) {
@@ -244,11 +286,13 @@ impl BlockPool {
             let last = table.runs.iter_mut().filter_map(|run| run.ids.pop());
             last.for_each(|id| self.blocks.let_go(id, Reason::SequenceEnded));
         }
-        *table = BlockTable { is_long: table.is_long, ..BlockTable::default() };
+        table.states.drain(..).for_each(|state| self.let_go_of(&state));
+        *table = BlockTable { is_long: table.is_long, cuts: table.cuts.clone(), ..BlockTable::default() };
     }
 
     fn hold(&mut self, table: BlockTable) -> BlockTable {
-        table.runs.iter().flat_map(BlockRun::ids).for_each(|&id| self.blocks.hold(id));
+        let of_states = table.states.iter().flat_map(|state| &*state.blocks);
+        table.runs.iter().flat_map(BlockRun::ids).chain(of_states).for_each(|&id| self.blocks.hold(id));
         table
     }
 

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::prefix::Prefix;
+use super::state::Held;
 use super::{BLOCK_TOKENS, BlockId};
 
 #[derive(Debug, Clone, Default)]
@@ -13,6 +14,10 @@ pub struct BlockTable {
     pub(super) prefixes: Vec<Prefix>,
     pub(super) cached: usize,
     pub(super) is_long: bool,
+    /// Its running states, earliest first. The last is the one after all `cached` tokens.
+    pub(super) states: Vec<Held>,
+    /// The lengths to which it may be cut back.
+    pub(super) cuts: Range<usize>,
 }
 
 /// The consecutive blocks that a sequence holds for one group of layers.
@@ -41,6 +46,16 @@ impl BlockTable {
     /// Which of the sequence's blocks a group holds.
     pub(super) fn held(&self, group: usize) -> Range<usize> {
         self.runs.get(group).map_or(0..0, |run| run.first..run.first + run.ids.len())
+    }
+
+    /// The shortest length to which it may be cut back.
+    pub(super) fn first_cut(&self) -> Option<usize> {
+        self.cuts.clone().next()
+    }
+
+    /// That length, if growing to `tokens` goes past it.
+    pub(super) fn first_cut_within(&self, tokens: usize) -> Option<usize> {
+        self.first_cut().filter(|&cut| self.cached < cut && cut < tokens)
     }
 
     pub(super) fn last_prefix(&self) -> Prefix {

@@ -42,6 +42,10 @@ impl Architecture {
             fail!(Model, "is_causal is false, so the model reads in both directions and does not generate text");
         }
 
+        if description.layers.iter().all(|layer| layer.attention().is_none()) {
+            fail!(Model, "layer_types has no layer with attention, which is not supported; use a model with one");
+        }
+
         let has_partial_rope = description.ropes.iter().any(Rope::is_partial);
         let unused = unused_options(config.given()).filter(|&option| option != PARTIAL_ROPE || !has_partial_rope);
         let mut warnings: Vec<_> = unused
@@ -76,13 +80,14 @@ impl Architecture {
     pub fn shape(&self, kv: KvFormat) -> Shape {
         let Description { context, embedding, ropes, layers, .. } = &self.description;
         let stored: Vec<_> = layers.iter().filter_map(Layer::kv_shape).collect();
+        let cache = CacheShape::new(&stored, kv, ropes.iter().find_map(Rope::longrope_switch));
         Shape {
             vocabulary: embedding.tokens.rows,
             context: *context,
-            hidden_size: layers[0].attention().qkv.inputs,
+            hidden_size: layers[0].mixer.body.input().inputs,
             layers: layers.len(),
-            heads: layers[0].attention().heads.queries,
-            cache: CacheShape::new(&stored, kv, ropes.iter().find_map(Rope::longrope_switch)),
+            heads: layers.iter().find_map(Layer::attention).map_or(0, |attention| attention.heads.queries),
+            cache: cache.with_states(layers.iter().filter_map(Layer::state_size)),
             parameters: self.parameters(),
         }
     }
@@ -91,6 +96,10 @@ impl Architecture {
     pub fn mapped_tables(&self, tensors: &Tensors) -> Vec<String> {
         let prefix = self.description.naming.prefix(tensors);
         self.description.mapped_tables().map(|table| format!("{prefix}{}.weight", table.name)).collect()
+    }
+
+    pub fn has_gated_attention(&self) -> bool {
+        self.description.layers.iter().filter_map(Layer::attention).any(|attention| attention.gate.is_some())
     }
 
     /// Whether loading rounds the embeddings, if they are not also the head.

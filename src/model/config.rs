@@ -37,9 +37,12 @@ impl Config {
     /// Lets options be asked for by their usual names. A file may use either, and the usual one wins.
     pub fn set_spellings(&mut self, spellings: &'static [(&'static str, &'static str)]) {
         self.spellings = spellings;
-        for (usual, own) in spellings {
-            self.given.remove(*usual).map(|value| self.given.insert((*own).into(), value));
-        }
+        spellings.iter().for_each(|(usual, own)| self.prefer(usual, own));
+    }
+
+    /// If a file has the option `preferred`, its value replaces that of `other`.
+    pub fn prefer(&mut self, preferred: &str, other: &str) {
+        self.given.remove(preferred).map(|value| self.given.insert(other.into(), value));
     }
 
     /// Takes an option out, once the family has dealt with it.
@@ -135,6 +138,25 @@ impl Config {
             }
         };
         kinds.iter().map(window).collect()
+    }
+
+    /// `layer_types`, each of which must be among `known`.
+    pub fn layer_types(&self, known: &[&str]) -> Result<Option<Vec<String>>> {
+        let kinds = self.for_each_layer::<String>("layer_types")?;
+        match kinds.iter().flatten().find(|kind| !known.contains(&kind.as_str())) {
+            Some(other) => {
+                fail!(Model, "{other:.60?} in layer_types is not supported; those that are: {}", known.join(", "))
+            }
+            None => Ok(kinds),
+        }
+    }
+
+    /// How many tokens a convolution sees.
+    pub fn taps(&self, option: &str) -> Result<usize> {
+        match self.size(option)? {
+            1 => fail!(Model, "{option} must be at least 2, not 1"),
+            taps => Ok(taps),
+        }
     }
 
     /// Heads that cut the hidden size into equal parts, each with keys and values of its own.

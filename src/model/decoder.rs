@@ -4,13 +4,21 @@ use std::f32::consts::FRAC_1_SQRT_2;
 
 use super::description::{Branch, EmbeddingGate, Layer, Mixer, Mlp, PerLayerEmbeddings, SelfAttention};
 use super::embeddings::{Embeddings, MappedTable};
+use super::recurrent::Recurrent;
 use super::rope::Rope;
-use crate::backend::{Activation, Attention, Backend, CacheLayer, Logits, Normed, Part, Qkv};
+use crate::backend::{Activation, Attention, Backend, CacheLayer, Logits, Normed, Part, Qkv, Recurring, StateLayer};
 use crate::error::Result;
 use crate::step::Step;
 
-pub type LayerOf<B> = Layer<<B as Backend>::Linear, <B as Backend>::Norm, f32>;
+pub type LayerOf<B> = Layer<<B as Backend>::Linear, <B as Backend>::Norm, f32, <B as Backend>::Recurrence>;
 pub type BranchOf<T, B> = Branch<T, <B as Backend>::Linear, <B as Backend>::Norm>;
+
+/// What one layer has in the cache.
+#[derive(Clone)]
+pub enum CachePart {
+    KeysAndValues(CacheLayer),
+    State(StateLayer),
+}
 
 /// A [`Description`](super::description::Description) with its weights on one backend.
 pub struct Decoder<B: Backend> {
@@ -18,8 +26,8 @@ pub struct Decoder<B: Backend> {
     pub per_layer_embeddings: Option<PerLayerEmbeddings<B::Linear, B::Norm, MappedTable>>,
     pub ropes: Vec<Rope>,
     /// Each with the part of the cache that it reads.
-    pub layers: Vec<(LayerOf<B>, CacheLayer)>,
-    /// After this layer's keys and values, a token that needs no logits has nothing more to give.
+    pub layers: Vec<(LayerOf<B>, CachePart)>,
+    /// Once this layer has stored its part, a token that needs no logits has nothing more to give.
     pub last_storing_layer: usize,
     pub final_norm: Option<B::Norm>,
     pub final_projection: Option<B::Linear>,
@@ -34,17 +42,8 @@ impl<B: Backend> Decoder<B> {
         let mut pass = self.embed(b, step)?; // x: [tokens, hidden]
 
         for (index, (layer, cached)) in self.layers.iter().enumerate() {
-            let mixed = match &layer.mixer.body {
-                Mixer::Attention(attention) => {
-                    let mut qkv = pass.qkv(&layer.mixer, attention, cache, *cached)?; // [tokens, all heads × size]
-                    if index == self.last_storing_layer {
-                        if step.logit_rows.is_empty() {
-                            return Ok(None);
-                        }
-                        pass.keep_logit_rows(&mut qkv)?;
-                    }
-                    pass.attend(attention, qkv, cache, *cached)? // [tokens, query heads × size]
-                }
+            let Some(mixed) = pass.mix(layer, cache, cached, index == self.last_storing_layer)? else {
+                return Ok(None);
             };
             let beside_the_mixer = layer.is_parallel.then(|| pass.mlp(&layer.mlp)).transpose()?;
             pass.add(Part::AttentionOutput, &layer.mixer, mixed)?;
@@ -108,6 +107,47 @@ impl<B: Backend> Pass<'_, B> {
         Normed(branch.norm_before.as_ref(), &self.x)
     }
 
+    /// The result of a layer's mixer, before its output product. `None` if no row is left that needs it.
+    fn mix(
+        &mut self,
+        layer: &LayerOf<B>,
+        cache: &mut B::Cache,
+        part: &CachePart,
+        stores_last: bool,
+    ) -> Result<Option<B::Rows>> {
+        let mut stored = match (&layer.mixer.body, part) {
+            (Mixer::Attention(own), &CachePart::KeysAndValues(at)) => self.qkv(&layer.mixer, own, cache, at)?,
+            (Mixer::Recurrent(own), CachePart::State(at)) => self.recur(&layer.mixer, own, cache, at)?,
+            _ => unreachable!("a layer's part of the cache is of its mixer's kind"),
+        };
+        if stores_last {
+            if self.step.logit_rows.is_empty() {
+                return Ok(None);
+            }
+            self.keep_logit_rows(&mut stored)?;
+        }
+        match (&layer.mixer.body, part) {
+            (Mixer::Attention(own), &CachePart::KeysAndValues(at)) => {
+                self.attend(&layer.mixer, own, stored, cache, at).map(Some)
+            }
+            _ => Ok(Some(stored)),
+        }
+    }
+
+    fn recur<T>(
+        &self,
+        branch: &BranchOf<T, B>,
+        Recurrent { input, rates, rule }: &Recurrent<B::Linear, B::Recurrence>,
+        cache: &mut B::Cache,
+        layer: &StateLayer,
+    ) -> Result<B::Rows> {
+        self.b.begin(Part::Qkv)?;
+        let project = |linear| self.b.project(linear, self.input_of(branch), Activation::Identity);
+        let (inputs, rates) = (project(input)?, rates.as_ref().map(project).transpose()?);
+        self.b.begin(Part::Attention)?;
+        self.b.recur(cache, rule, Recurring { step: self.step, layer, inputs, rates })
+    }
+
     /// Projects the queries, keys and values, and stores the last two.
     fn qkv<T>(
         &self,
@@ -121,9 +161,10 @@ impl<B: Backend> Pass<'_, B> {
         self.b.project_qkv(qkv, self.input_of(branch), Qkv { heads: *heads, norms, angles }, (cache, layer))
     }
 
-    fn attend(
+    fn attend<T>(
         &self,
-        &SelfAttention { heads, scale, sums_f32_at_once, .. }: &SelfAttention<B::Linear, B::Norm>,
+        branch: &BranchOf<T, B>,
+        &SelfAttention { heads, ref gate, scale, sums_f32_at_once, .. }: &SelfAttention<B::Linear, B::Norm>,
         qkv: B::Rows,
         cache: &mut B::Cache,
         layer: CacheLayer,
@@ -131,7 +172,12 @@ impl<B: Backend> Pass<'_, B> {
         self.b.begin(Part::Attention)?;
         let attention =
             Attention { step: self.step, layer, query_heads: heads.queries, scale, sums_f32_at_once, rows: &self.rows };
-        self.b.attend(cache, attention, qkv)
+        let mut mixed = self.b.attend(cache, attention, qkv)?;
+        if let Some(gate) = gate {
+            self.b.begin(Part::Qkv)?;
+            self.b.gate(&self.b.project(gate, self.input_of(branch), Activation::Identity)?, &mut mixed)?;
+        }
+        Ok(mixed)
     }
 
     fn mlp(&self, branch: &BranchOf<Mlp<B::Linear>, B>) -> Result<B::Rows> {
@@ -165,13 +211,13 @@ impl<B: Backend> Pass<'_, B> {
         branch.norm_of_sum.iter().try_for_each(|norm| b.normalise(norm, &mut self.x))
     }
 
-    /// Drops the rows that need no logits, here and in `qkv`.
-    fn keep_logit_rows(&mut self, qkv: &mut B::Rows) -> Result<()> {
+    /// Drops the rows that need no logits, here and in `other`.
+    fn keep_logit_rows(&mut self, other: &mut B::Rows) -> Result<()> {
         if self.rows == self.step.logit_rows {
             return Ok(());
         }
         self.rows.clone_from(&self.step.logit_rows);
-        let mut all = [&mut self.x, qkv]
+        let mut all = [&mut self.x, other]
             .into_iter()
             .chain(self.angles.iter_mut().flatten())
             .chain(&mut self.per_layer_embeddings);

@@ -3,6 +3,7 @@
 //! A [`Layer`] is generic over its weights. A family gives [their names and shapes](super::weights), and loading turns
 //! those into a backend's own.
 
+use super::recurrent::{Recurrent, Rule};
 use super::rope::Rope;
 use super::weights::{Linear, Naming, Norm, Scalar, Table};
 use crate::backend::{Activation, Heads, KvShape};
@@ -40,8 +41,8 @@ pub struct PerLayerEmbeddings<L = Linear, N = Norm, T = Table> {
 }
 
 #[derive(Clone)]
-pub struct Layer<L = Linear, N = Norm, S = Scalar> {
-    pub mixer: Branch<Mixer<L, N>, L, N>,
+pub struct Layer<L = Linear, N = Norm, S = Scalar, R = Rule> {
+    pub mixer: Branch<Mixer<L, N, R>, L, N>,
     pub mlp: Branch<Mlp<L>, L, N>,
     /// The MLP reads the layer's input, as the mixer does, and not the mixer's result.
     pub is_parallel: bool,
@@ -63,8 +64,19 @@ pub struct Branch<T, L = Linear, N = Norm> {
 
 /// The part of a layer through which a token learns of the earlier ones.
 #[derive(Clone)]
-pub enum Mixer<L = Linear, N = Norm> {
+pub enum Mixer<L = Linear, N = Norm, R = Rule> {
     Attention(SelfAttention<L, N>),
+    Recurrent(Recurrent<L, R>),
+}
+
+impl<L, N, R> Mixer<L, N, R> {
+    /// The product that comes first, and is by far the largest.
+    pub fn input(&self) -> &L {
+        match self {
+            Self::Attention(attention) => &attention.qkv,
+            Self::Recurrent(recurrent) => &recurrent.input,
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -74,6 +86,8 @@ pub struct SelfAttention<L = Linear, N = Norm> {
     pub qkv: L,
     /// For the queries, the keys and the values.
     pub norms: [Option<N>; 3],
+    /// The sigmoid of its outputs multiplies the result. It has one for each element, or one for each head.
+    pub gate: Option<L>,
     /// An index into [`Description::ropes`].
     pub rope: Option<usize>,
     /// What scores are multiplied by.
@@ -127,37 +141,47 @@ impl Layer {
         Self { mixer, mlp, is_parallel: false, own_embedding: None, scale: None }
     }
 
-    pub fn attention(&self) -> &SelfAttention {
-        let Mixer::Attention(attention) = &self.mixer.body;
-        attention
+    pub fn attention(&self) -> Option<&SelfAttention> {
+        if let Mixer::Attention(attention) = &self.mixer.body { Some(attention) } else { None }
     }
 
+    /// Every layer of a family starts with attention, and this must be called before a recurrence replaces that.
     pub fn attention_mut(&mut self) -> &mut SelfAttention {
-        let Mixer::Attention(attention) = &mut self.mixer.body;
+        let Mixer::Attention(attention) = &mut self.mixer.body else { unreachable!("the layer has no attention") };
         attention
     }
 
-    /// The norms of its mixer and its MLP.
+    /// The norms around its mixer and its MLP, and those of its attention.
     pub fn norms_mut(&mut self) -> impl Iterator<Item = &mut Norm> {
         let Self { mixer, mlp, .. } = self;
-        let Mixer::Attention(attention) = &mut mixer.body;
+        let within = if let Mixer::Attention(attention) = &mut mixer.body { &mut attention.norms[..] } else { &mut [] };
         let around = [&mut mixer.norm_before, &mut mixer.norm_after, &mut mlp.norm_before, &mut mlp.norm_after];
-        around.into_iter().chain([&mut mixer.norm_of_sum, &mut mlp.norm_of_sum]).chain(&mut attention.norms).flatten()
+        around.into_iter().chain([&mut mixer.norm_of_sum, &mut mlp.norm_of_sum]).chain(within).flatten()
     }
 
     /// `None` if it stores no keys and values.
     pub fn kv_shape(&self) -> Option<KvShape> {
-        let &SelfAttention { heads, window, .. } = self.attention();
+        let &SelfAttention { heads, window, .. } = self.attention()?;
         (heads.kv > 0).then_some(KvShape { kv_heads: heads.kv, head_size: heads.size, window })
     }
 
+    /// How many values its running state has. `None` if it keeps none.
+    pub fn state_size(&self) -> Option<usize> {
+        if let Mixer::Recurrent(recurrent) = &self.mixer.body { Some(recurrent.rule.state_size()) } else { None }
+    }
+
     fn parameters(&self) -> usize {
-        let SelfAttention { qkv, norms, .. } = self.attention();
-        let attention = qkv.parameters() + norms.iter().flatten().map(Norm::parameters).sum::<usize>();
+        let of_mixer = match &self.mixer.body {
+            Mixer::Attention(SelfAttention { qkv, norms, gate, .. }) => {
+                let norms: usize = norms.iter().flatten().map(Norm::parameters).sum();
+                qkv.parameters() + norms + gate.as_ref().map_or(0, Linear::parameters)
+            }
+            Mixer::Recurrent(recurrent) => recurrent.parameters(),
+        };
         let own_embedding =
             self.own_embedding.as_ref().map(|branch| branch.parameters() + branch.body.gate.parameters());
         let mlp = self.mlp.parameters() + self.mlp.body.input.parameters();
-        self.mixer.parameters() + attention + mlp + own_embedding.unwrap_or(0) + usize::from(self.scale.is_some())
+        self.mixer.parameters() + of_mixer + mlp + own_embedding.unwrap_or(0) + usize::from(self.scale.is_some())
     }
 }
 
@@ -182,6 +206,7 @@ impl SelfAttention {
             heads,
             qkv,
             norms: [None; 3],
+            gate: None,
             rope: None,
             scale,
             window: None,

@@ -1,10 +1,11 @@
 //! From a model's description and its tensors to a [`Decoder`].
 
-use super::decoder::{BranchOf, Decoder, LayerOf};
+use super::decoder::{BranchOf, CachePart, Decoder, LayerOf};
 use super::description::{Branch, Description, EmbeddingGate, Layer, Mixer, Mlp, PerLayerEmbeddings, SelfAttention};
 use super::embeddings::{Embeddings, MappedTable, TokenTable};
+use super::recurrent::{Convolution, Recurrent, Rule};
 use super::weights::{Linear, Naming, Norm, Order, Table};
-use crate::backend::{Backend, CacheLayer, CacheShape, Layout};
+use crate::backend::{self, Backend, CacheShape, DeltaRule, LayerNorm, Layout, Recurrence};
 use crate::checkpoint::tensors::{HEAD, Tensor, Tensors};
 use crate::error::{Result, fail};
 
@@ -39,9 +40,10 @@ pub fn load<B: Backend>(
     let (tokens, head_table) = whole.token_tables(model, final_norm.as_ref().filter(|_| head.projection.is_none()))?;
     let layers = model.layers.iter().enumerate().map(|(index, layer)| in_layer(index).layer(layer));
     let positions = |(table, first_row)| backend.load_exact_table(whole.table(table)?).map(|table| (table, first_row));
+    let stores = |layer: &Layer| layer.kv_shape().is_some() || layer.state_size().is_some();
     let decoder = Decoder {
-        layers: layers.collect::<Result<Vec<_>>>()?.into_iter().zip(cache_layers(model, cache)).collect(),
-        last_storing_layer: model.layers.iter().rposition(|layer| layer.kv_shape().is_some()).unwrap_or(0),
+        layers: layers.collect::<Result<Vec<_>>>()?.into_iter().zip(cache_parts(model, cache)).collect(),
+        last_storing_layer: model.layers.iter().rposition(stores).unwrap_or(0),
         embeddings: Embeddings {
             tokens,
             scale: embedding.scale,
@@ -65,14 +67,17 @@ pub fn load<B: Backend>(
 }
 
 /// For each layer, the part of the cache that it reads.
-fn cache_layers(model: &Description, cache: &CacheShape) -> Vec<CacheLayer> {
-    let mut own = cache.layers.iter();
-    let mut layers: Vec<CacheLayer> = Vec::new();
+fn cache_parts(model: &Description, cache: &CacheShape) -> Vec<CachePart> {
+    let mut keys = cache.layers.iter().copied().map(CachePart::KeysAndValues);
+    let mut states = cache.state_layers.iter().cloned().map(CachePart::State);
+    let mut parts: Vec<CachePart> = Vec::new();
     for layer in &model.layers {
-        let shared = layer.attention().shares_kv_of.map(|earlier| layers[earlier]);
-        layers.extend(shared.or_else(|| own.next().copied()));
+        parts.extend(match layer.attention() {
+            Some(attention) => attention.shares_kv_of.map(|earlier| parts[earlier].clone()).or_else(|| keys.next()),
+            None => states.next(),
+        });
     }
-    layers
+    parts
 }
 
 /// The weights whose names start with one prefix: those of a layer, or of the whole model.
@@ -87,9 +92,13 @@ impl<B: Backend> Module<'_, B> {
         let own_embedding = |&EmbeddingGate { ref gate, activation, first_column }: &EmbeddingGate| {
             Ok(EmbeddingGate { gate: self.linear(gate)?, activation, first_column })
         };
-        let scale = |name| self.tensors.get(&format!("{}{name}", self.prefix), &[1]).map(|scale| scale.to_vec()[0]);
+        let scale = |name| self.numbers(name, 1).map(|scale| scale[0]);
+        let mixer = |mixer: &Mixer| match mixer {
+            Mixer::Attention(attention) => self.attention(attention).map(Mixer::Attention),
+            Mixer::Recurrent(recurrent) => self.recurrent(recurrent).map(Mixer::Recurrent),
+        };
         Ok(Layer {
-            mixer: self.branch(&layer.mixer, |Mixer::Attention(own)| self.attention(own).map(Mixer::Attention))?,
+            mixer: self.branch(&layer.mixer, mixer)?,
             mlp: self.branch(&layer.mlp, |mlp| self.mlp(mlp))?,
             is_parallel: layer.is_parallel,
             own_embedding: layer.own_embedding.as_ref().map(|branch| self.branch(branch, own_embedding)).transpose()?,
@@ -109,19 +118,45 @@ impl<B: Backend> Module<'_, B> {
     }
 
     fn attention(&self, attention: &SelfAttention) -> Result<SelfAttention<B::Linear, B::Norm>> {
-        let &SelfAttention { heads, ref qkv, norms, rope, scale, window, shares_kv_of, sums_f32_at_once } = attention;
+        let &SelfAttention { heads, ref qkv, norms, ref gate, rope, scale, window, shares_kv_of, sums_f32_at_once } =
+            attention;
         let qkv = self.linear(qkv)?;
         let [query, key, value] = norms.map(|norm| self.optional_norm(&norm));
         Ok(SelfAttention {
             heads,
             qkv,
             norms: [query?, key?, value?],
+            gate: self.optional_linear(gate)?,
             rope,
             scale,
             window,
             shares_kv_of,
             sums_f32_at_once,
         })
+    }
+
+    fn recurrent(&self, Recurrent { input, rates, rule }: &Recurrent) -> Result<Recurrent<B::Linear, B::Recurrence>> {
+        let recurrence = match *rule {
+            Rule::ShortConvolution(convolution) => Recurrence::ShortConvolution(self.convolution(convolution)?),
+            Rule::GatedDelta { heads, convolution, activation, log_decay_rates, step_biases, norm } => {
+                Recurrence::DeltaRule(DeltaRule {
+                    heads,
+                    convolution: self.convolution(convolution)?,
+                    activation,
+                    decay_rates: self.numbers(log_decay_rates, heads.values)?.into_iter().map(libm::expf).collect(),
+                    step_biases: self.numbers(step_biases, heads.values)?,
+                    norm: self.norm_on_host(&norm)?,
+                })
+            }
+        };
+        let rule = self.backend.load_recurrence(recurrence)?;
+        Ok(Recurrent { input: self.linear(input)?, rates: self.optional_linear(rates)?, rule })
+    }
+
+    fn convolution(&self, Convolution { name, channels, taps, has_bias }: Convolution) -> Result<backend::Convolution> {
+        let weights = self.get(name, "weight", &[channels, 1, taps])?.to_vec();
+        let bias = has_bias.then(|| self.get(name, "bias", &[channels])).transpose()?;
+        Ok(backend::Convolution::new(&weights, taps, bias.map(|bias| bias.to_vec())))
     }
 
     fn mlp(&self, &Mlp { ref input, activation, is_gated }: &Mlp) -> Result<Mlp<B::Linear>> {
@@ -169,13 +204,21 @@ impl<B: Backend> Module<'_, B> {
         self.tensors.get(&format!("{}{name}.{kind}", self.prefix), shape)
     }
 
+    /// A tensor that is not the weight or the bias of a module.
+    fn numbers(&self, name: &str, count: usize) -> Result<Vec<f32>> {
+        self.tensors.get(&format!("{}{name}", self.prefix), &[count]).map(|tensor| tensor.to_vec())
+    }
+
     fn table(&self, table: Table) -> Result<Tensor> {
         self.get(table.name, "weight", &[table.rows, table.size])
     }
 
     fn linear(&self, linear: &Linear) -> Result<B::Linear> {
         let (weights, layout) = self.matrix(linear)?;
-        self.backend.load_linear(weights, layout, self.bias(linear)?)
+        match linear.is_exact {
+            true => self.backend.load_exact_linear(weights),
+            false => self.backend.load_linear(weights, layout, self.bias(linear)?),
+        }
     }
 
     fn optional_linear(&self, linear: &Option<Linear>) -> Result<Option<B::Linear>> {
@@ -195,25 +238,31 @@ impl<B: Backend> Module<'_, B> {
 
     /// One kind of tensor of all the parts, with a row of `row_shape` for each output.
     fn stack(&self, linear: &Linear, kind: &str, row_shape: &[usize]) -> Result<Tensor> {
-        let part = |&(name, outputs): &(&str, usize)| {
-            let tensor = self.get(name, kind, &[&[outputs], row_shape].concat())?;
+        let part = |(index, &(name, outputs)): (usize, &(&str, usize))| {
+            let get = |rows: usize| self.get(name, kind, &[&[rows], row_shape].concat());
+            let halves = |size: usize| get(2 * outputs).map(|both| both.regrouped([outputs / size, 2, size]));
             Ok(match linear.order {
-                Order::ByHead(size) => tensor.regrouped([outputs / (3 * size), 3, size]),
-                _ => tensor,
+                Order::ByHead(size) => get(outputs)?.regrouped([outputs / (3 * size), 3, size]),
+                Order::QueriesBesideGates(size) if index == 0 => halves(size)?.rows(0..outputs),
+                Order::GatesBesideQueries(size) => halves(size)?.rows(outputs..2 * outputs),
+                _ => get(outputs)?,
             })
         };
-        linear.parts.iter().map(part).collect::<Result<_>>().map(Tensor::stack)
+        linear.parts.iter().enumerate().map(part).collect::<Result<_>>().map(Tensor::stack)
     }
 
-    fn norm(&self, norm: &Norm) -> Result<B::Norm> {
+    fn norm_on_host(&self, norm: &Norm) -> Result<LayerNorm> {
         let values = |kind: &str, without_weights: f32| match norm.name {
             Some(name) => self.get(name, kind, &[norm.size]).map(|tensor| tensor.to_vec()),
             None => Ok(vec![without_weights; norm.size]),
         };
-        let tensor = |values| Tensor::from_values(values, &[norm.size]);
         let gain = values("weight", 1.0)?.iter().map(|weight| norm.gain_factor * (norm.gain_offset + weight)).collect();
         let bias = norm.is_layer_norm.then(|| values("bias", 0.0)).transpose()?;
-        self.backend.load_norm(tensor(gain), bias.map(tensor), norm.epsilon)
+        Ok(LayerNorm { gain, bias, epsilon: norm.epsilon })
+    }
+
+    fn norm(&self, norm: &Norm) -> Result<B::Norm> {
+        self.backend.load_norm(self.norm_on_host(norm)?)
     }
 
     fn optional_norm(&self, norm: &Option<Norm>) -> Result<Option<B::Norm>> {

@@ -9,6 +9,7 @@ mod embeddings;
 mod families;
 mod load;
 mod narrow;
+mod recurrent;
 mod rope;
 mod weights;
 

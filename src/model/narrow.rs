@@ -5,7 +5,6 @@
 use parking_lot::Mutex;
 
 use super::decoder::Decoder;
-use super::description::Mixer;
 use crate::backend::Backend;
 use crate::error::Result;
 
@@ -31,8 +30,7 @@ impl<B: Backend> NarrowCopy<B> {
         let mut made = self.made.lock();
         match decoder.layers.get(*made) {
             Some((layer, _)) => {
-                let Mixer::Attention(attention) = &layer.mixer.body;
-                let linears = [&attention.qkv, &layer.mixer.output, &layer.mlp.body.input, &layer.mlp.output];
+                let linears = [layer.mixer.body.input(), &layer.mixer.output, &layer.mlp.body.input, &layer.mlp.output];
                 linears.into_iter().try_for_each(|linear| self.backend.narrow_linear(linear))?;
             }
             None => self.backend.narrow_head(&decoder.head)?,

@@ -17,6 +17,8 @@ pub struct Linear {
     pub inputs: usize,
     pub has_bias: bool,
     pub order: Order,
+    /// Whether it stays f32 at any width. That is for a few outputs that each steer a whole head.
+    pub is_exact: bool,
 }
 
 /// How a matrix is stored.
@@ -26,6 +28,10 @@ pub enum Order {
     InputsFirst,
     /// Outputs first, with the query, the key and the value of each head of this size together.
     ByHead(usize),
+    /// The first part is half of its module, which has a query and then a gate for each head of this size.
+    QueriesBesideGates(usize),
+    /// The other half of such a module.
+    GatesBesideQueries(usize),
 }
 
 impl Linear {
@@ -34,7 +40,7 @@ impl Linear {
     }
 
     pub fn joined(inputs: usize, parts: &[(&'static str, usize)]) -> Self {
-        Self { parts: parts.to_vec(), inputs, has_bias: false, order: Order::OutputsFirst }
+        Self { parts: parts.to_vec(), inputs, has_bias: false, order: Order::OutputsFirst, is_exact: false }
     }
 
     pub fn biased(self, has_bias: bool) -> Self {
@@ -43,6 +49,11 @@ impl Linear {
 
     pub fn stored(self, order: Order) -> Self {
         Self { order, ..self }
+    }
+
+    /// It must have no bias.
+    pub fn exact(self) -> Self {
+        Self { is_exact: true, ..self }
     }
 
     pub fn outputs(&self) -> usize {

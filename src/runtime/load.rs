@@ -78,7 +78,14 @@ impl Runtime {
         let mut tensors = checkpoint.source.tensors()?;
         let held = format_of(weights(tensors.quantization.is_some()), &tensors);
         let (processor, fallback) = processor.able_to_run(held.format, &architecture);
+        // candle cannot keep a state of f32 in the blocks of a tensor of f16.
+        let needs_f32 = !processor.has_cpu_bits() && architecture.shape(KvFormat::F32).cache.groups.have_a_state();
         let kv = match options.kv {
+            Kv::F16 if needs_f32 => {
+                let warning = "on this device a model with a running state has a cache of f32, so `kv` has no effect";
+                checkpoint.warnings.push(warning.into());
+                KvFormat::F32
+            }
             Kv::Auto if held.format.is_integer() && processor.has_cpu_bits() => KvFormat::F16,
             Kv::Auto | Kv::F32 => KvFormat::F32,
             Kv::F16 => KvFormat::F16,

@@ -43,8 +43,11 @@ impl Processor {
     pub(super) fn able_to_run(self, format: Format, model: &Architecture) -> (Self, Option<String>) {
         let Self::Cuda(gpu) = &self else { return (self, None) };
         let shape = model.shape(KvFormat::F32);
-        let Some(what) = cuda::unsupported(format, shape.vocabulary, &shape.cache) else { return (self, None) };
-        let fix = if format == Format::Quant { "; `weights` q8 or f16 would convert it" } else { "" };
+        let lacking = cuda::unsupported(format, shape.vocabulary, &shape.cache, model.has_gated_attention());
+        let Some(what) = lacking else { return (self, None) };
+        let would_run =
+            cuda::unsupported(Format::Q8, shape.vocabulary, &shape.cache, model.has_gated_attention()).is_none();
+        let fix = if would_run { "; `weights` q8 or f16 would convert it" } else { "" };
         let warning = format!(
             "{} has no kernels for {what}, so this model runs on candle's, which do not give the CPU's bits{fix}",
             gpu.kind

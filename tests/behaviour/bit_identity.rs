@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::support::fake::run_together;
 use crate::support::inside::Inside;
-use crate::support::{LATER_FAMILIES, best_isa, bits, every_isa, fixture, last_logits, load, settings};
+use crate::support::{LATER_FAMILIES, WITH_A_STATE, best_isa, bits, every_isa, fixture, last_logits, load, settings};
 
 pub fn tokens(count: u32, salt: u32) -> Vec<u32> {
     (0..count).map(|index| (index * index * 7 + salt * 31 + index) % 331).collect()
@@ -60,7 +60,7 @@ pub const STORED: [(&str, [&str; 2]); 5] = [
 ];
 
 /// One digest covers all widths of a family.
-pub const STORED_FOR_LATER_FAMILIES: [&str; 16] = [
+pub const STORED_FOR_LATER_FAMILIES: [&str; 21] = [
     "5ea0f524dd70de9b",
     "1959d7d7f9cc84a7",
     "a9feb2b3d42f60ec",
@@ -77,6 +77,11 @@ pub const STORED_FOR_LATER_FAMILIES: [&str; 16] = [
     "186e1aa460806e32",
     "a40a4ec10b7c29d9",
     "7665d6f3dc0f3805",
+    "todo",
+    "todo",
+    "todo",
+    "todo",
+    "todo",
 ];
 
 #[test]
@@ -139,20 +144,21 @@ fn every_instruction_set_draws_the_stored_tokens() {
 
 #[test]
 fn chunk_sizes_and_neighbours_change_nothing() {
-    for (name, weights) in FAMILIES.into_iter().flat_map(|name| widths().map(move |weights| (name, weights))) {
+    let at_each_width = FAMILIES.into_iter().flat_map(|name| widths().map(move |weights| (name, weights)));
+    for (name, weights) in at_each_width.chain(WITH_A_STATE.into_iter().zip(widths())) {
         let (runtime, ours) = (at_width(name, weights, 2, best_isa()), tokens(100, 0));
         let alone = all_logits(&runtime, EngineOptions::default(), std::slice::from_ref(&ours)).remove(0);
         for step_tokens in [1, 2, 3, 4, 5, 7, 31, 33, 512] {
             let options = EngineOptions { step_tokens, step_logits: 512, ..EngineOptions::default() };
             let together = all_logits(&runtime, options, &[tokens(3, 1), ours.clone(), tokens(40, 2)]);
-            assert!(together[1] == alone, "{weights:?} in chunks of {step_tokens}");
+            assert!(together[1] == alone, "{name} at {weights:?} in chunks of {step_tokens}");
         }
     }
 }
 
 #[test]
 fn cached_decoding_equals_recomputing_from_scratch() {
-    for name in FAMILIES.into_iter().chain(["tiny-mistral", "tiny-phi3", "tiny-gemma4"]) {
+    for name in FAMILIES.into_iter().chain(["tiny-mistral", "tiny-phi3", "tiny-gemma4"]).chain(WITH_A_STATE) {
         let (runtime, tokens) = (at_width(name, Weights::Auto, 2, best_isa()), tokens(70, 3));
         let one_at_a_time = EngineOptions { step_tokens: 1, ..EngineOptions::default() };
         let cached = all_logits(&runtime, one_at_a_time, std::slice::from_ref(&tokens)).remove(0);
@@ -175,7 +181,7 @@ fn check_seeded_rows(runtime: &Runtime) {
     let plans = [
         plan(tokens(70, 0), json!({"seed": 5, "max_tokens": 30, "logprobs": 2, "ignore_eos": true})),
         plan(tokens(2, 1), json!({"temperature": 0, "max_tokens": 45, "logprobs": 0})),
-        plan(tokens(40, 0), json!({"beams": 3, "max_tokens": 30, "logprobs": 0})),
+        plan(tokens(66, 0), json!({"beams": 3, "max_tokens": 30, "logprobs": 0})),
         plan(tokens(33, 2), json!({"seed": 1, "samples": 3, "max_tokens": 9, "logprobs": 1})),
     ];
     let alone =

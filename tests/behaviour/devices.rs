@@ -16,7 +16,9 @@ use crate::support::folder::Folder;
 use crate::support::inside::Inside;
 use crate::support::program::run;
 use crate::support::sequence::Sequence;
-use crate::support::{assert_close, assert_mentions, best_isa, fixture, last_logits, load, settings, tiny};
+use crate::support::{
+    WITH_A_STATE, assert_close, assert_mentions, best_isa, fixture, last_logits, load, settings, tiny,
+};
 
 const DEVICES: &[Device] = &[
     Device::Cpu,
@@ -43,7 +45,10 @@ fn generate(runtime: &Runtime, options: EngineOptions, rows: &[(Vec<u32>, Value)
 
 #[test]
 fn uneven_rows_forks_and_evictions_give_the_cpus_answers() {
-    ["tiny-gpt2", "tiny-qwen3", "tiny-phi3", "tiny-gemma4", "multimodal-gemma4"].into_iter().for_each(check_mixed_rows);
+    ["tiny-gpt2", "tiny-qwen3", "tiny-phi3", "tiny-gemma4", "multimodal-gemma4"]
+        .into_iter()
+        .chain(WITH_A_STATE)
+        .for_each(check_mixed_rows);
 }
 
 fn check_mixed_rows(name: &str) {
@@ -57,9 +62,9 @@ fn check_mixed_rows(name: &str) {
     let expected = generate(&load(&fixture(name), LoadOptions::default(), best_isa()), Default::default(), &rows);
     let runtime = on_candle(&fixture(name), Weights::Auto);
     let cache = &runtime.network.shape().cache;
-    // Under a window, each of the three beams needs room for the prompt.
-    let fewest_blocks = if cache.groups.have_a_window() { 9 * cache.groups.windows.len() } else { 7 };
-    for (step_tokens, blocks) in [(512, 99), (17, 99), (40, fewest_blocks)] {
+    // Under a window or with a state, each of the three beams needs room for the prompt.
+    let fewest_blocks = if cache.groups.can_be_cut_anywhere() { 7 } else { 3 * cache.groups.blocks_for(67) };
+    for (step_tokens, blocks) in [(512, 999), (17, 999), (40, fewest_blocks)] {
         let got = generate(
             &runtime,
             EngineOptions { step_tokens, cache_bytes: blocks * cache.bytes_per_block(), ..Default::default() },
@@ -133,6 +138,33 @@ fn a_request_that_gives_nan_fails_alone() {
             }
         }
     }
+}
+
+/// The failing prompt's states are full of NaN, and the others then keep their keys and values in those blocks.
+#[test]
+fn a_state_that_has_become_nan_harms_no_later_request() {
+    let folder = Folder::copy_of("tiny-qwen35");
+    folder.edit_tensors(|tensors| tensors.get_mut("model.embed_tokens.weight").unwrap().1[330 * 24] = f32::INFINITY);
+    let healthy = [tokens(20, 0), tokens(3, 1), tokens(1, 3), tokens(2, 4)];
+    for device in [Device::Cpu, Device::CandleCpu] {
+        let runtime = load(folder.path(), LoadOptions::default().device(device), best_isa());
+        let expected = outcomes(&runtime, &mut runtime.engine(), &healthy);
+        let mut engine = runtime.engine();
+        assert!(outcomes(&runtime, &mut engine, &vec![vec![330; 5]; 6]).iter().all(Result::is_err));
+        assert!(
+            expected.iter().all(Result::is_ok) && outcomes(&runtime, &mut engine, &healthy) == expected,
+            "{device:?}"
+        );
+    }
+}
+
+#[test]
+fn candle_keeps_a_state_in_f32_and_says_so() {
+    let options = LoadOptions::default().device(Device::CandleCpu).kv(Kv::F16);
+    let runtime = load(&fixture("tiny-lfm2"), options, best_isa());
+    assert_mentions(&runtime.checkpoint.warnings[0], &["running state", "f32"]);
+    let exact = load(&fixture("tiny-lfm2"), LoadOptions::default(), best_isa());
+    assert_close(&last_logits(&runtime, &tokens(9, 0)), &last_logits(&exact, &tokens(9, 0)), 1e-4);
 }
 
 #[test]

@@ -63,7 +63,9 @@ fn only_the_layers_without_a_window_make_the_cache_grow() {
 fn every_parameter_of_the_text_model_is_counted() {
     for name in LATER_FAMILIES {
         let tensors = Folder::copy_of(name).tensors();
-        let of_text = tensors.iter().filter(|(name, _)| !name.contains("vision") && !name.contains("multi_modal"));
+        let of_text = tensors
+            .iter()
+            .filter(|(name, _)| !["vision", "visual", "multi_modal"].iter().any(|part| name.contains(part)));
         let stored: usize = of_text.map(|(_, (_, values))| values.len()).sum();
         assert_eq!(architecture(&config_of(name)).unwrap().parameters(), stored, "{name}");
     }
@@ -108,6 +110,15 @@ fn what_a_family_lacks_is_refused_by_name() {
         ),
         ("tiny-gpt-neox", json!({"rope_parameters": null, "rotary_pct": 2}), &["rotary_pct"]),
         ("tiny-gpt-neo", json!({"attention_layers": ["global", "sparse"]}), &["attention_layers", "sparse"]),
+        ("tiny-lfm2", json!({"layer_types": ["conv", "conv", "conv"]}), &["no layer with attention"]),
+        ("tiny-lfm2", json!({"layer_types": ["conv", "mamba", "conv"]}), &["layer_types", "mamba"]),
+        ("tiny-lfm2", json!({"conv_L_cache": 1}), &["conv_L_cache", "at least 2"]),
+        ("tiny-lfm2", json!({"conv_L_cache": 4}), &["conv.conv.weight", "shape"]),
+        ("tiny-lfm2", json!({"model_type": "lfm2_moe", "num_experts": 8}), &["mixture of experts"]),
+        ("tiny-lfm3", json!({"sliding_window": null}), &["sliding_window"]),
+        ("tiny-lfm3", json!({"rope_parameters": {"rope_theta": 5}}), &["rope_parameters", "sliding_attention"]),
+        ("tiny-qwen35", json!({"linear_num_key_heads": 3}), &["linear_num_value_heads", "multiple"]),
+        ("multimodal-qwen35", json!({"architectures": ["Qwen3_5ForTokenClassification"]}), &["does not generate"]),
         ("tiny-gpt-neo", json!({"num_layers": 1}), &["num_layers", "transformer.h.1."]),
     ];
     for (name, members, mentions) in cases {
@@ -115,6 +126,17 @@ fn what_a_family_lacks_is_refused_by_name() {
         folder.amend("config.json", members);
         assert_mentions(folder.load_error(), mentions);
     }
+}
+
+/// Liquid AI's own files have the older names.
+#[test]
+fn lfm2_is_read_by_its_older_options_too() {
+    let folder = Folder::copy_of("tiny-lfm2");
+    let expected = last_logits(&folder.load().unwrap(), &tokens());
+    let older = json!({"layer_types": null, "block_ff_dim": 36, "intermediate_size": 99, "tie_embedding": true});
+    folder.amend("config.json", older);
+    folder.amend("config.json", json!({"tie_word_embeddings": false, "rope_parameters": null, "rope_theta": 1e6}));
+    assert_eq!(last_logits(&folder.load().unwrap(), &tokens()), expected);
 }
 
 #[test]
@@ -147,6 +169,8 @@ fn the_weights_are_found_under_each_name_that_they_are_published_with() {
         ("tiny-gpt-neox", "gpt_neox.", ""),
         ("multimodal-gemma3", "language_model.model.", "model.language_model."),
         ("multimodal-gemma4", "model.language_model.", "language_model.model."),
+        ("multimodal-qwen35", "model.language_model.", "model."),
+        ("tiny-lfm3", "model.layers.1.self_attn.gate_proj.", "model.layers.1.self_attn.g_proj."),
     ];
     for (name, saved, other) in cases {
         let folder = Folder::copy_of(name);

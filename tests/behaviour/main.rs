@@ -41,6 +41,7 @@ mod limits;
 mod llama;
 mod long_texts;
 mod packed_copies;
+mod recurrence;
 mod reference;
 mod released;
 mod rotated;

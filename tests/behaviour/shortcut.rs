@@ -8,6 +8,7 @@ use nextok::internal::checkpoint::tensors::Tensor;
 use nextok::internal::decode::ranking::best;
 use nextok::internal::kernels::Cpu;
 use nextok::internal::kernels::formats::Format;
+use nextok::internal::kernels::norm::LayerNorm;
 use nextok::internal::step::{LazyMask, Shortlist};
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -23,8 +24,8 @@ const SIZE: usize = 3000;
 fn both_ways(vectors: Vec<f32>, rows: &[f32], format: Format, shortlist: &Shortlist) -> (Vec<f32>, Vec<f32>, f64) {
     let backend = CpuBackend::new(Cpu::new(best_isa(), 2).unwrap().into(), format);
     let channels = vectors.len() / SIZE;
-    let [gain, bias] = [1, 2].map(|seed| Tensor::from_values(noise(seed, channels), &[channels]));
-    let norm = backend.load_norm(gain, Some(bias), 1e-5).unwrap();
+    let [gain, bias] = [1, 2].map(|seed| noise(seed, channels));
+    let norm = backend.load_norm(LayerNorm { gain, bias: Some(bias), epsilon: 1e-5 }).unwrap();
     let head = backend.load_head(Tensor::from_values(vectors, &[SIZE, channels]), Some(&norm), false).unwrap();
     let table =
         backend.load_exact_table(Tensor::from_values(rows.to_vec(), &[rows.len() / channels, channels])).unwrap();

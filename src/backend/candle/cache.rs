@@ -7,14 +7,17 @@
 //! A gathered block also has slots that a query must not see: tokens outside its window, and whatever the block's last owner left.
 //! A NaN in one of them must not spread, but it survives both adding minus infinity and multiplying by zero. So a
 //! hidden slot's score is replaced, and the cache holds only finite values: a bad value is stored as a NaN in its key.
+//!
+//! A running state lies in the same lanes, which must then be f32. It may leave a NaN anywhere in a block, so with such a
+//! model each step clears the slots that follow a sequence's last token.
 
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 use candle_nn::ops::softmax_last_dim;
 
 use super::batches::{Batch, plan};
 use super::ids;
-use crate::backend::{Attention, CacheLayer, CacheShape, Heads, KvFormat, KvShape};
-use crate::kv::{BLOCK_TOKENS, BlockCopy, BlockId};
+use crate::backend::{Attention, CacheLayer, CacheShape, Heads, KvFormat, KvShape, StateLayer};
+use crate::kv::{BLOCK_TOKENS, BlockCopy, BlockId, State};
 use crate::step::Step;
 
 pub struct Cache {
@@ -24,6 +27,7 @@ pub struct Cache {
     strips: usize,
     strip_len: usize,
     lane_count: usize,
+    has_states: bool,
     most_blocks: usize,
     blocks: usize,
     lanes: Vec<Tensor>,
@@ -51,6 +55,7 @@ impl Cache {
             strips: shape.lane_elements() / strip_len,
             strip_len,
             lane_count: shape.lanes,
+            has_states: shape.groups.have_a_state(),
             most_blocks,
             blocks: 0,
             lanes: Vec::new(),
@@ -71,6 +76,9 @@ impl Cache {
             let (from, to) = (ids(slots(|copy| copy.from), &self.device)?, self.scatter_ids(slots(|copy| copy.to))?);
             self.lanes.iter().try_for_each(|lane| lane.scatter_set(&to, &lane.index_select(&from, 1)?, 1))?;
         }
+        if self.has_states {
+            self.clear_unused_slots(step)?;
+        }
         let group = |group: usize| {
             let slots = step.spans.iter().flat_map(|span| {
                 let slot = move |position| span.blocks[group].at(position) * BLOCK_TOKENS + position % BLOCK_TOKENS;
@@ -80,6 +88,46 @@ impl Cache {
         };
         self.groups = (0..step.spans[0].blocks.len()).map(group).collect::<Result<_>>()?;
         Ok(())
+    }
+
+    fn clear_unused_slots(&self, step: &Step) -> Result<()> {
+        let mut slots = Vec::new();
+        for span in &step.spans {
+            let last = span.start + span.rows.len() - 1;
+            for first_slot in span.blocks.iter().map(|run| run.at(last) * BLOCK_TOKENS) {
+                slots.extend(first_slot + last % BLOCK_TOKENS + 1..first_slot + BLOCK_TOKENS);
+            }
+        }
+        if slots.is_empty() {
+            return Ok(());
+        }
+        let slots = self.scatter_ids(slots.into_iter())?;
+        let zeros = Tensor::zeros(slots.shape(), DType::F32, &self.device)?;
+        self.lanes.iter().try_for_each(|lane| lane.scatter_set(&slots, &zeros, 1))
+    }
+
+    /// One layer's part of some states, as `[states, values]`.
+    pub fn read_states(&self, layer: &StateLayer, states: &[&State]) -> Result<Tensor> {
+        let (strips, own) = self.strips_of(layer, states)?;
+        strips.index_select(&own, 0)?.reshape((states.len(), ()))
+    }
+
+    /// `values` has a row for each state, which may be shorter than the layer's part.
+    pub fn write_states(&self, layer: &StateLayer, states: &[&State], values: &Tensor) -> Result<()> {
+        let (strips, own) = self.strips_of(layer, states)?;
+        let values = values.pad_with_zeros(1, 0, layer.values.len() - values.dim(1)?)?.reshape(((), self.strip_len))?;
+        strips.scatter_set(&own.unsqueeze(1)?.broadcast_as(values.shape())?.contiguous()?, &values.contiguous()?, 0)
+    }
+
+    /// The layer's lane as one list of strips, and the indexes in it of the states' values.
+    fn strips_of(&self, layer: &StateLayer, states: &[&State]) -> Result<(Tensor, Tensor)> {
+        let own = states.iter().flat_map(|state| {
+            (layer.values.start / self.strip_len..layer.values.end / self.strip_len).map(move |index| {
+                let (run, slot) = (index / BLOCK_TOKENS, index % BLOCK_TOKENS);
+                (run % self.strips * self.blocks + state[run / self.strips]) * BLOCK_TOKENS + slot
+            })
+        });
+        Ok((self.lanes[layer.lane].reshape(((), self.strip_len))?, ids(own, &self.device)?))
     }
 
     /// Doubles, so that all the copying costs no more than writing did.

@@ -6,18 +6,21 @@
 mod batches;
 mod cache;
 mod device;
+mod recur;
 mod weights;
 
 use cache::Cache;
 use candle_core::{Device, Tensor};
-use candle_nn::ops::{layer_norm, rms_norm};
+use candle_nn::ops::{layer_norm, rms_norm, sigmoid};
 use candle_nn::rotary_emb::rope_thd;
 #[cfg(not(feature = "cuda"))]
 pub use device::build_lacks_cuda;
 pub use device::{Accelerator, explain};
-use weights::{Linear, Table, upload};
+use recur::Recurrence;
+use weights::{Linear, Table};
 
 use super::{Activation, Attention, Backend, CacheLayer, CacheShape, Layout, Logits, Meter, Normed, Part, Qkv, Role};
+use super::{LayerNorm, Recurring};
 use crate::checkpoint::tensors::Tensor as Stored;
 use crate::error::Result;
 use crate::kernels::formats::Format;
@@ -36,6 +39,11 @@ pub struct Norm {
 }
 
 impl Norm {
+    fn upload(LayerNorm { gain, bias, epsilon }: &LayerNorm, device: &Device) -> candle_core::Result<Self> {
+        let bias = bias.as_deref().map(|bias| Tensor::new(bias, device)).transpose()?;
+        Ok(Self { gain: Tensor::new(&gain[..], device)?, bias, epsilon: *epsilon })
+    }
+
     fn apply(&self, x: &Tensor) -> candle_core::Result<Tensor> {
         let runs = x.reshape(((), self.gain.elem_count()))?;
         let normed = match &self.bias {
@@ -104,6 +112,7 @@ impl Backend for CandleBackend {
     type Table = Table;
     type Linear = Linear;
     type Norm = Norm;
+    type Recurrence = Recurrence;
     type Cache = Cache;
 
     fn load_table(&self, vectors: Stored) -> Result<Table> {
@@ -119,21 +128,23 @@ impl Backend for CandleBackend {
     }
 
     fn load_linear(&self, weights: Stored, layout: Layout, bias: Option<Stored>) -> Result<Linear> {
-        Linear::load(self, &weights, layout, bias.as_ref()).map_err(explain)
+        Linear::load(self, self.format, &weights, layout, bias.as_ref()).map_err(explain)
+    }
+
+    fn load_exact_linear(&self, weights: Stored) -> Result<Linear> {
+        Linear::load(self, Format::F32, &weights, Layout::OutputsFirst, None).map_err(explain)
     }
 
     fn load_gated(&self, weights: Stored, bias: Option<Stored>) -> Result<Linear> {
         self.load_linear(weights, Layout::OutputsFirst, bias)
     }
 
-    fn load_norm(&self, gain: Stored, bias: Option<Stored>, epsilon: f32) -> Result<Norm> {
-        self.accelerator.run(|device| {
-            Ok(Norm {
-                gain: upload(&gain, device)?,
-                bias: bias.map(|bias| upload(&bias, device)).transpose()?,
-                epsilon,
-            })
-        })
+    fn load_norm(&self, norm: LayerNorm) -> Result<Norm> {
+        self.accelerator.run(|device| Norm::upload(&norm, device))
+    }
+
+    fn load_recurrence(&self, recurrence: super::Recurrence) -> Result<Recurrence> {
+        self.accelerator.run(|device| Recurrence::upload(&recurrence, device))
     }
 
     fn meter(&self) -> &Meter {
@@ -189,6 +200,14 @@ impl Backend for CandleBackend {
         Ok(())
     }
 
+    fn gate(&self, gates: &Tensor, x: &mut Tensor) -> Result<()> {
+        *x = self.accelerator.run(|_| {
+            let runs = x.reshape((gates.dim(0)?, gates.dim(1)?, ()))?;
+            runs.broadcast_mul(&sigmoid(gates)?.unsqueeze(2)?)?.reshape(x.shape())
+        })?;
+        Ok(())
+    }
+
     fn add(&self, factor: f32, y: &Tensor, x: &mut Tensor) -> Result<()> {
         *x = if factor == 1.0 { &*x + y } else { &*x + y * f64::from(factor) }.map_err(explain)?;
         Ok(())
@@ -230,6 +249,11 @@ impl Backend for CandleBackend {
     fn attend(&self, cache: &mut Cache, attention: Attention, qkv: Tensor) -> Result<Tensor> {
         self.meter.count(attention.cost(cache.kv));
         cache.attend(attention, &qkv).map_err(explain)
+    }
+
+    fn recur(&self, cache: &mut Cache, recurrence: &Recurrence, rows: Recurring<Self>) -> Result<Tensor> {
+        self.meter.count(rows.cost(recurrence.operations));
+        recurrence.apply(cache, &rows).map_err(explain)
     }
 
     fn logits(

@@ -10,7 +10,7 @@ use crate::backend::{Cost, Layout};
 use crate::checkpoint::tensors::{self, Stored};
 use crate::kernels::formats::Format;
 
-pub fn upload(tensor: &tensors::Tensor, device: &Device) -> Result<Tensor> {
+fn upload(tensor: &tensors::Tensor, device: &Device) -> Result<Tensor> {
     Tensor::from_vec(tensor.to_vec(), tensor.shape.as_slice(), device)
 }
 
@@ -31,13 +31,17 @@ struct Matrix {
 impl Linear {
     pub fn load(
         backend: &CandleBackend,
+        format: Format,
         weights: &tensors::Tensor,
         layout: Layout,
         bias: Option<&tensors::Tensor>,
     ) -> Result<Self> {
-        let parts = if backend.format == Format::Quant { weights.parts() } else { vec![weights] };
+        let parts = if format == Format::Quant { weights.parts() } else { vec![weights] };
         Ok(Self {
-            matrices: parts.into_iter().map(|part| Matrix::load(backend, part, layout)).collect::<Result<_>>()?,
+            matrices: parts
+                .into_iter()
+                .map(|part| Matrix::load(backend, format, part, layout))
+                .collect::<Result<_>>()?,
             bias: bias.map(|bias| upload(bias, &backend.accelerator.device)?.unsqueeze(0)).transpose()?,
         })
     }
@@ -68,9 +72,9 @@ impl Linear {
 }
 
 impl Matrix {
-    fn load(backend: &CandleBackend, weights: &tensors::Tensor, layout: Layout) -> Result<Self> {
+    fn load(backend: &CandleBackend, format: Format, weights: &tensors::Tensor, layout: Layout) -> Result<Self> {
         let device = &backend.accelerator.device;
-        let format = match (backend.format, weights.stored()) {
+        let format = match (format, weights.stored()) {
             (Format::Quant, Stored::Quant(quant)) => match own_type(quant) {
                 Some(kind) => return Self::as_stored(weights, kind, device),
                 None => Format::Q8,

@@ -1,12 +1,15 @@
 //! The keys and values of every block.
 //!
-//! A block is one region, laid out by the layers of its group, then key-value head, then page.
+//! A block is one region, laid out by the layers of its group, then key-value head, then page. Or it holds part of a
+//! running state.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use parking_lot::Mutex;
 
-use crate::backend::{CacheLayer, CacheShape, KvFormat, KvShape};
+use super::states::States;
+use crate::backend::{CacheLayer, CacheShape, KvFormat, KvShape, StateLayer};
 use crate::error::Result;
 use crate::kernels::Cpu;
 use crate::kernels::attention::{self, Entry, PAGE_TOKENS, Page, Strip, page_len};
@@ -22,6 +25,7 @@ pub struct Cache {
     pub kv: KvFormat,
     lanes: usize,
     lane_bytes: usize,
+    state_values_per_lane: usize,
     arena: Arena,
     blocks: Vec<Region>,
     /// For each group of layers, where this step's keys and values go, in the order of the blocks.
@@ -50,6 +54,7 @@ impl Cache {
             kv: shape.kv,
             lanes: shape.lanes,
             lane_bytes: layer_bytes.max().unwrap_or(0),
+            state_values_per_lane: shape.state_values_per_lane(),
             arena: Arena::default(),
             blocks: Vec::new(),
             writes: shape.groups.windows.iter().map(|_| Vec::new()).collect(),
@@ -109,6 +114,20 @@ impl Cache {
             next_id = write.block + 1;
         }
         Writer { kv: self.kv, shape: layer.shape, writes, heads }
+    }
+
+    /// Lets tasks read and write one layer's part of the states that this step uses.
+    pub fn states(&mut self, step: &Step, layer: &StateLayer) -> States<'_> {
+        let len = self.state_values_per_lane;
+        let in_layer = layer.values.start / len..layer.values.end.div_ceil(len);
+        let states = step.spans.iter().flat_map(Span::states);
+        let ids: BTreeSet<_> = states.flat_map(|state| &state[in_layer.clone()]).copied().collect();
+        let (mut blocks, mut next_id) = (self.blocks.iter_mut(), 0);
+        let lane = |id: BlockId| {
+            let block = blocks.nth(id - std::mem::replace(&mut next_id, id + 1)).expect("the step's blocks exist");
+            (id, &mut block.get_mut()[layer.lane * self.lane_bytes / size_of::<f32>()..][..len])
+        };
+        States::new(ids.into_iter().map(lane), len)
     }
 
     /// The pages of one head that hold these positions of a span.

@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use super::{CpuBackend, TensorSource};
+use super::CpuBackend;
 use crate::error::Result;
 use crate::kernels::matrix::Matrix;
 
@@ -15,13 +15,8 @@ pub struct Linear {
 }
 
 impl Linear {
-    pub(super) fn load(
-        backend: &CpuBackend,
-        source: &TensorSource,
-        bias: Option<Vec<f32>>,
-        outputs: usize,
-    ) -> Result<Self> {
-        Ok(Self { weights: backend.pack_whole(source, backend.format)?, narrow: OnceLock::new(), bias, outputs })
+    pub(super) fn new(weights: Matrix, bias: Option<Vec<f32>>, outputs: usize) -> Self {
+        Self { weights, narrow: OnceLock::new(), bias, outputs }
     }
 
     /// The copy is packed from the weights in memory, so it needs no file.

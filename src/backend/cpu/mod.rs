@@ -4,9 +4,11 @@ mod attend;
 mod cache;
 mod linear;
 mod qkv;
+mod recur;
 mod shortcut;
 mod source;
 mod split;
+mod states;
 mod table;
 
 use std::sync::Arc;
@@ -19,6 +21,7 @@ pub use source::TensorSource;
 pub(super) use table::Table;
 
 use super::{Activation, Attention, Backend, CacheLayer, CacheShape, Cost, Layout, Logits, Meter, Normed, Qkv};
+use super::{Recurrence, Recurring};
 use crate::checkpoint::tensors::Tensor;
 use crate::error::Result;
 use crate::kernels::Cpu;
@@ -133,6 +136,7 @@ impl Backend for CpuBackend {
     type Table = Table;
     type Linear = Linear;
     type Norm = LayerNorm;
+    type Recurrence = Recurrence;
     type Cache = Cache;
 
     fn load_table(&self, vectors: Tensor) -> Result<Table> {
@@ -150,17 +154,26 @@ impl Backend for CpuBackend {
 
     fn load_linear(&self, weights: Tensor, layout: Layout, bias: Option<Tensor>) -> Result<Linear> {
         let source = TensorSource::new(&weights, layout).equalised(self.format)?;
-        Linear::load(self, &source, bias.map(|bias| bias.to_vec()), source.outputs())
+        Ok(Linear::new(self.pack_whole(&source, self.format)?, bias.map(|bias| bias.to_vec()), source.outputs()))
+    }
+
+    fn load_exact_linear(&self, weights: Tensor) -> Result<Linear> {
+        let source = TensorSource::new(&weights, Layout::OutputsFirst);
+        Ok(Linear::new(self.pack_whole(&source, Format::F32)?, None, source.outputs()))
     }
 
     fn load_gated(&self, weights: Tensor, bias: Option<Tensor>) -> Result<Linear> {
         let source = TensorSource::gated(&weights).equalised(self.format)?;
         let bias = bias.map(|bias| source.in_packed_order(&bias.to_vec()));
-        Linear::load(self, &source, bias, weights.shape[0] / 2)
+        Ok(Linear::new(self.pack_whole(&source, self.format)?, bias, weights.shape[0] / 2))
     }
 
-    fn load_norm(&self, gain: Tensor, bias: Option<Tensor>, epsilon: f32) -> Result<LayerNorm> {
-        Ok(LayerNorm { gain: gain.to_vec(), bias: bias.map(|bias| bias.to_vec()), epsilon })
+    fn load_norm(&self, norm: LayerNorm) -> Result<LayerNorm> {
+        Ok(norm)
+    }
+
+    fn load_recurrence(&self, recurrence: Recurrence) -> Result<Recurrence> {
+        Ok(recurrence)
     }
 
     fn narrowed(&self) -> Option<Self> {
@@ -229,6 +242,13 @@ impl Backend for CpuBackend {
         Ok(())
     }
 
+    fn gate(&self, gates: &Rows, x: &mut Rows) -> Result<()> {
+        self.for_each_row(x, ROWS_PER_TASK, |index, row| {
+            dispatch!(self.cpu.isa, |s| rowwise::sigmoid_gate(s, gates.row(index), row));
+        });
+        Ok(())
+    }
+
     fn add(&self, factor: f32, y: &Rows, x: &mut Rows) -> Result<()> {
         self.for_each_row(x, ROWS_PER_TASK, |index, row| {
             row.iter_mut().zip(y.row(index)).for_each(|(x, y)| *x += factor * y)
@@ -272,6 +292,13 @@ impl Backend for CpuBackend {
         let mut mixed = self.rows(attention.rows.len(), attention.query_heads * attention.layer.shape.head_size)?;
         self.meter.count(attention.cost(cache.kv));
         attend::attend(&self.cpu, cache, attention, &qkv, &mut mixed)?;
+        Ok(mixed)
+    }
+
+    fn recur(&self, cache: &mut Cache, recurrence: &Recurrence, rows: Recurring<Self>) -> Result<Rows> {
+        let mut mixed = self.rows(rows.inputs.count(), recurrence.outputs())?;
+        self.meter.count(rows.cost(recurrence.operations()));
+        recur::recur(&self.cpu, cache, recurrence, &rows, &mut mixed);
         Ok(mixed)
     }
 

@@ -60,9 +60,13 @@ impl Gpu {
     }
 }
 
+pub const STATES_AND_GATES: &str = "recurrent layers and gated attention";
+
 /// What a model has that our kernels lack, in words that follow "has no kernels for".
-pub fn unsupported(format: Format, vocabulary: usize, cache: &CacheShape) -> Option<String> {
-    if format == Format::Quant {
+pub fn unsupported(format: Format, vocabulary: usize, cache: &CacheShape, has_gates: bool) -> Option<String> {
+    if cache.groups.have_a_state() || has_gates {
+        Some(STATES_AND_GATES.into())
+    } else if format == Format::Quant {
         Some("the quantized types of GGUF".into())
     } else if cache.layers.iter().any(|layer| layer.shape.head_size > LARGEST_HEAD) {
         Some(format!("heads of more than {LARGEST_HEAD} dimensions"))

@@ -13,6 +13,7 @@ mod queue;
 mod rows;
 mod weights;
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use cache::Cache;
@@ -31,9 +32,11 @@ use super::cpu::{self, CpuBackend};
 use super::{
     Activation, Attention, Backend, CacheLayer, CacheShape, KvFormat, Layout, Logits, Meter, Normed, Part, Qkv,
 };
+use crate::backend::{LayerNorm, Recurrence, Recurring};
 use crate::checkpoint::tensors::Tensor;
-use crate::error::Result;
+use crate::error::{Result, fail};
 use crate::step::{Shortlist, Step};
+use gpu::STATES_AND_GATES;
 
 pub struct CudaBackend {
     /// It packs the weights, looks up embeddings, and keeps the meter.
@@ -78,6 +81,7 @@ impl Backend for CudaBackend {
     type Table = Table;
     type Linear = Linear;
     type Norm = Norm;
+    type Recurrence = Infallible;
     type Cache = Cache;
 
     fn load_table(&self, vectors: Tensor) -> Result<Table> {
@@ -97,12 +101,20 @@ impl Backend for CudaBackend {
         Linear::upload(&self.driver, &self.host.load_linear(weights, layout, bias)?, false)
     }
 
+    fn load_exact_linear(&self, weights: Tensor) -> Result<Linear> {
+        Linear::upload(&self.driver, &self.host.load_exact_linear(weights)?, false)
+    }
+
     fn load_gated(&self, weights: Tensor, bias: Option<Tensor>) -> Result<Linear> {
         Linear::upload(&self.driver, &self.host.load_gated(weights, bias)?, true)
     }
 
-    fn load_norm(&self, gain: Tensor, bias: Option<Tensor>, epsilon: f32) -> Result<Norm> {
-        Norm::upload(&self.driver, self.host.load_norm(gain, bias, epsilon)?)
+    fn load_norm(&self, norm: LayerNorm) -> Result<Norm> {
+        Norm::upload(&self.driver, norm)
+    }
+
+    fn load_recurrence(&self, _: Recurrence) -> Result<Infallible> {
+        fail!(Device, "our CUDA kernels lack {STATES_AND_GATES}; use `device` candle-cuda")
     }
 
     fn meter(&self) -> &Meter {
@@ -163,6 +175,10 @@ impl Backend for CudaBackend {
 
     fn multiply(&self, factors: &Rows, first_column: usize, x: &mut Rows) -> Result<()> {
         self.change_rows(x, Multiply { factors: factors.columns(first_column..first_column + x.width) })
+    }
+
+    fn gate(&self, _: &Rows, _: &mut Rows) -> Result<()> {
+        fail!(Device, "our CUDA kernels lack {STATES_AND_GATES}; use `device` candle-cuda")
     }
 
     fn add(&self, factor: f32, y: &Rows, x: &mut Rows) -> Result<()> {
@@ -239,6 +255,10 @@ impl Backend for CudaBackend {
         let kernel = if cache.kv == KvFormat::F16 { "attention_f16" } else { "attention_f32" };
         queue.launch(Launch::new(kernel, [rows.len(), query_heads], arguments), None);
         Ok(y)
+    }
+
+    fn recur(&self, _: &mut Cache, recurrence: &Infallible, _: Recurring<Self>) -> Result<Rows> {
+        match *recurrence {}
     }
 
     fn logits(

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 pub(super) use config::AdapterConfig;
 
-use super::config::{Document, Json};
+use super::config::{Document, Json, is_on};
 use super::folder::read_weights;
 use super::names::{BODIES, EMBEDDINGS, embeddings_of, plain_name};
 use super::place::Place;
@@ -73,6 +73,7 @@ impl Source for Adapter {
             tensors: self.base.tensors()?,
             shared_table: None,
         };
+        merger.refuse_reordered_heads()?;
         merger.settle_tables()?;
         merger.warn_of_unadapted_layers();
         for (name, tensor) in &self.saved.whole {
@@ -153,6 +154,22 @@ impl Merger<'_> {
         let name = self.base_name(name).ok_or_else(|| self.adapter.misfit(format!("there is no {name:.100}")))?;
         let entry = self.tensors.entries[&name].clone();
         Ok((name, entry))
+    }
+
+    /// In the GGUF file of a larger Qwen3.5, the heads of DeltaNet are in another order than an adapter has them.
+    fn refuse_reordered_heads(&self) -> Result<()> {
+        let Saved { whole, updates } = &self.adapter.saved;
+        if is_on(&self.config, "gguf_head_order")
+            && whole.keys().chain(updates.keys()).any(|name| name.contains(".linear_attn."))
+        {
+            fail!(
+                Model,
+                "the adapter {} changes linear_attn, whose heads this GGUF file has in another order; use the \
+                 model's safetensors as its base",
+                self.adapter.place.name
+            );
+        }
+        Ok(())
     }
 
     /// Leaves tied tables as one tensor, or makes them two if the adapter trained them apart.

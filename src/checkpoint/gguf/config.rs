@@ -19,8 +19,12 @@ impl Gguf {
         self.value(&format!("{}.{key}", self.architecture()))
     }
 
+    pub(super) fn count(&self, key: &str) -> Option<usize> {
+        self.option(key)?.as_u64()?.try_into().ok()
+    }
+
     /// The values of a key that may be one for all layers, or a list with one for each.
-    fn by_layer(&self, key: &str) -> Result<Vec<Value>> {
+    pub(super) fn by_layer(&self, key: &str) -> Result<Vec<Value>> {
         if let Some(for_all) = self.option(key) {
             return Ok(vec![for_all.clone()]);
         }
@@ -31,9 +35,8 @@ impl Gguf {
     }
 
     pub(super) fn head_size(&self) -> Option<usize> {
-        let number = |key| self.option(key)?.as_u64();
-        let usual = || number("embedding_length")?.checked_div(number("attention.head_count")?);
-        number("attention.key_length").or_else(usual)?.try_into().ok()
+        let usual = || self.count("embedding_length")?.checked_div(self.count("attention.head_count")?);
+        self.count("attention.key_length").or_else(usual)
     }
 
     pub(super) fn model_config(&self) -> Result<Json> {
@@ -82,6 +85,8 @@ impl Gguf {
         Ok(match self.architecture() {
             "gemma3" => self.gemma3()?,
             "gemma4" => self.gemma4()?,
+            "lfm2" | "lfm3" => self.lfm()?,
+            "qwen35" => self.qwen35()?,
             "phi3" => json!({"original_max_position_embeddings": self.option("rope.scaling.original_context_length")}),
             "smollm3" => {
                 let has_rope = self.by_layer("attention.rope_pattern")?;
@@ -102,8 +107,8 @@ impl Gguf {
         })
     }
 
-    /// `layer_types` and `rope_parameters` of a Gemma. A file without a window has no layers that slide.
-    fn kinds_of_layer(&self) -> Result<(Option<Vec<&'static str>>, Value)> {
+    /// `layer_types` and `rope_parameters` of a model with two kinds of attention. A file without a window has no layers that slide.
+    pub(super) fn kinds_of_layer(&self) -> Result<(Option<Vec<&'static str>>, Value)> {
         let kind = |slides: &Value| if is_truthy(slides) { "sliding_attention" } else { "full_attention" };
         let pattern = self.by_layer("attention.sliding_window_pattern")?;
         let is_listed = !pattern.is_empty() && self.option("attention.sliding_window_pattern").is_none();
@@ -143,7 +148,7 @@ impl Gguf {
     fn rope(&self) -> Result<Value> {
         let head_size = self.head_size().unwrap_or(0) as u64;
         let turned = self.option("rope.dimension_count").and_then(Value::as_u64).unwrap_or(head_size);
-        if turned != head_size && !["gptneox", "phi3"].contains(&self.architecture()) {
+        if turned != head_size && !["gptneox", "phi3", "qwen35"].contains(&self.architecture()) {
             fail!(Model, "{} rotates only part of each head, which is not supported", self.path().display());
         }
         let [divisors, short_factors, long_factors] =

@@ -1,7 +1,7 @@
-//! What GGUF calls each family's options and tensors, and how llama.cpp's converter changed the tensors.
+//! What GGUF calls each family's options and tensors.
 
 use super::Gguf;
-use crate::checkpoint::tensors::{HEAD, Tensor};
+use crate::checkpoint::tensors::HEAD;
 use crate::error::{Result, fail};
 
 /// Pairs GGUF's word with that of transformers.
@@ -151,15 +151,89 @@ const GEMMA4: Family = Family {
     ..like_llama("gemma4")
 };
 
+const LFM_LAYER: Words = &[
+    ("attn_norm", "operator_norm"),
+    ("shortconv.in_proj", "conv.in_proj"),
+    ("shortconv.conv", "conv.conv"),
+    ("shortconv.out_proj", "conv.out_proj"),
+    ("attn_gate", "self_attn.g_proj"),
+    ("post_attention_norm", "post_operator_norm"),
+    ("ffn_norm", "ffn_norm"),
+    ("ffn_gate", "feed_forward.w1"),
+    ("ffn_up", "feed_forward.w3"),
+    ("ffn_down", "feed_forward.w2"),
+    ("post_ffw_norm", "post_ffn_norm"),
+];
+const LFM2_LAYER: Words = &[
+    ("attn_q_norm", "self_attn.q_layernorm"),
+    ("attn_k_norm", "self_attn.k_layernorm"),
+    ("attn_output", "self_attn.out_proj"),
+];
+
+const LFM2: Family = Family {
+    options: &[
+        ("context_length", "max_position_embeddings"),
+        ("embedding_length", "hidden_size"),
+        ("block_count", "num_hidden_layers"),
+        ("attention.head_count", "num_attention_heads"),
+        ("attention.layer_norm_rms_epsilon", "norm_eps"),
+        ("shortconv.l_cache", "conv_L_cache"),
+    ],
+    modules: &[
+        ("token_embd", "model.embed_tokens"),
+        ("token_embd_norm", "model.embedding_norm"),
+        ("output_norm", "model.embedding_norm"),
+    ],
+    layer_modules: &[LFM2_LAYER, LFM_LAYER, LLAMA_LAYER],
+    ..like_llama("lfm2")
+};
+
+const LFM3: Family =
+    Family { architecture: "lfm3", model_type: "lfm3", layer_modules: &[LFM_LAYER, LLAMA_LAYER], ..LFM2 };
+
+const QWEN35_LAYER: Words = &[
+    ("attn_qkv", "linear_attn.in_proj_qkv"),
+    ("attn_gate", "linear_attn.in_proj_z"),
+    ("ssm_beta", "linear_attn.in_proj_b"),
+    ("ssm_alpha", "linear_attn.in_proj_a"),
+    ("ssm_conv1d", "linear_attn.conv1d"),
+    ("ssm_norm", "linear_attn.norm"),
+    ("ssm_out", "linear_attn.out_proj"),
+    ("post_attention_norm", "post_attention_layernorm"),
+];
+
+const QWEN35: Family = Family {
+    model_type: "qwen3_5_text",
+    more_options: &[
+        ("full_attention_interval", "full_attention_interval"),
+        ("ssm.conv_kernel", "linear_conv_kernel_dim"),
+        ("ssm.state_size", "linear_key_head_dim"),
+        ("ssm.group_count", "linear_num_key_heads"),
+        ("ssm.time_step_rank", "linear_num_value_heads"),
+    ],
+    layer_modules: &[QWEN35_LAYER, LLAMA_LAYER],
+    ..like_llama("qwen35")
+};
+
+/// The tensors of a layer that are no module's weight or bias in transformers, by architecture.
+const LOOSE_TENSORS: [(&str, &str, &str); 3] = [
+    ("gemma4", "layer_output_scale.weight", "layer_scalar"),
+    ("qwen35", "ssm_a", "linear_attn.A_log"),
+    ("qwen35", "ssm_dt.bias", "linear_attn.dt_bias"),
+];
+
 const fn like_llama(name: &'static str) -> Family {
     Family { architecture: name, model_type: name, ..LLAMA }
 }
 
-static FAMILIES: [Family; 12] = [
+static FAMILIES: [Family; 15] = [
     GPT2,
     LLAMA,
     like_llama("qwen2"),
     like_llama("qwen3"),
+    QWEN35,
+    LFM2,
+    LFM3,
     GEMMA3,
     GEMMA4,
     GPT_NEOX,
@@ -174,19 +248,27 @@ impl Family {
     /// The name that transformers gives a tensor. `None` if the family has no such part.
     pub fn name_of(&self, tensor: &str) -> Option<String> {
         let ours = |table: &Words, module| Some(table.iter().find(|row| row.0 == module)?.1);
-        match tensor.split('.').collect::<Vec<_>>()[..] {
-            ["output", "weight"] => Some(HEAD.into()),
-            [module, part] => Some(format!("{}.{part}", ours(&self.modules, module)?)),
-            ["blk", layer, "layer_output_scale", "weight"] if self.architecture == "gemma4" => {
-                Some(format!("{}.{layer}.layer_scalar", self.layers))
-            }
-            ["blk", layer, module, part @ ("weight" | "bias")] => {
-                let module = self.layer_modules.iter().find_map(|table| ours(table, module))?;
-                Some(format!("{}.{layer}.{module}.{part}", self.layers))
-            }
-            _ => None,
+        let Some((layer, within)) = in_layer(tensor) else {
+            let (module, part) = tensor.split_once('.')?;
+            return if tensor == "output.weight" {
+                Some(HEAD.into())
+            } else {
+                Some(format!("{}.{part}", ours(&self.modules, module)?))
+            };
+        };
+        if let Some((_, _, name)) = LOOSE_TENSORS.iter().find(|row| (row.0, row.1) == (self.architecture, within)) {
+            return Some(format!("{}.{layer}.{name}", self.layers));
         }
+        let (module, part) = within.rsplit_once('.').filter(|(_, part)| ["weight", "bias"].contains(part))?;
+        let module = self.layer_modules.iter().find_map(|table| ours(table, module))?;
+        Some(format!("{}.{layer}.{module}.{part}", self.layers))
     }
+}
+
+/// The index of a tensor's layer, and the rest of its name.
+pub fn in_layer(tensor: &str) -> Option<(usize, &str)> {
+    let (layer, within) = tensor.strip_prefix("blk.")?.split_once('.')?;
+    Some((layer.parse().ok()?, within))
 }
 
 impl Gguf {
@@ -203,33 +285,5 @@ impl Gguf {
             fail!(Model, "{path} has the architecture {architecture:.60?}; those that are supported: {supported}");
         };
         Ok(family)
-    }
-
-    /// Whether the converter transposed the matrix that transformers calls `name`.
-    pub(super) fn is_transposed(&self, name: &str) -> bool {
-        self.architecture() == "gpt2" && name.contains(".c_") && name.ends_with(".weight")
-    }
-
-    /// Undoes what else the converter did to the tensor that transformers calls `name`.
-    pub(super) fn as_before_conversion(&self, name: &str, tensor: Tensor) -> Tensor {
-        let (rows, head_size) = (tensor.shape[0], self.head_size().unwrap_or(0).max(1));
-        // If the rows do not fit the heads, the model is refused for its configuration or its shapes.
-        let regrouped = |tensor: Tensor, axes: [usize; 3]| {
-            let stretch = axes.iter().try_fold(1usize, |rows, &axis| rows.checked_mul(axis));
-            if stretch.is_some_and(|stretch| rows.is_multiple_of(stretch)) { tensor.regrouped(axes) } else { tensor }
-        };
-        match self.architecture() {
-            // It interleaved the two halves of each head.
-            "llama" | "granite" | "smollm3" if name.contains(".q_proj.") || name.contains(".k_proj.") => {
-                regrouped(tensor, [head_size / 2, 2, 1])
-            }
-            // It put all queries first, then all keys, then all values.
-            "gptneox" if name.contains(".query_key_value.") => regrouped(tensor, [3, rows / head_size / 3, head_size]),
-            // It added 1 to each gain.
-            "gemma3" if name.ends_with("norm.weight") && tensor.shape.len() == 1 => {
-                Tensor::from_values(tensor.to_vec().iter().map(|gain| gain - 1.0).collect(), &tensor.shape)
-            }
-            _ => tensor,
-        }
     }
 }

@@ -1,9 +1,11 @@
 //! A GGUF file, or the parts of a split one, as llama.cpp writes them.
 
 mod config;
+mod conversion;
 mod family;
 pub mod file_names;
 mod header;
+mod recurrent;
 mod text;
 mod types;
 
@@ -154,15 +156,21 @@ impl Source for Gguf {
     fn tensors(&self) -> Result<Tensors> {
         let family = self.family()?;
         let mut entries = HashMap::new();
-        for (part, info) in self.tensor_infos().filter(|(_, info)| !ROPE_TENSORS.contains(&&*info.name)) {
-            let Some(name) = family.name_of(&info.name) else {
-                let (path, name) = (part.path.display(), &info.name);
-                fail!(Model, "{path} has the tensor {name:.60}, for a part that is not supported in this architecture");
-            };
-            let tensor = Ok(self.as_before_conversion(&name, self.tensor(part, info)?));
-            let entry = Entry { file: part.path.clone(), tensor, is_transposed: self.is_transposed(&name) };
-            if entries.insert(name, entry).is_some() {
-                return Err(self.place.damaged(&part.path, format!("it has {:.60} twice", info.name)));
+        let is_weight = |name: &str| !ROPE_TENSORS.contains(&name) && !self.is_of_guessing_layer(name);
+        for (part, info) in self.tensor_infos().filter(|(_, info)| is_weight(&info.name)) {
+            for (stored_name, tensor) in self.split(&info.name, self.tensor(part, info)?) {
+                let Some(name) = family.name_of(&stored_name) else {
+                    let (path, name) = (part.path.display(), &info.name);
+                    fail!(
+                        Model,
+                        "{path} has the tensor {name:.60}, for a part that is not supported in this architecture"
+                    );
+                };
+                let tensor = Ok(self.as_before_conversion(&name, tensor));
+                let entry = Entry { file: part.path.clone(), tensor, is_transposed: self.is_transposed(&name) };
+                if entries.insert(name, entry).is_some() {
+                    return Err(self.place.damaged(&part.path, format!("it has {stored_name:.60} twice")));
+                }
             }
         }
         // The table of positions is f32 in a file of any type, and is kept exactly at any width.

@@ -43,6 +43,7 @@ pub fn run(name: &str, source: &Source, as_json: bool) -> Outcome {
         "stored_weights": format_of(Weights::Auto, &checkpoint.source.tensors()?).name,
         "file_bytes": checkpoint.places().iter().map(|place| place.files.bytes()).sum::<u64>(),
         "cache_bytes_per_token": shape.cache.bytes_per_token(),
+        "state_bytes": Some(shape.cache.bytes_per_state()).filter(|&bytes| bytes > 0),
         "end_tokens": language.as_ref().map(|language| &language.end_tokens),
         "sampling_defaults": language.as_ref().map(|language| &language.defaults),
         "chat_template": text.and_then(|text| Some(text.template.ok()?.source)),

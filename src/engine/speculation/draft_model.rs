@@ -8,9 +8,10 @@ use super::guesser::CheaperModel;
 use super::{EngineParts, SampleId, Sequence};
 use crate::backend::Logits;
 use crate::decode::common_length;
+use crate::engine::EngineOptions;
 use crate::engine::request::Kept;
 use crate::error::Result;
-use crate::kv::{BlockPool, Limits, PromptMarks};
+use crate::kv::{BlockPool, PromptMarks};
 use crate::model::{Forward, Network};
 use crate::step::Step;
 
@@ -28,11 +29,10 @@ pub struct DraftModel {
 impl DraftModel {
     pub fn new(network: &Arc<dyn Network>, cache_bytes: usize) -> Self {
         let cache = &network.shape().cache;
-        let capacity = cache_bytes / cache.bytes_per_block();
-        let limits = Limits { capacity, retained: 0, of_prompts: 0, of_branch_points: 0 };
+        let limits = EngineOptions { cache_bytes, ..EngineOptions::default() }.limits(cache);
         Self {
             network: Arc::clone(network),
-            forward: Arc::clone(network).start(capacity),
+            forward: Arc::clone(network).start(limits.capacity),
             blocks: BlockPool::new(cache.groups.clone(), limits, true),
             cached: HashMap::new(),
         }
@@ -65,6 +65,7 @@ impl CheaperModel for DraftModel {
         if sequence.draft.guesses() == 0 {
             // A window must not move past a guess, which may have to be taken back.
             blocks.slide(table, PromptMarks::default());
+            blocks.expect_cuts(table, tokens.len()..usize::MAX);
         }
         blocks.reuse_prefix(table, before_last);
 
@@ -72,14 +73,14 @@ impl CheaperModel for DraftModel {
         let end = blocks.step_end(table, tokens.len().min(start + STEP_TOKENS), blocks.available());
         let has_room = blocks.lacks(table, tokens.len()).max(blocks.needed(table, end)) <= blocks.available();
         if has_room {
-            step.copies.extend(blocks.extend(table, &tokens[..end]));
-            step.push(&tokens[start..end], table, usize::from(end == tokens.len()));
+            let growth = blocks.extend(table, &tokens[..end], PromptMarks { tokens: tokens.len(), branch_point: 0 }, 0);
+            step.push(&tokens[start..end], table, growth, usize::from(end == tokens.len()));
         }
         tokens[..table.cached()].clone_into(read);
         table.cached() == tokens.len()
     }
 
     fn forward(&mut self, step: &Step, _: &mut EngineParts) -> Result<Logits> {
-        (self.forward)(step)
+        (self.forward)(step).inspect(|_| self.blocks.end_step())
     }
 }

@@ -1,7 +1,7 @@
 //! The model's narrow copy as a guesser, and when that copy is made.
 //!
 //! The copy reads the model's own cache, so it needs no prefill. It writes rough keys and values past the end of a
-//! sequence, where no other can find them, and the exact pass then overwrites them.
+//! sequence, where no other can find them, and the exact pass then overwrites them. A running state it advances in a copy.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -73,20 +73,22 @@ impl CheaperModel for SelfDraft {
         engine: &mut EngineParts,
     ) -> bool {
         let tokens = draft.tokens();
+        let exact = tokens.len() - draft.guesses() - 1;
+        engine.blocks.expect_cuts(table, exact..exact + 1);
         // The exact pass reads the guess too, so there must be room for one more token.
         let end = tokens.len() + 1;
         let free = engine.blocks.available();
         if engine.blocks.needed(table, end) > free || engine.blocks.step_end(table, end, free) < end {
             return false;
         }
-        step.copies.extend(engine.blocks.extend_privately(table, tokens.len()));
-        step.push(&tokens[tokens.len() - 1..], table, 1);
+        let growth = engine.blocks.extend_privately(table, tokens.len());
+        step.push(&tokens[tokens.len() - 1..], table, growth, 1);
         step.is_for_narrow_copy = true;
         true
     }
 
     fn forward(&mut self, step: &Step, engine: &mut EngineParts) -> Result<Logits> {
-        (engine.forward)(step)
+        (engine.forward)(step).inspect(|_| engine.blocks.end_step())
     }
 
     fn finish(&mut self, Sequence { draft, table, .. }: &mut Sequence, engine: &mut EngineParts) {

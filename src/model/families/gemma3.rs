@@ -45,13 +45,7 @@ fn describe(config: &mut Config) -> Result<Description> {
     }
     model.set_windows(windows);
     llama::add_biases(&mut model, config.get("attention_bias")?, false);
-    // Each gain is stored less 1.
-    model
-        .layers
-        .iter_mut()
-        .flat_map(Layer::norms_mut)
-        .chain(&mut model.head.norm)
-        .for_each(|norm| norm.gain_offset = 1.0);
+    model.add_one_to_gains();
     Ok(model)
 }
 

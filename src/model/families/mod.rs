@@ -8,16 +8,18 @@ mod gpt_bigcode;
 mod gpt_neo;
 mod gpt_neox;
 mod granite;
+mod lfm;
 mod llama;
 mod mistral;
 mod olmo2;
 mod opt;
 mod phi3;
 mod qwen;
+mod qwen3_5;
 mod smollm3;
 
 use super::config::Config;
-use super::description::Description;
+use super::description::{Description, Layer};
 use crate::backend::Activation;
 use crate::error::Result;
 use crate::kv::Window;
@@ -31,7 +33,7 @@ pub struct Family {
     pub describe: fn(&mut Config) -> Result<Description>,
 }
 
-pub static FAMILIES: [Family; 18] = [
+pub static FAMILIES: [Family; 22] = [
     gemma3::MULTIMODAL,
     gemma3::TEXT,
     gemma4::MULTIMODAL,
@@ -40,9 +42,13 @@ pub static FAMILIES: [Family; 18] = [
     gpt_neo::FAMILY,
     gpt_neox::FAMILY,
     gpt2::FAMILY,
+    lfm::LFM2,
+    lfm::LFM3,
     llama::FAMILY,
     qwen::QWEN2,
     qwen::QWEN3,
+    qwen3_5::MULTIMODAL,
+    qwen3_5::TEXT,
     granite::GRANITE3,
     granite::GRANITE4,
     mistral::FAMILY,
@@ -58,6 +64,15 @@ impl Description {
         for (layer, window) in self.layers.iter_mut().zip(windows) {
             layer.attention_mut().window = window.filter(|&tokens| tokens < self.context);
         }
+    }
+
+    /// For a family that stores each gain less 1.
+    fn add_one_to_gains(&mut self) {
+        self.layers
+            .iter_mut()
+            .flat_map(Layer::norms_mut)
+            .chain(&mut self.head.norm)
+            .for_each(|norm| norm.gain_offset = 1.0);
     }
 
     /// A seed must keep its text, so GPT-2, Llama and Qwen keep the arithmetic that they were released with: rounded

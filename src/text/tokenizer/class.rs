@@ -12,12 +12,15 @@ use crate::checkpoint::config::{Json, is_truthy};
 pub const END_OF_TEXT: &str = "<|endoftext|>";
 pub const QWEN_WORDS: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// It keeps combining marks with their letters.
+pub const QWEN35_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Class {
     Gpt2,
     GptNeoX,
     Qwen2,
+    Qwen35,
     Llama,
     CodeLlama,
     Gemma,
@@ -32,8 +35,9 @@ impl Class {
         let declared = declared.into_iter().flatten().find(|name| !name.is_empty());
         let family = model_config.get("model_type").and_then(Value::as_str).unwrap_or_default();
         match (declared.map(|name| name.trim_end_matches("Fast")), family) {
-            // So many Qwen2 checkpoints declare a wrong class that transformers does not ask.
+            // So many Qwen checkpoints declare a wrong class that transformers does not ask.
             (_, "qwen2") if !tokenizer_config.contains_key("auto_map") => Self::Qwen2,
+            (_, "qwen3_5") if !tokenizer_config.contains_key("auto_map") => Self::Qwen35,
             // For these it takes `tokenizer.json` as it is, whichever class is declared.
             (_, "gpt_bigcode" | "granite" | "granitemoehybrid" | "mistral" | "olmo2" | "phi3") if is_whole => {
                 Self::AsSaved
@@ -42,6 +46,7 @@ impl Class {
             (Some("GPTNeoXTokenizer"), _) | (None, "gpt_neox") => Self::GptNeoX,
             (Some("GemmaTokenizer"), _) | (None, "gemma3" | "gemma3_text") => Self::Gemma,
             (Some("Qwen2Tokenizer"), _) | (None, "qwen2" | "qwen3") => Self::Qwen2,
+            (Some("Qwen3_5Tokenizer"), _) | (None, "qwen3_5" | "qwen3_5_text") => Self::Qwen35,
             (Some("LlamaTokenizer"), _) => Self::Llama,
             (Some("CodeLlamaTokenizer"), _) => Self::CodeLlama,
             (None | Some("PreTrainedTokenizer" | "TokenizersBackend"), _) => Self::AsSaved,
@@ -58,7 +63,7 @@ impl Class {
     /// How the class spells bytes. `None` if `tokenizer.json` decides.
     pub fn spelling(self) -> Option<Spelling> {
         match self {
-            Self::Gpt2 | Self::GptNeoX | Self::Qwen2 => Some(Spelling::ByteLevel),
+            Self::Gpt2 | Self::GptNeoX | Self::Qwen2 | Self::Qwen35 => Some(Spelling::ByteLevel),
             Self::Llama | Self::CodeLlama | Self::Gemma => Some(Spelling::SentencePiece),
             Self::AsSaved => None,
         }
@@ -68,7 +73,7 @@ impl Class {
         match (self, name) {
             (Self::Gpt2 | Self::GptNeoX, "bos_token" | "eos_token" | "unk_token") => Some(END_OF_TEXT),
             (Self::GptNeoX, "pad_token") => Some("<|padding|>"),
-            (Self::Qwen2, "eos_token" | "unk_token" | "pad_token") => Some(END_OF_TEXT),
+            (Self::Qwen2 | Self::Qwen35, "eos_token" | "unk_token" | "pad_token") => Some(END_OF_TEXT),
             (Self::Llama | Self::CodeLlama, "bos_token") => Some("<s>"),
             (Self::Llama | Self::CodeLlama, "eos_token") => Some("</s>"),
             (Self::Llama | Self::CodeLlama | Self::Gemma, "unk_token") => Some("<unk>"),
@@ -108,9 +113,10 @@ impl Class {
                 pipeline.post_processor = None;
                 (json!({"type": "NFC"}), bytes(true), bytes(true))
             }
-            Self::Qwen2 => {
+            Self::Qwen2 | Self::Qwen35 => {
+                let pattern = if self == Self::Qwen2 { QWEN_WORDS } else { QWEN35_WORDS };
                 let words =
-                    json!({"type": "Split", "pattern": {"Regex": QWEN_WORDS}, "behavior": "Isolated", "invert": false});
+                    json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
                 (
                     json!({"type": "NFC"}),
                     json!({"type": "Sequence", "pretokenizers": [words, bytes(false)]}),

@@ -10,7 +10,7 @@ use crate::bit_identity::{FAMILIES, STORED, STORED_FOR_LATER_FAMILIES, all_logit
 use crate::support::fake::run_together;
 use crate::support::folder::Folder;
 use crate::support::inside::Inside;
-use crate::support::{LATER_FAMILIES, best_isa, bits, fixture, last_logits, load};
+use crate::support::{WITHOUT_A_STATE, best_isa, bits, fixture, last_logits, load};
 use crate::wide_models;
 
 /// Steps of these sizes take the kernels for lone rows, for small tiles and for large ones.
@@ -36,7 +36,7 @@ fn gpt2_and_qwen_give_the_stored_bits_in_steps_of_any_size() {
 #[test]
 fn every_later_family_gives_its_stored_bits() {
     let mut sizes = STEP_TOKENS.into_iter().cycle();
-    for (name, stored) in LATER_FAMILIES.into_iter().zip(STORED_FOR_LATER_FAMILIES) {
+    for (name, stored) in WITHOUT_A_STATE.into_iter().zip(STORED_FOR_LATER_FAMILIES) {
         let logits = widths().zip(&mut sizes).flat_map(|(weights, step_tokens)| scored(name, weights, step_tokens));
         assert_eq!(digest(bytemuck::cast_slice(&logits.collect::<Vec<_>>())), stored, "{name}");
     }
@@ -69,7 +69,7 @@ fn mixed_batch(runtime: &Runtime) -> Vec<Vec<Choice>> {
 #[test]
 fn batches_and_beams_give_the_cpus_results_in_every_family_at_every_width() {
     let without_stored_bits = ["odd-gpt2", "tiny-llama", "odd-llama", "tiny-qwen2"];
-    for name in FAMILIES.into_iter().chain(without_stored_bits).chain(LATER_FAMILIES) {
+    for name in FAMILIES.into_iter().chain(without_stored_bits).chain(WITHOUT_A_STATE) {
         for weights in widths() {
             let expected = mixed_batch(&on(Device::Cpu, &fixture(name), weights));
             assert_eq!(mixed_batch(&emulated(&fixture(name), weights)), expected, "{name} at {weights:?}");

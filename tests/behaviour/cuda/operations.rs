@@ -10,6 +10,7 @@ use nextok::internal::backend::{
 use nextok::internal::checkpoint::tensors::Tensor;
 use nextok::internal::kernels::Cpu;
 use nextok::internal::kernels::formats::Format;
+use nextok::internal::kernels::norm::LayerNorm;
 use nextok::internal::step::Shortlist;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -57,7 +58,8 @@ impl Product {
     fn on<B: Backend>(&self, b: &B) -> Vec<u32> {
         let Self { rows, inputs, outputs, activation, .. } = *self;
         let bias = |outputs| self.has_bias.then(|| random(1, &[outputs]));
-        let norm = b.load_norm(random(2, &[inputs]), (self.norm == 2).then(|| random(3, &[inputs])), 1e-5).unwrap();
+        let [gain, offsets] = [2, 3].map(|seed| random(seed, &[inputs]).to_vec());
+        let norm = b.load_norm(LayerNorm { gain, bias: (self.norm == 2).then_some(offsets), epsilon: 1e-5 }).unwrap();
         let plain = b.load_linear(random(4, &[outputs, inputs]), Layout::OutputsFirst, bias(outputs)).unwrap();
         let gated = b.load_gated(random(5, &[2 * outputs, inputs]), bias(2 * outputs)).unwrap();
         let x = b.rows_from(noise(6, rows * inputs), inputs).unwrap();

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::{emulated_by, on, plan};
 use crate::bit_identity::{FAMILIES, tokens};
 use crate::support::sequence::Sequence;
-use crate::support::{LATER_FAMILIES, bits, fixture, last_logits, seeded_model, settings};
+use crate::support::{WITHOUT_A_STATE, bits, fixture, last_logits, seeded_model, settings};
 
 /// The candidates of one row.
 const CANDIDATE_BYTES: usize = 2048;
@@ -37,7 +37,7 @@ fn decode(name: &str, weights: Weights, batch: u32, mut options: Value, steps: u
 fn a_decoding_step_is_one_upload_one_graph_and_one_download_of_candidates() {
     let choices =
         [json!({"temperature": 0}), json!({"seed": 1, "top_k": 40}), json!({"temperature": 0, "min_tokens": 4})];
-    for (name, options) in FAMILIES.into_iter().chain(LATER_FAMILIES).zip(choices.iter().cycle()) {
+    for (name, options) in FAMILIES.into_iter().chain(WITHOUT_A_STATE).zip(choices.iter().cycle()) {
         for (weights, batch) in [(Weights::F16, 1), (Weights::Q4, 1), (Weights::Q8, 10)] {
             let (layers, steps) = decode(name, weights, batch, options.clone(), 3);
             let Calls { allocations: 0, uploads, downloads, launches, captures: 0, replays, waits: 1 } = &steps[2]

@@ -48,7 +48,7 @@ fn decoding_options() -> [Value; 8] {
 }
 
 proptest! {
-    #![proptest_config(seeded(120))]
+    #![proptest_config(seeded(200))]
 
     /// The later requests go on from the earlier ones' outputs, so they would find any block that a guess had spoilt.
     #[test]
@@ -57,10 +57,10 @@ proptest! {
         (step_tokens, step_logits, spare_blocks, threads) in (1..60usize, 1..30usize, 0..9usize, 1..3usize),
         (factor, noise) in select(&[(1.0, 0.0), (1.0, 0.1), (-9.0, 0.0), (f32::NAN, 0.0)]),
         (windows, switch) in select(vec![(vec![None], None), (vec![Some(20), None], None), (vec![Some(40)], Some(50))]),
-        draft_context in prop::option::of(select(&[45usize, 100])),
+        (draft_context, state) in (prop::option::of(select(&[45usize, 100])), select(&[0usize, 0, 0, 1, 3])),
     ) {
-        let guesser = distorted(factor, noise).with_windows(&windows, switch).with_context(draft_context.unwrap_or(100));
-        let model = exact().with_copy_like(&guesser).with_windows(&windows, switch).with_context(100);
+        let guesser = distorted(factor, noise).with_windows(&windows, switch).with_context(draft_context.unwrap_or(100)).with_state(state);
+        let model = exact().with_copy_like(&guesser).with_windows(&windows, switch).with_context(100).with_state(state);
         let plans = |prompts: &[Vec<u32>], is_plain: bool| Vec::from_iter(rows.iter().zip(prompts).map(|(row, prompt)| {
             let &(_, max_tokens, samples, kind, draft) = row;
             let options = &decoding_options()[kind];
@@ -68,7 +68,7 @@ proptest! {
             let own = json!({"max_tokens": max_tokens, "samples": samples, "draft": if is_plain { "off" } else { draft }});
             model.plan(prompt, with(own, options.clone())).unwrap()
         }));
-        let cache_bytes = (4 * windows.len() + spare_blocks) * BLOCK_BYTES;
+        let cache_bytes = (4 * windows.len() + 2 * state + spare_blocks * state.max(1)) * BLOCK_BYTES;
         let options = with_guessers(&model, draft_context.map(|_| &guesser), FREE);
         let mut engine = model.engine(threads, EngineOptions { step_tokens, step_logits, cache_bytes, ..options });
 

@@ -2,18 +2,31 @@
 
 mod fairness;
 mod prefix_cache;
+mod states;
 mod windows;
 
 use std::collections::BTreeMap;
 
 use crate::support::inside::PlainStrategy;
-use nextok::internal::engine::EngineOptions;
+use nextok::internal::engine::{Engine, EngineOptions};
 use nextok::internal::kv::{BLOCK_TOKENS, Window, blocks_for};
 use proptest::prelude::*;
 use serde_json::json;
 
 use crate::support::fake::{BLOCK_BYTES, Fake, endings, run_together};
 use crate::support::{assert_mentions, seeded};
+
+fn text(tokens: u32, salt: u32) -> Vec<u32> {
+    (0..tokens).map(|index| 1 + (index * index / 7 + salt) % 23).collect()
+}
+
+/// How many of the prompt's tokens came from the cache, and the reply, which must be that of a fresh engine.
+fn ask(model: &Fake, engine: &mut Engine, prompt: &[u32], max_tokens: usize) -> (usize, Vec<u32>) {
+    let plan = [model.plan(prompt, json!({"max_tokens": max_tokens, "logprobs": 0})).unwrap()];
+    let (mut choices, timings) = run_together(engine, &plan).remove(0);
+    assert_eq!(choices, run_together(&mut model.twin().engine(1, EngineOptions::default()), &plan)[0].0);
+    (timings.cached_tokens, choices.remove(0).token_ids)
+}
 
 #[derive(Debug, Clone)]
 struct Job {
@@ -65,7 +78,7 @@ fn layer_groups() -> impl Strategy<Value = (Vec<Window>, Option<usize>)> {
 }
 
 proptest! {
-    #![proptest_config(seeded(600))]
+    #![proptest_config(seeded(900))]
 
     #[test]
     fn any_schedule_gives_the_solo_results_and_frees_every_block(
@@ -73,19 +86,19 @@ proptest! {
         (step_tokens, step_logits) in (1..150usize, 1..12usize),
         (groups, retained_bytes) in (1..4u64, prop_oneof![Just(0), Just(usize::MAX)]),
         (spare_blocks, prefix_cache, threads) in (prop_oneof![Just(0usize), 0..12usize], any::<bool>(), 1..3usize),
-        (windows, longrope_switch) in layer_groups(),
+        ((windows, longrope_switch), state_blocks) in (layer_groups(), prop_oneof![2 => Just(0), 1 => 1..4usize]),
     ) {
-        let model = Fake::chaotic(24).with_windows(&windows, longrope_switch);
+        let model = Fake::chaotic(24).with_windows(&windows, longrope_switch).with_state(state_blocks);
         let plans: Vec<_> = jobs.iter().map(|job| {
             let branches = if job.is_beam { "beams" } else { "samples" };
             let options = json!({"seed": 1, "max_tokens": job.max_tokens, branches: job.branches, "logprobs": 0});
             model.plan(&vec![job.family; job.prompt], options).unwrap()
         }).collect();
         let need = |job: &Job| {
-            let shared = if windows == [None] { job.prompt / BLOCK_TOKENS } else { 0 };
+            let shared = if windows == [None] && state_blocks == 0 { job.prompt / BLOCK_TOKENS } else { 0 };
             let whole = blocks_for(job.prompt + job.max_tokens - 1);
             let each: usize = windows.iter().map(|window| window.map_or(whole, |tokens| whole.min(blocks_for(tokens - 1) + 2))).sum();
-            shared + (each - shared) * if job.is_beam { job.branches } else { 1 }
+            shared + (each + 2 * state_blocks - shared) * if job.is_beam { job.branches } else { 1 }
         };
         let cache_bytes = (jobs.iter().map(need).max().unwrap() + spare_blocks) * BLOCK_BYTES;
         let options = EngineOptions { cache_bytes, step_tokens, step_logits, prefix_cache, retained_bytes, ..EngineOptions::default() };

@@ -1,9 +1,10 @@
 //! A layer with a sliding window gives back its old blocks, and prompts are still reused.
 
 use crate::support::inside::PlainStrategy;
-use nextok::internal::engine::{Engine, EngineOptions};
+use nextok::internal::engine::EngineOptions;
 use serde_json::json;
 
+use super::{ask, text};
 use crate::support::assert_mentions;
 use crate::support::fake::endings;
 use crate::support::fake::{BLOCK_BYTES, Fake, run_together};
@@ -15,18 +16,6 @@ fn mixed() -> Fake {
 
 fn only_windows() -> Fake {
     Fake::chaotic(24).with_end_tokens(&[]).with_windows(&[Some(64)], None)
-}
-
-fn text(tokens: u32, salt: u32) -> Vec<u32> {
-    (0..tokens).map(|index| 1 + (index * index / 7 + salt) % 23).collect()
-}
-
-/// How many of the prompt's tokens came from the cache, and the reply, which must be that of a fresh engine.
-fn ask(model: &Fake, engine: &mut Engine, prompt: &[u32], max_tokens: usize) -> (usize, Vec<u32>) {
-    let plan = [model.plan(prompt, json!({"max_tokens": max_tokens, "logprobs": 0})).unwrap()];
-    let (mut choices, timings) = run_together(engine, &plan).remove(0);
-    assert_eq!(choices, run_together(&mut model.twin().engine(1, EngineOptions::default()), &plan)[0].0);
-    (timings.cached_tokens, choices.remove(0).token_ids)
 }
 
 #[test]

@@ -73,9 +73,11 @@ fn a_converted_file_of_each_family_matches_transformers() {
 
 #[test]
 fn a_converted_file_of_each_later_family_matches_transformers() {
-    // llama.cpp has no OPT or GPT-Neo, and its StarCoder always has one head of keys.
-    let has_a_file =
-        |name: &&str| !name.ends_with("opt") && !["tiny-gpt-neo", "odd-starcoder", "multimodal-gemma3"].contains(name);
+    // llama.cpp has no OPT or GPT-Neo, and its StarCoder always has one head of keys. Its converter fails on the bias of a
+    // convolution.
+    let has_a_file = |name: &&str| {
+        !name.ends_with("opt") && !["tiny-gpt-neo", "odd-starcoder", "multimodal-gemma3", "odd-lfm3"].contains(name)
+    };
     for (name, device) in
         LATER_FAMILIES.into_iter().filter(has_a_file).flat_map(|name| DEVICES.map(|device| (name, device)))
     {

@@ -78,8 +78,8 @@ impl Scripted {
 fn cache_shape(windows: &[Window], longrope_switch: Option<usize>) -> CacheShape {
     let shape = |window| KvShape { kv_heads: 1, head_size: 4, window };
     let layers = windows.iter().enumerate().map(|(group, &window)| CacheLayer { shape: shape(window), group, lane: 0 });
-    let groups = LayerGroups { windows: windows.to_vec(), longrope_switch };
-    CacheShape { kv: KvFormat::F32, layers: layers.collect(), groups, lanes: 1 }
+    let groups = LayerGroups { windows: windows.to_vec(), longrope_switch, state_blocks: 0 };
+    CacheShape { kv: KvFormat::F32, layers: layers.collect(), state_layers: Vec::new(), groups, lanes: 1 }
 }
 
 impl Network for Scripted {
@@ -133,6 +133,7 @@ impl Network for Scripted {
                     }
                 }
             }
+            let states = advance_states(step, self.shape.cache.groups.state_blocks, &mut blocks, read);
             assert!(blocks.len() <= most_blocks);
             self.blocks_allocated.fetch_max(blocks.len(), Ordering::Relaxed);
             let logits = step.logit_rows.iter().flat_map(|&row| {
@@ -147,11 +148,39 @@ impl Network for Scripted {
                     let visible = first_visible(window, position)..=position;
                     seen.extend(visible.map(|at| read(blocks[&run.at(at)][at % BLOCK_TOKENS])));
                 }
+                seen.extend(states.iter().map(|after_row| after_row[row]));
                 rule(&seen)
             });
             Ok(Box::new(logits.collect::<Vec<_>>()) as Logits)
         })
     }
+}
+
+/// Each block of a state stands for one recurrent layer, and holds a hash of all tokens. Gives each layer's hash after each
+/// row. A wave's spans go last to first, since a backend may take them in any order.
+fn advance_states(
+    step: &Step,
+    layers: usize,
+    blocks: &mut HashMap<usize, [Entry; BLOCK_TOKENS]>,
+    read: impl Fn(Entry) -> u32,
+) -> Vec<Vec<u32>> {
+    let layer = |layer: usize| {
+        let mut after_row = vec![0; step.tokens.len()];
+        for span in step.waves().into_iter().flat_map(|wave| wave.iter().rev()) {
+            assert_eq!(span.state.from.is_none(), span.start == 0);
+            let whole = |block: &[Entry]| block.iter().map(|&entry| read(entry)).reduce(u32::midpoint).unwrap();
+            let mut value = span.state.from.as_ref().map_or(layer as u32, |state| whole(&blocks[&state[layer]]));
+            for (rows, state) in span.runs_between_saves() {
+                for row in rows {
+                    value = value.wrapping_mul(999_983).wrapping_add(step.tokens[row] + 1);
+                    after_row[row] = value;
+                }
+                blocks.insert(state[layer], [Entry { value, is_rough: step.is_for_narrow_copy }; BLOCK_TOKENS]);
+            }
+        }
+        after_row
+    };
+    (0..layers).map(layer).collect()
 }
 
 pub struct Fake {
@@ -220,6 +249,12 @@ impl Fake {
             Shape { cache: cache_shape(windows, longrope_switch), context: 4 * CONTEXT, ..self.network.shape.clone() };
         Arc::get_mut(&mut self.language).unwrap().context = shape.context;
         Self { network: Scripted::new(shape, self.network.rule.clone(), self.network.copy_rule.clone(), true), ..self }
+    }
+
+    /// Gives it a running state of so many blocks. This must come after [`with_windows`](Self::with_windows).
+    pub fn with_state(mut self, blocks: usize) -> Self {
+        Arc::get_mut(&mut self.network).unwrap().shape.cache.groups.state_blocks = blocks;
+        self
     }
 
     /// Its narrow copy will have the logits of `other`.

@@ -24,7 +24,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 /// The tiny checkpoints of the families after GPT-2, Llama and Qwen.
-pub const LATER_FAMILIES: [&str; 16] = [
+pub const LATER_FAMILIES: [&str; 21] = [
     "tiny-gpt-neox",
     "tiny-opt",
     "odd-opt",
@@ -41,7 +41,16 @@ pub const LATER_FAMILIES: [&str; 16] = [
     "multimodal-gemma3",
     "tiny-gemma4",
     "multimodal-gemma4",
+    "tiny-lfm2",
+    "tiny-lfm3",
+    "odd-lfm3",
+    "tiny-qwen35",
+    "multimodal-qwen35",
 ];
+
+/// Those of them that have recurrent layers.
+pub const WITH_A_STATE: [&str; 5] = *LATER_FAMILIES.last_chunk().unwrap();
+pub const WITHOUT_A_STATE: [&str; 16] = *LATER_FAMILIES.first_chunk().unwrap();
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)

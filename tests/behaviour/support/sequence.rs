@@ -11,7 +11,7 @@ pub struct Sequence {
 
 impl Sequence {
     pub fn new(groups: &LayerGroups) -> Self {
-        let limits = Limits { capacity: usize::MAX, retained: 0, of_prompts: 0, of_branch_points: 0 };
+        let limits = Limits { capacity: usize::MAX, retained: 0, passed: 0, at_branch_points: 0 };
         Self { pool: BlockPool::new(groups.clone(), limits, false), table: BlockTable::default(), tokens: Vec::new() }
     }
 
@@ -21,8 +21,9 @@ impl Sequence {
         self.pool.restart_at_longrope_switch(&mut self.table, self.tokens.len() - 1);
         self.pool.slide(&mut self.table, Default::default());
         let start = self.table.cached();
-        let mut step = Step { copies: self.pool.extend(&mut self.table, &self.tokens), ..Step::default() };
-        step.push(&self.tokens[start..], &self.table, logits);
+        let growth = self.pool.extend(&mut self.table, &self.tokens, Default::default(), 0);
+        let mut step = Step::default();
+        step.push(&self.tokens[start..], &self.table, growth, logits);
         step
     }
 }
