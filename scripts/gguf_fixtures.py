@@ -93,7 +93,8 @@ def convert_qwen35(scratch: Path) -> None:
     norms = {f"mtp.{name}.weight": torch.ones(24) for name in ["norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"]}
     save_file(weights | guessing | norms | {"mtp.fc.weight": torch.ones(24, 48)}, folder / "model.safetensors")
     convert(folder, GGUF / "multimodal-qwen35.gguf", "gpt-2", "--outtype", "bf16")
-    # This comes last, since the converter remembers the option.
+    # Earlier converters did not join the projections of DeltaNet. This file comes last, since --no-mtp stays in force.
+    importlib.import_module("conversion.qwen").Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
     convert(FIXTURES / "tiny-qwen35", GGUF / "tiny-qwen35.gguf", "gpt-2", "--outtype", "bf16", "--no-mtp")
 
 

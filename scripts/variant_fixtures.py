@@ -81,6 +81,8 @@ TOKENIZERS: list[Variant] = [
     ("dropout", "tiny-gpt2", {"tokenizer.json": {"/model/dropout": 0.5}}),
     ("a null decoder", "tiny-gpt2", {"tokenizer.json": {"decoder": None}}),
     ("Infinity", "tiny-gpt2", {CONFIG: '{"model_max_length": Infinity, "sep_token": "<sep>", "a": ["\\"NaN", NaN]}'}),
+    ("Qwen3.5's class", "tiny-qwen35", {CONFIG: {"tokenizer_class": "Qwen3_5Tokenizer"}}),
+    ("Qwen3.5's class, whichever is declared", "multimodal-qwen35", {CONFIG: {"tokenizer_class": "Qwen2Tokenizer"}}),
     ("Qwen2 in parts", "tiny-qwen2", IN_PARTS),
     ("Llama in GPT-2's parts", "odd-llama", IN_PARTS | {CONFIG: {"tokenizer_class": "GPT2TokenizerFast"}}),
     ("both ends added", "odd-gpt2", {CONFIG: {"add_bos_token": True, "add_eos_token": True}}),

@@ -86,8 +86,10 @@ impl Strategy for Labelling {
         self.plan.footprint()
     }
 
+    /// The paths are in order, so no later one shares more with this one than the next does.
     fn cuts(&self, _: usize) -> Range<usize> {
-        self.plan.prompt.len()..self.tokens.len()
+        let [path, next, ..] = &self.labels.paths[self.path..] else { return 0..0 };
+        self.plan.prompt.len()..self.plan.prompt.len() + common_length(path, next) + 1
     }
 
     fn read<'a>(&'a mut self, rows: &[Row<'a>]) -> Vec<Task<'a>> {

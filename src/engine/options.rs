@@ -9,7 +9,8 @@ use crate::kv::{Limits, blocks_for};
 
 /// Under a sliding window, a prompt can reuse the one before it if they part within this many tokens of that one's end.
 const BRANCHING_TOKENS: usize = 512;
-/// Even a cache that retains nothing keeps this much of snapshots, and as much again of those at branch points.
+/// Even a cache that retains nothing keeps the snapshots of this many branch points, and this much of other snapshots.
+const LEAST_BRANCH_POINTS: usize = 16;
 const LEAST_SNAPSHOT_BYTES: usize = 64 << 20;
 
 /// The time since some fixed moment.
@@ -69,22 +70,24 @@ impl EngineOptions {
         let retained = capacity.min(self.retained_bytes / block_bytes);
         // A later prompt can go on only from a point whose whole window is still there.
         let windows_and = |more: usize| groups.windows.iter().flatten().map(|window| blocks_for(window + more)).sum();
-        let (passed, at_branch_points): (usize, usize) = (windows_and(BRANCHING_TOKENS), windows_and(0));
-        // One conversation has few branch points and no use for more windows, and its memory should level off.
-        let for_many_users = if self.hand_over { 0 } else { retained };
+        let (of_a_prompt, of_a_point): (usize, usize) = (windows_and(BRANCHING_TOKENS), windows_and(0));
         if !groups.have_a_state() {
-            let [passed, at_branch_points] = [passed, at_branch_points].map(|least| least.max(for_many_users / 4));
+            // One conversation has no use for more than those, and its memory should level off.
+            let for_many_users = if self.hand_over { 0 } else { retained / 4 };
+            let [passed, at_branch_points] = [of_a_prompt, of_a_point].map(|least| least.max(for_many_users));
             return Limits { capacity, retained, passed, at_branch_points };
         }
-        let snapshots = |retained: usize| {
-            let blocks = (retained / 8).max(LEAST_SNAPSHOT_BYTES / block_bytes).min(capacity / 4);
-            (blocks / groups.state_blocks).max(2) * groups.state_blocks
-        };
+        // Keys and values are of no use without a snapshot after them, so branch points may take much of the cache.
+        let for_branch_points = retained / if self.hand_over { 4 } else { 2 };
+        let point = groups.state_blocks + of_a_point;
+        let points = (for_branch_points / point).max(LEAST_BRANCH_POINTS).min(capacity / 2 / point).max(2);
+        let for_others = (retained / 8).max(LEAST_SNAPSHOT_BYTES / block_bytes).min(capacity / 4);
+        let others = (for_others / groups.state_blocks).max(2);
         Limits {
             capacity,
             retained,
-            passed: passed + snapshots(retained),
-            at_branch_points: at_branch_points + snapshots(for_many_users),
+            passed: of_a_prompt + others * groups.state_blocks,
+            at_branch_points: points * point,
         }
     }
 }

@@ -18,9 +18,9 @@ pub use footprint::{Budget, Footprint};
 pub use groups::{LayerGroups, Window, first_visible};
 use groups::{first_kept, most_held};
 use prefix::Prefix;
-use state::Held;
-pub use state::{State, Transition};
-pub use table::{BlockRun, BlockTable};
+pub use state::Transition;
+use table::Held;
+pub use table::{BlockRun, BlockTable, State};
 
 pub const BLOCK_TOKENS: usize = 32;
 
@@ -131,9 +131,9 @@ impl BlockPool {
         }
         left.sort_unstable();
         for (block, id, window) in left {
-            let before_branch_point = first_kept(window, prompt.branch_point)..prompt.branch_point / BLOCK_TOKENS;
+            let is_in_window_at = |point: usize| (first_kept(window, point)..point / BLOCK_TOKENS).contains(&block);
             let reason = match block {
-                _ if before_branch_point.contains(&block) => Reason::BranchPoint,
+                _ if self.branch_points(prompt).any(is_in_window_at) => Reason::BranchPoint,
                 // A snapshot within the output is of use only together with the window before it.
                 _ if block * BLOCK_TOKENS < prompt.tokens || self.groups.have_a_state() => Reason::Passed,
                 _ => Reason::Spent,

@@ -14,10 +14,10 @@
 //! until it knows which guesses were right.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use super::allocator::Reason;
 use super::prefix::Prefix;
+use super::table::{Held, State};
 use super::{BLOCK_TOKENS, BlockId, BlockPool, BlockTable, PromptMarks};
 
 /// A sequence needs its running state, and one that it may go back to or that it shares with another.
@@ -27,9 +27,6 @@ const SNAPSHOT_TOKENS: usize = 2 * BLOCK_TOKENS;
 /// The end of a chat's prompt opens the reply, and a template may write that differently in the next turn.
 const REWRITTEN_TOKENS: usize = 16;
 
-/// The blocks that hold one state, in order.
-pub type State = Arc<[BlockId]>;
-
 /// Where a step finds one sequence's state, and where it leaves it.
 #[derive(Debug, Default)]
 pub struct Transition {
@@ -37,16 +34,6 @@ pub struct Transition {
     pub from: Option<State>,
     /// Each with the length of the sequence at which it is saved, ascending. The last is the step's end, and may be `from`.
     pub saves: Vec<(usize, State)>,
-}
-
-/// A state whose blocks count one more holder.
-#[derive(Debug, Clone)]
-pub(super) struct Held {
-    /// How many tokens went into it.
-    pub tokens: usize,
-    pub blocks: State,
-    /// How it is kept once nobody holds it. It is `Spent` unless it is a snapshot.
-    reason: Reason,
 }
 
 impl BlockPool {
@@ -149,6 +136,13 @@ impl BlockPool {
         if table.cuts.contains(&state.tokens) { table.states.push(state) } else { self.pinned.push(state) }
     }
 
+    /// The points from which a later prompt is likeliest to go on. A cache that retains prompts expects a next turn.
+    pub(super) fn branch_points(&self, prompt: PromptMarks) -> impl Iterator<Item = usize> {
+        let expects_next_turn = self.groups.have_a_state() && self.blocks.limits.retained > 0;
+        let before_reply = expects_next_turn.then(|| prompt.tokens.saturating_sub(REWRITTEN_TOKENS));
+        before_reply.into_iter().chain([prompt.branch_point])
+    }
+
     /// Why a snapshot after so many tokens would be kept. It is `Spent` if none should be taken.
     ///
     /// Within a long prompt they thin out towards its start, so that a prompt which parts from it recomputes only a
@@ -157,11 +151,7 @@ impl BlockPool {
         if !tokens.is_multiple_of(BLOCK_TOKENS) {
             return Reason::Spent;
         }
-        let is_last_before = |point: usize| tokens / BLOCK_TOKENS == point / BLOCK_TOKENS;
-        let expects_next_turn = self.blocks.limits.retained > 0;
-        if is_last_before(prompt.branch_point)
-            || (expects_next_turn && is_last_before(prompt.tokens.saturating_sub(REWRITTEN_TOKENS)))
-        {
+        if self.branch_points(prompt).any(|point| point / BLOCK_TOKENS == tokens / BLOCK_TOKENS) {
             return Reason::BranchPoint;
         }
         let density = (self.blocks.limits.passed / self.groups.state_blocks / 8).max(1);

@@ -1,9 +1,10 @@
 //! The blocks of one sequence.
 
 use std::ops::Range;
+use std::sync::Arc;
 
+use super::allocator::Reason;
 use super::prefix::Prefix;
-use super::state::Held;
 use super::{BLOCK_TOKENS, BlockId};
 
 #[derive(Debug, Clone, Default)]
@@ -26,6 +27,19 @@ pub struct BlockRun {
     /// How many earlier blocks have left the window.
     pub(super) first: usize,
     pub(super) ids: Vec<BlockId>,
+}
+
+/// The blocks that hold one running state, in order.
+pub type State = Arc<[BlockId]>;
+
+/// A state whose blocks count one more holder.
+#[derive(Debug, Clone)]
+pub(super) struct Held {
+    /// How many tokens went into it.
+    pub tokens: usize,
+    pub blocks: State,
+    /// How it is kept once nobody holds it. It is `Spent` unless it is a snapshot.
+    pub reason: Reason,
 }
 
 impl BlockTable {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use nextok::internal::runtime::Runtime;
 use nextok::{Device, LoadOptions, Model, Weights};
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
@@ -9,7 +10,7 @@ use serde_json::{Value, json};
 use crate::support::answers::{Answers, recorded};
 use crate::support::folder::{Folder, TensorMap};
 use crate::support::program::run;
-use crate::support::{assert_close, assert_mentions, best_isa, fixture, last_logits, load};
+use crate::support::{assert_close, assert_mentions, best_isa, fixture, last_logits, load, noise};
 
 const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
@@ -33,6 +34,38 @@ fn edit_tensors(folder: &Folder, edit: impl FnOnce(&mut TensorMap)) {
     let mut tensors = folder.tensors_in(WEIGHTS);
     edit(&mut tensors);
     folder.save_tensors(WEIGHTS, &tensors, Dtype::F32);
+}
+
+/// The queries and their gates are two matrices here and one there, and GGUF reorders DeltaNet's heads.
+#[test]
+fn an_update_of_qwen35_is_that_of_its_merged_weights_or_is_refused() {
+    let adapter = |module: &str, rows: usize| {
+        let folder = Folder::empty();
+        folder.write(CONFIG, json!({"peft_type": "LORA", "r": 1, "lora_alpha": 1}).to_string());
+        let factor = |name: &str, shape: [usize; 2]| {
+            (format!("base_model.model.{module}.lora_{name}.weight"), (shape.to_vec(), noise(1, shape[0] * shape[1])))
+        };
+        folder.save_tensors(WEIGHTS, &TensorMap::from([factor("A", [1, 24]), factor("B", [rows, 1])]), Dtype::F32);
+        folder
+    };
+    let adapted = |base: &str, adapter: &Folder| {
+        let options = LoadOptions::default().weights(Weights::F32).adapter(adapter.path().to_str().unwrap());
+        Runtime::load_on(&path(base), &options, best_isa()).map(|runtime| last_logits(&runtime, &[5, 6, 7]))
+    };
+    let merged = Folder::copy_of("tiny-qwen35");
+    merged.edit_tensors(|tensors| {
+        let rows = tensors.get_mut("model.layers.1.self_attn.q_proj.weight").unwrap().1.chunks_mut(24);
+        for (row, left) in rows.zip(noise(1, 128)) {
+            row.iter_mut().zip(noise(1, 24)).for_each(|(weight, right)| *weight += left * right);
+        }
+    });
+    let expected = last_logits(&merged.load().unwrap(), &[5, 6, 7]);
+    for base in ["tiny-qwen35", "gguf/tiny-qwen35.gguf"] {
+        assert_close(&adapted(base, &adapter("model.layers.1.self_attn.q_proj", 128)).unwrap(), &expected, 1e-4);
+    }
+    let of_gates = adapter("model.layers.0.linear_attn.in_proj_z", 24);
+    assert!(adapted("tiny-qwen35", &of_gates).is_ok());
+    assert_mentions(adapted("gguf/tiny-qwen35.gguf", &of_gates).unwrap_err(), &["another order", "safetensors"]);
 }
 
 #[test]

@@ -77,11 +77,11 @@ pub const STORED_FOR_LATER_FAMILIES: [&str; 21] = [
     "186e1aa460806e32",
     "a40a4ec10b7c29d9",
     "7665d6f3dc0f3805",
-    "todo",
-    "todo",
-    "todo",
-    "todo",
-    "todo",
+    "d3190a9cb68908a4",
+    "09e4707caeea106d",
+    "3af23bc1b07a624d",
+    "430330bf3d3a0992",
+    "a22485afc064b8b8",
 ];
 
 #[test]

@@ -2,6 +2,7 @@
 
 use nextok::internal::api::inside::model_of;
 use nextok::internal::chat::{self, Conversation};
+use nextok::internal::decode::common_length;
 use nextok::{FinishReason, Message};
 use serde_json::{Value, json};
 
@@ -205,6 +206,39 @@ fn two_conversations_that_take_turns_both_stay_cached() {
         conversation.reply(&turn, &mut |_| true).unwrap().timings.cached_tokens
     });
     assert_eq!(cached, [0, 0, 64, 64]);
+}
+
+/// As Qwen3.5's, the template opens a reply with words that it leaves out of earlier turns. With thinking, so it does the
+/// reply itself. Otherwise the random replies come back as other tokens from some point on.
+#[test]
+fn twenty_turns_with_a_running_state_prefill_at_most_64_tokens_beyond_what_is_new() {
+    let turns = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ CONTENT }}\n{% endfor %}<|im_start|>assistant\n";
+    let templates = [
+        turns.replace("CONTENT", "m.content"),
+        turns.replace("CONTENT", "m.content if m.role == 'user' else m.content[-9:]") + "<think>\n",
+    ];
+    for (name, template) in
+        ["tiny-lfm2", "tiny-lfm3", "tiny-qwen35"].iter().flat_map(|name| templates.iter().map(move |own| (name, own)))
+    {
+        let folder = Folder::copy_of(name);
+        folder.write("chat_template.jinja", template);
+        folder.amend("config.json", json!({"max_position_embeddings": 8192}));
+        let model = model_of(folder.load().unwrap());
+        let (mut conversation, mut before) = (Conversation::new(&model).unwrap(), Vec::new());
+        let options =
+            settings(json!({"seed": 1, "max_tokens": 75, "ignore_eos": true, "regex": "[a-z ]{70}.*", "logprobs": 0}));
+        for index in 0..20 {
+            conversation.messages.push(Message::user("the lamp ".repeat(index % 7)));
+            let turn = conversation.plan(&options).unwrap();
+            let (prompt, reply) = (turn.request.prompt(), conversation.reply(&turn, &mut |_| true).unwrap());
+            let new = prompt.len() - common_length(&before, prompt);
+            assert!(reply.timings.prefill_tokens <= new + 64, "{name}, turn {index}: {new} new, {:?}", reply.timings);
+            if index == 19 {
+                assert_eq!(reply.choices, model.session().run(&turn.request, |_| true).unwrap().choices, "{name}");
+            }
+            before = [prompt, &reply.choices[0].token_ids].concat();
+        }
+    }
 }
 
 #[test]

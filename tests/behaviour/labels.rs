@@ -12,9 +12,10 @@ use crate::support::folder::Folder;
 use crate::support::program::{json_lines, pipe};
 use crate::support::{assert_close, assert_mentions, fixture, seeded, settings, tiny_model};
 
-/// Plain attention, a SentencePiece vocabulary with a sliding window, and LongRoPE.
-static MODELS: LazyLock<[Model; 3]> = LazyLock::new(|| {
-    ["tiny-gpt2", "tiny-gemma3", "tiny-phi3"].map(|name| Model::load(fixture(name).to_str().unwrap()).unwrap())
+/// Plain attention, a SentencePiece vocabulary with a sliding window, LongRoPE, and a running state with and without a window.
+static MODELS: LazyLock<[Model; 5]> = LazyLock::new(|| {
+    ["tiny-gpt2", "tiny-gemma3", "tiny-phi3", "tiny-qwen35", "tiny-lfm3"]
+        .map(|name| Model::load(fixture(name).to_str().unwrap()).unwrap())
 });
 
 /// The tokens of a continuation, and its probability.
@@ -53,13 +54,13 @@ fn naive(model: &Model, prompt: &str, labels: &[String]) -> Vec<f64> {
 }
 
 proptest! {
-    #![proptest_config(seeded(24))]
+    #![proptest_config(seeded(40))]
 
     /// Few letters make labels that begin with one another. The prompts end on either side of a block, of the windows
     /// and of LongRoPE's switch.
     #[test]
     fn shares_are_those_of_scoring_each_spelling(
-        model in 0..3usize,
+        model in 0..5usize,
         length in prop_oneof![1..40usize, 17..21usize, 29..34usize],
         labels in prop::collection::btree_set("[ae1]{1,3}( e)?", 2..6),
     ) {
@@ -91,6 +92,22 @@ fn other_requests_change_nothing() {
         finished += 1;
     }
     assert_eq!(finished, 20);
+}
+
+#[test]
+fn a_running_state_is_saved_only_where_spellings_part() {
+    let model = &MODELS[3];
+    let labels = model.labels(["qxzjvqxzjv", "xzjvwxzjvw"]).unwrap();
+    let mut session = model.session();
+    session.submit(Request::new("a").labels(&labels)).unwrap();
+    let state = runtime_of(model).network.shape().cache.bytes_per_state();
+    let mut most = 0;
+    while !session.is_idle() {
+        session.step().unwrap();
+        most = most.max(session.cache_in_use());
+    }
+    // A fork of the prompt, a space that two spellings share, and the keys and values.
+    assert!((state..3 * state).contains(&most), "{most} bytes, and {state} a state");
 }
 
 #[test]

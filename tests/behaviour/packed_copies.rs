@@ -83,6 +83,19 @@ fn a_copy_of_any_source_gives_the_same_bits_and_has_the_bytes_of_its_layout() {
 }
 
 #[test]
+fn the_parts_of_one_stored_tensor_have_records_of_their_own() {
+    for name in ["tiny-qwen35", "gguf/multimodal-qwen35.gguf"] {
+        let (folder, model) = (Folder::empty(), format!("{} --weights q4", fixture(name).display()));
+        let expected = without(&folder, &model);
+        assert_eq!(
+            [with_a_copy(&folder, &model), with_a_copy(&folder, &model)],
+            [expected.clone(), expected],
+            "{name}"
+        );
+    }
+}
+
+#[test]
 fn a_later_run_reads_the_copy_and_pull_finds_damage_in_it() {
     let folder = Folder::copy_of("tiny-gpt2");
     let first = run(&folder, &format!("{GENERATE} ."));

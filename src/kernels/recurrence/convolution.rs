@@ -71,7 +71,10 @@ pub fn short_convolution(
     let channels = output.columns();
     let width = channels.len().div_ceil(LANES);
     let history = &mut state[..(convolution.taps() - 1) * width];
-    let input = |row: usize, third: usize| &inputs.values[(3 * row + third) * convolution.channels..][channels.clone()];
+    let input = |row: usize, third: usize| {
+        let first = third * convolution.channels + channels.start;
+        inputs.values_at(row, 3 * convolution.channels, first..first + channels.len())
+    };
     with_thread_buffer(rows.len() * width, |mixed: &mut [Lanes]| {
         dispatch!(isa, |s| for (row, mixed) in rows.clone().zip(mixed.chunks_mut(width)) {
             for ((b, x), mixed) in input(row, 0).chunks(LANES).zip(input(row, 2).chunks(LANES)).zip(mixed) {

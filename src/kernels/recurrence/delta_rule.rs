@@ -17,7 +17,7 @@
 use std::ops::Range;
 
 use super::convolution::pad;
-use super::{Convolution, Inputs};
+use super::{Convolution, Inputs, ROWS_AHEAD};
 use crate::kernels::math::Activation;
 use crate::kernels::memory::with_thread_buffer;
 use crate::kernels::norm::LayerNorm;
@@ -95,7 +95,7 @@ impl DeltaRule {
     ) {
         let DeltaHeads { keys, key_size, values, value_size, .. } = self.heads;
         let head = output.columns().start / value_size;
-        let input = |row: usize| &inputs.values[row * (self.heads.channels() + values * value_size)..];
+        let stride = self.heads.channels() + values * value_size;
         let [key_width, value_width] = [key_size, value_size].map(|size| size.div_ceil(LANES));
         let (matrix, mut histories) = state.split_at_mut(key_size * value_width);
         let rates: Vec<_> = rows.clone().map(|row| self.rates(head, &inputs.rates[row * 2 * values..])).collect();
@@ -106,7 +106,7 @@ impl DeltaRule {
             let mut convolve = |first: usize, size: usize, into: &mut [Lanes]| {
                 let width = size.div_ceil(LANES);
                 dispatch!(isa, |s| for (row, into) in rows.clone().zip(into.chunks_mut(width)) {
-                    pad(s, &input(row)[first..first + size], into);
+                    pad(s, inputs.values_at(row, stride, first..first + size), into);
                 });
                 let history = histories.split_off_mut(..(self.convolution.taps() - 1) * width);
                 self.convolution.apply(isa, first..first + size, history.expect("the state has all three"), into);
@@ -126,11 +126,11 @@ impl DeltaRule {
 
             let first_gate = self.heads.channels() + head * value_size;
             dispatch!(isa, |s| for (row, result) in rows.clone().zip(own_values.chunks(value_width)) {
-                let output = output.row(row);
+                output.prefetch_row(s, row + ROWS_AHEAD);
+                let (output, gates) =
+                    (output.row(row), inputs.values_at(row, stride, first_gate..first_gate + value_size));
                 self.norm.apply(s, &result.as_flattened()[..value_size], output);
-                for (output, gates) in
-                    output.chunks_mut(LANES).zip(input(row)[first_gate..][..value_size].chunks(LANES))
-                {
+                for (output, gates) in output.chunks_mut(LANES).zip(gates.chunks(LANES)) {
                     let mut gates = [s.load_padded(gates, 0.0)];
                     Activation::Silu.apply(s, &mut gates);
                     s.store_clipped(s.mul(s.load_padded(output, 0.0), gates[0]), output);
@@ -150,10 +150,16 @@ impl DeltaRule {
 
 #[inline(always)]
 fn activate<S: Simd>(s: S, activation: Activation, vectors: &mut [Lanes]) {
-    for lanes in vectors {
-        let mut vector = [s.load(lanes)];
-        activation.apply(s, &mut vector);
-        s.store(vector[0], lanes);
+    // An exponential is a long chain of operations, so several go side by side.
+    for run in vectors.chunks_mut(4) {
+        let mut values = [s.zero(); 4];
+        for (value, lanes) in values.iter_mut().zip(&*run) {
+            *value = s.load(lanes);
+        }
+        activation.apply(s, &mut values);
+        for (value, lanes) in values.into_iter().zip(run) {
+            s.store(value, lanes);
+        }
     }
 }
 

@@ -13,11 +13,14 @@ pub use convolution::Convolution;
 use convolution::{SHORT_CHANNELS, short_convolution};
 pub use delta_rule::{DeltaHeads, DeltaRule, LENGTH_EPSILON};
 
+use super::prefetch;
 use super::simd::{Isa, Lanes};
 use super::window::Window;
 
 /// This many tokens go through one stage before the next begins, so that what lies between stays in the cache.
 const CHUNK_TOKENS: usize = 64;
+/// A part reads a short run of each row. The hardware does not foresee that, so it is asked for this many rows ahead.
+const ROWS_AHEAD: usize = 8;
 
 pub enum Recurrence {
     /// LFM2's. A token's inputs are `b`, `c` and `x`, side by side, and its output is `c * convolution(b * x)`.
@@ -31,6 +34,17 @@ pub struct Inputs<'a> {
     pub values: &'a [f32],
     /// Only the delta rule has them.
     pub rates: &'a [f32],
+}
+
+impl<'a> Inputs<'a> {
+    /// Some columns of one row, where a row has `stride` values.
+    #[inline(always)]
+    fn values_at(self, row: usize, stride: usize, columns: Range<usize>) -> &'a [f32] {
+        if let Some(later) = self.values.get((row + ROWS_AHEAD) * stride + columns.start..) {
+            prefetch::span(later.as_ptr().cast(), columns.len() * size_of::<f32>());
+        }
+        &self.values[row * stride..][columns]
+    }
 }
 
 impl Recurrence {

@@ -215,7 +215,8 @@ impl Network for Contrary {
     }
 }
 
-/// The cache has room for one whole context, and the first request runs to the end of that.
+/// The cache has room for one whole context, and the first request runs to the end of that. One more running state
+/// lets the other two start together, since no model guesses while a prompt waits.
 fn run_in_a_full_cache(runtime: &Runtime, draft: &str, is_wrong: bool, kind: usize) -> Vec<(Vec<Choice>, Timings)> {
     let contrary = |network: &Arc<dyn Network>, is_draft_model| match is_wrong {
         true => Arc::new(Contrary { network: network.clone(), is_draft_model }),
@@ -224,7 +225,8 @@ fn run_in_a_full_cache(runtime: &Runtime, draft: &str, is_wrong: bool, kind: usi
     let shape = runtime.network.shape();
     let context = shape.context.min(128);
     let options = EngineOptions {
-        cache_bytes: shape.cache.groups.blocks_for(context) * shape.cache.bytes_per_block(),
+        cache_bytes: shape.cache.groups.blocks_for(context) * shape.cache.bytes_per_block()
+            + shape.cache.bytes_per_state(),
         guessers: Guessers {
             draft_model: Some((contrary(&runtime.draft_model.as_ref().unwrap().network, true), 0.0)),
             ..runtime.guessers()

@@ -62,17 +62,48 @@ fn a_conversation_that_only_grows_goes_on_from_its_very_last_state() {
     }
 }
 
-/// There is room for two snapshots of each kind, and each reply passes the places of many more.
+/// There is room for a few snapshots, and each reply passes the places of many more.
 #[test]
 fn the_end_of_a_prompt_outlasts_a_long_reply_that_the_template_then_drops() {
+    for windows in [&[None][..], &[None, Some(40)]] {
+        let model = with_windows(windows).with_state(40);
+        let mut engine = model.engine(1, EngineOptions { cache_bytes: 400 * BLOCK_BYTES, ..retaining(true) });
+        let mut history = Vec::new();
+        for turn in 0..6 {
+            let common = history.len();
+            history.extend(text(150, turn));
+            let (cached, _) = ask(&model, &mut engine, &[&history[..], &[7; 9]].concat(), 700);
+            assert!(common <= cached + 64, "turn {turn} found {cached} of {common} under {windows:?}");
+        }
+    }
+}
+
+/// Qwen3.5's template keeps the thinking between tool calls, and drops all of it at the next question.
+#[test]
+fn the_end_of_a_question_outlasts_several_tool_calls() {
     let model = recurrent().with_state(40);
-    let mut engine = model.engine(1, EngineOptions { cache_bytes: 300 * BLOCK_BYTES, ..retaining(true) });
-    let mut history = Vec::new();
-    for turn in 0..6 {
-        let common = history.len();
-        history.extend(text(150, turn));
-        let (cached, _) = ask(&model, &mut engine, &[&history[..], &[7; 9]].concat(), 700);
-        assert!(common <= cached + 64, "turn {turn} found {cached} of {common}");
+    let mut engine = model.engine(1, EngineOptions { cache_bytes: 2000 * BLOCK_BYTES, ..retaining(true) });
+    let question = text(300, 0);
+    let mut history = question.clone();
+    for call in 1..6 {
+        let (_, reply) = ask(&model, &mut engine, &history, 120);
+        history.extend([reply, text(50, call)].concat());
+    }
+    assert_eq!(ask(&model, &mut engine, &[question, vec![23; 90]].concat(), 1).0, 256);
+}
+
+#[test]
+fn a_server_with_room_for_fifty_states_keeps_six_conversations_going() {
+    let model = recurrent().with_state(40);
+    let mut engine = model.engine(1, EngineOptions { cache_bytes: 2000 * BLOCK_BYTES, ..retaining(false) });
+    let mut histories = vec![Vec::new(); 6];
+    for turn in 0..5 {
+        for (user, history) in (0..).zip(&mut histories) {
+            let common = history.len();
+            history.extend(text(100, user + turn));
+            let (cached, _) = ask(&model, &mut engine, &[&history[..], &[7; 4]].concat(), 5);
+            assert!(common <= cached + 64, "user {user} found {cached} of {common}");
+        }
     }
 }
 

@@ -50,6 +50,7 @@ pub const LATER_FAMILIES: [&str; 21] = [
 
 /// Those of them that have recurrent layers.
 pub const WITH_A_STATE: [&str; 5] = *LATER_FAMILIES.last_chunk().unwrap();
+#[cfg(feature = "cuda-emulated")]
 pub const WITHOUT_A_STATE: [&str; 16] = *LATER_FAMILIES.first_chunk().unwrap();
 
 pub fn fixture(name: &str) -> PathBuf {
