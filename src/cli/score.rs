@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::{ArgGroup, Args};
 use nextok::internal::batch::refuse_stdout_onto;
 use nextok::internal::encoding::read_input_text;
+use nextok::internal::error::error;
 use nextok::internal::record::Provenance;
 use nextok::internal::rows::pipeline::Tally;
 use nextok::internal::score::{Damage, Pairs, Perplexity, TEXT_LIMIT_MIB, WindowOptions, Windows};
@@ -90,9 +91,19 @@ fn score_pairs(Arguments { rows: options, model, chat, .. }: &Arguments, path: &
     run.go(&input.feed()?, &mut Pairs { prompt_field: &options.prompt_field, apply_chat_flags })
 }
 
+/// A name that is no file may be the text itself, since `generate` takes its prompt that way.
+fn read_text(path: &Path) -> nextok::Result<String> {
+    read_input_text(path, TEXT_LIMIT_MIB).map_err(|why| {
+        if path == Path::new("-") || path.exists() {
+            return why;
+        }
+        error(why.kind(), format!("{why}; to score a text, put it in a file, or pipe it to 'nextok score -'"))
+    })
+}
+
 fn score_text(arguments: &Arguments, path: &Path) -> Outcome {
     let options = &arguments.model;
-    let text = read_input_text(path, TEXT_LIMIT_MIB)?;
+    let text = read_text(path)?;
     let model = options.load()?;
     let provenance = arguments.json.then(|| Provenance::of(&model)).transpose()?;
     let &Arguments { window, stride, limit, .. } = arguments;
