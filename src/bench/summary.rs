@@ -123,6 +123,12 @@ impl<'a> Summary<'a> {
         self.label_without(outcome, "")
     }
 
+    /// The label as it follows a word, such as ` (batch 4)`. It is empty if nothing was swept.
+    pub fn label_in_brackets(&self, outcome: &Outcome) -> String {
+        let label = self.label(outcome);
+        if label.is_empty() { label } else { format!(" ({label})") }
+    }
+
     pub fn label_without(&self, outcome: &Outcome, dimension: &str) -> String {
         let others = self.swept.iter().filter(|(name, _)| *name != dimension);
         others.map(|(name, value)| format!("{name} {}", value(outcome))).collect::<Vec<_>>().join(", ")
@@ -136,8 +142,7 @@ impl<'a> Summary<'a> {
         let (phase, (outcome, figures)) =
             wide.iter().max_by(|(_, (_, a)), (_, (_, b))| a.spread.total_cmp(&b.spread))?;
         let phase = if *phase == Phase::Prefill { "prefill" } else { "decode" };
-        let label = self.label(outcome);
-        let case = if label.is_empty() { label } else { format!(" ({label})") };
+        let case = self.label_in_brackets(outcome);
         let others = match wide.len() - 1 {
             0 => String::new(),
             count => format!(", and {count} more by over ±{:.0}%", WIDEST_SPREAD * 100.0),

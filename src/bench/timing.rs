@@ -56,15 +56,20 @@ pub struct Repeats {
 }
 
 /// The times of one run, in milliseconds.
-#[derive(Default)]
 struct Run {
-    prefill: f64,
+    prefill: PhaseRun,
+    decode: PhaseRun,
     first_tokens: Vec<f64>,
     steps: Vec<f64>,
-    sampling: f64,
-    costs: [Cost; 2],
-    breakdowns: [Breakdown; 2],
     tally: Option<Tally>,
+}
+
+/// What one phase of one run took.
+struct PhaseRun {
+    ms: f64,
+    sampling_ms: f64,
+    cost: Cost,
+    breakdown: Breakdown,
 }
 
 impl Case {
@@ -76,7 +81,8 @@ impl Case {
         plans: &[Arc<Plan>],
         Repeats { count: repeats, is_profiled, give_up }: Repeats,
     ) -> Result<Measurement> {
-        let (clock, options) = (Arc::clone(&options.clock), options.with_room_for(self.batch * self.beams));
+        let clock = Arc::clone(&options.clock);
+        let options = options.with_room_for(self.batch * self.beams);
         let mut session = session(EngineOptions {
             prefix_cache: false,
             keep_cache: self.kv_cache,
@@ -97,8 +103,8 @@ impl Case {
 
         let each = |figure: &dyn Fn(&Run) -> f64| runs.iter().map(figure).collect::<Vec<_>>();
         let ratio = |a: f64, b: f64| if b > 0.0 { a / b } else { 0.0 };
-        let prefill = each(&|run| ratio((self.batch * self.prompt_tokens) as f64 * 1e3, run.prefill));
-        let decode = each(&|run| ratio((self.batch * self.decode_steps) as f64 * 1e3, run.steps.iter().sum()));
+        let prefill = each(&|run| ratio((self.batch * self.prompt_tokens) as f64 * 1e3, run.prefill.ms));
+        let decode = each(&|run| ratio((self.batch * self.decode_steps) as f64 * 1e3, run.decode.ms));
         Ok(Measurement {
             repeats,
             prefill_tokens_per_s: median(&prefill),
@@ -107,15 +113,15 @@ impl Case {
             decode_spread: spread(&decode),
             ttft_ms: Percentiles::of(runs.iter().flat_map(|run| &run.first_tokens)),
             inter_token_ms: Percentiles::of(runs.iter().flat_map(|run| &run.steps)),
-            sampling_ms: median(&each(&|run| ratio(run.sampling, self.decode_steps as f64))),
-            sampling_share: median(&each(&|run| ratio(run.sampling, run.steps.iter().sum()))),
+            sampling_ms: median(&each(&|run| ratio(run.decode.sampling_ms, self.decode_steps as f64))),
+            sampling_share: median(&each(&|run| ratio(run.decode.sampling_ms, run.decode.ms))),
             costs: [
-                (runs[0].costs[0], median(&each(&|run| run.prefill)) / 1e3),
-                (runs[0].costs[1], median(&each(&|run| run.steps.iter().sum())) / 1e3),
+                (runs[0].prefill.cost, median(&each(&|run| run.prefill.ms)) / 1e3),
+                (runs[0].decode.cost, median(&each(&|run| run.decode.ms)) / 1e3),
             ],
             profiled: is_profiled.then(|| {
-                let [prefill, decode] =
-                    [0, 1].map(|phase| Breakdown::median(runs.iter().map(|run| &run.breakdowns[phase])));
+                let prefill = Breakdown::median(runs.iter().map(|run| &run.prefill.breakdown));
+                let decode = Breakdown::median(runs.iter().map(|run| &run.decode.breakdown));
                 let threads = engine.cpu().pool.threads();
                 Profiled {
                     profile: Profile { prefill, decode },
@@ -135,14 +141,14 @@ impl Case {
         give_up: fn() -> bool,
         is_counted: bool,
     ) -> Result<Run> {
-        let mut run = Run::default();
+        let mut first_tokens = Vec::new();
         let mut step = |session: &mut Session| -> Result<()> {
             if give_up() {
                 fail!(Io, "the benchmark was interrupted");
             }
             for (_, event) in session.step()? {
                 match event {
-                    Event::Finished(completion) => run.first_tokens.push(completion.timings.prefill_ms),
+                    Event::Finished(completion) => first_tokens.push(completion.timings.prefill_ms),
                     Event::Failed(why) => return Err(why),
                     _ => {}
                 }
@@ -166,26 +172,25 @@ impl Case {
             step(session)?;
         }
         let mut last = now();
-        run.prefill = last - submitted - untimed;
-        run.costs[0] = phase.cost(engine_of(session));
-        run.breakdowns[0] = phase.breakdown(engine_of(session), run.prefill, 1);
+        let prefill = phase.finish(engine_of(session), last - submitted - untimed, 1);
 
         let phase = PhaseStart::of(engine_of(session));
+        let mut steps = Vec::new();
+        let mut tally = None;
         while session.active_requests() > 0 {
-            if is_counted && run.steps.len() == self.decode_steps / 2 {
-                let (outcome, tally) = Arc::clone(engine_of(session).cpu()).pool.count(|| step(session));
-                run.tally = Some(outcome.map(|()| tally)?);
+            if is_counted && steps.len() == self.decode_steps / 2 {
+                let (outcome, counted) = Arc::clone(engine_of(session).cpu()).pool.count(|| step(session));
+                outcome?;
+                tally = Some(counted);
             } else {
                 step(session)?;
             }
             let previous = std::mem::replace(&mut last, now());
-            run.steps.push(last - previous);
+            steps.push(last - previous);
         }
-        run.sampling = phase.sampling_ms(engine_of(session));
-        run.costs[1] = phase.cost(engine_of(session));
-        run.breakdowns[1] = phase.breakdown(engine_of(session), run.steps.iter().sum(), run.steps.len());
-        run.first_tokens.iter_mut().for_each(|time| *time -= untimed);
-        Ok(run)
+        let decode = phase.finish(engine_of(session), steps.iter().sum(), steps.len());
+        first_tokens.iter_mut().for_each(|time| *time -= untimed);
+        Ok(Run { prefill, decode, first_tokens, steps, tally })
     }
 }
 
@@ -201,15 +206,10 @@ impl PhaseStart {
         Self { cost: engine.meter().total(), sampling: engine.sampling_time() }
     }
 
-    fn cost(&self, engine: &Engine) -> Cost {
-        engine.meter().total() - self.cost
-    }
-
-    fn sampling_ms(&self, engine: &Engine) -> f64 {
-        (engine.sampling_time() - self.sampling).as_secs_f64() * 1e3
-    }
-
-    fn breakdown(&self, engine: &Engine, total_ms: f64, passes: usize) -> Breakdown {
-        Breakdown::new(engine.meter().take_usages(), self.sampling_ms(engine), total_ms, passes)
+    fn finish(self, engine: &Engine, ms: f64, passes: usize) -> PhaseRun {
+        let sampling_ms = (engine.sampling_time() - self.sampling).as_secs_f64() * 1e3;
+        let cost = engine.meter().total() - self.cost;
+        let breakdown = Breakdown::new(engine.meter().take_usages(), sampling_ms, ms, passes);
+        PhaseRun { ms, sampling_ms, cost, breakdown }
     }
 }

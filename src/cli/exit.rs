@@ -34,6 +34,10 @@ impl Stop {
         Self::Failed(error(ErrorKind::Settings, message))
     }
 
+    pub fn writing_stdout(why: io::Error) -> Self {
+        Self::writing("standard output", why)
+    }
+
     pub fn writing(place: impl std::fmt::Display, why: io::Error) -> Self {
         match why.kind() {
             io::ErrorKind::BrokenPipe => Self::OutputClosed,

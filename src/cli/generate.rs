@@ -41,8 +41,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     if !json && settings.logprobs.is_some() {
         return Err(Stop::usage("--logprobs are reported only as JSON; add --json"));
     }
-    arguments.prompt.chat.turn_on_if_implied(&arguments.decoding);
-    arguments.model.placement.source.is_for_chat = arguments.prompt.chat.is_on();
+    arguments.prompt.chat.resolve(&arguments.decoding, &mut arguments.model.placement.source);
     let prompt = arguments.prompt.read()?;
     // Freeing a large vocabulary one token at a time takes longer than a first token does.
     let model = ManuallyDrop::new(arguments.model.load_for(&settings)?);

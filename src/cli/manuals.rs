@@ -17,14 +17,20 @@ pub fn completions(shell: clap_complete::Shell) -> Outcome {
 
 /// One page, with a part for each command.
 pub fn man_page() -> Outcome {
-    let (mut cli, mut page) = (Cli::command().disable_help_subcommand(true), Vec::new());
+    let page = render_page().map_err(Stop::writing_stdout)?;
+    terminal::print(&(String::from_utf8_lossy(&page) + include_str!("manual.roff")))
+}
+
+fn render_page() -> io::Result<Vec<u8>> {
+    let mut cli = Cli::command().disable_help_subcommand(true);
     cli.build();
     let man = Man::new(cli.clone());
-    let written = man.render_title(&mut page).and_then(|()| man.render_name_section(&mut page));
-    let written =
-        written.and_then(|()| man.render_synopsis_section(&mut page)).and_then(|()| describe(&cli, &mut page));
-    written.map_err(|why| Stop::writing("standard output", why))?;
-    terminal::print(&(String::from_utf8_lossy(&page) + include_str!("manual.roff")))
+    let mut page = Vec::new();
+    man.render_title(&mut page)?;
+    man.render_name_section(&mut page)?;
+    man.render_synopsis_section(&mut page)?;
+    describe(&cli, &mut page)?;
+    Ok(page)
 }
 
 fn describe(command: &Command, page: &mut Vec<u8>) -> io::Result<()> {

@@ -9,6 +9,7 @@ use nextok::{Message, Model, Prepared, Prompt};
 
 use super::decoding::Decoding;
 use super::exit::{Outcome, Stop};
+use super::options::Source;
 use super::terminal;
 
 #[derive(Args)]
@@ -99,9 +100,10 @@ impl ChatOptions {
         self.chat || self.system.is_some()
     }
 
-    /// The flags for tools and thinking imply --chat, as --system does.
-    pub fn turn_on_if_implied(&mut self, decoding: &Decoding) {
+    /// The flags for tools and thinking imply --chat, as --system does. With it, the default model is a chat model.
+    pub fn resolve(&mut self, decoding: &Decoding, source: &mut Source) {
         self.chat |= decoding.needs_chat();
+        source.is_for_chat = self.is_on();
     }
 
     /// For a run whose prompts are plain texts. A chat model then continues a question, and does not answer it.

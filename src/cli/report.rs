@@ -14,11 +14,11 @@ pub fn report(outcome: Outcome) -> ExitCode {
         Err(Stop::Interrupted) => INTERRUPTED.into(),
         Err(Stop::Reported) => ExitCode::FAILURE,
         Err(Stop::RowsFailed(summary)) => {
-            terminal::complain(&summary);
+            terminal::error(&summary);
             ROWS_FAILED.into()
         }
         Err(Stop::Failed(error)) => {
-            terminal::complain(&error.spelled(as_flag));
+            terminal::error(&error.spelled(as_flag));
             if error.kind() == ErrorKind::Settings { WRONG_USAGE.into() } else { ExitCode::FAILURE }
         }
     }

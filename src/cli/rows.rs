@@ -105,8 +105,8 @@ impl Run<'_> {
         let outcome = Pipeline { model: self.model, batch_size, output, tally: &mut tally, watch }.run(feed, work);
         bar.finish_and_clear();
 
-        let is_closed = matches!(&outcome, Err(Halt::Writing(why)) if why.kind() == io::ErrorKind::BrokenPipe);
-        if !self.quiet && !is_closed {
+        let write_error = if let Err(Halt::Writing(why)) = &outcome { Some(why.kind()) } else { None };
+        if !self.quiet && write_error != Some(io::ErrorKind::BrokenPipe) {
             let earlier = self.earlier.rows;
             let earlier = if earlier > 0 { format!(" ({earlier} from the earlier run)") } else { String::new() };
             let (rows, failed, seconds) = (tally.rows, tally.failed, started.elapsed().as_secs_f64());
@@ -114,7 +114,7 @@ impl Run<'_> {
             terminal::note(&format!("rows {rows}{earlier}, failed {failed}{} | {speed}", work.summary()));
         }
         // Only our own errors have this kind: the output was changed, so the finished rows may not be in it.
-        let is_lost = matches!(&outcome, Err(Halt::Writing(why)) if why.kind() == io::ErrorKind::Other);
+        let is_lost = write_error == Some(io::ErrorKind::Other);
         if outcome.is_err() && resumable && tally.rows > 0 && !is_lost {
             terminal::note(&format!("the finished rows are in {place}; run again with --resume to go on"));
         }

@@ -74,7 +74,8 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     }
     match (&arguments.pairs, &arguments.file) {
         (Some(pairs), _) => score_pairs(&arguments, pairs),
-        (_, file) => score_text(&arguments, file.as_deref().unwrap_or(Path::new("-"))),
+        (_, Some(file)) => score_text(&arguments, file),
+        (None, None) => unreachable!("clap requires one of the two"),
     }
 }
 

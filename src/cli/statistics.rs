@@ -2,6 +2,10 @@
 
 use nextok::{Choice, Completion, FinishReason, Model};
 
+pub fn token_count(count: usize) -> String {
+    format!("{count} token{}", if count == 1 { "" } else { "s" })
+}
+
 pub fn ending(choice: &Choice) -> String {
     match choice.finish_reason {
         FinishReason::Eos => "ended by the model".into(),
@@ -19,12 +23,8 @@ pub fn statistics(model: &Model, completion: &Completion) -> String {
         true => format!(" ({phase}, {rate:.*} tok/s)", usize::from(rate < 99.95)),
         false => String::new(),
     };
-    let read = timings.prefill_tokens;
-    let read = format!(
-        "read {read} token{}{}",
-        if read == 1 { "" } else { "s" },
-        speed("prefill", timings.prefill_tokens_per_s)
-    );
+    let read =
+        format!("read {}{}", token_count(timings.prefill_tokens), speed("prefill", timings.prefill_tokens_per_s));
     // The first token comes with the prompt's last, so it is no decoding step.
     let until_interrupted = timings.decode_tokens + usize::from(timings.prefill_ms > 0.0);
     let written = choices.iter().map(|choice| choice.token_ids.len()).max().unwrap_or(until_interrupted);

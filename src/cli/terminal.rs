@@ -33,7 +33,7 @@ pub fn print(text: &str) -> Outcome {
 }
 
 pub fn print_styled(style: Style, text: &str) -> Outcome {
-    write(style, text).map_err(|why| Stop::writing("standard output", why))
+    write(style, text).map_err(Stop::writing_stdout)
 }
 
 /// Piped, the text is written exactly.
@@ -46,7 +46,7 @@ pub fn write(style: Style, text: &str) -> io::Result<()> {
 }
 
 pub fn print_json(value: &impl Serialize) -> Outcome {
-    print(&(serde_json::to_string(value).map_err(|why| Stop::writing("standard output", why.into()))? + "\n"))
+    print(&(serde_json::to_string(value).map_err(|why| Stop::writing_stdout(why.into()))? + "\n"))
 }
 
 /// A line on standard error. If that cannot be written, there is nobody to tell.
@@ -60,13 +60,16 @@ pub fn aside(text: &str) {
 }
 
 pub fn warn(text: &str) {
-    let yellow = AnsiColor::Yellow.on_default().bold();
-    writeln!(anstream::stderr(), "{yellow}warning:{yellow:#} {}", harmless(text)).ok();
+    labelled("warning", AnsiColor::Yellow, text);
 }
 
-pub fn complain(text: &str) {
-    let red = AnsiColor::Red.on_default().bold();
-    writeln!(anstream::stderr(), "{red}error:{red:#} {}", harmless(text)).ok();
+pub fn error(text: &str) {
+    labelled("error", AnsiColor::Red, text);
+}
+
+fn labelled(label: &str, colour: AnsiColor, text: &str) {
+    let style = colour.on_default().bold();
+    writeln!(anstream::stderr(), "{style}{label}:{style:#} {}", harmless(text)).ok();
 }
 
 /// Leaves the cursor below whatever was being drawn.

@@ -12,6 +12,7 @@ use super::decoding::Decoding;
 use super::exit::Outcome;
 use super::options::{Source, print_warnings};
 use super::prompt::PromptOptions;
+use super::statistics::token_count;
 use super::table::Table;
 use super::terminal;
 
@@ -43,15 +44,14 @@ pub struct Arguments {
 /// Of the decoding options, only these change a prompt's tokens. The others are accepted, so that the arguments of
 /// `generate` can be pasted.
 fn only_for_the_template(flag: Arg) -> Arg {
-    let is_idle =
+    let has_no_effect =
         matches!(flag.get_help_heading(), Some("Decoding" | "More samplers")) || flag.get_id() == "parallel_tool_calls";
-    if is_idle { flag.hide(true) } else { flag }
+    if has_no_effect { flag.hide(true) } else { flag }
 }
 
 pub fn run(mut arguments: Arguments) -> Outcome {
     let settings = arguments.decoding.settings()?;
-    arguments.prompt.chat.turn_on_if_implied(&arguments.decoding);
-    arguments.source.is_for_chat = arguments.prompt.chat.is_on();
+    arguments.prompt.chat.resolve(&arguments.decoding, &mut arguments.source);
     let prompt = arguments.prompt.read()?;
     let checkpoint = open_tokenizer(&arguments.source.model_or_tokenizer(), &arguments.source.load_options())?;
     let text = Text::load(&checkpoint)?;
@@ -80,7 +80,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     ids.iter().for_each(|&id| table.push([id.to_string(), visible(vocabulary.bytes(id))]));
     terminal::print(&table.plain())?;
     if !arguments.source.quiet {
-        terminal::note(&format!("{} token{}", ids.len(), if ids.len() == 1 { "" } else { "s" }));
+        terminal::note(&token_count(ids.len()));
     }
     Ok(())
 }

@@ -24,6 +24,6 @@ pub fn report(why: clap::Error) -> ExitCode {
     let printed = why.print().and_then(|()| std::io::stdout().flush());
     match why.use_stderr() {
         true => exit::WRONG_USAGE.into(),
-        false => super::report::report(printed.map_err(|why| Stop::writing("standard output", why))),
+        false => super::report::report(printed.map_err(Stop::writing_stdout)),
     }
 }

@@ -71,6 +71,11 @@ impl<'a> Explorer<'a> {
         &self.branch.plan
     }
 
+    /// `None` while the output can go on.
+    pub fn finish_reason(&self) -> Option<FinishReason> {
+        self.next.as_ref().err().copied()
+    }
+
     pub fn has_penalty(&self) -> bool {
         self.branch.chain.reads_history
     }
@@ -95,11 +100,8 @@ impl<'a> Explorer<'a> {
 
     /// Takes a candidate, even one that was cut.
     pub fn pick(&mut self, index: usize) -> Result<()> {
-        let Some((trace, drawn)) =
-            self.next.as_ref().ok().and_then(|trace| Some((trace, trace.candidates.get(index)?.clone())))
-        else {
-            return Ok(());
-        };
+        let Ok(trace) = &self.next else { return Ok(()) };
+        let Some(drawn) = trace.candidates.get(index).cloned() else { return Ok(()) };
         let constraint = self.branch.chain.guide.as_ref().map(Filter::name);
         if let Some(name) = drawn.cut_by.as_deref().filter(|&name| name == "vocabulary" || Some(name) == constraint) {
             fail!(Decoding, "the {name} does not allow that token");
@@ -134,7 +136,8 @@ impl<'a> Explorer<'a> {
             None => Ok(branch.trace(fresh.as_ref().unwrap_or(&self.logits), self.candidates)?),
         };
         if let Some(logits) = fresh {
-            (self.logits, self.passes) = (logits, self.passes + 1);
+            self.logits = logits;
+            self.passes += 1;
         }
         self.branch = branch;
         Ok(())

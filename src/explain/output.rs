@@ -13,13 +13,16 @@ pub struct Fragment {
 
 pub struct Output {
     pub fragments: Vec<Fragment>,
+    /// What is shown after each token: a space if the tokens are the labels of given odds, which have no prompt.
+    pub separator: &'static str,
     stop: Option<String>,
     is_ended_by_token: bool,
 }
 
 impl Output {
     pub fn new<'a>(plan: &Plan, traces: impl IntoIterator<Item = &'a Trace>) -> Self {
-        let mut output = Self { fragments: Vec::new(), stop: None, is_ended_by_token: false };
+        let separator = if plan.prompt.is_empty() { " " } else { "" };
+        let mut output = Self { fragments: Vec::new(), separator, stop: None, is_ended_by_token: false };
         // A stop text applies only to a reply's answer, and here its thinking and its calls are shown too.
         let stream = plan.text_stream();
         let mut until_stop = if plan.reply_form.is_some() { stream.without_stops() } else { stream };

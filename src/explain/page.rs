@@ -46,7 +46,7 @@ impl Page<'_> {
         let data = json!({
             "model": self.model,
             "prompt": self.prompt,
-            "gap": if self.plan.prompt.is_empty() { " " } else { "" },
+            "gap": output.separator,
             "flags": self.flags,
             "vocabulary": self.plan.language.vocabulary.size(),
             "levels": SURPRISE_LEVELS.map(|(_, label)| label),

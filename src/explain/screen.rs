@@ -172,14 +172,13 @@ impl<'a> Screen<'a> {
 
     /// As much of the end as fits, each token coloured by its probability.
     fn text(&self, output: &Output, area: Rect) -> Paragraph<'static> {
-        let gap = if self.explorer.plan().prompt.is_empty() { " " } else { "" };
-        let output = output.fragments.iter().zip(&self.explorer.history).flat_map(|(fragment, trace)| {
+        let tokens = output.fragments.iter().zip(&self.explorer.history).flat_map(|(fragment, trace)| {
             let style = Style::new().fg(COLOURS[surprise_level(trace.drawn.model_prob)]);
             let text = if fragment.text.is_empty() && fragment.removed.is_empty() { "◦" } else { &fragment.text };
-            [(text.to_owned() + gap, style), (fragment.removed.clone(), style.crossed_out())]
+            [(text.to_owned() + output.separator, style), (fragment.removed.clone(), style.crossed_out())]
         });
         let (mut lines, mut used) = (vec![Line::default()], 0);
-        for (text, style) in [(self.prompt.clone(), Style::new().dim())].into_iter().chain(output) {
+        for (text, style) in [(self.prompt.clone(), Style::new().dim())].into_iter().chain(tokens) {
             let show = |letter: char| {
                 if letter.is_control() && letter != '\n' {
                     visible(letter.to_string().as_bytes())

@@ -2,6 +2,9 @@
 
 use crate::decode::FinishReason;
 
+const PARTIAL_CHARACTER: (&str, &str) =
+    ("\\xEC\\x9D", "Bytes that are only part of a character. A later token completes it.");
+
 /// The words and signs in a step's table, and what each means.
 pub const TOKEN_GLOSSARY: [(&str, &str); 10] = [
     ("token", "A word, or a piece of one. The model writes one at each step."),
@@ -18,7 +21,7 @@ pub const TOKEN_GLOSSARY: [(&str, &str); 10] = [
         "How unsure the model is, in nats. 0 is certain, 2.3 is like an even choice among 10 tokens, and 4.6 among 100.",
     ),
     ("␣", "A space, which begins most words' tokens. \\n and ↵ are a line end."),
-    ("\\xEC\\x9D", "Bytes that are only part of a character. A later token completes it."),
+    PARTIAL_CHARACTER,
     ("◦", "Such a token in the text, to which it adds no character yet."),
 ];
 
@@ -38,7 +41,7 @@ pub const BEAM_GLOSSARY: [(&str, &str); 7] = [
     ),
     ("✕", "A beam that ends here, since no way to extend it was among the likeliest."),
     ("␣", "A space, which begins most words' tokens. \\n is a line end."),
-    ("\\xEC\\x9D", "Bytes that are only part of a character. A later token completes it."),
+    PARTIAL_CHARACTER,
 ];
 
 /// The least probability for each colour of a token, in tenths of a percent, and its label.

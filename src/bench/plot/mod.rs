@@ -16,6 +16,7 @@ const LEAST_WIDTH: u32 = 920;
 const CHARACTER_WIDTH: u32 = 8;
 const HEADING: u32 = 56;
 const MEASURED: RGBColor = RGBColor(31, 104, 178);
+const ORANGE: RGBColor = RGBColor(226, 120, 20);
 const FONT: &str = "sans-serif";
 
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;

@@ -3,7 +3,7 @@
 use plotters::prelude::*;
 use plotters::style::text_anchor::HPos;
 
-use super::{Area, Drawn, FONT, MEASURED, Panel, label_width, legend, text};
+use super::{Area, Drawn, FONT, MEASURED, ORANGE, Panel, label_width, legend, text};
 use crate::bench::{Figures, Outcome, Phase, Summary};
 
 /// For the figures to the right of the longest bar.
@@ -11,12 +11,11 @@ const FIGURES_WIDTH: u32 = 260;
 const AXIS_AND_TITLE: u32 = 76;
 const BAR: u32 = 26;
 const LIMIT: RGBColor = RGBColor(222, 229, 237);
-const EARLIER: RGBColor = RGBColor(226, 120, 20);
 
 pub fn panels<'a>(summary: &'a Summary) -> impl Iterator<Item = Panel<'a>> {
     let mut keys = vec![("measured", MEASURED), ("machine's limit", LIMIT)];
     if summary.outcomes.iter().any(|outcome| outcome.baseline.is_some()) {
-        keys.push(("baseline", EARLIER));
+        keys.push(("baseline", ORANGE));
     }
     let phases = Phase::BOTH.into_iter().map(|phase| (phase, summary.cases(phase)));
     let panels = phases.filter(|(_, cases)| !cases.is_empty()).map(move |(phase, cases)| Panel {
@@ -48,7 +47,7 @@ fn draw(panel: &Area, summary: &Summary, phase: Phase, cases: &[(&Outcome, Figur
             area.draw(&Rectangle::new([(0.0, top), (length, bottom)], colour.filled()))?;
         }
         if let Some((earlier, _)) = figures.baseline {
-            area.draw(&PathElement::new([(earlier, top), (earlier, bottom)], EARLIER.stroke_width(3)))?;
+            area.draw(&PathElement::new([(earlier, top), (earlier, bottom)], ORANGE.stroke_width(3)))?;
         }
         let figure = format!("{:.0}, {}", figures.rate, figures.achieved.share_in_words());
         area.draw(&(EmptyElement::at((reach(figures), middle)) + Text::new(figure, (8, 0), text(HPos::Left))))?;

@@ -3,19 +3,13 @@
 use plotters::prelude::*;
 use plotters::style::text_anchor::HPos;
 
-use super::{Area, Drawn, FONT, MEASURED, Panel, text};
+use super::{Area, Drawn, FONT, MEASURED, ORANGE, Panel, text};
 use crate::bench::{Curve, Point, Summary, Sweep};
 
 const CHART_HEIGHT: u32 = 320;
 const KEY_HEIGHT: u32 = 20;
-const COLOURS: [RGBColor; 6] = [
-    MEASURED,
-    RGBColor(226, 120, 20),
-    RGBColor(46, 139, 87),
-    RGBColor(176, 48, 96),
-    RGBColor(110, 84, 160),
-    RGBColor(96, 96, 96),
-];
+const COLOURS: [RGBColor; 6] =
+    [MEASURED, ORANGE, RGBColor(46, 139, 87), RGBColor(176, 48, 96), RGBColor(110, 84, 160), RGBColor(96, 96, 96)];
 
 pub fn panels<'a>(summary: &'a Summary) -> impl Iterator<Item = Panel<'a>> {
     let sweeps = [Sweep::Depth, Sweep::Batch].into_iter().map(|sweep| (sweep, sweep.curves(summary)));

@@ -18,8 +18,7 @@ use super::spelling::with_flags;
 use super::terminal;
 
 pub fn run(mut arguments: Arguments) -> Outcome {
-    arguments.chat.turn_on_if_implied(&arguments.decoding);
-    arguments.model.placement.source.is_for_chat = arguments.chat.is_on();
+    arguments.chat.resolve(&arguments.decoding, &mut arguments.model.placement.source);
     let (defaults, quiet, existing) = (arguments.row_defaults()?, arguments.model.quiet(), arguments.existing());
     let (labels, roles, path) = (arguments.labels(&defaults)?, arguments.roles()?, arguments.output_file()?);
     let input = open_input(&arguments, &roles, path)?;
@@ -195,7 +194,7 @@ impl<'a> Stages<'a> {
             // A reader that has had enough is normally no failure, but here the table is missing.
             Err(Stop::OutputClosed) => {
                 let name = path.display();
-                terminal::complain(&format!("standard output closed early, so {name} was not written; add --output"));
+                terminal::error(&format!("standard output closed early, so {name} was not written; add --output"));
                 Err(Stop::Reported)
             }
             outcome => outcome,

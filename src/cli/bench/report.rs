@@ -70,8 +70,7 @@ fn profile_table(summary: &Summary, outcome: &Outcome, phase: Phase) -> Option<S
         let times = [part.name.to_owned(), figure(part.ms_per_pass), format!("{:.1}%", part.share_of_time * 100.0)];
         table.push(times.into_iter().chain(part.achieved.as_ref().map(achieved_cells).unwrap_or_default()));
     }
-    let label = summary.label(outcome);
-    let case = if label.is_empty() { label } else { format!(" ({label})") };
+    let case = summary.label_in_brackets(outcome);
     let mut title = format!("{}{case}: {} ms", phase.pass(), figure(breakdown.ms_per_pass()));
     let profiled = outcome.measurement.profiled.as_ref().filter(|_| phase == Phase::Decode);
     if let Some((calls, balance)) = profiled.and_then(|counts| counts.parallel_calls.zip(counts.decode_balance)) {

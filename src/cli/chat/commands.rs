@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::path::{Path, PathBuf};
 
-use clap::{Args, Command, FromArgMatches};
+use clap::FromArgMatches;
 use nextok::internal::chat::{load, save};
 use nextok::internal::encoding::{PROMPT_LIMIT_MIB, read_input_text};
 use nextok::internal::rows::options::{takes_texts, typed};
@@ -12,8 +12,9 @@ use nextok::{Prompt, Request, Settings};
 use serde_json::{Value, json};
 
 use super::help::help;
-use super::{Chat, as_typed, refuse_what_chat_cannot_do};
+use super::{Chat, as_typed, decoding_flags, refuse_what_chat_cannot_do};
 use crate::cli::exit::{Outcome, Stop};
+use crate::cli::spelling::as_flag;
 use crate::cli::terminal;
 
 impl Chat<'_> {
@@ -103,11 +104,9 @@ impl Chat<'_> {
 
     fn show_settings(&self) -> Outcome {
         let effective = self.effective(&self.settings)?;
-        effective
-            .as_object()
-            .into_iter()
-            .flatten()
-            .for_each(|(name, value)| terminal::note(&format!("{name} {value}")));
+        for (name, value) in effective.as_object().into_iter().flatten() {
+            terminal::note(&format!("{name} {value}"));
+        }
         Ok(())
     }
 
@@ -123,18 +122,8 @@ impl Chat<'_> {
         if value.is_empty() {
             return Err(Stop::usage(&format!("give a value too: /set {option} VALUE")));
         }
-        let value = value.trim();
         let mut all = json!(self.settings);
-        all[&option] = match value {
-            "default" => Value::Null,
-            "-1" if ["max_tokens", "seed"].contains(&option.as_str()) => Value::Null,
-            _ if option == "tools" && !value.starts_with('[') => by_flag(&option, &path(value).to_string_lossy())?,
-            _ if option == "template_arg" && !value.starts_with('{') => by_flag(&option, value)?,
-            _ if (takes_texts(&option) || option == "prefill") && serde_json::from_str::<String>(value).is_ok() => {
-                serde_json::from_str(value).unwrap_or_default()
-            }
-            _ => typed(&option, &Cell::Text(value.into())).map_err(|why| Stop::usage(&why))?,
-        };
+        all[&option] = parse_value(&option, value.trim())?;
         let settings = serde_json::from_value(all).map_err(|why| Stop::usage(&why.to_string()))?;
         refuse_what_chat_cannot_do(&settings)?;
         let now = self.effective(&settings)?.get(&option).map_or("off".into(), Value::to_string);
@@ -149,17 +138,31 @@ impl Chat<'_> {
 
 /// The decoding option that has this name, or this other name for its flag.
 fn option_of_flag(name: &str) -> Option<String> {
-    let flags = Settings::augment_args(Command::new("set"));
+    let flags = decoding_flags();
     let is_named = |flag: &&clap::Arg| {
         flag.get_id() == name || flag.get_all_aliases().unwrap_or_default().into_iter().any(|alias| key(alias) == name)
     };
     flags.get_arguments().find(is_named).map(|flag| flag.get_id().to_string())
 }
 
+/// Reads the value after `/set OPTION`. It is written as in a cell of a batch row, with the exceptions below.
+fn parse_value(option: &str, text: &str) -> Outcome<Value> {
+    match (option, serde_json::from_str::<String>(text)) {
+        _ if text == "default" => Ok(Value::Null),
+        ("max_tokens" | "seed", _) if text == "-1" => Ok(Value::Null),
+        // A cell takes only JSON for these two. Their flags also take a file's name and NAME=JSON.
+        ("tools", _) if !text.starts_with('[') => parse_as_flag(option, &path(text).to_string_lossy()),
+        ("template_arg", _) if !text.starts_with('{') => parse_as_flag(option, text),
+        // The line was trimmed, so a text needs quotes to start or end with a space.
+        (_, Ok(unquoted)) if takes_texts(option) || option == "prefill" => Ok(unquoted.into()),
+        _ => typed(option, &Cell::Text(text.into())).map_err(|why| Stop::usage(&why)),
+    }
+}
+
 /// The value that the option's flag would give it.
-fn by_flag(option: &str, value: &str) -> Outcome<Value> {
-    let flag = format!("--{}={value}", option.replace('_', "-"));
-    let matches = Settings::augment_args(Command::new("set")).try_get_matches_from(["set", &flag]);
+fn parse_as_flag(option: &str, value: &str) -> Outcome<Value> {
+    let flag = format!("{}={value}", as_flag(option));
+    let matches = decoding_flags().try_get_matches_from(["set", &flag]);
     let settings = matches.and_then(|matches| Settings::from_arg_matches(&matches));
     let cause = |why: clap::Error| why.source().map_or_else(|| why.kind().to_string(), ToString::to_string);
     Ok(json!(settings.map_err(|why| Stop::usage(&cause(why)))?)[option].take())

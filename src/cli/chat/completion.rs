@@ -1,15 +1,13 @@
 //! What Tab completes: a command, an option after /set, and a file's name after the commands that take one.
 
-use clap::{Args, Command};
-use nextok::Settings;
 use rustyline::completion::{Completer, FilenameCompleter, Pair};
 use rustyline::highlight::Highlighter;
 use rustyline::hint::Hinter;
 use rustyline::validate::Validator;
 use rustyline::{Context, Helper};
 
-use super::REFUSED_OPTIONS;
 use super::help::COMMANDS;
+use super::{REFUSED_OPTIONS, decoding_flags};
 use crate::cli::terminal::harmless;
 
 #[derive(Default)]
@@ -49,7 +47,7 @@ impl Completer for Completion {
 
 /// Each is followed by a space, since a value comes next.
 fn option_names() -> Vec<String> {
-    let flags = Settings::augment_args(Command::new("set"));
+    let flags = decoding_flags();
     let names = flags.get_arguments().map(|flag| flag.get_id().as_str()).filter(|name| !REFUSED_OPTIONS.contains(name));
     names.map(|name| format!("{name} ")).collect()
 }

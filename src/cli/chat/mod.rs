@@ -5,7 +5,7 @@ mod completion;
 mod help;
 mod input;
 
-use clap::Args;
+use clap::{Args, Command};
 use input::{Entry, Input};
 use nextok::internal::chat::Conversation;
 use nextok::internal::option_names::is_option;
@@ -66,6 +66,11 @@ fn refuse_what_chat_cannot_do(settings: &Settings) -> Outcome {
     Ok(())
 }
 
+/// The flags of the decoding options, whose names `/set` takes.
+fn decoding_flags() -> Command {
+    Settings::augment_args(Command::new("set"))
+}
+
 /// A decoding option is spelled as `/set` takes it, and any other as its flag.
 fn as_typed(option: &str) -> String {
     if is_option(option) { option.into() } else { as_flag(option) }
@@ -95,7 +100,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
             Ok(false) => break,
             Err(Stop::Interrupted) if input.is_keyboard() => {}
             Err(Stop::Failed(why)) => {
-                terminal::complain(&why.spelled(as_typed));
+                terminal::error(&why.spelled(as_typed));
                 any_failed = true;
             }
             Err(stop) => return Err(stop),

@@ -4,6 +4,8 @@ use nextok::Settings;
 use nextok::internal::decode::Plan;
 use serde_json::{Value, json};
 
+use crate::cli::spelling::as_flag;
+
 /// The settings that would make this plan again. An option that was given as off stays, since a default may turn it on.
 pub fn repeating(plan: &Plan, given: &Settings) -> Settings {
     let mut all = json!(given);
@@ -29,7 +31,7 @@ pub fn as_flags(settings: &Settings) -> Vec<String> {
             _ => vec![text(value)],
         };
         for given in values {
-            let flag = format!("--{}", option.replace('_', "-"));
+            let flag = as_flag(option);
             let takes_value = value != true || option == "json_schema";
             flags.extend(shlex::try_join([flag.as_str()].into_iter().chain(takes_value.then_some(given.as_str()))));
         }

@@ -79,8 +79,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
         return without_a_model(&arguments, &Odds::parse(scale, list, &arguments.labels)?, settings);
     }
 
-    arguments.prompt.chat.turn_on_if_implied(&arguments.decoding);
-    arguments.model.placement.source.is_for_chat = arguments.prompt.chat.is_on();
+    arguments.prompt.chat.resolve(&arguments.decoding, &mut arguments.model.placement.source);
     let prompt = arguments.prompt.read()?;
     let model = arguments.model.load_for(&settings)?;
     if !arguments.model.quiet() {
@@ -118,5 +117,5 @@ fn without_a_model(arguments: &Arguments, odds: &Odds, mut settings: Settings) -
         view.show(explorer.plan(), Step::Token(trace.clone().into()))?;
         explorer.draw()?;
     }
-    view.finish(explorer.plan(), &settings, &[], explorer.next.as_ref().err().copied())
+    view.finish(explorer.plan(), &settings, &[], explorer.finish_reason())
 }

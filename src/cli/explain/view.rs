@@ -58,7 +58,9 @@ impl<'a> View<'a> {
             // The page does without these, and keeping them would take memory in the square of the length.
             beams.iter_mut().for_each(|extension| extension.before = String::new());
         }
-        self.steps.extend(self.arguments.html.is_some().then_some(step));
+        if self.arguments.html.is_some() {
+            self.steps.push(step);
+        }
         Ok(())
     }
 
@@ -67,9 +69,11 @@ impl<'a> View<'a> {
             Step::Beams { step, beams } => [vec![table::heading(*step, &self.text)], table::beams(beams)].concat(),
             Step::Token(trace) => {
                 let heading = vec![table::heading(trace.step, &self.text)];
-                self.text.extend(
-                    plan.prompt.is_empty().then_some(b' ').filter(|_| trace.step > 0).iter().chain(&trace.drawn.bytes),
-                );
+                // Without a model there is no prompt, and the tokens are labels that need a space between them.
+                if plan.prompt.is_empty() && trace.step > 0 {
+                    self.text.push(b' ');
+                }
+                self.text.extend(&trace.drawn.bytes);
                 [heading, table::candidates(trace), table::summary(trace, plan.language.vocabulary.size())].concat()
             }
         };
@@ -88,11 +92,12 @@ impl<'a> View<'a> {
     pub fn interact(&mut self, explorer: Explorer) -> Outcome {
         let mut screen = Screen::new(explorer, &self.prompt);
         interactive::run(&mut screen)?;
-        let (settings, explorer) = (screen.settings(), screen.explorer);
+        let flags = as_flags(&screen.settings());
+        let explorer = screen.explorer;
         terminal::print_styled(DIM, &self.prompt)?;
-        terminal::print(&format!("{}\n{}\n", explorer.text(), as_flags(&settings).join(" ")))?;
+        terminal::print(&format!("{}\n{}\n", explorer.text(), flags.join(" ")))?;
         self.steps = explorer.history.iter().map(|trace| Step::Token(trace.clone().into())).collect();
-        self.write_page(explorer.plan(), &as_flags(&settings), &[], explorer.next.as_ref().err().copied())?;
+        self.write_page(explorer.plan(), &flags, &[], explorer.finish_reason())?;
         if interrupt::pressed() { Err(Stop::Interrupted) } else { Ok(()) }
     }
 

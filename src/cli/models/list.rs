@@ -1,10 +1,10 @@
 //! `nextok models list`.
 
 use nextok::LoadOptions;
+use nextok::internal::checkpoint::HubAccess;
 use nextok::internal::checkpoint::cache::{cache_folder, cached_names};
 use nextok::internal::checkpoint::catalog::presets;
 use nextok::internal::checkpoint::packed::CopyFolder;
-use nextok::internal::checkpoint::{Checkpoint, HubAccess};
 use nextok::internal::model::Architecture;
 use nextok::internal::runtime::load::open_checkpoint;
 use serde::Serialize;
@@ -29,7 +29,7 @@ struct Row {
 
 /// `None` for what cannot be run from the cache alone.
 fn cached_row(name: String, copies: &CopyFolder) -> Option<Row> {
-    let checkpoint: Checkpoint = open_checkpoint(&name, &LoadOptions::default(), HubAccess::Never).ok()?;
+    let checkpoint = open_checkpoint(&name, &LoadOptions::default(), HubAccess::Never).ok()?;
     let parameters = Architecture::of(&checkpoint.source.config().ok()?).ok()?.parameters();
     let (place, base) = (checkpoint.place(), &checkpoint.places()[0]);
     Some(Row {

@@ -32,13 +32,12 @@ pub fn run(Removal { names, packed }: &Removal) -> Outcome {
     for Target { name, paths, download } in targets {
         let removed = remove_copies(&copies.copies_of(&paths))?;
         let line = match download {
-            _ if *packed => format!("removed {removed}"),
-            None if paths[0].exists() => format!("removed {removed}; its own files stay"),
-            None => format!("removed {removed}"),
-            Some(cache) => {
+            Some(cache) if !packed => {
                 let bytes = cache.remove(|| terminal::note(&format!("waiting for a download of {name} to finish")))?;
                 format!("removed its download ({} MB) and {removed}", megabytes(bytes))
             }
+            None if !packed && paths[0].exists() => format!("removed {removed}; its own files stay"),
+            _ => format!("removed {removed}"),
         };
         terminal::print(&format!("{name}: {line}\n"))?;
     }
