@@ -13,7 +13,7 @@ use crate::record::Numerics;
 const LIMIT_MIB: usize = 16;
 
 #[derive(Deserialize)]
-struct Earlier {
+struct BaselineCase {
     model: String,
     weights: String,
     device: String,
@@ -42,7 +42,7 @@ pub struct Change {
     pub decode_change: Option<f64>,
 }
 
-pub struct Baseline(Vec<Earlier>);
+pub struct Baseline(Vec<BaselineCase>);
 
 impl Baseline {
     pub fn read(path: &Path) -> Result<Self> {
@@ -61,9 +61,9 @@ impl Baseline {
         Ok(Self(cases))
     }
 
-    /// If runs were appended to one file, the latest counts.
+    /// Compares with the same case in the baseline. If runs were appended to one file, the latest counts.
     pub fn compare(&self, now: &Outcome) -> Option<Change> {
-        let is_same = |earlier: &&Earlier| {
+        let is_same = |earlier: &&BaselineCase| {
             (&*earlier.model, &*earlier.weights, &*earlier.device) == (&now.model, now.weights, now.device)
                 && now.numerics.can_follow(earlier.numerics)
                 && (earlier.threads, earlier.case, &earlier.settings) == (now.threads, now.case, &now.settings)

@@ -17,7 +17,7 @@ use crate::kernels::simd::{Dot, LANES, Lanes, Simd, dispatch, dispatch_dot};
 use crate::runtime::Runtime;
 use crate::runtime::processor::Processor;
 
-/// Well beyond most CPUs' caches.
+/// The memory that is read to measure the bandwidth. It is far more than most CPUs' caches hold.
 const READ_BYTES: usize = 256 * MIB;
 /// Not a power of two, so that streams do not share the caches' sets.
 const READ_TASK_BYTES: usize = 1_000_000;
@@ -28,7 +28,7 @@ const TASKS_PER_THREAD: usize = 8;
 pub struct Limits {
     pub gb_per_s: f64,
     pub gflop_per_s: f64,
-    /// Of 8-bit integers, on the matrix unit if one is in use.
+    /// The rate of operations on 8-bit integers, on the matrix unit if one is in use.
     pub gop_per_s: f64,
 }
 
@@ -77,8 +77,8 @@ impl Limits {
         })
     }
 
-    /// Those of whatever runs the model. `self` is the CPU's.
-    pub fn or_of_device(self, runtime: &Runtime) -> Result<Self> {
+    /// The limits of the device that runs the model. `self` holds the CPU's.
+    pub fn for_device(self, runtime: &Runtime) -> Result<Self> {
         match &runtime.processor {
             Processor::Cpu => Ok(self),
             // Our kernels multiply in f32 at every float width.
@@ -87,7 +87,8 @@ impl Limits {
         }
     }
 
-    /// As candle reaches them: a scaled copy, and a square product in the type that `format` is multiplied in.
+    /// Measures through candle: the bandwidth by scaling a matrix, and the arithmetic by a square product in the type
+    /// that `format` is multiplied in.
     fn of_accelerator(accelerator: &Accelerator, format: Format) -> Result<Self> {
         const LONG_ENOUGH: Duration = Duration::from_millis(5);
         let kind = accelerator.arithmetic(format);
@@ -139,7 +140,7 @@ impl Limits {
     }
 }
 
-/// Thousands of millions a second, in the fastest of the runs that fit a moment.
+/// The rate of `count` in billions a second, in the fastest of the runs that fit in 150 ms.
 fn best_rate(count: usize, run: impl Fn()) -> f64 {
     let (started, mut best) = (Instant::now(), Duration::MAX);
     while best == Duration::MAX || started.elapsed() < Duration::from_millis(150) {
@@ -167,7 +168,7 @@ const fn chains(registers: usize) -> usize {
     if registers >= 32 { 12 } else { 6 }
 }
 
-/// Gives the operations that it did.
+/// Returns the number of operations that it did.
 #[inline(always)]
 fn multiply_floats<S: Simd>(s: S) -> usize {
     let (factor, mut sums) = (s.splat(black_box(0.5)), black_box([s.zero(); 12]));

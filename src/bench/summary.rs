@@ -52,7 +52,7 @@ impl Phase {
         }
     }
 
-    /// What a profile's times are for.
+    /// The name of one pass, for the title of a profile.
     pub fn pass(self) -> &'static str {
         match self {
             Self::Prefill => "One prefill",
@@ -83,7 +83,7 @@ const DIMENSIONS: [Dimension; 8] = [
     ("steps", |outcome| outcome.case.decode_steps.to_string()),
 ];
 
-/// `outcomes` is not empty.
+/// The cases of a run, of which there is at least one.
 pub struct Summary<'a> {
     pub outcomes: &'a [Outcome],
     pub swept: Vec<Dimension>,
@@ -134,7 +134,7 @@ impl<'a> Summary<'a> {
         others.map(|(name, value)| format!("{name} {}", value(outcome))).collect::<Vec<_>>().join(", ")
     }
 
-    /// Says so if some rates vary too much to be trusted, and names the worst.
+    /// A warning that names the worst case, if some rates vary too much to be trusted.
     pub fn spread_warning(&self) -> Option<String> {
         let all =
             Phase::BOTH.into_iter().flat_map(|phase| self.cases(phase).into_iter().map(move |case| (phase, case)));

@@ -23,7 +23,7 @@ pub struct Point {
     pub swept: usize,
     /// Tokens of context, or tokens a second.
     pub x: f64,
-    /// Of a decoding step, or of the prefill if the case has no step.
+    /// The time of a decoding step, or of the prefill if the case has no step.
     pub latency_ms: f64,
 }
 
@@ -46,7 +46,7 @@ impl Sweep {
         }
     }
 
-    /// Empty if this dimension was not swept.
+    /// A curve for each combination of the other dimensions. There are none if this one was not swept.
     pub fn curves(self, summary: &Summary) -> Vec<Curve> {
         let mut curves = Vec::<Curve>::new();
         for outcome in summary.outcomes {

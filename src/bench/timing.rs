@@ -26,11 +26,11 @@ pub struct Measurement {
     pub decode_spread: f64,
     pub ttft_ms: Percentiles,
     pub inter_token_ms: Percentiles,
-    /// For one step, all sequences together.
+    /// The time that one step spends choosing the tokens of all its sequences.
     pub sampling_ms: f64,
-    /// Of a decoding step's time.
+    /// The same, as a share of a decoding step's time.
     pub sampling_share: f64,
-    /// Of prefill and of decoding in one run, and their median times in seconds.
+    /// For prefill and then for decoding, the cost of one run and the median time in seconds.
     #[serde(skip)]
     pub costs: [(Cost, f64); 2],
     #[serde(flatten)]
@@ -51,7 +51,7 @@ pub struct Profiled {
 pub struct Repeats {
     pub count: usize,
     pub is_profiled: bool,
-    /// Asked before each step. If it says so, the case ends with an error.
+    /// Called before each step. If it returns true, the case ends with an error.
     pub give_up: fn() -> bool,
 }
 

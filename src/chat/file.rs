@@ -48,15 +48,15 @@ fn loadable_text(messages: &[Message]) -> Result<String, String> {
     parse(&text).map(|_| text)
 }
 
-/// The file is replaced whole or not at all, and only by a conversation that can stand in for it.
+/// The file is replaced whole or not at all, and only if it holds nothing but an earlier conversation.
 pub fn save(path: &Path, messages: &[Message]) -> Result<()> {
     let (existing, name) = (path.metadata().ok(), path.display());
     if existing.as_ref().is_some_and(|file| !file.is_file() || file.len() > 0) {
         let Some(Ok(earlier)) = path.is_file().then(|| load(path)) else {
             fail!(Io, "{name} exists and is not a saved conversation; give another name");
         };
-        let has_talk = |messages: &[Message]| messages.iter().any(|message| message.role != "system");
-        if has_talk(&earlier) && !has_talk(messages) {
+        let has_turns = |messages: &[Message]| messages.iter().any(|message| message.role != "system");
+        if has_turns(&earlier) && !has_turns(messages) {
             fail!(Io, "{name} holds a conversation, and this one has not begun; did you mean to load it?");
         }
         let object = serde_json::from_str::<Map<_, _>>(&read_file(path, LIMIT_MIB)?).unwrap_or_default();

@@ -10,13 +10,13 @@ use crate::{
     Settings,
 };
 
-/// Old turns go until a reply without `max_tokens` has this much room, or a quarter of a small context.
+/// Old turns are dropped until a reply without `max_tokens` has this many tokens, or a quarter of a small context.
 const ROOM_TO_REPLY: usize = 512;
 
 pub struct Conversation<'a> {
     model: &'a Model,
     session: Session,
-    /// All of them, also those that the model no longer sees.
+    /// Every message, including those that the model no longer sees.
     pub messages: Vec<Message>,
 }
 
@@ -36,7 +36,7 @@ impl<'a> Conversation<'a> {
         Ok(Self { model, session, messages: Vec::new() })
     }
 
-    /// The system messages at the start, which always stay.
+    /// The number of system messages at the start, which are never dropped.
     pub fn system_len(&self) -> usize {
         self.messages.iter().take_while(|message| message.role == "system").count()
     }
@@ -45,7 +45,7 @@ impl<'a> Conversation<'a> {
         self.messages.splice(..self.system_len(), (!text.is_empty()).then(|| Message::system(text)));
     }
 
-    /// Where the last turn starts.
+    /// The index of the user's last message.
     pub fn last_question(&self) -> Option<usize> {
         self.messages.iter().rposition(|message| message.role == "user")
     }
@@ -56,7 +56,7 @@ impl<'a> Conversation<'a> {
         self.messages.iter().rev().nth(results).into_iter().flat_map(Message::calls).skip(results).collect()
     }
 
-    /// Leaves out as few whole turns as makes room to reply.
+    /// Prepares the next reply, dropping as few of the oldest turns as will leave room for it.
     pub fn plan(&self, settings: &Settings) -> Result<Turn> {
         let (system, longest) = (self.system_len(), self.model.longest_sequence());
         let room = match settings.max_tokens {
@@ -86,8 +86,8 @@ impl<'a> Conversation<'a> {
         })
     }
 
-    /// Runs while `show` says so, which is called after each step with all that the step added. What was shown joins the
-    /// messages. A reply that was stopped has no choice.
+    /// Generates the reply. `show` gets what each step added, and returns false to stop. What was shown joins the
+    /// messages. The completion of a reply that was stopped has no choices.
     pub fn reply(&mut self, turn: &Turn, show: &mut dyn FnMut(&Piece) -> bool) -> Result<Completion> {
         let mut shown = Piece::default();
         let reply = self.session.run(&turn.request, |events| {
@@ -107,8 +107,8 @@ impl<'a> Conversation<'a> {
         Ok(reply)
     }
 
-    /// Some templates leave a message's calls out, and the model would make them again. It then gets its reply as it
-    /// wrote it.
+    /// The reply as a message. If the template leaves tool calls out, the model would make them again, so the message
+    /// then holds the raw text that the model wrote.
     fn message_of(&self, reply: &Piece, settings: &Settings) -> Message {
         let prefill = settings.prefill.as_deref().unwrap_or_default();
         let reasoning = Some(reply.reasoning.as_str()).filter(|reasoning| !reasoning.is_empty());

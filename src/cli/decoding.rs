@@ -85,7 +85,8 @@ impl Decoding {
         tools.is_some() || think.is_some() || template_arg.is_some() || prefill.is_some()
     }
 
-    /// Checked, so that a wrong value is refused before a model is loaded.
+    /// The settings that the flags give. They are checked here, so that a wrong value is refused before a model is
+    /// loaded.
     pub fn settings(&self) -> Outcome<Settings> {
         let settings = self.unchecked();
         settings.check()?;

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::terminal;
 
-const WORTH_A_BAR: u64 = 4 << 20;
+const MIN_BYTES_FOR_BAR: u64 = 4 << 20;
 const TEMPLATE: &str = "{msg} [{wide_bar}] {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
 
 /// Shows a bar on a terminal, and elsewhere a line for each large file. Each wait gets a line too.
@@ -29,7 +29,7 @@ struct Display {
 impl Display {
     fn advance(&self, file: &str, received: u64, size: u64) {
         let mut shown = self.bar.lock();
-        if size < WORTH_A_BAR || received >= size {
+        if size < MIN_BYTES_FOR_BAR || received >= size {
             *shown = None;
             return;
         }
@@ -38,7 +38,7 @@ impl Display {
             if bar.is_hidden() {
                 terminal::note(&format!("downloading {file} ({})", byte_size(size)));
             }
-            bar.with_message(format!("downloading {}", terminal::harmless(file)))
+            bar.with_message(format!("downloading {}", terminal::escape_controls(file)))
         });
         bar.set_length(size);
         bar.set_position(received);

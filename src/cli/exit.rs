@@ -14,7 +14,7 @@ pub type Outcome<T = ()> = Result<T, Stop>;
 /// Any end but plain success.
 pub enum Stop {
     Failed(Error),
-    /// Whoever reads our output has had enough.
+    /// The reader of our output closed the pipe, as `head` does.
     OutputClosed,
     Interrupted,
     /// Something failed, and the user has been told.

@@ -11,7 +11,7 @@ use super::decoding::Decoding;
 use super::exit::{Outcome, Stop};
 use super::interrupt;
 use super::options::ModelOptions;
-use super::prompt::{PromptOptions, shown};
+use super::prompt::{PromptOptions, prompt_to_show};
 use super::reply::ReplyPrinter;
 use super::statistics::{ending, statistics};
 use super::terminal::{self, BOLD, DIM};
@@ -34,7 +34,9 @@ pub struct Arguments {
 }
 
 pub fn run(mut arguments: Arguments) -> Outcome {
-    let (settings, json, quiet) = (arguments.decoding.settings()?, arguments.json, arguments.model.quiet());
+    let settings = arguments.decoding.settings()?;
+    let json = arguments.json;
+    let quiet = arguments.model.quiet();
     if !json && settings.samples > Some(1) && !terminal::is_interactive() {
         return Err(Stop::usage("several samples cannot be told apart in a pipe; add --json"));
     }
@@ -57,7 +59,7 @@ fn generate(model: &Model, prompt: &Prompt, settings: Settings, json: bool, quie
     let samples = settings.samples.unwrap_or(1);
     let provenance = json.then(|| Provenance::of(model)).transpose()?;
     let request = model.prepare(Request::from(prompt.clone()).settings(settings))?;
-    let shown_prompt = shown(model, prompt, &request);
+    let shown_prompt = prompt_to_show(model, prompt, &request);
 
     // A single output streams. Several are gathered, and listed when they end.
     let listed = !json && terminal::is_interactive() && (samples > 1 || request.settings().beams.is_some());
@@ -95,7 +97,7 @@ fn generate(model: &Model, prompt: &Prompt, settings: Settings, json: bool, quie
         return print_record(model, &provenance, prompt, &completion);
     }
     if listed {
-        list(&shown_prompt, &texts, &completion.choices)?;
+        print_choices(&shown_prompt, &texts, &completion.choices)?;
     }
     if !quiet {
         terminal::note(&statistics(model, &completion));
@@ -122,8 +124,8 @@ fn print_record(model: &Model, provenance: &Provenance, prompt: &Prompt, complet
     terminal::print_json(&Timed { record, timings })
 }
 
-/// After Ctrl-C there are texts but no choices.
-pub fn list(prompt: &str, texts: &[String], choices: &[Choice]) -> Outcome {
+/// Prints each sample or beam under a heading. After Ctrl-C, `choices` is empty and only `texts` are known.
+pub fn print_choices(prompt: &str, texts: &[String], choices: &[Choice]) -> Outcome {
     for (index, text) in texts.iter().enumerate() {
         let (number, choice) = (index + 1, choices.get(index));
         let heading = match choice.map(|choice| (choice.score, ending(choice))) {

@@ -14,7 +14,7 @@ use super::spelling::{as_flag, with_flags};
 use super::{download, terminal};
 
 /// Parses a count within these bounds.
-pub fn from(lowest: u64, highest: u64) -> RangedU64ValueParser<usize> {
+pub fn in_range(lowest: u64, highest: u64) -> RangedU64ValueParser<usize> {
     (lowest..=highest).into()
 }
 
@@ -67,7 +67,7 @@ pub struct Source {
 }
 
 impl Source {
-    /// For a command that needs no weights, a tokenizer is enough.
+    /// The name to open for a command that needs no weights: `--tokenizer` if it is given alone, or else the model.
     pub fn model_or_tokenizer(&self) -> String {
         self.tokenizer
             .clone()
@@ -82,7 +82,7 @@ impl Source {
             .unwrap_or_else(|| if self.is_for_chat { "smollm2-360m-instruct" } else { "gpt2" }.into())
     }
 
-    /// For a command that takes a list. A folder whose name has a comma is still one model.
+    /// The models of a command that takes a comma list. A folder whose name has a comma is still one model.
     pub fn models(&self) -> Vec<String> {
         let given = if self.model.is_empty() { &[self.model()] } else { &self.model[..] };
         let is_list = |name: &str| !Path::new(name).exists();
@@ -105,7 +105,7 @@ fn warn_once(warning: String) {
     }
 }
 
-/// For a command that reads a model's files without loading it.
+/// Prints the warnings about a model's files, for a command that reads them without loading the model.
 pub fn print_warnings<'a>(warnings: impl IntoIterator<Item = &'a String>) {
     warnings.into_iter().for_each(|warning| warn_once(with_flags(warning)));
 }
@@ -167,7 +167,7 @@ impl Placement {
         let text = notice.spelled(as_flag);
         match notice.kind() {
             NoticeKind::Device if device != Device::Auto || self.source.quiet => {}
-            // A new folder is mentioned only once in its life, so even a quiet run says it.
+            // The notice of a new cache folder comes only once, so even a quiet run prints it.
             NoticeKind::Device | NoticeKind::Disk => terminal::note(&text),
             _ => warn_once(text),
         }
@@ -201,7 +201,7 @@ impl ModelOptions {
         placement.load_on(&placement.source.model(), placement.device, options)
     }
 
-    /// Also refuses settings that do not suit the model, and warns of those that would have no effect.
+    /// Loads the model, refuses settings that do not suit it, and warns of those that would have no effect.
     pub fn load_for(&self, settings: &Settings) -> Outcome<Model> {
         let model = self.load()?;
         model.check_settings(settings)?.iter().for_each(|notice| self.placement.show(notice, self.placement.device));

@@ -46,7 +46,7 @@ impl PromptOptions {
     fn text(&self) -> Outcome<String> {
         let read = |file: &Path| read_input_text(file, PROMPT_LIMIT_MIB);
         Ok(match (&self.file, self.argument()) {
-            (Some(file), Some(question)) => about_document(&read(file)?, question),
+            (Some(file), Some(question)) => join_document_and_question(&read(file)?, question),
             (Some(file), None) => read(file)?,
             (None, Some(exact)) => exact.to_owned(),
             (None, None) if std::io::stdin().is_terminal() => {
@@ -62,13 +62,13 @@ impl PromptOptions {
 }
 
 /// The question comes last, where the model will answer it and where `truncate` keeps it.
-pub fn about_document(document: &str, question: &str) -> String {
+pub fn join_document_and_question(document: &str, question: &str) -> String {
     let parts: Vec<_> = [document, question].into_iter().filter(|part| !part.is_empty()).collect();
     parts.join("\n\n")
 }
 
-/// What to show before the output. It also tells the user of any tokens that `truncate` dropped.
-pub fn shown(model: &Model, prompt: &Prompt, request: &Prepared) -> String {
+/// The prompt as it is printed before the output. This also tells the user of any tokens that `truncate` dropped.
+pub fn prompt_to_show(model: &Model, prompt: &Prompt, request: &Prepared) -> String {
     let dropped = request.truncated_tokens();
     if dropped > 0 {
         terminal::note(&format!("dropped the first {dropped} tokens of the prompt to fit the context"));
@@ -106,7 +106,7 @@ impl ChatOptions {
         source.is_for_chat = self.is_on();
     }
 
-    /// For a run whose prompts are plain texts. A chat model then continues a question, and does not answer it.
+    /// Suggests --chat if a chat model gets plain text, since it would continue a question and not answer it.
     pub fn hint_if_off(&self, model: &Model) {
         if !self.is_on() && model.chat_template().is_ok() {
             let name = model.name();

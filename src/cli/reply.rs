@@ -67,7 +67,7 @@ impl ReplyPrinter {
             return terminal::print_styled(DIM, text);
         }
         if !self.quiet {
-            terminal::aside(text);
+            terminal::note_without_newline(text);
         }
         Ok(())
     }

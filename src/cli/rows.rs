@@ -12,7 +12,7 @@ use nextok::internal::rows::pipeline::{Halt, Pipeline, Tally, Work};
 use nextok::internal::rows::{CONTINUATION, Feed, Format, Hooks, Input, Row, encoding_named};
 
 use super::exit::{Outcome, Stop};
-use super::options::from;
+use super::options::in_range;
 use super::spelling::with_flags;
 use super::{interrupt, terminal};
 
@@ -32,7 +32,7 @@ pub struct RowOptions {
     pub prompt_field: String,
 
     /// Rows that run together. It changes speed and memory, never the results
-    #[arg(short, long, value_name = "N", default_value = "32", value_parser = from(1, 4096))]
+    #[arg(short, long, value_name = "N", default_value = "32", value_parser = in_range(1, 4096))]
     batch_size: usize,
 }
 
@@ -50,7 +50,7 @@ impl RowOptions {
 
 /// Counts the rows that `wanted` accepts, unless the input can be read only once. A file that is unusable from its
 /// start is refused here, before a model is loaded.
-pub fn preview(input: &Input, mut wanted: impl FnMut(&Row) -> bool) -> Outcome<Option<u64>> {
+pub fn count_rows(input: &Input, mut wanted: impl FnMut(&Row) -> bool) -> Outcome<Option<u64>> {
     let Some(mut rows) = input.preview()?.map(Iterator::peekable) else { return Ok(None) };
     rows.next_if(Result::is_err).transpose()?;
     Ok(Some(rows.flatten().filter(|row| wanted(row)).count() as u64))
@@ -75,7 +75,7 @@ pub enum Destination<'a> {
 }
 
 impl Run<'_> {
-    pub fn go(self, feed: &Feed, work: &mut impl Work) -> Outcome {
+    pub fn execute(self, feed: &Feed, work: &mut impl Work) -> Outcome {
         let template = match self.total {
             Some(_) => "[{wide_bar}] {pos}/{len} rows, {msg}, {eta} left",
             None => "{pos} rows, {msg}",
@@ -87,7 +87,8 @@ impl Run<'_> {
         bar.set_position(self.earlier.rows);
         bar.reset_eta();
 
-        let (started, mut tally) = (Instant::now(), self.earlier.clone());
+        let started = Instant::now();
+        let mut tally = self.earlier.clone();
         let rate = |tally: &Tally| format!("{:.0} tokens/s", tally.tokens as f64 / started.elapsed().as_secs_f64());
         let watch = &mut |tally: &Tally| {
             bar.set_position(tally.rows);

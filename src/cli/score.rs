@@ -13,9 +13,9 @@ use nextok::{Device, Model, Weights};
 use serde::Serialize;
 
 use super::exit::{Outcome, Stop};
-use super::options::{ModelOptions, from, hiding};
+use super::options::{ModelOptions, hiding, in_range};
 use super::prompt::ChatOptions;
-use super::rows::{Destination, RowOptions, Run, preview};
+use super::rows::{Destination, RowOptions, Run, count_rows};
 use super::terminal;
 
 #[derive(Args)]
@@ -30,7 +30,7 @@ pub struct Arguments {
     file: Option<PathBuf>,
 
     /// The most tokens that the model reads at once; fewer take less memory (default: the context)
-    #[arg(long, value_name = "TOKENS", value_parser = from(2, u32::MAX.into()))]
+    #[arg(long, value_name = "TOKENS", value_parser = in_range(2, u32::MAX.into()))]
     window: Option<usize>,
 
     /// How far the window moves; less is slower and gives tokens more context (default: the window, at most 1024)
@@ -38,7 +38,7 @@ pub struct Arguments {
     stride: Option<usize>,
 
     /// Use only the text's first tokens
-    #[arg(long, value_name = "TOKENS", value_parser = from(2, u32::MAX.into()))]
+    #[arg(long, value_name = "TOKENS", value_parser = in_range(2, u32::MAX.into()))]
     limit: Option<usize>,
 
     /// Also report how far --weights and --kv move the model's answers from those at this width with an f32 cache
@@ -82,14 +82,14 @@ pub fn run(mut arguments: Arguments) -> Outcome {
 fn score_pairs(Arguments { rows: options, model, chat, .. }: &Arguments, path: &Path) -> Outcome {
     let input = options.input(path);
     refuse_stdout_onto(&input)?;
-    let total = preview(&input, |_| true)?;
+    let total = count_rows(&input, |_| true)?;
     let (quiet, model) = (model.quiet(), &model.load()?);
     if chat.is_on() {
         model.chat_template()?;
     }
     let run = Run { model, options, quiet, total, earlier: Tally::default(), destination: Destination::Stdout };
     let apply_chat_flags = &|prompt| chat.apply(prompt);
-    run.go(&input.feed()?, &mut Pairs { prompt_field: &options.prompt_field, apply_chat_flags })
+    run.execute(&input.feed()?, &mut Pairs { prompt_field: &options.prompt_field, apply_chat_flags })
 }
 
 /// A name that is no file may be the text itself, since `generate` takes its prompt that way.

@@ -13,7 +13,7 @@ use nextok::internal::system::{machine_memory, rlimit};
 use nextok::{ErrorKind, Settings, Think};
 
 use super::exit::{Outcome, Stop};
-use super::options::{ModelOptions, from};
+use super::options::{ModelOptions, in_range};
 use super::{interrupt, terminal};
 
 /// How long a client may take to send a body, or may leave its answer unread.
@@ -50,11 +50,11 @@ pub struct Arguments {
     think: Option<Think>,
 
     /// Prompts that run together
-    #[arg(short, long, value_name = "N", default_value = "32", value_parser = from(1, 4096))]
+    #[arg(short, long, value_name = "N", default_value = "32", value_parser = in_range(1, 4096))]
     batch_size: usize,
 
     /// Requests that may wait beyond those; more get the status 429
-    #[arg(long, value_name = "N", default_value = "256", value_parser = from(0, 1 << 20))]
+    #[arg(long, value_name = "N", default_value = "256", value_parser = in_range(0, 1 << 20))]
     max_queue: usize,
 
     /// How long the requests in flight may take after SIGTERM or Ctrl-C
@@ -95,10 +95,6 @@ pub fn run(arguments: Arguments) -> Outcome {
         terminal::note(&format!("serving {} on {} at http://{address}", model.name(), model.device_name()));
     }
     allow_host.push(host.clone());
-    let (guard, grace) = (
-        Guard::new(key, &allow_host, &allow_origin, address.ip()),
-        Duration::from_secs(arguments.shutdown_timeout.into()),
-    );
     let server = Server {
         model,
         given_name: options.placement.source.model(),
@@ -106,12 +102,12 @@ pub fn run(arguments: Arguments) -> Outcome {
         think: arguments.think,
         write_log: if options.quiet() { |_| () } else { terminal::note },
         listener,
-        guard,
+        guard: Guard::new(key, &allow_host, &allow_origin, address.ip()),
         batch_size,
         queue: max_queue,
         request_memory: machine_memory() / 8,
         client_timeout: CLIENT_TIMEOUT,
-        grace,
+        grace: Duration::from_secs(arguments.shutdown_timeout.into()),
     };
     if !server.run(move || terminated.load(Ordering::SeqCst) || interrupt::pressed())? {
         terminal::warn("some requests were cut off; --shutdown-timeout gives them longer");

@@ -16,7 +16,7 @@ pub fn ending(choice: &Choice) -> String {
     }
 }
 
-/// Without choices, the output was interrupted.
+/// The speeds, the ending and the seed. A completion without choices was interrupted.
 pub fn statistics(model: &Model, completion: &Completion) -> String {
     let Completion { timings, choices, seed, .. } = completion;
     let speed = |phase: &str, rate: f64| match rate > 0.0 {

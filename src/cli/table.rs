@@ -1,7 +1,7 @@
 //! Aligned columns, for the terminal and for Markdown.
 
 pub struct Table {
-    /// The first is the header.
+    /// The first row is the header.
     rows: Vec<Vec<String>>,
     text_column: Option<usize>,
 }
@@ -11,7 +11,7 @@ impl Table {
         Self { rows: vec![header.into_iter().map(String::from).collect()], text_column: None }
     }
 
-    /// That column is aligned as text even if its cells look like numbers.
+    /// Aligns this column as text, even if its cells look like numbers.
     pub fn with_text_in(self, column: usize) -> Self {
         Self { text_column: Some(column), ..self }
     }

@@ -17,7 +17,7 @@ pub fn is_interactive() -> bool {
 }
 
 /// Replaces every control character but the line feed and the tab with a picture of it.
-pub fn harmless(text: &str) -> Cow<'_, str> {
+pub fn escape_controls(text: &str) -> Cow<'_, str> {
     let is_harmful = |c: char| c.is_control() && c != '\n' && c != '\t';
     let picture = |c: char| match c {
         ..' ' if is_harmful(c) => char::from_u32(0x2400 + c as u32).unwrap_or_default(),
@@ -36,10 +36,10 @@ pub fn print_styled(style: Style, text: &str) -> Outcome {
     write(style, text).map_err(Stop::writing_stdout)
 }
 
-/// Piped, the text is written exactly.
+/// Writes to standard output. A pipe gets the exact text, without the style.
 pub fn write(style: Style, text: &str) -> io::Result<()> {
     match is_interactive() {
-        true => write!(anstream::stdout(), "{style}{}{style:#}", harmless(text))?,
+        true => write!(anstream::stdout(), "{style}{}{style:#}", escape_controls(text))?,
         false => io::stdout().write_all(text.as_bytes())?,
     }
     io::stdout().flush()
@@ -49,14 +49,13 @@ pub fn print_json(value: &impl Serialize) -> Outcome {
     print(&(serde_json::to_string(value).map_err(|why| Stop::writing_stdout(why.into()))? + "\n"))
 }
 
-/// A line on standard error. If that cannot be written, there is nobody to tell.
+/// Prints a dim line on standard error. A failure is ignored, since there is nowhere to report it.
 pub fn note(text: &str) {
-    writeln!(anstream::stderr(), "{DIM}{}{DIM:#}", harmless(text)).ok();
+    writeln!(anstream::stderr(), "{DIM}{}{DIM:#}", escape_controls(text)).ok();
 }
 
-/// As [`note`], without a line end.
-pub fn aside(text: &str) {
-    write!(anstream::stderr(), "{DIM}{}{DIM:#}", harmless(text)).ok();
+pub fn note_without_newline(text: &str) {
+    write!(anstream::stderr(), "{DIM}{}{DIM:#}", escape_controls(text)).ok();
 }
 
 pub fn warn(text: &str) {
@@ -69,7 +68,7 @@ pub fn error(text: &str) {
 
 fn labelled(label: &str, colour: AnsiColor, text: &str) {
     let style = colour.on_default().bold();
-    writeln!(anstream::stderr(), "{style}{label}:{style:#} {}", harmless(text)).ok();
+    writeln!(anstream::stderr(), "{style}{label}:{style:#} {}", escape_controls(text)).ok();
 }
 
 /// Leaves the cursor below whatever was being drawn.

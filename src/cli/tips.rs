@@ -1,4 +1,4 @@
-//! The tip under a usage error: what to type for another program's command or flag, or for a slip of the hand.
+//! The tip under a usage error: what to type for another program's command or flag, or for a typo.
 //!
 //! clap's own suggestions take any name with some letters in common, and would offer --cache-size for --ctx-size.
 
@@ -95,7 +95,7 @@ fn flag<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {
         .find(|flag| is_short(flag) || long_names(flag).any(|own| name.strip_prefix("--") == Some(own)))
 }
 
-fn has(command: &Command, name: &str) -> bool {
+fn has_flag(command: &Command, name: &str) -> bool {
     flag(command, name).is_some()
 }
 
@@ -103,6 +103,7 @@ fn long_names(flag: &Arg) -> impl Iterator<Item = &str> {
     flag.get_long().into_iter().chain(flag.get_all_aliases().into_iter().flatten())
 }
 
+/// The first of the `words` that is another program's flag, and its tip.
 fn foreign_flag<'a>(command: &Command, words: &'a [String]) -> Option<(&'a str, &'static str)> {
     // Before any command, a flag of llama.cpp's is meant for generating.
     let command = command.find_subcommand("generate").unwrap_or(command);
@@ -115,7 +116,7 @@ fn foreign_flag<'a>(command: &Command, words: &'a [String]) -> Option<(&'a str, 
                 words.next();
             }
         } else if let Some((.., tip)) =
-            FLAGS.iter().find(|(names, ours, _)| names.contains(&typed) && has(command, &format!("--{ours}")))
+            FLAGS.iter().find(|(names, ours, _)| names.contains(&typed) && has_flag(command, &format!("--{ours}")))
         {
             return Some((typed, tip));
         }
@@ -137,7 +138,7 @@ fn for_command(command: &Command, words: &[String]) -> Option<String> {
 
 fn for_argument(cli: &Command, command: &Command, stray: &str) -> Option<String> {
     let is_flag = stray.starts_with('-');
-    let takes_a_prompt = has(command, "--prompt");
+    let takes_a_prompt = has_flag(command, "--prompt");
     match command.get_name() {
         _ if takes_a_prompt && !is_flag => return Some("put the whole prompt in quotes; a model goes after -m".into()),
         _ if takes_a_prompt && stray.contains(' ') => {
@@ -154,7 +155,7 @@ fn for_argument(cli: &Command, command: &Command, stray: &str) -> Option<String>
         _ => {}
     }
     if command.has_subcommands() {
-        let owner = cli.get_subcommands().find(|other| has(other, stray))?.get_name();
+        let owner = cli.get_subcommands().find(|other| has_flag(other, stray))?.get_name();
         return Some(format!("a command comes first: 'nextok {owner} {stray} ...'"));
     }
     let typed = stray.trim_start_matches('-').to_lowercase().replace('_', "-");
@@ -174,13 +175,13 @@ fn for_argument(cli: &Command, command: &Command, stray: &str) -> Option<String>
 
 /// What `typed` is a misspelling of, or an unfinished word of. Each candidate is a name, and what to call it by.
 fn nearest<'a>(typed: &str, candidates: impl Iterator<Item = (&'a str, &'a str)>) -> Option<&'a str> {
-    let slips_allowed = match typed.len() {
+    let max_distance = match typed.len() {
         ..3 => return None,
         3..8 => 1,
         _ => 2,
     };
     let is_unfinished = |name: &str| name.strip_prefix(typed).is_some_and(|rest| !rest.contains('-'));
     let measured = candidates.map(|(name, shown)| (strsim::damerau_levenshtein(typed, name), name, shown));
-    let near = measured.filter(|&(slips, name, _)| slips <= slips_allowed || is_unfinished(name));
-    near.min_by_key(|&(slips, ..)| slips).map(|(.., shown)| shown)
+    let near = measured.filter(|&(distance, name, _)| distance <= max_distance || is_unfinished(name));
+    near.min_by_key(|&(distance, ..)| distance).map(|(.., shown)| shown)
 }

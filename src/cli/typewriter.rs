@@ -1,6 +1,6 @@
 //! Shows a text on a terminal at an even pace.
 //!
-//! A step whose guesses were right gives several tokens at once, after a longer wait. They are shown one by one while the
+//! A step whose draft tokens were accepted gives several tokens at once, after a longer wait. They are shown one by one while the
 //! next step runs. A pipe gets all text at once.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
@@ -50,13 +50,13 @@ impl Typewriter {
 
 /// Spreads the waiting tokens over the longest of the recent waits for a burst, since the next may be as long.
 fn type_out(bursts: &Receiver<Burst>) -> Outcome {
-    const FADING: f64 = 0.9;
+    const DECAY: f64 = 0.9;
     let (mut waiting, mut tokens) = (String::new(), 0);
     let (mut longest_wait, mut pause) = (Duration::ZERO, Duration::ZERO);
     loop {
         match bursts.recv_timeout(if tokens == 0 { Duration::MAX } else { pause }) {
             Ok(burst) => {
-                longest_wait = longest_wait.mul_f64(FADING);
+                longest_wait = longest_wait.mul_f64(DECAY);
                 // The wait for a single token may have been a prefill.
                 if burst.tokens > 1 {
                     longest_wait = longest_wait.max(burst.took);

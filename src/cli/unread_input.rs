@@ -4,7 +4,7 @@ use std::io::IsTerminal;
 
 use super::terminal;
 
-/// If the command `ignores_stdin`, looks before it runs. A slow writer may not have begun by then, so looks after it too.
+/// Runs the command. If it `ignores_stdin`, the input is checked before it, and again after it for a slow writer.
 pub fn watching<T>(ignores_stdin: bool, command: impl FnOnce() -> T) -> T {
     let warn_if_text_waits = || {
         let text_waits = ignores_stdin && !std::io::stdin().is_terminal() && has_waiting_bytes();
@@ -23,7 +23,7 @@ pub fn watching<T>(ignores_stdin: bool, command: impl FnOnce() -> T) -> T {
     outcome
 }
 
-/// It takes nothing from the input, which a script may have meant for a later command.
+/// This reads nothing from the input, which a script may have meant for a later command.
 #[cfg(unix)]
 fn has_waiting_bytes() -> bool {
     rustix::io::ioctl_fionread(std::io::stdin()).is_ok_and(|bytes| bytes > 0)

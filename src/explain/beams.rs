@@ -2,15 +2,15 @@
 
 use crate::decode::{Extension, Fate};
 
-/// The end of each kept beam's output. A view that needs only the end pays the same at every step, however long.
+/// The last `max_bytes` of each kept beam's output. With that limit, a step's cost does not grow with the output.
 pub struct Outputs {
     kept: Vec<Vec<u8>>,
-    most_bytes: usize,
+    max_bytes: usize,
 }
 
 impl Outputs {
-    pub fn new(most_bytes: usize) -> Self {
-        Self { kept: vec![Vec::new()], most_bytes }
+    pub fn new(max_bytes: usize) -> Self {
+        Self { kept: vec![Vec::new()], max_bytes }
     }
 
     /// Takes one step, and gives each of its extensions the output `before` it.
@@ -21,7 +21,7 @@ impl Outputs {
             extension.before = String::from_utf8_lossy(before).into_owned();
             if extension.fate == Fate::Kept {
                 let output = [before, &extension.bytes].concat();
-                self.kept.push(output[output.len().saturating_sub(self.most_bytes)..].to_vec());
+                self.kept.push(output[output.len().saturating_sub(self.max_bytes)..].to_vec());
             }
         }
     }

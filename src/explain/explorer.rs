@@ -18,7 +18,7 @@ pub struct Explorer<'a> {
     candidates: usize,
     branch: Branch,
     logits: Vec<f32>,
-    /// As given, with the seed.
+    /// The user's settings, with the seed filled in.
     pub settings: Settings,
     /// The steps taken. In one that was picked by hand, `chosen` and `drawn` are the pick.
     pub history: Vec<Trace>,
@@ -87,7 +87,7 @@ impl<'a> Explorer<'a> {
         text.text().to_owned()
     }
 
-    /// Filters the same logits again.
+    /// Changes the settings, and filters the same logits again without running the model.
     pub fn set(&mut self, settings: Settings) -> Result<()> {
         self.replay(&(self.planner)(&settings)?, false)?;
         self.settings = settings;
@@ -122,15 +122,15 @@ impl<'a> Explorer<'a> {
     }
 
     /// Filters keep state, so new ones are shown the whole output again.
-    fn replay(&mut self, plan: &Arc<Plan>, has_moved: bool) -> Result<()> {
+    fn replay(&mut self, plan: &Arc<Plan>, needs_logits: bool) -> Result<()> {
         let mut branch = plan.branch()?;
         let ending = self.history.iter().find_map(|trace| branch.push(trace.chosen, None));
-        self.look_ahead(branch, ending.map(|(reason, _)| reason), has_moved)
+        self.look_ahead(branch, ending.map(|(reason, _)| reason), needs_logits)
     }
 
-    /// After an error, nothing has changed.
-    fn look_ahead(&mut self, mut branch: Branch, ending: Option<FinishReason>, has_moved: bool) -> Result<()> {
-        let fresh = (has_moved && ending.is_none()).then(|| (self.source)(&branch.tokens)).transpose()?;
+    /// Makes `branch` the current one, and works out its next draw. After an error, nothing has changed.
+    fn look_ahead(&mut self, mut branch: Branch, ending: Option<FinishReason>, needs_logits: bool) -> Result<()> {
+        let fresh = (needs_logits && ending.is_none()).then(|| (self.source)(&branch.tokens)).transpose()?;
         self.next = match ending {
             Some(reason) => Err(reason),
             None => Ok(branch.trace(fresh.as_ref().unwrap_or(&self.logits), self.candidates)?),

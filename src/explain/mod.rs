@@ -30,8 +30,8 @@ pub enum Step {
     Beams { step: usize, beams: Vec<Extension> },
 }
 
-/// Runs a traced request as `generate` does, and shows each step while `show` says so. If it says no, the completion has
-/// no choices.
+/// Runs a traced request as `generate` does, and passes each step to `show`. If that returns false, the run stops and
+/// the completion has no choices.
 ///
 /// A beam's `before` holds at most the last `bytes_before` of its output.
 pub fn run(

@@ -7,9 +7,9 @@ use crate::error::{Result, fail};
 use crate::kernels::simd::Isa;
 use crate::text::Vocabulary;
 
-/// Textbooks round their probabilities.
+/// How far from 1 the probabilities may add up, since textbooks round them.
 const SUM_TOLERANCE: f64 = 0.0201;
-const MOST_DRAWS: usize = 1 << 16;
+const MAX_DRAWS: usize = 1 << 16;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Scale {
@@ -77,7 +77,7 @@ impl Odds {
         let (vocabulary, isa) = (Vocabulary::new(names), Isa::from_environment()?);
         let language = Language {
             vocabulary,
-            context: MOST_DRAWS,
+            context: MAX_DRAWS,
             start_token: None,
             end_tokens: Vec::new(),
             defaults,

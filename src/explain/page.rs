@@ -56,7 +56,7 @@ impl Page<'_> {
             "beams": beams,
             "results": Value::from_iter(self.choices.iter().map(result)),
         });
-        // With no <, nothing in the data can end its element. It goes in last, so that it is never searched.
+        // With < escaped, the data cannot close its script element. It goes in last, so no marker in it is replaced.
         let data = data.to_string().replace('<', "\\u003c");
         FRAME.replace("/*STYLE*/", STYLE).replace("/*SCRIPT*/", SCRIPT).replace("/*DATA*/", &data)
     }

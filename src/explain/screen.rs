@@ -26,9 +26,9 @@ pub struct Screen<'a> {
     pub explorer: Explorer<'a>,
     prompt: String,
     cursor: ListState,
-    /// It draws a token at each [`tick`](Self::tick).
+    /// Whether a token is drawn at each [`tick`](Self::tick).
     pub is_running: bool,
-    complaint: Option<Error>,
+    error: Option<Error>,
     /// While the help is shown, how many of its lines are scrolled away.
     help_scroll: Option<usize>,
 }
@@ -36,7 +36,7 @@ pub struct Screen<'a> {
 impl<'a> Screen<'a> {
     pub fn new(explorer: Explorer<'a>, prompt: &str) -> Self {
         let cursor = ListState::default().with_selected(Some(0));
-        Self { explorer, prompt: prompt.into(), cursor, is_running: false, complaint: None, help_scroll: None }
+        Self { explorer, prompt: prompt.into(), cursor, is_running: false, error: None, help_scroll: None }
     }
 
     fn value(&self, knob: &Knob) -> f64 {
@@ -54,13 +54,15 @@ impl<'a> Screen<'a> {
     }
 
     fn turn(&mut self, knob: &Knob, is_up: bool) -> Result<()> {
-        let (now, mut ladder, mut settings) = (self.value(knob), knob.ladder.iter().copied(), self.settings());
-        let next = if is_up { ladder.find(|&value| value > now) } else { ladder.rfind(|&value| value < now) };
+        let now = self.value(knob);
+        let mut settings = self.settings();
+        let mut values = knob.values.iter().copied();
+        let next = if is_up { values.find(|&value| value > now) } else { values.rfind(|&value| value < now) };
         (knob.set)(&mut settings, next.unwrap_or(now));
         self.explorer.set(settings)
     }
 
-    /// False to leave.
+    /// Handles a key, and returns false if it closes the view.
     pub fn press(&mut self, key: KeyEvent) -> bool {
         let was_running = std::mem::take(&mut self.is_running);
         if key.code == KeyCode::Char('d') && key.modifiers.contains(KeyModifiers::CONTROL) {
@@ -99,13 +101,13 @@ impl<'a> Screen<'a> {
             }
             _ => {}
         }
-        self.complaint = outcome.err();
+        self.error = outcome.err();
         true
     }
 
     pub fn tick(&mut self) {
-        self.complaint = self.explorer.draw().err();
-        self.is_running = self.complaint.is_none() && self.explorer.next.is_ok();
+        self.error = self.explorer.draw().err();
+        self.is_running = self.error.is_none() && self.explorer.next.is_ok();
     }
 
     pub fn draw(&mut self, frame: &mut Frame) {
@@ -143,7 +145,7 @@ impl<'a> Screen<'a> {
         );
         let legend = SURPRISE_LEVELS.iter().zip(COLOURS).map(|((_, label), colour)| format!(" {label}").fg(colour));
         let mut above = vec![Line::from_iter([step.bold()].into_iter().chain(legend))];
-        let mut below: Vec<_> = self.complaint.iter().map(|why| Line::from(why.with_bare_options().red())).collect();
+        let mut below: Vec<_> = self.error.iter().map(|why| Line::from(why.with_bare_options().red())).collect();
         match &self.explorer.next {
             Ok(trace) => {
                 let mut lines = table::candidates(trace).into_iter().map(styled);
@@ -170,7 +172,7 @@ impl<'a> Screen<'a> {
         frame.render_widget(Paragraph::new(KEYS).wrap(wrap).reversed(), keys);
     }
 
-    /// As much of the end as fits, each token coloured by its probability.
+    /// As much of the end of the text as fits, with each token coloured by its probability.
     fn text(&self, output: &Output, area: Rect) -> Paragraph<'static> {
         let tokens = output.fragments.iter().zip(&self.explorer.history).flat_map(|(fragment, trace)| {
             let style = Style::new().fg(COLOURS[surprise_level(trace.drawn.model_prob)]);

@@ -8,7 +8,7 @@ use crate::decode::{Candidate, Extension, Fate, Trace};
 
 const TOKEN_COLUMNS: usize = 15;
 const BAR_COLUMNS: usize = 7;
-/// More of the end of a beam's output than its column can show.
+/// How many of the last bytes of a beam's output a table needs. It is more than their column can show.
 pub const BYTES_BEFORE: usize = 256;
 
 /// How a line may be styled.

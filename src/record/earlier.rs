@@ -15,7 +15,7 @@ pub fn is_same_device(model: &Model, stored: &str) -> bool {
     runtime_of(model).processor.has_the_bits_of(stored)
 }
 
-/// Only our own kernels give the same bits every time.
+/// Whether the device gives the same bits every time, as only our own kernels do.
 pub fn is_repeatable(model: &Model) -> bool {
     runtime_of(model).processor.has_cpu_bits()
 }

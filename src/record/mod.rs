@@ -24,7 +24,7 @@ pub struct Provenance {
 }
 
 impl Provenance {
-    /// For a folder, this reads all its files.
+    /// This may be slow: the identity of a local folder comes from reading all its files.
     pub fn of(model: &Model) -> Result<Self> {
         let runtime = runtime_of(model);
         Ok(Self {
@@ -49,7 +49,7 @@ impl Provenance {
 pub struct Numerics {
     #[serde(skip_serializing_if = "is_default_kv")]
     pub kv: KvFormat,
-    /// It goes up when a release changes how `q8` and `q4` compute.
+    /// A version number, which goes up when a release changes how `q8` and `q4` compute.
     #[serde(skip_serializing_if = "is_first_arithmetic")]
     pub arithmetic: u32,
 }
@@ -78,7 +78,7 @@ impl Numerics {
         self == earlier || earlier.arithmetic < self.arithmetic
     }
 
-    /// For the end of a fingerprint. It is empty for the defaults.
+    /// The end of a fingerprint. It is empty for the defaults.
     fn suffix(self) -> String {
         let kv = if is_default_kv(&self.kv) { "" } else { "-kv16" };
         if is_first_arithmetic(&self.arithmetic) { kv.into() } else { format!("{kv}-a{}", self.arithmetic) }

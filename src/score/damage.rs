@@ -1,4 +1,4 @@
-//! How far narrow weights move a model's answers from those of a reference.
+//! How far quantized or half-precision weights move a model's answers from those of a reference.
 
 use serde::Serialize;
 
@@ -11,13 +11,13 @@ use crate::{Model, TokenScore};
 
 #[derive(Debug, Default, Clone, Serialize)]
 pub struct Damage {
-    /// The mean divergence from the reference's distribution, in nats.
+    /// The mean KL divergence from the reference's distribution, in nats.
     pub kl: f64,
     pub top1_agreement: f64,
 }
 
 impl Damage {
-    /// At one position.
+    /// Compares the logits of one position.
     pub fn between(isa: Isa, reference: &[f32], logits: &[f32]) -> Self {
         let mut weights = vec![0.0; reference.len()];
         let total = scan::exponentiate(isa, reference, scan::max(isa, reference), &mut weights);

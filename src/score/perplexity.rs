@@ -14,7 +14,7 @@ pub struct Perplexity {
     /// The tokens that were scored. A window's first token has nothing before it, so it never is.
     pub tokens: usize,
     pub text_tokens: usize,
-    /// Absent if it is the model's context.
+    /// The window's length, or `None` if it is the model's context.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub window: Option<usize>,
     pub stride: usize,
@@ -87,13 +87,13 @@ impl Windows {
             for session in [&mut ours].into_iter().chain(&mut theirs) {
                 let request = ScoreRequest::tokens(&window[..first], &window[first..]);
                 let request = if reference.is_some() { request.logits() } else { request };
-                session.submit_score(request).map_err(naming_the_window)?;
+                session.submit_score(request).map_err(suggest_smaller_window)?;
             }
             while ours.active_requests() > 0 {
-                let scores = step(&mut ours).map_err(naming_the_window)?;
+                let scores = step(&mut ours).map_err(suggest_smaller_window)?;
                 logprob = scores.iter().fold(logprob, |sum, token| sum + token.logprob);
                 if let Some(theirs) = &mut theirs {
-                    damage.add(model, &step(theirs).map_err(naming_the_window)?, &scores);
+                    damage.add(model, &step(theirs).map_err(suggest_smaller_window)?, &scores);
                 }
                 on_progress(scores.len());
             }
@@ -111,7 +111,7 @@ impl Windows {
     }
 }
 
-fn naming_the_window(why: Error) -> Error {
+fn suggest_smaller_window(why: Error) -> Error {
     match why.kind() {
         ErrorKind::Memory => why.suffixed(", or score fewer tokens at once with `window`"),
         _ => why,

@@ -11,8 +11,8 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 use super::Summary;
 use crate::error::{Result, fault};
 
-/// Without the labels of the cases.
-const LEAST_WIDTH: u32 = 920;
+/// The picture's width without the labels of the cases.
+const BASE_WIDTH: u32 = 920;
 const CHARACTER_WIDTH: u32 = 8;
 const HEADING: u32 = 56;
 const MEASURED: RGBColor = RGBColor(31, 104, 178);
@@ -37,7 +37,7 @@ fn draw(summary: &Summary, svg: &mut String) -> Drawn {
     let panels: Vec<_> =
         rates::panels(summary).chain(sweeps::panels(summary)).chain(profile::panels(summary)).collect();
     let height = HEADING + panels.iter().map(|panel| panel.height).sum::<u32>();
-    let page = SVGBackend::with_string(svg, (label_width(summary) + LEAST_WIDTH, height)).into_drawing_area();
+    let page = SVGBackend::with_string(svg, (label_width(summary) + BASE_WIDTH, height)).into_drawing_area();
     page.fill(&WHITE)?;
     page.draw_text(&summary.heading[0], &(FONT, 22).into(), (16, 12))?;
     page.draw_text(&summary.heading[1], &(FONT, 16).into(), (16, 36))?;

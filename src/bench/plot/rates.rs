@@ -6,7 +6,7 @@ use plotters::style::text_anchor::HPos;
 use super::{Area, Drawn, FONT, MEASURED, ORANGE, Panel, label_width, legend, text};
 use crate::bench::{Figures, Outcome, Phase, Summary};
 
-/// For the figures to the right of the longest bar.
+/// The room for the figures to the right of the longest bar.
 const FIGURES_WIDTH: u32 = 260;
 const AXIS_AND_TITLE: u32 = 76;
 const BAR: u32 = 26;

@@ -117,7 +117,7 @@ impl Arguments {
         }
     }
 
-    /// `None` for standard output.
+    /// The file for the results, or `None` for standard output.
     pub fn output_file(&self) -> Outcome<Option<&Path>> {
         let path = self.output.as_deref().filter(|&path| path != Path::new("-"));
         if path.is_none() && self.resume {
@@ -150,15 +150,15 @@ impl Arguments {
         Ok(defaults)
     }
 
-    /// Empty without `--labels`.
+    /// The names in `--labels`, if it is given. Warns of the decoding options that have no effect beside it.
     pub fn labels(&self, defaults: &Settings) -> Outcome<Vec<String>> {
         let names: Vec<_> = self.labels.iter().flat_map(|list| list.0.clone()).collect();
         if self.labels.is_some() {
-            let idle: Vec<_> = check_labels(&names, defaults)?.into_iter().map(as_flag).collect();
-            if !idle.is_empty() {
+            let ignored: Vec<_> = check_labels(&names, defaults)?.into_iter().map(as_flag).collect();
+            if !ignored.is_empty() {
                 terminal::warn(&format!(
                     "--labels gives the model's own odds, so these have no effect: {}",
-                    idle.join(", ")
+                    ignored.join(", ")
                 ));
             }
         }

@@ -13,14 +13,18 @@ use nextok::internal::rows::pipeline::Tally;
 use nextok::internal::rows::{Input, Row};
 
 use super::exit::{Outcome, Stop};
-use super::rows::{Destination, Run, preview};
+use super::rows::{Destination, Run, count_rows};
 use super::spelling::with_flags;
 use super::terminal;
 
 pub fn run(mut arguments: Arguments) -> Outcome {
     arguments.chat.resolve(&arguments.decoding, &mut arguments.model.placement.source);
-    let (defaults, quiet, existing) = (arguments.row_defaults()?, arguments.model.quiet(), arguments.existing());
-    let (labels, roles, path) = (arguments.labels(&defaults)?, arguments.roles()?, arguments.output_file()?);
+    let defaults = arguments.row_defaults()?;
+    let quiet = arguments.model.quiet();
+    let existing = arguments.existing();
+    let labels = arguments.labels(&defaults)?;
+    let roles = arguments.roles()?;
+    let path = arguments.output_file()?;
     let input = open_input(&arguments, &roles, path)?;
     let table = arguments.table.as_deref().map(|table| {
         let (json_schema, has_decimal_comma) = (defaults.json_schema.as_deref(), arguments.decimal_comma);
@@ -43,10 +47,10 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     }
     let mut file = path.map(|path| OutputFile::open(path, existing, &input)).transpose()?;
     if total.is_none() {
-        // The rows could not be looked over beforehand, so that happens as they come.
+        // The rows could not be surveyed beforehand, so that happens as they come.
         batch.on_row = Box::new(|row| {
             let had_text_prompt = survey.has_text_prompt;
-            if look_over(&mut survey, row, &roles) && !quiet {
+            if add_to_survey(&mut survey, row, &roles) && !quiet {
                 terminal::note(&survey.to_string());
             }
             if survey.has_text_prompt && !had_text_prompt && !quiet {
@@ -65,7 +69,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     if let Some((file, path)) = output.as_mut().filter(|_| arguments.retry_failed) {
         stages.retry_failures(&mut batch, file, path)?;
     }
-    // Only now, since the run below goes over every row, the retried ones too.
+    // The table is attached after the retries, since the run below gives it every row, the retried ones too.
     batch.table = table;
     let outcome = stages.run_rows(&mut batch, output, total);
     stages.finish(batch, outcome)
@@ -82,7 +86,7 @@ fn open_input(arguments: &Arguments, roles: &FieldRoles, output: Option<&Path>) 
     Ok(input)
 }
 
-/// Also counts this run's rows. The count is `None` if the input cannot be read ahead of the run.
+/// Surveys the input's fields and counts this run's rows. The count is `None` if the input cannot be read ahead.
 fn survey(
     arguments: &Arguments,
     roles: &FieldRoles,
@@ -90,8 +94,8 @@ fn survey(
     output: Option<&Path>,
 ) -> Outcome<(Survey, Option<u64>)> {
     let mut survey = Survey::default();
-    let total = preview(input, |row| {
-        look_over(&mut survey, row, roles);
+    let total = count_rows(input, |row| {
+        add_to_survey(&mut survey, row, roles);
         arguments.shard.holds(row.number)
     });
     if let (Some(template), Ok(Some(_))) = (&roles.template, &total) {
@@ -103,8 +107,8 @@ fn survey(
     Ok((survey, total.or_else(|why| if has_results { Ok(None) } else { Err(why) })?))
 }
 
-/// Whether the row has a field whose name is new.
-fn look_over(survey: &mut Survey, row: &Row, roles: &FieldRoles) -> bool {
+/// Prints any warnings about the row, and returns whether it has a field whose name is new.
+fn add_to_survey(survey: &mut Survey, row: &Row, roles: &FieldRoles) -> bool {
     let news = survey.add(row, roles);
     news.warnings.iter().for_each(|warning| terminal::warn(&with_flags(warning)));
     news.has_new_name
@@ -135,7 +139,7 @@ impl<'a> Stages<'a> {
                 terminal::note("running the failed rows again");
             }
             let run = self.run(Some(retry.rows()), Tally::default(), Destination::File(&mut retry.lines, path));
-            let outcome = run.go(&retry.feed, batch);
+            let outcome = run.execute(&retry.feed, batch);
             retry.apply(file)?;
             if !is_complete(&outcome) {
                 return outcome;
@@ -149,7 +153,7 @@ impl<'a> Stages<'a> {
     fn run_rows(&self, batch: &mut Batch, output: Option<(&mut OutputFile, &Path)>, total: Option<u64>) -> Outcome {
         let Some((file, path)) = output else {
             let destination = if self.arguments.prints_results() { Destination::Stdout } else { Destination::Nowhere };
-            return self.run(total, Tally::default(), destination).go(&self.input.feed()?, batch);
+            return self.run(total, Tally::default(), destination).execute(&self.input.feed()?, batch);
         };
         let Resumed { tally: earlier, feed, warnings } = match self.arguments.existing() {
             Existing::Resume => batch.resume(file, self.input)?,
@@ -160,7 +164,7 @@ impl<'a> Stages<'a> {
             }
         };
         warnings.iter().for_each(|warning| terminal::warn(&with_flags(warning)));
-        let outcome = self.run(total, earlier, Destination::File(file, path)).go(&feed, batch);
+        let outcome = self.run(total, earlier, Destination::File(file, path)).execute(&feed, batch);
         let saved = file.sync().and_then(|()| if is_complete(&outcome) { file.confirm_contents() } else { Ok(()) });
         saved.map_err(|why| Stop::writing(path.display(), why)).and(outcome)
     }
@@ -191,7 +195,7 @@ impl<'a> Stages<'a> {
             }
         }
         match outcome {
-            // A reader that has had enough is normally no failure, but here the table is missing.
+            // A closed pipe is normally no failure, but here the table is missing.
             Err(Stop::OutputClosed) => {
                 let name = path.display();
                 terminal::error(&format!("standard output closed early, so {name} was not written; add --output"));

@@ -17,7 +17,7 @@ use nextok::{LoadOptions, Settings, Weights};
 
 use super::decoding::Decoding;
 use super::exit::{Outcome, Stop};
-use super::options::{Placement, from, hiding, output_path};
+use super::options::{Placement, hiding, in_range, output_path};
 use super::{interrupt, terminal};
 
 /// The decoding options that a case fixes for itself.
@@ -51,19 +51,19 @@ fn with_a_list_of_models(arg: Arg) -> Arg {
 )]
 pub struct Arguments {
     /// Tokens to prefill for each sequence
-    #[arg(short, long, value_name = "N,...", value_delimiter = ',', default_value = "512", value_parser = from(1, 1 << 24))]
+    #[arg(short, long, value_name = "N,...", value_delimiter = ',', default_value = "512", value_parser = in_range(1, 1 << 24))]
     prompt_tokens: Vec<usize>,
 
     /// Decoding steps after that
-    #[arg(short = 'n', long, value_name = "N,...", value_delimiter = ',', default_value = "128", value_parser = from(0, 1 << 24))]
+    #[arg(short = 'n', long, value_name = "N,...", value_delimiter = ',', default_value = "128", value_parser = in_range(0, 1 << 24))]
     decode_steps: Vec<usize>,
 
     /// Tokens already in the cache when a case starts, which are not timed
-    #[arg(short, long, value_name = "N,...", value_delimiter = ',', default_value = "0", value_parser = from(0, 1 << 24))]
+    #[arg(short, long, value_name = "N,...", value_delimiter = ',', default_value = "0", value_parser = in_range(0, 1 << 24))]
     depth: Vec<usize>,
 
     /// Sequences at once
-    #[arg(short, long, value_name = "N,...", value_delimiter = ',', default_value = "1", value_parser = from(1, 4096))]
+    #[arg(short, long, value_name = "N,...", value_delimiter = ',', default_value = "1", value_parser = in_range(1, 4096))]
     batch: Vec<usize>,
 
     /// CPU threads to compute on (default: the cores this process may use)
@@ -75,7 +75,7 @@ pub struct Arguments {
     weights: Vec<Weights>,
 
     /// Timed runs of each case, after one to warm up
-    #[arg(short, long, value_name = "N", default_value = "5", value_parser = from(1, 10_000))]
+    #[arg(short, long, value_name = "N", default_value = "5", value_parser = in_range(1, 10_000))]
     repeats: usize,
 
     /// Show where the time goes: each part's share, and its rate against the machine's limit
@@ -190,7 +190,7 @@ fn show(arguments: &Arguments, outcomes: &[Measured]) -> Outcome {
 
 /// The names that several of the models share, as `run1/final` and `run2/final` do. Those models are shown as they were
 /// typed. Opening them all first also finds a mistake in a later name before any is timed.
-fn namesakes(models: &[String], options: &LoadOptions) -> nextok::Result<Vec<String>> {
+fn duplicate_names(models: &[String], options: &LoadOptions) -> nextok::Result<Vec<String>> {
     if models.len() == 1 {
         return Ok(Vec::new());
     }
@@ -199,7 +199,7 @@ fn namesakes(models: &[String], options: &LoadOptions) -> nextok::Result<Vec<Str
     Ok(names.iter().filter(|&name| names.iter().filter(|&other| other == name).count() > 1).cloned().collect())
 }
 
-/// JSON is printed as each case ends.
+/// Runs every case, and adds its result to `outcomes`. JSON is printed as each case ends.
 fn measure(arguments: &Arguments, baseline: Option<&Baseline>, outcomes: &mut Vec<Measured>) -> Outcome {
     let settings = arguments.settings()?;
     let cases = arguments.cases(settings.beams.unwrap_or(1));
@@ -209,8 +209,8 @@ fn measure(arguments: &Arguments, baseline: Option<&Baseline>, outcomes: &mut Ve
     if models.iter().any(String::is_empty) {
         return Err(Stop::usage("`model` has an empty name; give a list such as gpt2,distilgpt2"));
     }
-    let namesakes = namesakes(&models, &source.load_options())?;
-    // Before any model is loaded, so that the memory that this takes is not counted as the model's.
+    let duplicate_names = duplicate_names(&models, &source.load_options())?;
+    // The limits are measured before any model is loaded, so that their memory is not counted as the model's.
     let limits = |&threads: &usize| Limits::measure(&Cpu::new(Isa::from_environment()?, threads)?);
     let limits = threads.iter().map(limits).collect::<nextok::Result<Vec<_>>>()?;
 
@@ -223,7 +223,7 @@ fn measure(arguments: &Arguments, baseline: Option<&Baseline>, outcomes: &mut Ve
         for (&threads, &limits) in threads.iter().zip(&limits) {
             reset_peak_memory();
             let loaded = arguments.placement.load(model, weights, Some(threads))?;
-            let limits = limits.or_of_device(runtime_of(&loaded))?;
+            let limits = limits.for_device(runtime_of(&loaded))?;
             cases.iter().try_for_each(|case| case.check(&loaded, &settings))?;
             // Writing a packed copy must not take a core from the cases.
             if let Some(writer) = &runtime_of(&loaded).copy_writer {
@@ -234,7 +234,7 @@ fn measure(arguments: &Arguments, baseline: Option<&Baseline>, outcomes: &mut Ve
                 bar.inc(1);
                 let mut outcome = case.run(&loaded, &settings, repeats, limits)?;
                 reset_peak_memory();
-                if namesakes.contains(&outcome.model) {
+                if duplicate_names.contains(&outcome.model) {
                     outcome.model.clone_from(model);
                 }
                 outcome.baseline = baseline.and_then(|baseline| baseline.compare(&outcome));

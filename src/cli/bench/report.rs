@@ -111,7 +111,7 @@ fn phase_table(summary: &Summary, phase: Phase) -> Option<Section> {
     Some((phase.title(cases[0].0).into(), table))
 }
 
-/// Three digits or more.
+/// Formats a number with two decimals below 10, one below 100, and none from there on.
 fn figure(value: f64) -> String {
     format!("{value:.*}", usize::from(value < 99.95) + usize::from(value < 9.995))
 }

@@ -18,7 +18,7 @@ use crate::cli::spelling::as_flag;
 use crate::cli::terminal;
 
 impl Chat<'_> {
-    /// False to leave.
+    /// Runs a command, and returns false if it ends the chat.
     pub fn command(&mut self, line: &str) -> Outcome<bool> {
         let (name, rest) = first_word(line);
         let question = self.conversation.last_question().ok_or_else(|| Stop::usage("there is no message yet"));
@@ -172,7 +172,7 @@ fn first_word(line: &str) -> (&str, &str) {
     line.split_once(char::is_whitespace).map_or((line, ""), |(word, rest)| (word, rest.trim()))
 }
 
-/// As a shell would read it: a file dragged into the terminal comes in quotes, and Tab puts a backslash before a space.
+/// Reads a path as a shell would: a file dragged into the terminal is quoted, and Tab escapes a space.
 fn path(typed: &str) -> PathBuf {
     let expand = |name: &str| match name.strip_prefix("~/").zip(std::env::home_dir()) {
         Some((rest, home)) => home.join(rest),

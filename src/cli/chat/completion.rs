@@ -8,7 +8,7 @@ use rustyline::{Context, Helper};
 
 use super::help::COMMANDS;
 use super::{REFUSED_OPTIONS, decoding_flags};
-use crate::cli::terminal::harmless;
+use crate::cli::terminal::escape_controls;
 
 #[derive(Default)]
 pub struct Completion {
@@ -37,7 +37,7 @@ impl Completer for Completion {
             Some((name, _)) if command(name).is_some_and(|command| command.operands.starts_with("FILE")) => {
                 let (start, mut files) = self.files.complete_path(line, cursor)?;
                 // The editor prints a name as it is, and a control character in it would reach the terminal.
-                files.retain(|file| harmless(&file.replacement) == file.replacement);
+                files.retain(|file| escape_controls(&file.replacement) == file.replacement);
                 (start, files)
             }
             _ => (cursor, Vec::new()),
@@ -45,7 +45,7 @@ impl Completer for Completion {
     }
 }
 
-/// Each is followed by a space, since a value comes next.
+/// The options that `/set` takes, each followed by a space since a value comes next.
 fn option_names() -> Vec<String> {
     let flags = decoding_flags();
     let names = flags.get_arguments().map(|flag| flag.get_id().as_str()).filter(|name| !REFUSED_OPTIONS.contains(name));

@@ -103,7 +103,8 @@ impl Input {
                 };
             }
         };
-        let (mut bytes, mut bounded) = (Vec::new(), pipe.take((PROMPT_LIMIT_MIB * MIB + 3) as u64));
+        let mut bounded = pipe.take((PROMPT_LIMIT_MIB * MIB + 3) as u64);
+        let mut bytes = Vec::new();
         if bounded.read_until(b'\n', &mut bytes).map_err(cannot("read", Path::new("standard input")))? == 0 {
             return Ok(Line::End);
         }
@@ -113,7 +114,7 @@ impl Input {
 }
 
 impl Entry {
-    /// A path or a pasted comment also starts with a slash, but is no single word.
+    /// A command is a slash and a word of letters, so that a path or a pasted code comment stays a message.
     fn of(text: String) -> Self {
         let is_word = |rest: &&str| {
             let name = rest.split(char::is_whitespace).next().unwrap_or_default();

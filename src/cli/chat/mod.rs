@@ -14,7 +14,7 @@ use nextok::{FinishReason, Message, Model, Settings};
 use super::decoding::Decoding;
 use super::exit::{Outcome, Stop};
 use super::options::{ModelOptions, hiding};
-use super::prompt::about_document;
+use super::prompt::join_document_and_question;
 use super::reply::ReplyPrinter;
 use super::spelling::as_flag;
 use super::statistics::statistics;
@@ -47,7 +47,7 @@ struct Chat<'a> {
     quiet: bool,
     /// How often the last message was answered again. Each retry adds one to a given seed.
     retries: u64,
-    /// How many messages the user knows to be out of the context.
+    /// How many old messages the last turn left out of the context. The user is told when this grows.
     dropped: usize,
     statistics: Option<String>,
     /// The texts of the files that are to go before the next message.
@@ -77,7 +77,8 @@ fn as_typed(option: &str) -> String {
 }
 
 pub fn run(mut arguments: Arguments) -> Outcome {
-    let (settings, quiet) = (arguments.decoding.settings()?, arguments.model.quiet());
+    let settings = arguments.decoding.settings()?;
+    let quiet = arguments.model.quiet();
     refuse_what_chat_cannot_do(&settings)?;
     arguments.model.placement.source.is_for_chat = true;
     let model = &arguments.model.load_for(&settings)?;
@@ -86,7 +87,8 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     let mut chat =
         Chat { model, conversation, settings, quiet, retries: 0, dropped: 0, statistics: None, documents: Vec::new() };
 
-    let (mut input, mut any_failed) = (Input::open()?, false);
+    let mut input = Input::open()?;
+    let mut any_failed = false;
     if input.is_keyboard() {
         chat.tell(&format!("{} on {}. /help lists the commands.", model.name(), model.device_name()));
     }
@@ -116,9 +118,9 @@ impl Chat<'_> {
         }
     }
 
-    /// The files that were read wait until a message with them has been answered.
+    /// Sends a message after the files from `/read`, which are kept for the next message if no answer comes.
     fn ask(&mut self, question: &str) -> Outcome {
-        let message = Message::user(about_document(&self.documents.join("\n\n"), question));
+        let message = Message::user(join_document_and_question(&self.documents.join("\n\n"), question));
         let kept = self.conversation.messages.len();
         self.retries = 0;
         let outcome = self.answer(kept, Some(message));
@@ -151,7 +153,8 @@ impl Chat<'_> {
                 turn.dropped
             ));
         }
-        let (mut printer, mut printed) = (ReplyPrinter::new(self.quiet), Ok(()));
+        let mut printer = ReplyPrinter::new(self.quiet);
+        let mut printed = Ok(());
         printer.print_parts("", settings.prefill.as_deref().unwrap_or_default(), &[], 1)?;
         let reply = self.conversation.reply(&turn, &mut |piece| {
             printed = printer.print(piece);

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::cli::spelling::as_flag;
 
 /// The settings that would make this plan again. An option that was given as off stays, since a default may turn it on.
-pub fn repeating(plan: &Plan, given: &Settings) -> Settings {
+pub fn settings_to_repeat(plan: &Plan, given: &Settings) -> Settings {
     let mut all = json!(given);
     for (option, value) in json!(plan.settings).as_object().into_iter().flatten() {
         all[option] = value.clone();

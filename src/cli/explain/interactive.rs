@@ -10,7 +10,7 @@ use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 use crate::cli::exit::{Outcome, Stop};
 use crate::cli::interrupt;
 
-/// Slow enough to watch.
+/// The time between tokens while the view runs by itself, slow enough to watch.
 const PACE: Duration = Duration::from_millis(80);
 
 pub fn run(screen: &mut Screen) -> Outcome {
@@ -23,7 +23,7 @@ fn watch(screen: &mut Screen, terminal: &mut DefaultTerminal) -> io::Result<()> 
     while !interrupt::pressed() {
         terminal.draw(|frame| screen.draw(frame))?;
         match event::poll(PACE)?.then(event::read).transpose()? {
-            // In raw mode it is a key, and no signal.
+            // In raw mode, Ctrl-C arrives as a key and not as a signal.
             Some(Event::Key(KeyEvent { code: KeyCode::Char('c'), modifiers: KeyModifiers::CONTROL, .. })) => {
                 interrupt::press()
             }

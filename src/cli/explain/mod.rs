@@ -14,8 +14,8 @@ use view::View;
 
 use super::decoding::Decoding;
 use super::exit::{Outcome, Stop};
-use super::options::{ModelOptions, from, hiding, output_path};
-use super::prompt::{PromptOptions, shown};
+use super::options::{ModelOptions, hiding, in_range, output_path};
+use super::prompt::{PromptOptions, prompt_to_show};
 use super::{interrupt, terminal};
 
 #[derive(Args)]
@@ -42,7 +42,7 @@ pub struct Arguments {
     labels: Vec<String>,
 
     /// Candidates to show for each step
-    #[arg(long, value_name = "N", default_value = "10", value_parser = from(1, 1000))]
+    #[arg(long, value_name = "N", default_value = "10", value_parser = in_range(1, 1000))]
     show: usize,
 
     /// Step through the text, and change the settings while the bars move
@@ -87,7 +87,7 @@ pub fn run(mut arguments: Arguments) -> Outcome {
     }
     let request = model.prepare(Request::from(prompt.clone()).settings(settings.clone()).trace(arguments.show))?;
     let plan = plan_of(&request);
-    let mut view = View::new(&arguments, model.name(), shown(&model, &prompt, &request));
+    let mut view = View::new(&arguments, model.name(), prompt_to_show(&model, &prompt, &request));
     if arguments.interactive {
         return view.interact(Explorer::of_model(&model, &prompt, settings, arguments.show)?);
     }

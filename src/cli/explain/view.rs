@@ -8,10 +8,10 @@ use nextok::internal::explain::{Explorer, Page, Screen, Step};
 use nextok::{Choice, FinishReason, Settings};
 use serde::Serialize;
 
-use super::flags::{as_flags, repeating};
+use super::flags::{as_flags, settings_to_repeat};
 use super::{Arguments, interactive};
 use crate::cli::exit::{Outcome, Stop};
-use crate::cli::generate::list;
+use crate::cli::generate::print_choices;
 use crate::cli::interrupt;
 use crate::cli::terminal::{self, BOLD, DIM};
 
@@ -103,9 +103,9 @@ impl<'a> View<'a> {
 
     pub fn finish(&self, plan: &Plan, given: &Settings, choices: &[Choice], reason: Option<FinishReason>) -> Outcome {
         if self.prints_tables() {
-            list(&self.prompt, &Vec::from_iter(choices.iter().map(|choice| choice.text.clone())), choices)?;
+            print_choices(&self.prompt, &Vec::from_iter(choices.iter().map(|choice| choice.text.clone())), choices)?;
         }
-        let flags = as_flags(&repeating(plan, given));
+        let flags = as_flags(&settings_to_repeat(plan, given));
         if !self.arguments.json && !self.arguments.model.quiet() {
             terminal::note(&flags.join(" "));
         }

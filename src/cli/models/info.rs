@@ -52,14 +52,14 @@ pub fn run(name: &str, source: &Source, as_json: bool) -> Outcome {
         return terminal::print_json(&facts);
     }
     let mut facts = facts.as_object().into_iter().flatten();
-    facts.try_for_each(|(name, value)| match for_people(name, value) {
+    facts.try_for_each(|(name, value)| match display_value(name, value) {
         Some(value) => terminal::print(&format!("{:22}{value}\n", name.replace("bytes", "size").replace('_', " "))),
         None => Ok(()),
     })
 }
 
-/// `None` for a fact that is not worth a line.
-fn for_people(name: &str, value: &Value) -> Option<String> {
+/// A fact's value as plain text, or `None` if its line is left out.
+fn display_value(name: &str, value: &Value) -> Option<String> {
     let listed = |items: Vec<String>| if items.is_empty() { "none".into() } else { items.join(", ") };
     Some(match value {
         Value::Null if name == "chat_template" => "none".into(),

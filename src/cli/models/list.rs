@@ -27,7 +27,7 @@ struct Row {
     about: String,
 }
 
-/// `None` for what cannot be run from the cache alone.
+/// The row of a cached model, or `None` if it cannot be run from the cache alone.
 fn cached_row(name: String, copies: &CopyFolder) -> Option<Row> {
     let checkpoint = open_checkpoint(&name, &LoadOptions::default(), HubAccess::Never).ok()?;
     let parameters = Architecture::of(&checkpoint.source.config().ok()?).ok()?.parameters();

@@ -17,7 +17,7 @@ struct Target<'a> {
     name: &'a str,
     /// Its packed copies come from files at or below these.
     paths: Vec<PathBuf>,
-    /// `None` for the user's own files.
+    /// Its place in the hub's cache, or `None` for the user's own files.
     download: Option<RepositoryCache>,
 }
 
@@ -46,6 +46,7 @@ pub fn run(Removal { names, packed }: &Removal) -> Outcome {
 
 impl<'a> Target<'a> {
     fn of(name: &'a str, copies: &CopyFolder) -> Outcome<Self> {
+        // The name may be that of a deleted file or folder, whose packed copies remain.
         let deleted = vec![PathBuf::from(name)];
         if !deleted[0].exists() && !copies.copies_of(&deleted).is_empty() {
             return Ok(Self { name, paths: deleted, download: None });
@@ -72,7 +73,7 @@ impl<'a> Target<'a> {
     }
 }
 
-/// Says what was removed.
+/// Removes the copies, and returns their number and size in words.
 fn remove_copies(copies: &[Listed]) -> Outcome<String> {
     copies.iter().try_for_each(Listed::remove)?;
     let size = megabytes(total(copies));
