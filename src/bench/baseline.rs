@@ -13,7 +13,7 @@ use crate::record::Numerics;
 const LIMIT_MIB: usize = 16;
 
 #[derive(Deserialize)]
-struct BaselineCase {
+struct Earlier {
     model: String,
     weights: String,
     device: String,
@@ -42,7 +42,7 @@ pub struct Change {
     pub decode_change: Option<f64>,
 }
 
-pub struct Baseline(Vec<BaselineCase>);
+pub struct Baseline(Vec<Earlier>);
 
 impl Baseline {
     pub fn read(path: &Path) -> Result<Self> {
@@ -63,7 +63,7 @@ impl Baseline {
 
     /// Compares with the same case in the baseline. If runs were appended to one file, the latest counts.
     pub fn compare(&self, now: &Outcome) -> Option<Change> {
-        let is_same = |earlier: &&BaselineCase| {
+        let is_same = |earlier: &&Earlier| {
             (&*earlier.model, &*earlier.weights, &*earlier.device) == (&now.model, now.weights, now.device)
                 && now.numerics.can_follow(earlier.numerics)
                 && (earlier.threads, earlier.case, &earlier.settings) == (now.threads, now.case, &now.settings)

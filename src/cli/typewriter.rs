@@ -1,7 +1,7 @@
 //! Shows a text on a terminal at an even pace.
 //!
-//! A step whose draft tokens were accepted gives several tokens at once, after a longer wait. They are shown one by one while the
-//! next step runs. A pipe gets all text at once.
+//! A step whose draft tokens were accepted gives several tokens at once, after a longer wait. They are shown one
+//! by one while the next step runs. A pipe gets all text at once.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
