@@ -10,6 +10,8 @@ use crate::error::{Result, cannot, fail, fault};
 
 pub const MIB: usize = 1 << 20;
 pub const PROMPT_LIMIT_MIB: usize = 4;
+/// The byte-order mark in UTF-8.
+pub const BOM: &[u8] = "\u{feff}".as_bytes();
 pub const SAVE_AS_UTF8: &str = "is not UTF-8 text; save it as UTF-8";
 
 /// Drops a byte-order mark and turns UTF-16 into UTF-8. Other bytes pass unchanged, so that bad ones can be refused.
@@ -27,7 +29,7 @@ pub fn read_text(bytes: impl Read, name: &Path, limit_mib: usize) -> Result<Stri
     utf8_text(text).ok_or_else(|| fault!(Input, "{} {SAVE_AS_UTF8}", name.display()))
 }
 
-/// No text has a zero byte, and UTF-16 without its mark would otherwise pass for UTF-8.
+/// `None` for invalid UTF-8, and for a zero byte: UTF-16 without a byte-order mark would otherwise pass for UTF-8.
 pub fn utf8_text(bytes: Vec<u8>) -> Option<String> {
     String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'))
 }
@@ -36,12 +38,20 @@ pub fn read_file(path: &Path, limit_mib: usize) -> Result<String> {
     read_text(File::open(path).map_err(cannot("read", path))?, path, limit_mib)
 }
 
-/// Opens a file, or standard input for `-`. Also gives the name that errors should use.
+pub fn is_stdin(path: &Path) -> bool {
+    path == Path::new("-")
+}
+
+/// What errors call a file, or standard input for `-`.
+pub fn input_name(path: &Path) -> &Path {
+    if is_stdin(path) { Path::new("standard input") } else { path }
+}
+
+/// Opens a file, or standard input for `-`. Also gives its [`input_name`].
 pub fn open_input(path: &Path) -> Result<(Box<dyn Read + Send>, &Path)> {
-    if path == Path::new("-") {
-        return Ok((Box::new(io::stdin()), Path::new("standard input")));
-    }
-    Ok((Box::new(File::open(path).map_err(cannot("read", path))?), path))
+    let bytes: Box<dyn Read + Send> =
+        if is_stdin(path) { Box::new(io::stdin()) } else { Box::new(File::open(path).map_err(cannot("read", path))?) };
+    Ok((bytes, input_name(path)))
 }
 
 /// A text from a file or standard input, with CRLF as LF and without its final line end.

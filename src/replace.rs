@@ -28,14 +28,14 @@ pub fn scratch_beside(path: &Path) -> io::Result<File> {
 pub fn replace(path: &Path, readers: Readers, write: impl FnOnce(&File) -> io::Result<()>) -> io::Result<File> {
     let path = target(path)?;
     let folder = path.parent().unwrap_or(&path);
-    let draft = match readers {
+    let temporary = match readers {
         Readers::Owner => tempfile::NamedTempFile::new_in(folder)?,
         Readers::Usual => tempfile::Builder::new().make_in(folder, |name| File::create_new(name))?,
     };
     if let Ok(existing) = path.metadata() {
-        draft.as_file().set_permissions(existing.permissions())?;
+        temporary.as_file().set_permissions(existing.permissions())?;
     }
-    write(draft.as_file())?;
-    draft.as_file().sync_all()?;
-    Ok(draft.persist(&path)?)
+    write(temporary.as_file())?;
+    temporary.as_file().sync_all()?;
+    Ok(temporary.persist(&path)?)
 }

@@ -6,8 +6,8 @@ use super::RowTemplate;
 use crate::openai::Endpoint;
 use crate::openai::batch_file::BatchRequest;
 use crate::rows::options::{option_of, prefixed_option, typed_by};
-use crate::rows::prompt::{CONVERSATIONS, SYSTEM, take_prompt, uses_conversations};
-use crate::rows::{Cell, Extra, Field, MESSAGES, Row, Rules, key};
+use crate::rows::prompt::{prompt_names, take_prompt};
+use crate::rows::{Cell, Extra, Field, MESSAGES, Row, Rules, key, named_twice};
 use crate::{Prompt, Settings};
 
 /// The fields of a line of OpenAI's batch files.
@@ -18,7 +18,7 @@ pub struct FieldRoles {
     pub prompt_field: String,
     /// If there is one, it makes the prompt, and every field is data.
     pub template: Option<RowTemplate>,
-    /// Only a field such as `nextok_top_k` is an option.
+    /// If set, only a field with the prefix, such as `nextok_top_k`, is an option.
     pub has_data_columns: bool,
 }
 
@@ -59,8 +59,7 @@ impl FieldRoles {
         match self.template {
             Some(_) => Vec::new(),
             None if self.is_openai(row) => OPENAI_FIELDS.map(key).into(),
-            None if uses_conversations(row, &self.prompt_field) => vec![key(CONVERSATIONS), key(SYSTEM)],
-            None => vec![key(&self.prompt_field), key(MESSAGES)],
+            None => prompt_names(row, &self.prompt_field).map(key).into(),
         }
     }
 
@@ -85,7 +84,7 @@ impl FieldRoles {
                 continue;
             };
             if options.insert(option.into(), typed_by(rules, option, &value)?).is_some() {
-                return Err(format!("the row has two fields named {option}; remove one"));
+                return Err(named_twice(option));
             }
         }
         let settings =

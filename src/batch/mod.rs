@@ -35,15 +35,15 @@ use crate::{Completion, Event, Labels, Model, Prepared, Prompt, Request, Request
 pub struct Batch<'a> {
     model: &'a Model,
     provenance: Provenance,
-    /// The flags, which rows override.
+    /// The settings from the flags. A row's own settings override them.
     defaults: Settings,
     roles: &'a FieldRoles,
     shard: Shard,
     /// If set, each row chooses among these.
     pub labels: Option<Labels>,
-    /// Whether a stored failure is to be run again, and so need not fit its row any more.
+    /// Whether stored failures are run again. Their rows may then have been edited since.
     pub retries_failures: bool,
-    /// Sees each row before it is taken apart.
+    /// Called with each row before its prompt and options are read.
     pub on_row: Box<dyn FnMut(&Row) + 'a>,
     /// May turn a row's text into a conversation.
     pub apply_chat_flags: Box<dyn Fn(Prompt) -> Prompt + 'a>,
@@ -103,7 +103,7 @@ impl<'a> Batch<'a> {
         })
     }
 
-    /// What a row asks for, with its seed and with `chat` applied, unless it names OpenAI's route for plain text.
+    /// Reads a row and gives it its seed. The chat flags apply to any row but one for OpenAI's `/v1/completions`.
     fn read_row(&self, id: &Cell, row: Row, rules: Rules, reads_prefix: bool) -> Result<RowRequest> {
         let mut request = self.roles.read(id, row, rules, reads_prefix).map_err(bad_row)?;
         request.settings.seed.get_or_insert_with(|| row_seed(self.defaults.seed.unwrap_or(0), &id.text()));
@@ -116,7 +116,9 @@ impl<'a> Batch<'a> {
     /// The row's request, with this prompt.
     fn prepare(&self, prompt: Prompt, row: &RowRequest) -> Result<Prepared> {
         let mut request = Request::from(prompt).settings(row.settings.clone()).defaults(self.defaults.clone());
-        request = self.labels.iter().fold(request, Request::labels);
+        if let Some(labels) = &self.labels {
+            request = request.labels(labels);
+        }
         if row.openai.as_ref().is_some_and(|openai| openai.is_thinking_off) {
             request = without_thinking(request);
         }
@@ -162,8 +164,7 @@ impl Work for Batch<'_> {
 
     fn failure_fields(&self, row: &Row, why: &str) -> Map<String, Value> {
         let Some(custom_id) = row.get("custom_id").filter(|_| self.roles.is_openai(row)) else { return Map::new() };
-        let custom_id = serde_json::from_str(custom_id.json().get()).unwrap_or_default();
-        Map::from_iter([("custom_id".into(), custom_id), ("response".into(), batch_file::failure(why))])
+        Map::from_iter([("custom_id".into(), custom_id.value()), ("response".into(), batch_file::failure(why))])
     }
 
     fn written(&mut self, row: &Row, line: &str) -> Result<()> {

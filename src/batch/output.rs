@@ -1,5 +1,5 @@
 //! The output file: one writer at a time, nothing replaced unless the user said so, and an error if another program
-//! changes it. A lock keeps out only those who ask for it.
+//! changes it. The lock is only advisory, so the file is checked as well.
 
 use std::cmp::Ordering;
 use std::fs::{File, OpenOptions, TryLockError};
@@ -13,7 +13,7 @@ use crate::error::{Result, cannot, fail};
 use crate::replace::{Readers, replace};
 use crate::rows::Input;
 
-/// How much work a power cut may cost.
+/// How often the file is synced to disk, which bounds the work that a power cut can lose.
 const SYNC_EVERY: Duration = Duration::from_secs(5);
 
 /// What to do with results that are already there.
@@ -40,13 +40,21 @@ fn changed(how: &str) -> io::Error {
     io::Error::other(format!("it was {how} during the run; `resume` goes on from the results that are left in it"))
 }
 
-pub(super) fn is_the_input(input: &Input, output: io::Result<Handle>) -> bool {
+fn is_the_input(input: &Input, output: io::Result<Handle>) -> bool {
     let input = match input.is_stdin() {
         true => Handle::stdin().ok(),
         false => input.path.is_file().then(|| Handle::from_path(&input.path).ok()).flatten(),
     };
     let is_regular = |handle: &Handle| handle.as_file().metadata().is_ok_and(|metadata| metadata.is_file());
     input.is_some() && input == output.ok().filter(is_regular)
+}
+
+/// Fails if `path`, which `option` names, is the input file.
+pub(super) fn refuse_file_onto(input: &Input, path: &Path, option: &str) -> Result<()> {
+    if path.is_file() && is_the_input(input, Handle::from_path(path)) {
+        fail!(Input, "{} is also the input; give `{option}` another name", path.display());
+    }
+    Ok(())
 }
 
 /// Results appended to the input would be read as rows, without end.
@@ -61,9 +69,7 @@ impl OutputFile {
     /// Locks the file, and leaves its contents as they are.
     pub fn open(path: &Path, existing: Existing, input: &Input) -> Result<Self> {
         let (name, is_regular) = (path.display(), path.is_file() || !path.exists());
-        if path.is_file() && is_the_input(input, Handle::from_path(path)) {
-            fail!(Input, "{name} is also the input; give `output` another name");
-        }
+        refuse_file_onto(input, path, "output")?;
         if !is_regular && existing == Existing::Resume {
             fail!(Input, "{name} is not a regular file, so `resume` cannot read it back");
         }

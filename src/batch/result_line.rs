@@ -11,7 +11,7 @@ use crate::FinishReason;
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct ResultLine {
-    /// A text, or else tokens.
+    /// A string, or a list of token ids.
     pub prompt: Value,
     pub settings: Constraints,
     pub choices: Vec<Output>,
@@ -50,14 +50,14 @@ pub struct Function {
 }
 
 impl ResultLine {
-    /// A stored line may have been edited until it is no result.
+    /// A line that cannot be parsed, because someone edited it, counts as a failure.
     pub fn of(line: &str) -> Self {
         let unreadable = |why| Self { error: Some(format!("its result cannot be read: {why}")), ..Self::default() };
         serde_json::from_str(line).unwrap_or_else(unreadable)
     }
 
     pub fn is_constrained(&self) -> bool {
-        let Constraints { json_schema, regex, grammar, tools, .. } = &self.settings;
+        let Constraints { json_schema, regex, grammar, tools } = &self.settings;
         json_schema.is_some() || regex.is_some() || grammar.is_some() || tools.is_some()
     }
 }

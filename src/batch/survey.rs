@@ -49,7 +49,7 @@ impl Survey {
                 news.has_new_name |= self.list(name, option.is_some());
                 // A name with the prefix was meant as an option, whatever its value.
                 let needs_check = prefixed_option(&key).is_none() && !self.warned_of.contains(&key);
-                option.filter(|_| needs_check).and_then(|option| doubt_value(name, option, value, row.line))
+                option.filter(|_| needs_check).and_then(|option| warn_if_implausible(name, option, value, row.line))
             };
             news.warnings.extend(warning.filter(|_| self.warned_of.insert(key)));
         }
@@ -77,7 +77,7 @@ impl Survey {
 }
 
 /// Gives a warning if a column that is read as an option has a value that looks like data.
-fn doubt_value(column: &str, option: &str, cell: &Cell, line: u64) -> Option<String> {
+fn warn_if_implausible(column: &str, option: &str, cell: &Cell, line: u64) -> Option<String> {
     (!is_plausible(option, cell)).then(|| {
         format!(
             "the column {column} is read as the decoding option {option}, and {:.40} on line {line} is no likely value \

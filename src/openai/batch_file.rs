@@ -10,7 +10,7 @@ use super::fields::Fields;
 use super::lazy_json::Fragments;
 use super::refusal::Refusal;
 use super::reply::{Reply, Stamp};
-use super::request::{Given, Order, Prompts};
+use super::request::{Order, Prompts, TextOrTokens};
 use crate::{CompactLogprob, Completion, Event, Model, Piece, Prepared, Prompt, Settings, Timings, TokenLogprob};
 
 pub struct BatchRequest {
@@ -56,8 +56,8 @@ fn take_only_prompt(fields: &mut Fields) -> Result<Prompt, Refusal> {
         Prompts::Many(_) => return Err(Refusal::of_field("prompt", "lists several prompts; give each its own row")),
     };
     Ok(match only {
-        Given::Text(text) => Prompt::Text(text),
-        Given::Tokens(tokens) => Prompt::Tokens(tokens),
+        TextOrTokens::Text(text) => Prompt::Text(text),
+        TextOrTokens::Tokens(tokens) => Prompt::Tokens(tokens),
     })
 }
 

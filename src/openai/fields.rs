@@ -8,10 +8,11 @@ use serde_json::{Map, Value, json};
 
 use super::Endpoint;
 use super::refusal::Refusal;
+use crate::encoding::BOM;
 use crate::option_names::{canonical, is_option};
 use crate::{Settings, Think};
 
-/// They change nothing in the answer.
+/// Fields that are ignored, since they change nothing in the answer.
 const IGNORED: [&str; 9] = [
     "user",
     "metadata",
@@ -23,8 +24,8 @@ const IGNORED: [&str; 9] = [
     "prompt_cache_retention",
     "prediction",
 ];
-/// They would change it, unless they ask for nothing. A chat request may have those for tools and thinking.
-const LACKING: [&str; 12] = [
+/// Fields that are refused unless their value is empty or the default. Chat supports those for tools and thinking.
+const UNSUPPORTED: [&str; 12] = [
     "tools",
     "tool_choice",
     "functions",
@@ -50,15 +51,15 @@ const EFFORTS: [(&str, Think); 6] = [
 ];
 
 /// What a `json_schema` format may have when it leaves the schema out.
-const NAMING: [&str; 3] = ["name", "description", "strict"];
-const LACKING_IN_MESSAGES: [&str; 3] = ["tool_calls", "function_call", "audio"];
+const SCHEMA_METADATA: [&str; 3] = ["name", "description", "strict"];
+const UNSUPPORTED_IN_MESSAGES: [&str; 3] = ["tool_calls", "function_call", "audio"];
 
 pub struct Fields(Map<String, Value>);
 
 impl Fields {
     /// A field that is null is unset.
     pub fn parse(body: &[u8]) -> Result<Self, Refusal> {
-        let parsed = serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
+        let parsed = serde_json::from_slice(body.strip_prefix(BOM).unwrap_or(body));
         let mut fields = Self(
             parsed
                 .map_err(|why| Refusal::invalid(format!("the body is not a JSON object: {:.200}", why.to_string())))?,
@@ -67,8 +68,8 @@ impl Fields {
         Ok(fields)
     }
 
-    /// Whether `max_tokens` is 0. The engine's least is 1, which takes its place.
-    pub fn wants_no_tokens(&mut self) -> bool {
+    /// Raises a `max_tokens` of 0 to 1, the least that the engine takes. True if it did.
+    pub fn raise_zero_max_tokens(&mut self) -> bool {
         self.0.get_mut("max_tokens").filter(|most| **most == 0).map(|most| *most = 1.into()).is_some()
     }
 
@@ -101,7 +102,7 @@ impl Fields {
         !self.has("think") && self.0.get("reasoning_effort").is_some_and(|effort| effort == "none")
     }
 
-    /// Whether a chat request's field of the [`LACKING`] ones asks for something that we have.
+    /// Whether a chat request may have this value in one of the [`UNSUPPORTED`] fields.
     fn is_supported_in_chat(name: &str, value: &Value) -> bool {
         match name {
             "tools" | "tool_calls" => value.as_array().is_some_and(|list| list.iter().any(Value::is_object)),
@@ -111,7 +112,7 @@ impl Fields {
         }
     }
 
-    fn refuse_what_we_lack(&mut self, endpoint: Endpoint) -> Result<(), Refusal> {
+    fn refuse_unsupported(&mut self, endpoint: Endpoint) -> Result<(), Refusal> {
         let choices = self.0.get("n").cloned().unwrap_or(1.into());
         self.0.retain(|name, _| !IGNORED.contains(&name.as_str()));
         // Tools that may not be called, and the default verbosity, ask for nothing.
@@ -125,11 +126,11 @@ impl Fields {
             |name: &str, value: &Value| endpoint == Endpoint::Chat && Self::is_supported_in_chat(name, value);
         let nothing = [Value::Null, json!([]), json!(""), json!("none"), json!("auto"), json!(["text"])];
         let messages = self.0.get("messages").and_then(Value::as_array).into_iter().flatten();
-        let in_messages = messages.flat_map(|message| LACKING_IN_MESSAGES.map(|name| (name, &message[name])));
-        let given = LACKING.into_iter().filter_map(|name| Some((name, self.0.get(name)?))).chain(in_messages);
+        let in_messages = messages.flat_map(|message| UNSUPPORTED_IN_MESSAGES.map(|name| (name, &message[name])));
+        let given = UNSUPPORTED.into_iter().filter_map(|name| Some((name, self.0.get(name)?))).chain(in_messages);
         let asking = given.filter(|&field| !nothing.contains(field.1) && field != ("best_of", &choices));
-        let lacking = asking.filter(|&(name, value)| !is_supported(name, value)).map(|(name, _)| name).next();
-        if let Some(name) = lacking {
+        let unsupported = asking.filter(|&(name, value)| !is_supported(name, value)).map(|(name, _)| name).next();
+        if let Some(name) = unsupported {
             let complaint = match (endpoint, name) {
                 (Endpoint::Chat, "tools" | "tool_calls") => "must be a list of objects",
                 (Endpoint::Chat, "tool_choice") => "must be auto, none, required or an object that names a function",
@@ -139,7 +140,8 @@ impl Fields {
             };
             return Err(Refusal::of_field(name, complaint).with_code(StatusCode::BAD_REQUEST, "unsupported_parameter"));
         }
-        self.0.retain(|name, value| !LACKING.contains(&name.as_str()) || is_supported(name, value));
+        self.0.retain(|name, value| !UNSUPPORTED.contains(&name.as_str()) || is_supported(name, value));
+        // Without tools, `parallel_tool_calls` has no effect, so a value of the wrong type is dropped and not refused.
         let has_tools = self.has("tools");
         self.0.retain(|name, value| name != "parallel_tool_calls" || has_tools || value.is_boolean());
         Ok(())
@@ -165,7 +167,7 @@ impl Fields {
 
     /// Gives OpenAI's fields our names, and refuses those that we lack.
     pub fn translate(&mut self, endpoint: Endpoint) -> Result<(), Refusal> {
-        self.refuse_what_we_lack(endpoint)?;
+        self.refuse_unsupported(endpoint)?;
         let (choices, most) = (self.take::<usize>("n")?, self.take::<usize>("max_completion_tokens")?);
         self.set("samples", choices, "n")?;
         self.set("max_tokens", most, "max_completion_tokens")?;
@@ -188,7 +190,7 @@ impl Fields {
             Some((Some("json_object"), _)) => Some(json!({"type": "object"})),
             Some((Some("json_schema"), _)) if given.is_some() => given,
             Some((Some("json_schema"), Value::Object(named)))
-                if named.keys().all(|key| NAMING.contains(&key.as_str())) =>
+                if named.keys().all(|key| SCHEMA_METADATA.contains(&key.as_str())) =>
             {
                 Some(json!({"type": "object"}))
             }
@@ -206,7 +208,7 @@ impl Fields {
         refuse_unknown(self.0.keys().next())
     }
 
-    /// What is left must be our options.
+    /// Reads the remaining fields as our options, and refuses any that is not one.
     pub fn into_settings(self) -> Result<Settings, Refusal> {
         refuse_unknown(self.0.keys().find(|name| !is_option(name)))?;
         let mut seen = HashMap::new();

@@ -28,7 +28,7 @@ struct Part {
     reported: Option<usize>,
 }
 
-/// What stays the same once the output has begun.
+/// What every part of a reply is written with. It does not change once the output has begun.
 #[derive(Clone)]
 struct Format {
     order: Arc<Order>,
@@ -53,7 +53,7 @@ pub struct Stamp<'a> {
 
 pub struct Reply {
     format: Arc<Format>,
-    /// One for each choice. A stream keeps only its two counts here.
+    /// One for each choice. For a stream, only `reported` and `earlier_calls` are kept up to date.
     parts: Arc<Vec<Part>>,
     completion_tokens: usize,
     cached_tokens: usize,
@@ -182,7 +182,7 @@ impl Reply {
     }
 
     fn usage(&self) -> Value {
-        let prompt_tokens: usize = self.format.order.prompts.iter().map(|request| request.prompt().len()).sum();
+        let prompt_tokens = self.format.order.prompt_tokens();
         json!({
             "prompt_tokens": prompt_tokens,
             "completion_tokens": self.completion_tokens,

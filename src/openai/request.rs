@@ -27,7 +27,7 @@ pub struct Served {
     pub think: Option<Think>,
 }
 
-/// One HTTP request.
+/// One request for completions, with its prompts prepared.
 pub struct Order {
     pub endpoint: Endpoint,
     pub prompts: Vec<Prepared>,
@@ -42,7 +42,7 @@ pub struct Order {
 /// A prompt of `/v1/completions`.
 #[derive(serde::Deserialize)]
 #[serde(untagged)]
-pub(super) enum Given {
+pub(super) enum TextOrTokens {
     Text(String),
     Tokens(Vec<u32>),
 }
@@ -50,8 +50,8 @@ pub(super) enum Given {
 #[derive(serde::Deserialize)]
 #[serde(untagged, expecting = "expected a text, a list of token ids, or a list of either")]
 pub(super) enum Prompts {
-    One(Given),
-    Many(Vec<Given>),
+    One(TextOrTokens),
+    Many(Vec<TextOrTokens>),
 }
 
 impl Order {
@@ -77,25 +77,25 @@ impl Order {
             order.prompts.push(model.prepare(request)?);
             return Ok(order);
         }
-        let prompts = match fields.take("prompt")?.unwrap_or(Prompts::One(Given::Text(String::new()))) {
-            Prompts::One(Given::Tokens(tokens)) if tokens.is_empty() => {
+        let prompts = match fields.take("prompt")?.unwrap_or(Prompts::One(TextOrTokens::Text(String::new()))) {
+            Prompts::One(TextOrTokens::Tokens(tokens)) if tokens.is_empty() => {
                 return Err(Refusal::of_field("prompt", "is an empty list"));
             }
             Prompts::One(prompt) => vec![prompt],
             Prompts::Many(prompts) => prompts,
         };
         let echoes = fields.take("echo")? == Some(true);
-        order.generates = !fields.wants_no_tokens();
+        order.generates = !fields.raise_zero_max_tokens();
         let mut settings = fields.into_settings()?;
         check_limits(prompts.len(), &settings)?;
         let mut texts = Vec::new();
         let mut repeats = HashMap::new();
         for prompt in prompts {
             let (tokens, text) = match prompt {
-                Given::Text(text) => (model.tokenize(&text)?, Some(text)),
-                Given::Tokens(tokens) => (tokens, None),
+                TextOrTokens::Text(text) => (model.tokenize(&text)?, Some(text)),
+                TextOrTokens::Tokens(tokens) => (tokens, None),
             };
-            // A prompt that is listed again wants another answer.
+            // A repeated prompt gets the next seed, so that its answer differs.
             let repeat = *repeats.entry(tokens.clone()).and_modify(|count| *count += 1).or_insert(0);
             settings.seed = order.prompts.first().map(|first| first.seed().wrapping_add(repeat)).or(settings.seed);
             let request = Request::from(Prompt::Tokens(tokens)).settings(settings.clone());
@@ -105,11 +105,15 @@ impl Order {
             order.prompts.push(request);
         }
         let each = settings.logprobs.filter(|_| echoes).map_or(0, |top| (top + 1) * settings.samples.unwrap_or(1));
-        if each * order.prompts.iter().map(|request| request.prompt().len()).sum::<usize>() > MOST_ECHOED_LOGPROBS {
+        if each * order.prompt_tokens() > MOST_ECHOED_LOGPROBS {
             let complaint = format!("asks for more than {MOST_ECHOED_LOGPROBS} log-probabilities; split the request");
             return Err(Refusal::of_field("echo", complaint));
         }
         Ok(Self { echoes: echoes.then_some(texts), ..order })
+    }
+
+    pub fn prompt_tokens(&self) -> usize {
+        self.prompts.iter().map(|request| request.prompt().len()).sum()
     }
 }
 
@@ -127,7 +131,7 @@ impl Served {
         Err(refusal.with_code(StatusCode::NOT_FOUND, "model_not_found"))
     }
 
-    /// A body's fields without `model`, once that is known to be this one.
+    /// Parses a body, and checks and removes its `model`.
     pub(super) fn fields(&self, body: &[u8]) -> Result<Fields, Refusal> {
         let mut fields = Fields::parse(body)?;
         fields.take::<String>("model")?.map_or(Ok(()), |name| self.check_name(&name))?;
@@ -135,7 +139,7 @@ impl Served {
     }
 }
 
-/// What keeps one request from taking the server for itself.
+/// Refuses a request so large that it would hold up the others.
 fn check_limits(prompts: usize, settings: &Settings) -> Result<(), Refusal> {
     let stops = settings.stop.as_ref().map(Vec::len);
     for (name, count, most) in [

@@ -1,4 +1,4 @@
-//! What stands between a file and the UTF-8 of its rows: compression, and an older encoding.
+//! Decompresses a file of rows, and transcodes it to UTF-8.
 
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
@@ -43,7 +43,7 @@ pub fn encoding_named(name: &str) -> Result<&'static Encoding, &'static str> {
     )
 }
 
-/// A byte-order mark outranks `encoding`. UTF-8 is left as it is, so that each row can be checked by itself.
+/// A byte-order mark overrides `encoding`. UTF-8 is left as it is, so that each row can be checked by itself.
 pub fn transcoded(bytes: impl Read + Send + 'static, encoding: Option<&'static Encoding>) -> Box<dyn Read + Send> {
     match encoding.filter(|&encoding| encoding != UTF_8) {
         None => Box::new(bytes),

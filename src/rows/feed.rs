@@ -20,8 +20,8 @@ pub enum Next {
 impl Feed {
     /// Waits for a pipe only if the caller `is_idle`, and then only for a moment.
     pub fn next(&self, is_idle: bool) -> Result<Next> {
-        let patience = if is_idle || !self.input.is_pipe() { Duration::from_millis(100) } else { Duration::ZERO };
-        match self.receiver.recv_timeout(patience) {
+        let timeout = if is_idle || !self.input.is_pipe() { Duration::from_millis(100) } else { Duration::ZERO };
+        match self.receiver.recv_timeout(timeout) {
             Ok(row) => row.map(Next::Row),
             Err(RecvTimeoutError::Timeout) => Ok(Next::NotYet),
             Err(RecvTimeoutError::Disconnected) => Ok(Next::End),

@@ -13,7 +13,7 @@ use super::lines::Lines;
 use super::snapshot::Snapshot;
 use super::tee::tee;
 use super::{Format, Heading, Hooks, Reading, Rows, Rules, key};
-use crate::encoding::open_input;
+use crate::encoding::{input_name, is_stdin, open_input};
 use crate::error::{Result, cannot, fail};
 use crate::replace::scratch_beside;
 
@@ -45,7 +45,7 @@ enum Source {
 
 impl Source {
     fn of(path: &Path) -> Self {
-        if path != Path::new("-") {
+        if !is_stdin(path) {
             // A missing file or a folder counts as a file, so that the preview reports it.
             return if path.exists() && !path.is_file() && !path.is_dir() { Self::Pipe } else { Self::File };
         }
@@ -96,7 +96,7 @@ impl Input {
     }
 
     pub fn is_stdin(&self) -> bool {
-        self.path == Path::new("-")
+        is_stdin(&self.path)
     }
 
     pub fn is_pipe(&self) -> bool {
@@ -105,10 +105,10 @@ impl Input {
 
     /// What errors call it.
     pub fn name(&self) -> &Path {
-        if self.is_stdin() { Path::new("standard input") } else { &self.path }
+        input_name(&self.path)
     }
 
-    /// A first pass, which gives the warnings and fixes what later passes must see. A pipe has none.
+    /// The first pass over a file: it gives the warnings, and later passes must see the same bytes. `None` for a pipe.
     pub fn preview(&self) -> Result<Option<Rows>> {
         if self.is_pipe() {
             return Ok(None);
@@ -127,7 +127,7 @@ impl Input {
         }))
     }
 
-    /// All of them, whatever the limit.
+    /// All the rows, including those past the limit.
     pub fn rows(&self) -> Result<Rows> {
         let (bytes, reading) = self.open()?;
         Ok(reading.rows(bytes, self.name()))
@@ -142,8 +142,8 @@ impl Input {
         Ok((reading.rows(bytes, self.name()), earlier.rows(copy, self.name())))
     }
 
-    /// Fails if the file no longer holds what was read from it. One that was removed has no other version to be
-    /// mistaken for.
+    /// Fails if the file no longer holds what was read from it. A file that was deleted is accepted, since
+    /// nobody can take the results to be for a newer version of it.
     pub(super) fn confirm_unchanged(&self) -> Result<()> {
         if !self.is_pipe() && (self.is_stdin() || self.path.exists()) {
             io::copy(&mut self.bytes()?, &mut io::sink()).map_err(cannot("read", self.name()))?;
@@ -219,10 +219,10 @@ impl Input {
         Ok(())
     }
 
-    /// Spreadsheets save a table with tabs as .txt.
+    /// Refuses a .txt file that starts with a header of tab-separated names. Spreadsheets save TSV under that extension.
     fn refuse_table_as_text(&self) -> Result<()> {
         let text = transcoded(self.contents()?, self.encoding);
-        let first = Lines::new(text, &self.path).next_filled()?.and_then(|line| line.text.ok());
+        let first = Lines::new(text, &self.path).next_non_blank()?.and_then(|line| line.text.ok());
         let names: Vec<_> =
             self.template_names.iter().flatten().chain([&self.main_field]).map(|name| key(name)).collect();
         let is_header = |line: &String| line.split('\t').any(|cell| names.contains(&key(cell)));

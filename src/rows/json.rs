@@ -18,7 +18,7 @@ pub fn reader(mut lines: Lines, one_per_line: bool, reading: Reading) -> Reader 
             Some(known) => known,
             None => *is_array.insert(open_array(&mut lines)?),
         };
-        let line = if one_per_line && !in_array { lines.next_filled()? } else { next_value(&mut lines, in_array)? };
+        let line = if one_per_line && !in_array { lines.next_non_blank()? } else { next_value(&mut lines, in_array)? };
         let parse = |text: String| match reading.rules {
             Rules::Current => members(&without_non_finite(&text), &reading.main_field),
             Rules::FirstRelease => members(&text, &reading.main_field),

@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use crate::encoding::{MIB, SAVE_AS_UTF8, decoded, utf8_text};
+use crate::encoding::{BOM, MIB, SAVE_AS_UTF8, decoded, utf8_text};
 use crate::error::{Result, cannot, fail};
 
 pub const ROW_LIMIT_MIB: usize = 8;
@@ -35,13 +35,13 @@ pub fn row_text(bytes: &[u8]) -> Result<String, String> {
     if bytes.len() > ROW_LIMIT {
         return Err(format!("the row is larger than the limit of {ROW_LIMIT_MIB} MiB"));
     }
-    utf8_text(without_mark(bytes).to_vec())
+    utf8_text(without_bom(bytes).to_vec())
         .ok_or_else(|| format!("the file {SAVE_AS_UTF8}, or give --encoding, such as windows-1252"))
 }
 
-/// Files that were joined end to end have a byte-order mark at each seam.
-pub fn without_mark(mut bytes: &[u8]) -> &[u8] {
-    while let Some(rest) = bytes.strip_prefix("\u{feff}".as_bytes()) {
+/// Drops byte-order marks from the start of a line. Files that were concatenated have one at each join.
+pub fn without_bom(mut bytes: &[u8]) -> &[u8] {
+    while let Some(rest) = bytes.strip_prefix(BOM) {
         bytes = rest;
     }
     bytes
@@ -79,7 +79,7 @@ impl Lines {
         let line = Line { number: self.number, text: row_text(bytes) };
         self.number += bytes.split(|&byte| byte == b'\n').count() as u64;
         self.taken += length;
-        // Moving the rest to the front after every row would take time in the square of their number.
+        // Moving the rest to the front after every row would take quadratic time.
         if self.taken > self.ahead.len() / 2 {
             self.ahead.drain(..std::mem::take(&mut self.taken));
         }
@@ -98,7 +98,7 @@ impl Lines {
     pub fn skip_blank(&mut self) -> Result<Option<usize>> {
         loop {
             let line = self.peek_line(0)?;
-            let is_blank = str::from_utf8(without_mark(line)).is_ok_and(|text| text.trim().is_empty());
+            let is_blank = str::from_utf8(without_bom(line)).is_ok_and(|text| text.trim().is_empty());
             match line.len() {
                 0 => return Ok(None),
                 length if is_blank && length <= ROW_LIMIT => self.take(length)?,
@@ -108,7 +108,7 @@ impl Lines {
     }
 
     /// The next line that is not blank.
-    pub fn next_filled(&mut self) -> Result<Option<Line>> {
+    pub fn next_non_blank(&mut self) -> Result<Option<Line>> {
         self.skip_blank()?.map(|length| self.take(length)).transpose()
     }
 

@@ -4,7 +4,6 @@
 
 mod container;
 mod feed;
-mod in_order;
 mod input;
 mod json;
 mod lines;
@@ -27,7 +26,7 @@ pub use feed::{Feed, Next};
 pub use input::Input;
 use lines::Lines;
 pub use lines::ROW_LIMIT_MIB;
-pub use row::{Cell, Extra, Field, Fields, Row, key};
+pub use row::{Cell, Extra, Field, Fields, Row, key, named_twice};
 pub use table::{Heading, unknown_name};
 
 use crate::error::Result;
@@ -49,7 +48,7 @@ pub enum Format {
     Text,
 }
 
-/// Whose rules a file is read by.
+/// Which release's rules a file is read by.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Rules {
     Current,
@@ -57,10 +56,10 @@ pub enum Rules {
     FirstRelease,
 }
 
-/// An error means that the rest of the file is unusable, and ends the rows.
+/// The rows of a file. An error means that the rest of the file is unusable, and ends the rows.
 pub type Rows = Box<dyn Iterator<Item = Result<Row>> + Send>;
 
-/// Gives the next row that is not blank. It is not yet numbered.
+/// Gives the next row that is not blank. [`Reading::rows`] then sets its number.
 type Reader = Box<dyn FnMut() -> Result<Option<Row>> + Send>;
 
 /// How to turn bytes into rows.
@@ -140,6 +139,6 @@ fn text_reader(mut lines: Lines, name: String) -> Reader {
     let names: Arc<[String]> = [name.clone()].into();
     Box::new(move || {
         let field = |text| vec![Field { name: name.clone(), value: Cell::Text(text) }];
-        Ok(lines.next_filled()?.map(|line| Row::new(line.number, Arc::clone(&names), line.text.map(field))))
+        Ok(lines.next_non_blank()?.map(|line| Row::new(line.number, Arc::clone(&names), line.text.map(field))))
     })
 }

@@ -34,36 +34,44 @@ pub fn typed(option: &str, cell: &Cell) -> Result<Value, String> {
 }
 
 pub fn typed_by(rules: Rules, option: &str, cell: &Cell) -> Result<Value, String> {
+    let accepted = readings(rules, option, cell)?.into_iter().find(|value| accepts(option, value));
+    accepted.ok_or_else(|| format!("{option} must be {}, not {:?}", expected(option), format!("{:.60}", cell.text())))
+}
+
+/// The values that a cell may mean for this option, likeliest first.
+fn readings(rules: Rules, option: &str, cell: &Cell) -> Result<Vec<Value>, String> {
     let text = cell.text();
-    let readings = match cell {
+    Ok(match cell {
         Cell::Json(_) if text.is_empty() => vec![Value::Null],
-        Cell::Json(json) if option == "tool_choice" => serde_json::from_str(json.get()).into_iter().collect(),
-        Cell::Text(_) if option == "tool_choice" => vec![serde_json::from_str(&text).unwrap_or(text.clone().into())],
-        _ if takes_any_text(option) && !takes_texts(option) => vec![text.clone().into()],
-        Cell::Text(_) if option == "think" => [text.clone().into()].into_iter().chain(loose_readings(&text)).collect(),
-        Cell::Text(_) if described_kind(option).is_some() => vec![text.clone().into()],
+        // Any text is a tool's name, so OpenAI's object must be tried first.
+        Cell::Json(_) if option == "tool_choice" => vec![cell.value()],
+        Cell::Text(_) if option == "tool_choice" => vec![serde_json::from_str(&text).unwrap_or(text.into())],
+        _ if takes_any_text(option) && !takes_texts(option) => vec![text.into()],
         Cell::Json(json) => serde_json::from_str(json.get()).into_iter().chain(loose_readings(&text)).collect(),
+        Cell::Text(_) if option == "think" => [vec![text.as_str().into()], loose_readings(&text)].concat(),
+        Cell::Text(_) if own_syntax(option).is_some() => vec![text.into()],
         Cell::Text(_) if takes_texts(option) => vec![texts(rules, option, &text)?],
         Cell::Text(_) => loose_readings(&text),
-    };
-    readings.into_iter().find(|value| accepts(option, value)).ok_or_else(|| {
-        let kinds = [
-            (json!(0.5), "a number"),
-            (json!([1]), "a token id or a list of them, such as [13, 198]"),
-            (json!(-1), "a whole number without separators"),
-            (json!(1), "a whole number without a sign or separators"),
-            (json!(true), "true or false"),
-            (json!("."), "a text or a list of texts"),
-            (json!("off"), "auto, off, ngram or self"),
-        ];
-        let kind = kinds.iter().find(|(sample, _)| accepts(option, sample)).map(|&(_, kind)| kind);
-        let expected = described_kind(option).or(kind).unwrap_or(r#"token ids and numbers, such as {"198": -5}"#);
-        format!("{option} must be {expected}, not {:?}", text.chars().take(60).collect::<String>())
     })
 }
 
-/// What an option's value must be, for those that read a text by rules of their own.
-fn described_kind(option: &str) -> Option<&'static str> {
+/// What an option's value must be. For most options, that is found by trying a value of each kind.
+fn expected(option: &str) -> &'static str {
+    let kinds = [
+        (json!(0.5), "a number"),
+        (json!([1]), "a token id or a list of them, such as [13, 198]"),
+        (json!(-1), "a whole number without separators"),
+        (json!(1), "a whole number without a sign or separators"),
+        (json!(true), "true or false"),
+        (json!("."), "a text or a list of texts"),
+        (json!("off"), "auto, off, ngram or self"),
+    ];
+    let kind = kinds.iter().find(|(sample, _)| accepts(option, sample)).map(|&(_, kind)| kind);
+    own_syntax(option).or(kind).unwrap_or(r#"token ids and numbers, such as {"198": -5}"#)
+}
+
+/// Describes the value of an option that parses a text by itself. `None` for any other option.
+fn own_syntax(option: &str) -> Option<&'static str> {
     match option {
         "json_schema" | "template_arg" | "chat_template_kwargs" => Some("a JSON object"),
         "tools" => Some("a JSON list of tools"),

@@ -1,18 +1,18 @@
 //! Runs a file's rows through one session, and writes a line for each, in order, as soon as it is ready.
 
+use std::collections::VecDeque;
 use std::io::Write;
 
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use super::in_order::InOrder;
 use super::{Cell, Feed, Next, Row};
 use crate::error::error;
 use crate::record::json_line;
 use crate::{Error, ErrorKind, Event, Model, RequestId, Result, Session, SessionOptions};
 
-/// Finished rows wait behind a slow one. This bounds them, and so the memory.
+/// Finished rows wait in memory behind a slow one. At most this many batches of rows are held.
 const BATCHES_HELD: usize = 32;
 
 /// What a command does with each row.
@@ -67,7 +67,7 @@ pub struct Tally {
     /// The rows that were written, whether they failed or not.
     pub rows: u64,
     pub failed: u64,
-    /// Its line in the input, and its cause.
+    /// The first failed row's line in the input, and why it failed.
     pub first_failure: Option<(u64, String)>,
     /// The tokens that were generated or scored. For labels, those of the prompts that were computed.
     pub tokens: u64,
@@ -100,26 +100,38 @@ pub struct Pipeline<'a> {
     pub batch_size: usize,
     pub output: &'a mut dyn Write,
     pub tally: &'a mut Tally,
-    /// Called after each step. The run goes on while it says so.
+    /// Called after each step. The run stops if it returns false.
     pub watch: &'a mut dyn FnMut(&Tally) -> bool,
 }
 
-struct Ticket<J> {
+/// A row whose line has not been written yet.
+struct Pending<J> {
     id: Box<RawValue>,
     row: Row,
-    /// `None` if the row was refused.
-    job: Option<J>,
+    /// Its job and its request, or why it was refused.
+    started: Result<(J, RequestId)>,
+    last_event: Option<Event>,
+}
+
+impl<J> Pending<J> {
+    fn has_request(&self, id: RequestId) -> bool {
+        matches!(self.started, Ok((_, request)) if request == id)
+    }
+
+    fn has_ended(&self) -> bool {
+        self.started.is_err() || self.last_event.is_some()
+    }
 }
 
 impl Pipeline<'_> {
     pub fn run<W: Work>(mut self, feed: &Feed, work: &mut W) -> Result<(), Halt> {
         let mut session = self.model.session_with(&SessionOptions::default().batch_size(self.batch_size));
-        let mut tickets = InOrder::new();
-        // The rows before a fault in the file are still finished.
+        let mut queue = VecDeque::<Pending<W::Job>>::new();
+        // Set at the end of the input, or at an error in it. Either way, the rows before that are finished first.
         let mut input_end = None;
         loop {
             if input_end.is_none() {
-                input_end = self.admit(feed, work, &mut session, &mut tickets).transpose();
+                input_end = self.admit(feed, work, &mut session, &mut queue).transpose();
             }
             for (id, event) in session.step()? {
                 self.tally.tokens += match &event {
@@ -130,12 +142,14 @@ impl Pipeline<'_> {
                     }
                     _ => 0,
                 };
-                if event.is_last() {
-                    tickets.end(id, event);
+                if event.is_last()
+                    && let Some(pending) = queue.iter_mut().rfind(|pending| pending.has_request(id))
+                {
+                    pending.last_event = Some(event);
                 }
             }
-            self.write_ready(work, &mut tickets)?;
-            if let Some(end) = input_end.take_if(|_| tickets.is_empty()) {
+            self.write_ready(work, &mut queue)?;
+            if let Some(end) = input_end.take_if(|_| queue.is_empty()) {
                 return Ok(end.and_then(|()| feed.confirm_unchanged())?);
             }
             if !(self.watch)(self.tally) {
@@ -150,10 +164,10 @@ impl Pipeline<'_> {
         feed: &Feed,
         work: &mut W,
         session: &mut Session,
-        tickets: &mut InOrder<Ticket<W::Job>>,
+        queue: &mut VecDeque<Pending<W::Job>>,
     ) -> Result<Option<()>> {
-        while session.active_requests() < self.batch_size && tickets.len() < self.batch_size * BATCHES_HELD {
-            let row = match feed.next(tickets.is_empty())? {
+        while session.active_requests() < self.batch_size && queue.len() < self.batch_size * BATCHES_HELD {
+            let row = match feed.next(queue.is_empty())? {
                 Next::Row(row) if work.wants(&row) => row,
                 Next::Row(_) => continue,
                 Next::NotYet => break,
@@ -161,27 +175,28 @@ impl Pipeline<'_> {
             };
             let (mut rest, line) = (row.clone(), row.line);
             let id = rest.take_id();
-            let (job, submitted) = match work.start(session, &id, rest) {
-                Ok((job, request)) => (Some(job), Ok(request)),
+            let started = match work.start(session, &id, rest) {
                 // A row beyond the cache's budget ends the run: an error row would make the output depend on the budget.
                 Err(why) if why.kind() == ErrorKind::Memory => return Err(why.prefixed(format!("line {line}: "))),
-                Err(why) => (None, Err(why)),
+                started => started,
             };
-            tickets.push(Ticket { id: id.json(), row, job }, submitted);
+            queue.push_back(Pending { id: id.json(), row, started, last_event: None });
         }
         Ok(None)
     }
 
-    fn write_ready<W: Work>(&mut self, work: &mut W, tickets: &mut InOrder<Ticket<W::Job>>) -> Result<(), Halt> {
-        while let Some((Ticket { id, row, job }, last)) = tickets.pop() {
-            let text = match last {
-                Event::Failed(why) => {
-                    let error = &why.with_bare_options();
-                    self.tally.count_failure(row.line, error);
-                    json_line(&Failure { id: &id, line: row.line, error, others: work.failure_fields(&row, error) })
-                }
-                last => work.line(&id, job.expect("a row that was refused has failed"), last),
-            };
+    /// Writes the lines of the rows that have ended, up to the first that has not.
+    fn write_ready<W: Work>(&mut self, work: &mut W, queue: &mut VecDeque<Pending<W::Job>>) -> Result<(), Halt> {
+        while let Some(Pending { id, row, started, last_event }) = queue.pop_front_if(|first| first.has_ended()) {
+            let outcome = started.and_then(|(job, _)| match last_event.expect("its request has ended") {
+                Event::Failed(why) => Err(why),
+                last => Ok(work.line(&id, job, last)),
+            });
+            let text = outcome.unwrap_or_else(|why| {
+                let error = &why.with_bare_options();
+                self.tally.count_failure(row.line, error);
+                json_line(&Failure { id: &id, line: row.line, error, others: work.failure_fields(&row, error) })
+            });
             self.output.write_all(text.as_bytes()).and_then(|()| self.output.flush()).map_err(Halt::Writing)?;
             self.tally.rows += 1;
             work.written(&row, &text)?;

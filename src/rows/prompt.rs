@@ -6,8 +6,8 @@ use super::{Cell, MESSAGES, Row, Rules, key};
 use crate::{Message, Prompt};
 
 /// ShareGPT's name for its turns.
-pub const CONVERSATIONS: &str = "conversations";
-pub const SYSTEM: &str = "system";
+const CONVERSATIONS: &str = "conversations";
+const SYSTEM: &str = "system";
 const EXAMPLE: &str = r#"[{"role": "user", "content": "Hello"}]"#;
 
 /// Removes the prompt: the row's `prompt_field`, or else its messages, or else its conversations.
@@ -26,6 +26,11 @@ pub fn take_prompt(row: &mut Row, prompt_field: &str, rules: Rules) -> Result<Pr
     }
 }
 
+/// The names of the fields that [`take_prompt`] reads.
+pub fn prompt_names<'a>(row: &Row, prompt_field: &'a str) -> [&'a str; 2] {
+    if uses_conversations(row, prompt_field) { [CONVERSATIONS, SYSTEM] } else { [prompt_field, MESSAGES] }
+}
+
 /// Some data sets in ShareGPT's form keep the system message in a field `system`, beside the turns.
 fn take_sharegpt(row: &mut Row) -> Result<Prompt, String> {
     let mut prompt = take_field(row, CONVERSATIONS, Rules::Current)?;
@@ -39,7 +44,7 @@ fn take_sharegpt(row: &mut Row) -> Result<Prompt, String> {
 }
 
 /// Whether the row's prompt is its field `conversations`. If the row has another prompt, that field passes through.
-pub fn uses_conversations(row: &Row, prompt_field: &str) -> bool {
+fn uses_conversations(row: &Row, prompt_field: &str) -> bool {
     row.get(CONVERSATIONS).is_some() && row.get(prompt_field).or(row.get(MESSAGES)).is_none()
 }
 

@@ -3,18 +3,19 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize, Serializer};
+use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_with::{Map, serde_as};
 
 #[derive(Debug, Clone)]
 pub struct Row {
-    /// From 1, blank rows not counted.
+    /// Rows are numbered from 1. Blank rows are not counted.
     pub number: u64,
-    /// Where it starts in the file.
+    /// The line of the file on which it starts.
     pub line: u64,
     /// The names of all its fields in their order, the empty ones too. A table's rows share them.
     pub names: Arc<[String]>,
-    /// Those that are set, or why the row cannot be read.
+    /// The fields that have a value, or why the row cannot be read.
     pub fields: Fields,
 }
 
@@ -28,9 +29,9 @@ pub struct Field {
 
 #[derive(Debug, Clone)]
 pub enum Cell {
-    /// Compact, and never null.
+    /// A JSON value without spaces. It is never null.
     Json(Box<RawValue>),
-    /// From a table, which has no types.
+    /// A table's cell or a line of text, neither of which has a type.
     Text(String),
 }
 
@@ -53,6 +54,11 @@ impl Serialize for Extra {
 /// A field's name without its letter case, and with spaces and dashes as underscores.
 pub fn key(name: &str) -> String {
     name.trim().to_lowercase().replace([' ', '-'], "_")
+}
+
+/// The error for a row that gives a field twice.
+pub fn named_twice(name: &str) -> String {
+    format!("the row has two fields named {name}; remove one")
 }
 
 /// An object's members, in order and unparsed.
@@ -96,6 +102,11 @@ impl Cell {
         }
     }
 
+    pub fn value(&self) -> Value {
+        serde_json::from_str(self.json().get()).unwrap_or_default()
+    }
+
+    /// Whether it is a text or a number.
     pub(super) fn is_scalar(&self) -> bool {
         !matches!(self, Self::Json(json) if json.get().starts_with(['{', '[', 't', 'f']))
     }
@@ -117,7 +128,7 @@ impl Row {
         let (fields, wanted) = (self.fields.as_mut().map_err(|why| why.clone())?, key(name));
         let mut found = fields.extract_if(.., |field| key(&field.name) == wanted);
         match (found.next(), found.next()) {
-            (Some(_), Some(_)) => Err(format!("the row has two fields named {name}; remove one")),
+            (Some(_), Some(_)) => Err(named_twice(name)),
             (field, _) => Ok(field.map(|field| field.value)),
         }
     }
@@ -137,7 +148,7 @@ impl Row {
         Ok(cell.text())
     }
 
-    /// Removes the `id`, which defaults to the row's number. A bad one spoils the row.
+    /// Removes the `id`, which defaults to the row's number. An invalid `id` makes the row fail.
     pub fn take_id(&mut self) -> Cell {
         let number = |number: i128| Cell::Json(to_raw_value(&number).expect("a number is JSON"));
         match self.take_scalar("id") {

@@ -1,7 +1,7 @@
 //! Counts the memory that requests hold outside the KV cache: their bodies, their plans and their unsent answers.
 //!
-//! What has yet to start, or can pause, may fill half of the budget. The other half is for answers that must be whole
-//! before they are sent. A small request is never held back, whatever the others hold.
+//! Requests that have not started, and streams, which can pause, may fill half of the budget. The other half is for
+//! answers that must be whole before they are sent. A small request is never held back.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;

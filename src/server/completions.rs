@@ -19,7 +19,7 @@ use super::socket::Activity;
 use super::{Endpoint, Shared, memory};
 use crate::Prepared;
 use crate::openai::lazy_json::Fragments;
-use crate::openai::refusal::Refusal;
+use crate::openai::refusal::{JSON_HEADER, Refusal};
 use crate::openai::reply::{Reply, Stamp, now, server_sent_event};
 use crate::openai::request::Order;
 
@@ -30,16 +30,16 @@ pub async fn answer(shared: Arc<Shared>, endpoint: Endpoint, request: Request) -
     let body = body::read(request.into_body(), &account, shared.client_timeout).await?;
     let arrived = Instant::now();
     let full = |_| Refusal::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", "the queue is full; try again shortly");
-    let place = Arc::new(Arc::clone(&shared.places).try_acquire_owned().map_err(full)?);
+    let permit = Arc::new(Arc::clone(&shared.permits).try_acquire_owned().map_err(full)?);
     let busy = activity.map(Activity::busy);
     let (order, mut reply) = prepare(&shared, endpoint, body, &account).await?;
-    entry.facts.lock().prompt_tokens = Some(order.prompts.iter().map(|request| request.prompt().len()).sum());
+    entry.facts.lock().prompt_tokens = Some(order.prompt_tokens());
 
     let start = |tasks: Vec<(usize, Task)>, streams| {
         let (outbox, inbox) = channel(&account, tasks.len(), streams);
         if !tasks.is_empty() {
             let mut job = Job::new(tasks, outbox);
-            job.place = Some(Arc::clone(&place));
+            job.permit = Some(Arc::clone(&permit));
             job.arrived = Some(arrived);
             job.log = Some(Arc::clone(&entry));
             shared.jobs.send(job).ok();
@@ -55,7 +55,7 @@ pub async fn answer(shared: Arc<Shared>, endpoint: Endpoint, request: Request) -
     }
     let generated = prompts().filter(|_| order.generates).map(|(prompt, request)| (prompt, Task::Generate(request)));
     let mut inbox = start(generated.collect(), order.streams);
-    drop(place);
+    drop(permit);
 
     // A stream starts only with its first chunk, so that an early failure still has its status.
     let mut first_events = if order.generates { None } else { reply.end_without_output() };
@@ -74,7 +74,8 @@ pub async fn answer(shared: Arc<Shared>, endpoint: Endpoint, request: Request) -
     Ok((headers, body::sending(chunks, (account, busy, entry))).into_response())
 }
 
-/// Splits the prompts into tokens and compiles any grammar. On the account, the prepared prompts take the place of the body.
+/// Splits the prompts into tokens and compiles any grammar. The account is refunded for the body, and charged for
+/// the prepared prompts.
 async fn prepare(
     shared: &Arc<Shared>,
     endpoint: Endpoint,
@@ -96,7 +97,7 @@ async fn prepare(
         Ok::<_, Refusal>((Reply::new(&order, &server.served.model, stamp), order))
     });
     let (reply, order) = parsing.await??;
-    // The prompts of one request differ in their seeds, and in no other setting. So only the first takes time.
+    // The prompts of one request share their grammar, so only compiling the first takes time.
     if memory::of_grammar(&order.prompts[0]) > 0 {
         let order = Arc::clone(&order);
         shared.lanes.grammars.run(move || order.prompts.iter().try_for_each(Prepared::compile)).await??;
@@ -108,12 +109,11 @@ async fn prepare(
 async fn whole_response(reply: Reply, lane: Lane, held: impl Send + 'static) -> Result<Response, Refusal> {
     let text = reply.response();
     let (start, rest) = lane.run(|| text.write(CHUNK_BYTES)).await?;
-    let json = [(header::CONTENT_TYPE, "application/json")];
-    let Some(rest) = rest else { return Ok((json, Body::from(start)).into_response()) };
+    let Some(rest) = rest else { return Ok((JSON_HEADER, Body::from(start)).into_response()) };
     let add = |length, chunk: String| std::future::ready(Ok(length + chunk.len()));
     let length = body::chunks(rest, lane.clone()).try_fold(start.len(), add).await?;
     let body = body::sending(body::chunks(reply.response(), lane), held);
-    Ok((json, [(header::CONTENT_LENGTH, length)], body).into_response())
+    Ok((JSON_HEADER, [(header::CONTENT_LENGTH, length)], body).into_response())
 }
 
 /// The rest of a stream. Each item has all that is ready to send, up to about a chunk.

@@ -67,7 +67,7 @@ impl Connections {
         }
     }
 
-    /// Closes one connection, or waits a moment if none is idle. A slow reader goes only if none is without a request.
+    /// Closes one connection, or waits a moment if none is idle. One without a request goes before a slow reader.
     async fn close_idlest(&mut self) {
         let idle = self.open.iter().enumerate().filter_map(|(index, (activity, _))| {
             let time = activity.idle_time().filter(|&time| time >= LEAST_IDLE_TIME)?;

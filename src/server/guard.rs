@@ -1,4 +1,4 @@
-//! Who may call: the key, and the headers that show a web page reaching for a local server.
+//! Who may call: checks the API key, and the Host and Origin headers against DNS rebinding and cross-site requests.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ pub struct Guard {
     key: Option<blake3::Hash>,
     hosts: Vec<String>,
     origins: Vec<String>,
-    /// No other site's name can be made to stand for an address, so a server that is bound widely accepts any.
+    /// DNS rebinding needs a host name, so a server that is not bound to loopback accepts any IP address as its Host.
     accepts_any_address: bool,
 }
 

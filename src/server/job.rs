@@ -21,20 +21,20 @@ pub enum Task {
     Generate(Prepared),
     /// Gives the log-probabilities of the prompt's own tokens, for an echo.
     Score(Prepared),
-    /// It is paused in the session.
+    /// Goes on with a prompt that is paused in the session.
     Resume(RequestId),
 }
 
 pub struct Job {
     pub(super) group: u64,
     pub(super) outbox: Outbox,
-    /// Each with the index of its prompt.
+    /// The tasks that are not in the batch, each with the index of its prompt.
     waiting: VecDeque<(usize, Task)>,
     running: BTreeMap<RequestId, usize>,
     /// What the account is charged for each prompt that has started, since it then has its own copy of the grammar.
     constraint_bytes: usize,
     /// The request's place in the queue. It is given up when the job ends, or when its reader makes it pause.
-    pub place: Option<Arc<OwnedSemaphorePermit>>,
+    pub permit: Option<Arc<OwnedSemaphorePermit>>,
     /// When the request arrived. It is cleared at the first token.
     pub arrived: Option<Instant>,
     pub(super) log: Option<Arc<Entry>>,
@@ -56,7 +56,7 @@ impl Job {
             waiting: tasks.into(),
             running: BTreeMap::new(),
             constraint_bytes: 0,
-            place: None,
+            permit: None,
             arrived: None,
             log: None,
             is_paused: false,
@@ -72,8 +72,12 @@ impl Job {
         self.running.len()
     }
 
+    pub(super) fn unfinished(&self) -> usize {
+        self.waiting() + self.running()
+    }
+
     pub(super) fn is_over(&self) -> bool {
-        self.has_failed || self.outbox.is_closed() || self.waiting() + self.running() == 0
+        self.has_failed || self.outbox.is_closed() || self.unfinished() == 0
     }
 
     pub(super) fn runs(&self, id: RequestId) -> bool {
@@ -120,7 +124,7 @@ impl Job {
 
     /// Takes all its prompts out of the session, the paused ones too.
     pub(super) fn cancel(self, session: &mut Session) {
-        if let Some(entry) = self.log.as_ref().filter(|_| !self.has_failed && self.waiting() + self.running() > 0) {
+        if let Some(entry) = self.log.as_ref().filter(|_| !self.has_failed && self.unfinished() > 0) {
             entry.facts.lock().reason = Some("the client left".into());
         }
         let paused =
@@ -130,7 +134,7 @@ impl Job {
 
     pub(super) fn fail(&mut self, refusal: Refusal) {
         self.has_failed = true;
-        self.place = None;
+        self.permit = None;
         self.log.iter().for_each(|entry| entry.facts.lock().reason = Some(refusal.reason()));
         self.outbox.refuse(refusal);
     }
@@ -167,7 +171,7 @@ impl Job {
         self.outbox.account().refund(self.constraint_bytes);
         // A client that has its answer may ask again at once, and must find its place free.
         if self.is_over() {
-            self.place = None;
+            self.permit = None;
         }
         self.log.iter().for_each(|entry| entry.facts.lock().cached_tokens += timings.cached_tokens);
         metrics.prompt_tokens.inc_by(timings.prefill_tokens as u64);

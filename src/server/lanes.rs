@@ -23,12 +23,12 @@ impl Lanes {
         Self { small_bodies: lane(2), large_bodies: lane(1), grammars: lane(2), writing: lane(2) }
     }
 
-    /// How many threads the lanes use when all are full. Call it before any is used.
     /// The lane in which this body is read.
     pub fn for_body(&self, body: &[u8]) -> &Lane {
         if body.len() <= SMALL_BYTES { &self.small_bodies } else { &self.large_bodies }
     }
 
+    /// How many threads the lanes use when all are full. Call it before any is used.
     pub fn threads(&self) -> usize {
         let lanes = [&self.small_bodies, &self.large_bodies, &self.grammars, &self.writing];
         lanes.iter().map(|lane| lane.0.available_permits()).sum()

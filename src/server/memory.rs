@@ -35,7 +35,7 @@ fn of_settings(settings: &Settings) -> usize {
 }
 
 /// What a prompt holds before any output: its settings, its tokens, and each branch's copy of those.
-pub fn of_prompt(request: &Prepared) -> usize {
+fn of_prompt(request: &Prepared) -> usize {
     of_settings(request.settings()) + (1 + request.branches()) * size_of_val(request.prompt())
 }
 

@@ -24,9 +24,6 @@ use std::pin::pin;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use crate::openai::Endpoint;
-use crate::openai::reply::now;
-use crate::openai::request::Served;
 use budget::Budget;
 use connections::Connections;
 use futures_util::future::select;
@@ -40,6 +37,9 @@ use worker::Worker;
 
 use crate::checkpoint::catalog::presets;
 use crate::error::{fail, fault};
+use crate::openai::Endpoint;
+use crate::openai::reply::now;
+use crate::openai::request::Served;
 use crate::record::Provenance;
 use crate::{Model, PrefixCache, Result, SessionOptions, Think};
 
@@ -51,7 +51,7 @@ pub struct Server {
     pub aliases: Vec<String>,
     /// For the chat requests that say nothing of thinking.
     pub think: Option<Think>,
-    /// Is given a line for each request, on a thread of its own.
+    /// Called with a line for each request, on a thread of its own.
     pub write_log: fn(&str),
     pub listener: TcpListener,
     pub guard: Guard,
@@ -72,7 +72,7 @@ struct Shared {
     started: u64,
     jobs: mpsc::Sender<job::Job>,
     /// One for each request that may run or wait.
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     metrics: Arc<Metrics>,
     budget: Arc<Budget>,
     lanes: Lanes,
@@ -84,7 +84,7 @@ impl Server {
     pub fn run(self, must_stop: impl Fn() -> bool) -> Result<bool> {
         let Self { model, given_name, aliases, think, listener, guard, batch_size, queue, client_timeout, .. } = self;
         let failed = |why: std::io::Error| fault!(Io, "cannot serve: {why}");
-        let made_by = Provenance::of(&model)?;
+        let provenance = Provenance::of(&model)?;
         let metrics = Arc::new(Metrics::new(model.cache_size()));
         let budget = Budget::new(self.request_memory);
         let (log, log_thread) = Log::start(self.write_log).map_err(failed)?;
@@ -95,17 +95,18 @@ impl Server {
         let (jobs, arrivals) = mpsc::channel();
         let engine_thread = std::thread::Builder::new().spawn(move || worker.run(&arrivals)).map_err(failed)?;
 
-        let preset = presets().into_iter().find(|preset| preset.repository == made_by.model).map(|preset| preset.name);
+        let preset =
+            presets().into_iter().find(|preset| preset.repository == provenance.model).map(|preset| preset.name);
         let (most_connections, most_requests) = connections::limits(batch_size + queue);
         let shared = Arc::new(Shared {
-            fingerprint: made_by.fingerprint(),
+            fingerprint: provenance.fingerprint(),
             served: Served {
                 model,
-                names: aliases.into_iter().chain([made_by.model, given_name]).chain(preset).collect(),
+                names: aliases.into_iter().chain([provenance.model, given_name]).chain(preset).collect(),
                 think,
             },
             started: now(),
-            places: Arc::new(Semaphore::new(most_requests)),
+            permits: Arc::new(Semaphore::new(most_requests)),
             lanes: Lanes::new(),
             jobs,
             budget,
@@ -113,12 +114,12 @@ impl Server {
             metrics,
         });
 
-        let threads = tokio::runtime::Builder::new_current_thread()
+        let runtime = tokio::runtime::Builder::new_current_thread()
             .max_blocking_threads(shared.lanes.threads())
             .enable_all()
             .build()
             .map_err(failed)?;
-        let outcome = threads.block_on(async {
+        let outcome = runtime.block_on(async {
             listener.set_nonblocking(true).map_err(failed)?;
             let listener = tokio::net::TcpListener::from_std(listener).map_err(failed)?;
             let mut connections = Connections::new(routes(shared, guard, log), most_connections, client_timeout);
@@ -131,7 +132,7 @@ impl Server {
             }
             Ok(tokio::time::timeout(self.grace, connections.finish()).await.is_ok())
         });
-        threads.shutdown_background();
+        runtime.shutdown_background();
         // The last lines are still on their way. If nobody reads the log, that must not keep the process from ending.
         let deadline = Instant::now() + Duration::from_secs(1);
         while !log_thread.is_finished() && Instant::now() < deadline {

@@ -6,7 +6,7 @@ use axum::Router;
 use axum::extract::{Path, Request, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::{from_fn_with_state, map_response_with_state};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use serde_json::{Value, json};
 
@@ -23,7 +23,7 @@ pub(super) fn routes(shared: Arc<Shared>, guard: Guard, log: Log) -> Router {
     let converting = |convert: tokens::Convert| {
         post(move |State(shared): Context, request: Request| tokens::answer(shared, convert, request))
     };
-    let lost = async || {
+    let not_found = async || {
         Refusal::new(
             StatusCode::NOT_FOUND,
             "unknown_url",
@@ -45,14 +45,8 @@ pub(super) fn routes(shared: Arc<Shared>, guard: Guard, log: Log) -> Router {
         .route("/v1/models", get(list_models))
         .route("/v1/models/{*name}", get(show_model))
         .route("/health", get(health))
-        .route(
-            "/metrics",
-            get(async |State(shared): Context| {
-                shared.metrics.request_bytes.set(shared.budget.used() as i64);
-                ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], shared.metrics.text())
-            }),
-        )
-        .fallback(lost)
+        .route("/metrics", get(show_metrics))
+        .fallback(not_found)
         .method_not_allowed_fallback(wrong_method)
         .layer(from_fn_with_state(Arc::new(guard), guard::admit))
         .layer(map_response_with_state(Arc::clone(&shared), count_response))
@@ -80,7 +74,12 @@ async fn show_model(State(shared): Context, Path(name): Path<String>) -> Result<
     shared.served.check_name(&name).map(|()| json_response(StatusCode::OK, &model_object(&shared)))
 }
 
-/// The process exits if the engine stops, so any answer is a good one.
+async fn show_metrics(State(shared): Context) -> impl IntoResponse {
+    shared.metrics.request_bytes.set(shared.budget.used() as i64);
+    ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], shared.metrics.text())
+}
+
+/// The process exits if the engine stops, so a server that answers is healthy.
 async fn health() -> Response {
     json_response(StatusCode::OK, &json!({"status": "ok"}))
 }

@@ -9,7 +9,7 @@ use futures_util::stream;
 
 use super::{Shared, body};
 use crate::openai::lazy_json::Fragments;
-use crate::openai::refusal::Refusal;
+use crate::openai::refusal::{JSON_HEADER, Refusal};
 use crate::openai::request::Served;
 
 /// Makes the answer to a body.
@@ -23,5 +23,5 @@ pub async fn answer(shared: Arc<Shared>, convert: Convert, request: Request) -> 
     account.admit(text.len())?;
     let length = [(header::CONTENT_LENGTH, text.len())];
     let body = body::sending(stream::iter([Ok(text)]), account);
-    Ok(([(header::CONTENT_TYPE, "application/json")], length, body).into_response())
+    Ok((JSON_HEADER, length, body).into_response())
 }

@@ -22,7 +22,7 @@ pub struct Worker {
     batch_size: usize,
     budget: Arc<Budget>,
     metrics: Arc<Metrics>,
-    /// In the order in which they get slots.
+    /// The jobs, in the order in which they get slots.
     jobs: Vec<Job>,
     next_group: u64,
     /// Set once the model itself is unusable, which no fresh cache would mend.
@@ -81,7 +81,7 @@ impl Worker {
         true
     }
 
-    /// An answer that is not streamed cannot pause until memory is free, since it frees none before it is whole.
+    /// Once the budget is spent, fails the largest answer that is not streamed. Pausing it would free no memory.
     fn evict_largest_answer(&mut self) {
         let unstreamed = self.jobs.iter_mut().filter(|job| !job.outbox.streams() && !job.is_over());
         if self.budget.is_spent()
@@ -103,7 +103,7 @@ impl Worker {
         for job in self.jobs.iter_mut().filter(|job| job.outbox.streams()) {
             job.is_paused = job.outbox.unread_bytes() > if job.is_paused { most_unread / 2 } else { most_unread };
             if job.is_paused {
-                job.place = None;
+                job.permit = None;
             }
         }
         // A stream that goes on does so from the back of the queue.
@@ -112,7 +112,7 @@ impl Worker {
 
     /// Deals the batch's slots to the jobs in turn. One short job that got none runs beside the batch.
     fn share_slots(&self) -> Vec<usize> {
-        let wanted = |job: &Job| if job.is_paused { 0 } else { job.running() + job.waiting() };
+        let wanted = |job: &Job| if job.is_paused { 0 } else { job.unfinished() };
         let most_wanted = self.jobs.iter().map(wanted).max().unwrap_or(0);
         let takers = |round| (0..self.jobs.len()).filter(move |&index| wanted(&self.jobs[index]) > round);
         let mut slots = vec![0; self.jobs.len()];

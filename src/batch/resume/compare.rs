@@ -15,7 +15,7 @@ use crate::rows::{Cell, MESSAGES, Row, Rules, key};
 use crate::{Event, Prepared, Prompt, Result, Timings};
 
 pub enum Verdict {
-    /// The line stays. It may be one that this release would write otherwise.
+    /// The line stays. If this release would write another line, the correction says why.
     Kept(Option<Correction>),
     /// The reason follows the words "its line N".
     Refused(String),
@@ -43,16 +43,16 @@ impl Batch<'_> {
 
     fn judge_result(&self, stored: &Stored, id: &Cell, line: u64, row: RowRequest, run_again: bool) -> Result<Verdict> {
         // The settings do not depend on the prompt, so they can be compared even if it no longer fits or renders.
-        let stand_in =
+        let placeholder =
             if stored.contains_key(MESSAGES) { Prompt::ChatTokens(vec![0]) } else { Prompt::Tokens(vec![0]) };
-        let settled = match self.prepare(stand_in, &row) {
-            Ok(settled) => settled,
+        let prepared = match self.prepare(placeholder, &row) {
+            Ok(prepared) => prepared,
             Err(why) => return Ok(now_fails(line, &why.to_string())),
         };
-        let earlier_settings = earlier::first_release_settings(self.model, &[&row.settings, &self.defaults], &settled)
+        let earlier_settings = earlier::first_release_settings(self.model, &[&row.settings, &self.defaults], &prepared)
             .and_then(|settings| json_line(&settings).parse::<Value>().ok())
             .filter(|earlier| self.labels.is_none() && stored.get("settings") == Some(earlier));
-        let expected = self.result_line(&id.json(), &row, None, &settled.without_choices(Timings::default()));
+        let expected = self.result_line(&id.json(), &row, None, &prepared.without_choices(Timings::default()));
         let mut expected: Stored = serde_json::from_str(&expected).map_err(|_| {
             fault!(Input, "line {line} of the input is nested too deeply to be compared with its result")
         })?;
@@ -112,8 +112,7 @@ impl Batch<'_> {
         line: u64,
         row: Result<RowRequest>,
     ) -> Result<Verdict> {
-        let place = [("id", serde_json::from_str(id.json().get()).unwrap_or_default()), ("line", line.into())];
-        let failure = Stored::from_iter(place.map(|(field, value)| (field.to_owned(), value)));
+        let failure = Stored::from_iter([("id".into(), id.value()), ("line".into(), line.into())]);
         if let Some(differences) = differences(stored, &failure, line, false) {
             return Ok(Verdict::Refused(differences));
         }

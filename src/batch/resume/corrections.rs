@@ -6,7 +6,7 @@ use crate::batch::Shard;
 use crate::batch::fields::RowRequest;
 use crate::{Draft, Message, Model, Prepared, Prompt};
 
-/// Indentation used to count towards a schema's limit of 256 KiB. It does not make a schema smaller than this so large.
+/// Indentation used to count towards a schema's limit of 256 KiB. A compact schema below this size cannot have hit it.
 const SMALLEST_SCHEMA_PAST_LIMIT: usize = 16 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

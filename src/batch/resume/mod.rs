@@ -17,7 +17,7 @@ use corrections::{Correction, Kept};
 use serde_json::{Map, Value};
 
 use super::{Batch, OutputFile, Shard};
-use crate::encoding::MIB;
+use crate::encoding::{BOM, MIB};
 use crate::error::{Error, Result, cannot, fault};
 use crate::rows::pipeline::{Tally, Work};
 use crate::rows::{Feed, Input, Row, Rows, Rules};
@@ -41,7 +41,7 @@ pub struct Resumed {
 struct Checked {
     tally: Tally,
     failures: Vec<Failure>,
-    /// The rows after those that it has.
+    /// The rows that have no line in it yet.
     rest: Rows,
     warnings: Vec<String>,
 }
@@ -53,13 +53,17 @@ struct Failure {
     offset: u64,
 }
 
-/// This shard's rows in one reading of the input.
+/// Keeps the rows whose numbers are wanted, and any error.
+fn with_numbers(rows: Rows, is_wanted: impl Fn(u64) -> bool + Send + 'static) -> Rows {
+    Box::new(rows.filter(move |row| row.as_ref().map_or(true, |row| is_wanted(row.number))))
+}
+
+/// This shard's rows, in one reading of the input, that no stored line has been matched with yet.
 struct Unmatched(Peekable<Rows>);
 
 impl Unmatched {
     fn new(rows: Rows, shard: Shard) -> Self {
-        let rows: Rows = Box::new(rows.filter(move |row| row.as_ref().map_or(true, |row| shard.holds(row.number))));
-        Self(rows.peekable())
+        Self(with_numbers(rows, move |number| shard.holds(number)).peekable())
     }
 
     fn peek(&mut self) -> Result<Option<Row>> {
@@ -79,10 +83,10 @@ struct Check<'a, 'b> {
     earlier: Unmatched,
     /// The reading that the last stored line fitted.
     rules: Rules,
-    /// Later rows are checked, but are no part of this run.
+    /// The number of this run's last row. Stored lines after it are checked, but not counted.
     limit: u64,
     tally: Tally,
-    /// Only if they are to be run again.
+    /// The stored failures. It stays empty unless they are to be run again.
     failures: Vec<Failure>,
     has_seen_result: bool,
     kept: Kept,
@@ -200,7 +204,7 @@ fn check_lines(output: &OutputFile, check: &mut Check) -> Result<(u64, bool)> {
     file.rewind().map_err(&unreadable)?;
     let (mut whole_bytes, mut lacks_line_end) = (0, false);
     // A failed row does not record the flags. So its refusal waits for the next result, which may name the real cause.
-    let mut waiting = None;
+    let mut deferred = None;
     for number in 1u64.. {
         let refusal = |why: String| {
             let name = output.path.display();
@@ -209,18 +213,14 @@ fn check_lines(output: &OutputFile, check: &mut Check) -> Result<(u64, bool)> {
         let mut line = Vec::new();
         let length = file.by_ref().take(LINE_LIMIT).read_until(b'\n', &mut line).map_err(&unreadable)?;
         let is_last = file.fill_buf().map_err(&unreadable)?.is_empty();
-        let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
+        let text = line.strip_prefix(BOM).unwrap_or(&line).trim_ascii();
         let stored = serde_json::from_slice::<Stored>(text).ok();
-        let mut check_line = |stored| check.line(stored, &String::from_utf8_lossy(text), whole_bytes);
         match &stored {
-            Some(stored) if stored.contains_key("error") => {
-                if let Some(why) = check_line(stored)? {
-                    waiting.get_or_insert(refusal(why));
-                }
-                lacks_line_end = !line.ends_with(b"\n");
-            }
-            Some(stored) if stored.contains_key("choices") => {
-                if let Some(refusal) = check_line(stored)?.map(refusal).or(waiting.take()) {
+            Some(stored) if stored.contains_key("error") || stored.contains_key("choices") => {
+                let refused = check.line(stored, &String::from_utf8_lossy(text), whole_bytes)?.map(refusal);
+                if stored.contains_key("error") {
+                    deferred = deferred.or(refused);
+                } else if let Some(refusal) = refused.or(deferred.take()) {
                     return Err(refusal);
                 }
                 lacks_line_end = !line.ends_with(b"\n");
@@ -231,7 +231,7 @@ fn check_lines(output: &OutputFile, check: &mut Check) -> Result<(u64, bool)> {
         }
         whole_bytes += length as u64;
     }
-    waiting.map_or(Ok((whole_bytes, lacks_line_end)), Err)
+    deferred.map_or(Ok((whole_bytes, lacks_line_end)), Err)
 }
 
 /// Whether this is the start of one of our lines. After a power cut, zeros may stand for what was not yet on disk.

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, Write};
 
-use super::Failure;
+use super::{Failure, with_numbers};
 use crate::batch::{Batch, OutputFile};
 use crate::error::{Result, cannot};
 use crate::replace::scratch_beside;
@@ -25,8 +25,7 @@ impl Batch<'_> {
             return Ok(None);
         }
         let numbers: Vec<_> = failures.iter().map(|failure| failure.row_number).collect();
-        let is_wanted = move |number| numbers.binary_search(&number).is_ok();
-        let rows = input.rows()?.filter(move |row| row.as_ref().map_or(true, |row| is_wanted(row.number)));
+        let rows = with_numbers(input.rows()?, move |number| numbers.binary_search(&number).is_ok());
         let feed = input.feed_from(Box::new(rows.take(failures.len())))?;
         let lines = scratch_beside(&output.path).map_err(cannot("write beside", &output.path))?;
         Ok(Some(Retry { failures, feed, lines }))

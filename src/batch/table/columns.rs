@@ -59,7 +59,7 @@ impl InputColumns {
     }
 }
 
-/// The columns after the input's.
+/// The columns that hold the results. They come after the input's.
 pub struct ResultColumns {
     labels: Vec<String>,
     properties: Vec<String>,
@@ -72,7 +72,7 @@ pub struct ResultColumns {
     has_decimal_comma: bool,
 }
 
-/// One of those columns.
+/// One of the [`ResultColumns`].
 #[derive(Clone, Copy)]
 enum Column<'a> {
     Label,
@@ -138,7 +138,7 @@ impl ResultColumns {
         columns
     }
 
-    /// Makes room for what this row has.
+    /// Adds the columns that this result needs.
     pub fn add(&mut self, result: &ResultLine) {
         let is_split = self.see_schema(result);
         let is_other_value = |choice: &Output| !choice.text.trim_start().starts_with('{') && is_whole(choice);

@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
+use crate::encoding::BOM;
+
 pub struct Writer<W> {
     file: W,
     separator: u8,
@@ -13,7 +15,7 @@ pub struct Writer<W> {
 impl<W: Write> Writer<W> {
     /// Without the byte-order mark, Excel would read the file in the system's older encoding.
     pub fn new(mut file: W, separator: u8) -> io::Result<Self> {
-        file.write_all("\u{feff}".as_bytes())?;
+        file.write_all(BOM)?;
         Ok(Self { file, separator })
     }
 

@@ -12,9 +12,8 @@ use std::io::{self, BufRead, BufReader, BufWriter, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use columns::{InputColumns, ResultColumns};
-use same_file::Handle;
 
-use super::output::{Existing, is_the_input};
+use super::output::{Existing, refuse_file_onto};
 use super::result_line::ResultLine;
 use crate::error::{Result, cannot, fail};
 use crate::record::json_line;
@@ -35,7 +34,7 @@ pub struct TableOptions<'a> {
 
 pub struct Table {
     path: PathBuf,
-    /// Two lines for each row: its [`Waiting`], and its result.
+    /// Two lines for each row: its [`InputCells`], and its result.
     scratch: BufWriter<File>,
     inputs: InputColumns,
     results: ResultColumns,
@@ -43,7 +42,7 @@ pub struct Table {
 }
 
 /// A row's cells, each with the index of its column. If it could not be read, the line on which it starts.
-type Waiting = std::result::Result<Vec<(usize, String)>, u64>;
+type InputCells = std::result::Result<Vec<(usize, String)>, u64>;
 
 /// What the user should know of a table that was written.
 pub struct Written {
@@ -58,9 +57,7 @@ impl Table {
     /// Checks that the table can be written, and leaves any file of its name as it is.
     pub fn new(options: TableOptions, input: &Input, output: Option<&Path>) -> Result<Self> {
         let (path, name) = (options.path, options.path.display());
-        if path.is_file() && is_the_input(input, Handle::from_path(path)) {
-            fail!(Input, "{name} is also the input; give `table` another name");
-        }
+        refuse_file_onto(input, path, "table")?;
         if output.is_some_and(|output| is_same_place(output, path)) {
             fail!(Settings, "{name} is also the `output`, which is JSON Lines; give that another name");
         }
@@ -86,7 +83,7 @@ impl Table {
 
     /// Adds a row. `line` is its line of JSON in the output, and `result` is that line parsed.
     pub(super) fn push(&mut self, row: &Row, line: &str, result: &ResultLine) -> Result<()> {
-        let waiting: Waiting = self.inputs.add(row).ok_or(row.line);
+        let input_cells: InputCells = self.inputs.add(row).ok_or(row.line);
         self.results.add(result);
         self.has_rows = true;
         if self.inputs.len() + self.results.len() > MOST_COLUMNS {
@@ -96,7 +93,7 @@ impl Table {
                 "by line {line}, the table has more than the limit of {MOST_COLUMNS} columns; leave `table` out"
             );
         }
-        writeln!(self.scratch, "{}{}", json_line(&waiting), line.trim_end()).map_err(cannot("write", &self.path))
+        writeln!(self.scratch, "{}{}", json_line(&input_cells), line.trim_end()).map_err(cannot("write", &self.path))
     }
 
     pub fn has_rows(&self) -> bool {
@@ -112,11 +109,12 @@ impl Table {
         let write = |file: &File| {
             let mut table = csv::Writer::new(BufWriter::new(file), separator)?;
             table.write(header.iter().map(String::as_str))?;
-            for row in waiting_rows(&mut self.scratch)? {
-                let (waiting, line) = row?;
-                let (waiting, mut result) = (serde_json::from_str::<Waiting>(&waiting)?, ResultLine::of(&line));
+            for row in scratch_rows(&mut self.scratch)? {
+                let (input_cells, line) = row?;
+                let (input_cells, mut result) =
+                    (serde_json::from_str::<InputCells>(&input_cells)?, ResultLine::of(&line));
                 let mut cells = vec![""; self.inputs.len().max(shown.last().map_or(0, |last| last + 1))];
-                match &waiting {
+                match &input_cells {
                     Ok(set) => set.iter().for_each(|(column, text)| cells[*column] = text),
                     // The row's own cells are missing, so the error says where to find it.
                     Err(line) => result.error = result.error.map(|why| format!("line {line}: {why}")),
@@ -136,15 +134,15 @@ impl Table {
         let prefix = format!("{}-", self.path.file_stem().unwrap_or_default().display());
         let folder = self.path.parent().unwrap_or(Path::new(""));
         let mut file = tempfile::Builder::new().prefix(&prefix).suffix(".jsonl").tempfile_in(folder)?;
-        for row in waiting_rows(&mut self.scratch)? {
+        for row in scratch_rows(&mut self.scratch)? {
             file.write_all((row?.1 + "\n").as_bytes())?;
         }
         Ok(file.keep()?.1)
     }
 }
 
-/// The two lines of each row.
-fn waiting_rows(scratch: &mut BufWriter<File>) -> io::Result<impl Iterator<Item = io::Result<(String, String)>>> {
+/// Reads the scratch file back: each row's cells, and its result.
+fn scratch_rows(scratch: &mut BufWriter<File>) -> io::Result<impl Iterator<Item = io::Result<(String, String)>>> {
     scratch.rewind()?;
     let mut lines = BufReader::new(scratch.get_ref()).lines();
     Ok(std::iter::from_fn(move || {
@@ -153,7 +151,7 @@ fn waiting_rows(scratch: &mut BufWriter<File>) -> io::Result<impl Iterator<Item 
     }))
 }
 
-/// Neither file need exist yet.
+/// Whether two paths name the same file, even one that does not exist yet.
 fn is_same_place(one: &Path, other: &Path) -> bool {
     let folder = |path: &Path| std::path::absolute(path).ok()?.parent()?.canonicalize().ok();
     same_file::is_same_file(one, other).unwrap_or(one.file_name() == other.file_name() && folder(one) == folder(other))

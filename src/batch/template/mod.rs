@@ -21,7 +21,7 @@ pub struct RowTemplate {
     uses: Uses,
 }
 
-fn broken(why: minijinja::Error) -> Error {
+fn syntax_error(why: minijinja::Error) -> Error {
     fault!(
         Settings,
         "the template is not valid Jinja ({why}); a column such as Product Name is written {{{{ product_name }}}}"
@@ -34,7 +34,7 @@ impl RowTemplate {
         let source = without_last_line_end(source);
         let (mut unescaped, mut copied) = (String::new(), 0);
         for token in tokenize(source, false, SyntaxConfig::default()) {
-            if let (Token::TemplateData(_), span) = token.map_err(broken)? {
+            if let (Token::TemplateData(_), span) = token.map_err(syntax_error)? {
                 let (start, end) = (span.start_offset as usize, span.end_offset as usize);
                 unescaped.extend([&source[copied..start], &unescape(&source[start..end])]);
                 copied = end;
@@ -51,8 +51,8 @@ impl RowTemplate {
         if source.trim().is_empty() {
             fail!(Settings, "the template is empty; write a prompt, with each column as {{{{ name }}}}");
         }
-        let syntax = SyntaxConfig::builder().keep_trailing_newline(true).build().map_err(broken)?;
-        let mut jinja = Jinja::compile("template", source, syntax).map_err(broken)?;
+        let syntax = SyntaxConfig::builder().keep_trailing_newline(true).build().map_err(syntax_error)?;
+        let mut jinja = Jinja::compile("template", source, syntax).map_err(syntax_error)?;
         jinja.environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
         let uses = Uses::of(source, &jinja)?;
         Ok(Self { jinja, uses })
@@ -68,6 +68,8 @@ impl RowTemplate {
         self.uses.is_constant
     }
 
+    /// Refuses to compare a table's cell with a number.
+    ///
     /// A text is never equal to a number and always sorts after one, so every row would take the same branch.
     fn refuse_text_as_number(&self, row: &Row) -> Result<(), String> {
         let is_text = |name: &&String| matches!(row.get(name), Some(Cell::Text(_)));
@@ -96,7 +98,7 @@ impl RowTemplate {
         unseen.first().filter(|_| !seen.is_empty()).map_or(Ok(()), |name| Err(unknown_name(name, input.name(), &seen)))
     }
 
-    /// `row` no longer has its `id`.
+    /// The row's prompt. `id` is passed apart, since it has been taken out of `row`.
     pub fn render(&self, id: &Cell, row: &Row) -> Result<String, String> {
         self.refuse_text_as_number(row)?;
         let set = row.fields.as_ref().map_err(String::clone)?;
@@ -133,10 +135,7 @@ fn value_of(cell: &Cell) -> Value {
     match cell {
         Cell::Text(text) => Value::from(text.as_str()),
         // A whole number may have more digits than a float keeps.
-        Cell::Json(json) => json.get().parse::<i128>().map_or_else(
-            |_| Serde(serde_json::from_str::<serde_json::Value>(json.get()).unwrap_or_default()).into(),
-            Value::from,
-        ),
+        Cell::Json(json) => json.get().parse::<i128>().map_or_else(|_| Serde(cell.value()).into(), Value::from),
     }
 }
 

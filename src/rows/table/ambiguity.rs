@@ -7,7 +7,7 @@
 use super::record::{Dialect, Quotes};
 use crate::encoding::MIB;
 use crate::error::Result;
-use crate::rows::lines::{Lines, without_mark};
+use crate::rows::lines::{Lines, without_bom};
 use crate::rows::{Format, Reading, Rules};
 
 /// How far the later records are searched for proof that the writer quotes.
@@ -29,7 +29,7 @@ pub struct Ambiguity {
     reading: Reading,
     /// Whether the file's writer quotes cells. `None` until that has been shown, or has been looked for.
     writer_quotes: Option<bool>,
-    /// For the choice of one row, and for that of several.
+    /// Whether the user was told of lines that were read as one row, and of lines that were read as several.
     has_warned: [bool; 2],
 }
 
@@ -40,7 +40,7 @@ impl Ambiguity {
 
     /// Looks at the header, which is the next `length` bytes. It is always one record.
     pub fn see_header(&mut self, lines: &Lines, length: usize) {
-        let text = String::from_utf8_lossy(without_mark(lines.peeked(length)));
+        let text = String::from_utf8_lossy(without_bom(lines.peeked(length)));
         if self.likeness(&text) != Likeness::OneRow {
             self.warn(lines, &text, false);
         } else if text.starts_with('"') || self.needed_quoting(&text) {
@@ -104,7 +104,7 @@ impl Ambiguity {
         self.likeness(record) != Likeness::Rows && as_written.any(|cell| record.contains(&cell))
     }
 
-    /// If no earlier record has shown it, searches the records that start `offset` bytes ahead.
+    /// Whether the file's writer quotes cells. If that is not known yet, searches the records from `offset` bytes ahead.
     fn does_writer_quote(&mut self, lines: &mut Lines, mut offset: usize) -> Result<bool> {
         while self.writer_quotes.is_none() {
             let extent = self.dialect.extent(lines, offset, REACH, Rules::Current)?;

@@ -7,10 +7,11 @@ use super::names::{missing, unknown_name};
 use super::record::{BROKEN_QUOTE, Dialect, Quotes};
 use crate::encoding::MIB;
 use crate::error::{Result, fail};
-use crate::rows::lines::{Lines, ROW_LIMIT, without_mark};
+use crate::rows::lines::{Lines, ROW_LIMIT, without_bom};
 use crate::rows::{MESSAGES, Reading, Rules, key};
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
+/// The header must be among this many first records.
 const WITHIN_RECORDS: usize = 100;
 /// How far a quoted line break may carry a header or a title.
 const REACH: usize = MIB;
@@ -29,7 +30,7 @@ struct Candidate {
     separator: u8,
     length: usize,
     quotes: Quotes,
-    /// Still with their padding.
+    /// The cells with their padding.
     cells: Vec<String>,
     /// The cells without padding or quotes.
     names: Vec<String>,
@@ -64,7 +65,7 @@ fn candidates(lines: &mut Lines, offset: usize, rules: Rules) -> Result<Vec<Cand
     for separator in SEPARATORS {
         let dialect = Dialect { separator: Some(separator), is_padded: is_current };
         let extent = dialect.extent(lines, offset, if is_current { REACH } else { 0 }, rules)?;
-        let bytes = without_mark(&lines.peeked(offset + extent.length)[offset..]);
+        let bytes = without_bom(&lines.peeked(offset + extent.length)[offset..]);
         if bytes.len() > ROW_LIMIT {
             continue;
         }
@@ -80,7 +81,7 @@ fn candidates(lines: &mut Lines, offset: usize, rules: Rules) -> Result<Vec<Cand
             names: names.iter().map(|name| bare(name).to_owned()).collect(),
         });
     }
-    // A quoted line break that one separator explains is not an open quote on a line of its own for the others.
+    // If one separator reads a quoted line break here, drop those that see only a broken quote on the first line.
     let whole_length = candidates.iter().map(|one| one.length).max().unwrap_or(0);
     candidates.retain(|one| one.quotes == Quotes::WellFormed || one.length == whole_length);
     Ok(candidates)
@@ -104,7 +105,7 @@ impl Candidate {
         self.names.len() > 1 && self.cells.iter().take(self.names.len()).skip(1).all(|cell| cell.starts_with(' '))
     }
 
-    /// Whether this reads just "Prompt" and stands above a fuller header.
+    /// Whether this record is only a title, such as "Prompt", above a header with more names.
     fn is_title(&self, lines: &mut Lines, reading: &Reading) -> Result<bool> {
         if filled(&self.names) > 1 {
             return Ok(false);

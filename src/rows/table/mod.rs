@@ -22,8 +22,8 @@ struct Table {
     /// The header's names, with one made up for each column that has none.
     field_names: Arc<[String]>,
     reading: Reading,
-    /// A quote that is open at the end of an earlier line is known not to close. Looking again for each row would take
-    /// time in the square of their number.
+    /// On the lines before this one, an open quote is already known not to close. Searching again for each row would
+    /// take quadratic time.
     unclosed_before: u64,
     ambiguity: Ambiguity,
 }
@@ -85,7 +85,7 @@ impl Table {
         Ok(lines.take(length)?.text.and(Err(BROKEN_QUOTE.into())))
     }
 
-    /// A blank row has none, and neither has the header where it is repeated because files were joined.
+    /// The fields of a record. A blank row has none, and nor has a header that is repeated because files were joined.
     fn fields(&self, mut cells: Vec<String>) -> Fields {
         let Header { dialect, names, .. } = &self.header;
         let repeats_header = names.len() > 1 && cells.iter().map(|cell| bare(cell)).eq(names);

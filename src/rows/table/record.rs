@@ -6,7 +6,7 @@
 use crate::encoding::utf8_text;
 use crate::error::Result;
 use crate::rows::Rules;
-use crate::rows::lines::{Lines, without_mark};
+use crate::rows::lines::{Lines, without_bom};
 
 pub const BROKEN_QUOTE: &str =
     "a quote is not closed at the end of its cell; quote the whole cell and double the quotes in it";
@@ -77,7 +77,7 @@ impl Dialect {
         let ends_record = |line: &[u8]| rules == Rules::FirstRelease && utf8_text(line.to_vec()).is_none();
         let first = lines.peek_line(offset)?;
         let reach = if ends_record(first) { 0 } else { reach };
-        let mut state = self.after(State::CellStart, without_mark(first));
+        let mut state = self.after(State::CellStart, without_bom(first));
         let (first_length, mut length, mut lines_searched) = (first.len(), first.len(), 0);
         while state == Some(State::Quoted) && length < reach {
             let line = lines.peek_line(offset + length)?;
