@@ -35,10 +35,10 @@ impl Jinja {
         environment.set_syntax(syntax);
         environment.set_fuel(Some(FUEL));
         environment.set_unknown_method_callback(python::call_method);
-        environment.add_function("raise_exception", |why: String| Err::<Value, _>(refusal(why)));
+        environment.add_function("raise_exception", |why: String| Err::<Value, _>(invalid_operation(why)));
         environment.add_function("strftime_now", |format: &str| {
             let mut now = String::new();
-            write!(now, "{}", chrono::Local::now().format(format)).map(|()| now).map_err(refusal)
+            write!(now, "{}", chrono::Local::now().format(format)).map(|()| now).map_err(invalid_operation)
         });
         environment.add_filter("tojson", to_json::to_json);
         environment.add_filter(rewrite::PERCENT_FILTER, python::percent);
@@ -79,6 +79,6 @@ impl io::Write for Bounded {
     }
 }
 
-fn refusal(why: impl ToString) -> Error {
+fn invalid_operation(why: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, why.to_string())
 }

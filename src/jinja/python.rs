@@ -4,7 +4,7 @@ use minijinja::formatting::{FormatStyle, format};
 use minijinja::value::{Kwargs, Rest, Tuple, ValueKind, from_args};
 use minijinja::{Error, State, Value};
 
-use super::refusal;
+use super::invalid_operation;
 
 /// Padding past this is an error, so that one call cannot exhaust memory.
 const WIDEST: usize = 1 << 20;
@@ -24,13 +24,18 @@ pub fn bind<const N: usize>(
     named.assert_all_used().map(|()| bound)
 }
 
+/// Whether a parameter was given, and is true.
+pub fn is_set(flag: Option<Value>) -> bool {
+    flag.is_some_and(|flag| flag.is_true())
+}
+
 pub fn call_method(state: &mut State, value: &Value, method: &str, arguments: &[Value]) -> Result<Value, Error> {
     let ours = match (value.as_str(), value.kind(), method) {
         (Some(text), ..) => string_method(text, method, arguments)?,
         (_, ValueKind::Seq, "index") => {
             let (wanted,): (Value,) = from_args(arguments)?;
             let index = value.try_iter()?.position(|item| item == wanted);
-            Some(index.ok_or_else(|| refusal(format!("{wanted} is not in the list")))?.into())
+            Some(index.ok_or_else(|| invalid_operation(format!("{wanted} is not in the list")))?.into())
         }
         // A template cannot change a list or a dictionary, so it is its own copy.
         (_, ValueKind::Seq | ValueKind::Map, "copy") => Some(value.clone()),
@@ -60,7 +65,7 @@ fn string_method(text: &str, method: &str, arguments: &[Value]) -> Result<Option
             match text.get(start..end).and_then(search) {
                 Some(at) => text[..start + at].chars().count().into(),
                 None if method.ends_with("find") => (-1).into(),
-                None => return Err(refusal(format!("{wanted:?} is not in the text"))),
+                None => return Err(invalid_operation(format!("{wanted:?} is not in the text"))),
             }
         }
         "removeprefix" => text.strip_prefix(only_text()?).unwrap_or(text).into(),
@@ -71,7 +76,7 @@ fn string_method(text: &str, method: &str, arguments: &[Value]) -> Result<Option
         }
         "splitlines" => {
             let [keeps_ends] = bind(from_args(arguments)?, ["keepends"])?;
-            lines(text, keeps_ends.is_some_and(|keeps| keeps.is_true())).into_iter().collect()
+            lines(text, is_set(keeps_ends)).into_iter().collect()
         }
         "title" => title(text).into(),
         _ => return Ok(None),
@@ -82,7 +87,7 @@ fn string_method(text: &str, method: &str, arguments: &[Value]) -> Result<Option
 fn split<'a>(text: &'a str, separator: Option<&str>, pieces: usize, from_end: bool) -> Result<Vec<&'a str>, Error> {
     let mut parts = Vec::new();
     match separator {
-        Some("") => return Err(refusal("the separator is empty")),
+        Some("") => return Err(invalid_operation("the separator is empty")),
         Some(separator) if from_end => parts.extend(text.rsplitn(pieces, separator)),
         Some(separator) => parts.extend(text.splitn(pieces, separator)),
         None => {
@@ -116,7 +121,7 @@ fn byte_index(text: &str, index: i64) -> usize {
 
 fn pad(text: &str, method: &str, width: usize, fill: char) -> Result<String, Error> {
     if width > WIDEST {
-        return Err(refusal(format!("{method} takes a width of at most {WIDEST}")));
+        return Err(invalid_operation(format!("{method} takes a width of at most {WIDEST}")));
     }
     let room = width.saturating_sub(text.chars().count());
     let before = match method {
@@ -126,7 +131,7 @@ fn pad(text: &str, method: &str, width: usize, fill: char) -> Result<String, Err
         }
         "ljust" => 0,
         "rjust" => room,
-        // Python puts an odd one before the text only if the width is odd.
+        // If the padding is odd, Python puts the extra character before the text only if the width is odd too.
         _ => room / 2 + (room & width & 1),
     };
     let fill = fill.to_string();
@@ -163,10 +168,10 @@ pub fn center_filter(text: &str, width: Option<usize>) -> Result<String, Error> 
     pad(text, "center", width.unwrap_or(80), ' ')
 }
 
-/// Jinja2's also turns every kind of line end into LF.
+/// Like Jinja2's filter, it also turns every kind of line end into LF.
 pub fn indent_filter(text: &str, positional: Rest<Value>, named: Kwargs) -> Result<String, Error> {
     let [width, first, blank] = bind((&positional, named), ["width", "first", "blank"])?;
-    let [indents_first, indents_blank] = [first, blank].map(|flag| flag.is_some_and(|flag| flag.is_true()));
+    let [indents_first, indents_blank] = [first, blank].map(is_set);
     let width = width.unwrap_or(4.into());
     let margin =
         width.as_str().map_or_else(|| pad("", "ljust", width.as_usize().unwrap_or(0), ' '), |text| Ok(text.into()))?;
@@ -183,12 +188,14 @@ pub fn truncate_filter(text: &str, positional: Rest<Value>, named: Kwargs) -> Re
     let [length, splits_words, end, leeway] = bind((&positional, named), ["length", "killwords", "end", "leeway"])?;
     let (length, leeway) = (length.map_or(Ok(255), usize::try_from)?, leeway.map_or(Ok(5), usize::try_from)?);
     let end = end.map_or("...".into(), |end| end.to_string());
-    let room = length.checked_sub(end.chars().count()).ok_or_else(|| refusal("the length is less than the end's"))?;
+    let room = length
+        .checked_sub(end.chars().count())
+        .ok_or_else(|| invalid_operation("the length is less than the end's"))?;
     if text.chars().count() <= length.saturating_add(leeway) {
         return Ok(text.into());
     }
     let start: String = text.chars().take(room).collect();
-    let whole_words = start.rsplit_once(' ').filter(|_| !splits_words.is_some_and(|flag| flag.is_true()));
+    let whole_words = start.rsplit_once(' ').filter(|_| !is_set(splits_words));
     Ok(whole_words.map_or(&*start, |(words, _)| words).to_owned() + &end)
 }
 

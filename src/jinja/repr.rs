@@ -6,7 +6,7 @@ use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, ErrorKind, Value};
 
 use super::to_json::{DEEPEST, float};
-use super::{OUTPUT_LIMIT_MIB, refusal};
+use super::{OUTPUT_LIMIT_MIB, invalid_operation};
 use crate::encoding::MIB;
 
 /// Makes `{{ value }}` and the filter `string` agree with Python, where minijinja spells a value otherwise.
@@ -25,7 +25,7 @@ fn printed(value: &Value) -> Result<Value, Error> {
 
 fn repr(value: &Value, text: &mut String, depth: usize) -> Result<(), Error> {
     let brackets = match value.kind() {
-        _ if depth > DEEPEST => return Err(refusal("a printed value is nested too deeply")),
+        _ if depth > DEEPEST => return Err(invalid_operation("a printed value is nested too deeply")),
         _ if text.len() > OUTPUT_LIMIT_MIB * MIB => return Err(ErrorKind::WriteFailure.into()),
         ValueKind::Seq if value.is_tuple() => ["(", if value.len() == Some(1) { ",)" } else { ")" }],
         ValueKind::Seq => ["[", "]"],

@@ -4,6 +4,8 @@ use minijinja::Error;
 use minijinja::machinery::{Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
 
+use super::to_json::utf16_escapes;
+
 /// Takes the place of the operator `%`, which in Python also formats a string.
 pub const PERCENT_FILTER: &str = "python_percent";
 /// The words that end an operand.
@@ -67,7 +69,7 @@ fn with_python_escapes(literal: &str) -> String {
         let code = escape.strip_prefix('U').and_then(|digits| u32::from_str_radix(digits.get(..8)?, 16).ok());
         let length = match code.and_then(char::from_u32) {
             Some(letter) => {
-                rewritten.extend(letter.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+                rewritten += &utf16_escapes(letter);
                 "U0001F600".len()
             }
             None => {

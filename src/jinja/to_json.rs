@@ -1,12 +1,10 @@
 //! The `tojson` filter of transformers, which is Python's `json.dumps`. Jinja's own escapes HTML.
 
-use std::fmt::Write;
-
 use minijinja::value::{Kwargs, Rest, ValueKind};
 use minijinja::{Error, Value};
 
-use super::python::bind;
-use super::refusal;
+use super::invalid_operation;
+use super::python::{bind, is_set};
 
 pub(super) const DEEPEST: usize = 256;
 const WIDEST_INDENT: usize = 255;
@@ -31,11 +29,11 @@ pub fn to_json(value: Value, positional: Rest<Value>, named: Kwargs) -> Result<S
     let [comma, colon] = match separators {
         Some(given) => {
             let texts: Vec<_> = given.try_iter()?.map(|text| text.to_string()).collect();
-            texts.try_into().map_err(|_| refusal("tojson takes two separators"))?
+            texts.try_into().map_err(|_| invalid_operation("tojson takes two separators"))?
         }
         None => [if indent.is_some() { "," } else { ", " }, ": "].map(String::from),
     };
-    let [ensure_ascii, sort_keys] = [ensure_ascii, sort_keys].map(|flag| flag.is_some_and(|flag| flag.is_true()));
+    let [ensure_ascii, sort_keys] = [ensure_ascii, sort_keys].map(is_set);
     let mut dumper = Dumper { ensure_ascii, indent, comma, colon, sort_keys, json: String::new() };
     dumper.value(&value, 0)?;
     Ok(dumper.json)
@@ -44,7 +42,7 @@ pub fn to_json(value: Value, positional: Rest<Value>, named: Kwargs) -> Result<S
 impl Dumper {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         match value.kind() {
-            _ if depth > DEEPEST => return Err(refusal("tojson's value is nested too deeply")),
+            _ if depth > DEEPEST => return Err(invalid_operation("tojson's value is nested too deeply")),
             ValueKind::String => self.string(value.as_str().unwrap_or_default()),
             ValueKind::Seq | ValueKind::Iterable => {
                 self.members(['[', ']'], value.try_iter()?.map(|item| (None, item)).collect(), depth)?;
@@ -98,13 +96,16 @@ impl Dumper {
         for letter in serde_json::Value::from(text).to_string().chars() {
             if letter <= '~' || !self.ensure_ascii {
                 self.json.push(letter);
-                continue;
-            }
-            for unit in letter.encode_utf16(&mut [0; 2]) {
-                write!(self.json, "\\u{unit:04x}").ok();
+            } else {
+                self.json += &utf16_escapes(letter);
             }
         }
     }
+}
+
+/// A character as one `\uXXXX`, or as the two of a surrogate pair.
+pub(super) fn utf16_escapes(letter: char) -> String {
+    letter.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect()
 }
 
 fn scalar(value: &Value) -> Result<String, Error> {
@@ -113,7 +114,7 @@ fn scalar(value: &Value) -> Result<String, Error> {
         ValueKind::Bool => Ok(value.is_true().to_string()),
         ValueKind::Number if value.is_integer() => Ok(value.to_string()),
         ValueKind::Number => f64::try_from(value.clone()).map(float),
-        kind => Err(refusal(format!("tojson cannot write a value that is {kind}"))),
+        kind => Err(invalid_operation(format!("tojson cannot write a value that is {kind}"))),
     }
 }
 
