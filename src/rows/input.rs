@@ -219,7 +219,7 @@ impl Input {
         Ok(())
     }
 
-    /// Refuses a .txt file that starts with a header of tab-separated names. Spreadsheets save TSV under that extension.
+    /// Refuses a .txt file that starts with a header of tab-separated names. Spreadsheets save TSV as .txt.
     fn refuse_table_as_text(&self) -> Result<()> {
         let text = transcoded(self.contents()?, self.encoding);
         let first = Lines::new(text, &self.path).next_non_blank()?.and_then(|line| line.text.ok());

@@ -104,7 +104,7 @@ impl Ambiguity {
         self.likeness(record) != Likeness::Rows && as_written.any(|cell| record.contains(&cell))
     }
 
-    /// Whether the file's writer quotes cells. If that is not known yet, searches the records from `offset` bytes ahead.
+    /// Whether the file's writer quotes cells. If not yet known, searches the records from `offset` bytes ahead.
     fn does_writer_quote(&mut self, lines: &mut Lines, mut offset: usize) -> Result<bool> {
         while self.writer_quotes.is_none() {
             let extent = self.dialect.extent(lines, offset, REACH, Rules::Current)?;
