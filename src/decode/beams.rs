@@ -120,18 +120,15 @@ impl Strategy for Beams {
             if first.chain.traced_candidates.is_some_and(|count| rank < count || fate != Fate::Dropped || is_beams_best)
             {
                 let (id, vocabulary) = (offer.token, &first.plan.language.vocabulary);
-                let text = vocabulary.text(&[id]);
-                let bytes = vocabulary.bytes(id).to_vec();
-                let score = (fate == Fate::Finished).then_some(score);
                 extensions.push(Extension {
                     parent,
                     id,
-                    text,
+                    text: vocabulary.text(&[id]),
                     sum: offer.sum,
                     fate,
                     before: String::new(),
-                    bytes,
-                    score,
+                    bytes: vocabulary.bytes(id).to_vec(),
+                    score: (fate == Fate::Finished).then_some(score),
                 });
             }
             if fate == Fate::Dropped {

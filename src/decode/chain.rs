@@ -1,5 +1,7 @@
 //! The filters and the chooser of one branch, in their order.
 
+use std::fmt::Display;
+
 use super::choosers::{Pick, draw, greedy};
 use super::samplers::{CUTS, EDITS, Effect, SHAPING, Sampler, Stage};
 use super::{Chooser, Compiled, Context, Filter, Guide, Plan};
@@ -137,7 +139,7 @@ impl Chain {
             filter
                 .apply(logits, context)
                 .map_err(|why| Error::decoding(format!("the filter {}: {why}", filter.name())))?;
-            refuse_non_numbers(logits, context, &format!("the filter {}", filter.name()))?;
+            refuse_non_numbers(logits, context, format_args!("the filter {}", filter.name()))?;
             watch(Phase::Edit, filter.name(), logits);
         }
         if scan::max(context.isa, logits) == f32::NEG_INFINITY {
@@ -190,7 +192,7 @@ impl Chain {
     }
 }
 
-fn refuse_non_numbers(logits: &[f32], context: &Context, source: &str) -> Result<()> {
+fn refuse_non_numbers(logits: &[f32], context: &Context, source: impl Display) -> Result<()> {
     let best = scan::max(context.isa, logits);
     if best.is_nan() || best == f32::INFINITY {
         fail!(

@@ -4,6 +4,7 @@
 //! position's own random number, so the output does not depend on it. Guesses are copied from [earlier text](super::ngram),
 //! or picked from the logits of a cheaper model, which the engine runs.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 
 use super::choosers::Pick;
@@ -113,7 +114,7 @@ impl Drafting<'_> {
     /// Adds the token that this position's filters and random number pick from a cheaper model's logits. `None` if they
     /// pick none, or one that ends the output.
     pub fn guess_from(&mut self, logits: &[f32]) -> Option<Pick> {
-        thread_local!(static LOGITS: std::cell::Cell<Vec<f32>> = const { std::cell::Cell::new(Vec::new()) });
+        thread_local!(static LOGITS: Cell<Vec<f32>> = const { Cell::new(Vec::new()) });
         let mut chain = self
             .drafter
             .chain_after_guesses

@@ -60,12 +60,16 @@ pub fn log_sum_exp(isa: Isa, logits: &[f32]) -> f64 {
     f64::from(best) + libm::log(scan::run_masses(isa, logits, best).sum())
 }
 
+/// The ids and log-probabilities of the `count` best tokens, best first. `total` is the logits' [`log_sum_exp`].
+pub fn top_logprobs(isa: Isa, logits: &[f32], total: f64, count: usize) -> impl Iterator<Item = (u32, f32)> {
+    best(isa, logits, count).into_iter().map(move |(id, logit)| (id, (f64::from(logit) - total) as f32))
+}
+
 /// A function that describes any token under these logits, with the best `alternatives`.
 pub fn describer(isa: Isa, logits: &[f32], alternatives: usize) -> impl Fn(u32) -> CompactLogprob {
     let total = log_sum_exp(isa, logits);
-    let logprob = move |id: u32| (f64::from(logits[id as usize]) - total) as f32;
-    let top: Arc<[_]> = best(isa, logits, alternatives).into_iter().map(|(id, _)| (id, logprob(id))).collect();
-    move |id| CompactLogprob { id, logprob: logprob(id), top: Arc::clone(&top) }
+    let top: Arc<[_]> = top_logprobs(isa, logits, total, alternatives).collect();
+    move |id| CompactLogprob { id, logprob: (f64::from(logits[id as usize]) - total) as f32, top: Arc::clone(&top) }
 }
 
 impl CompactLogprob {

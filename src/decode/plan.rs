@@ -51,9 +51,7 @@ impl Plan {
         let defaults = Settings { max_tokens: Some(Self::DEFAULT_MAX_TOKENS), ..language.defaults.clone() };
         let settings = Settings::resolve(given, &defaults)?;
         let longest = match settings.max_tokens {
-            Some(Settings::UNTIL_FULL) => {
-                language.context.min(cache.longest(settings.beams.unwrap_or(1), prompt.len()))
-            }
+            Some(Settings::UNTIL_FULL) => longest_sequence(language, cache, &settings, &prompt),
             _ => language.context,
         };
         Self::resolved(language, language.check_prompt(prompt)?, settings, longest).map(Arc::new)
@@ -70,8 +68,8 @@ impl Plan {
         prefill: &str,
     ) -> Result<Arc<Self>> {
         let settings = Settings::resolve(given, &language.defaults)?;
-        let longest = cache.longest(settings.beams.unwrap_or(1), prompt.len());
-        let plan = Self::resolved(language, language.check_prompt(prompt)?, settings, language.context.min(longest))?;
+        let longest = longest_sequence(language, cache, &settings, &prompt);
+        let plan = Self::resolved(language, language.check_prompt(prompt)?, settings, longest)?;
         let form = ReplyForm::new(&plan.settings, markup, &plan.prompt, prefill, &language.vocabulary)?;
         Ok(Arc::new(Self { is_reply: prefill.is_empty(), reply_form: form.map(Arc::new), ..plan }))
     }
@@ -197,4 +195,9 @@ impl Plan {
         let (sequences, shared_tokens) = (self.settings.beams.unwrap_or(1), self.prompt.len());
         Footprint { sequences, tokens: shared_tokens + self.limit.tokens - 1, shared_tokens }
     }
+}
+
+/// The most tokens in one sequence that both the context and the cache's budget allow.
+fn longest_sequence(language: &Language, cache: Budget, settings: &Settings, prompt: &[u32]) -> usize {
+    language.context.min(cache.longest(settings.beams.unwrap_or(1), prompt.len()))
 }

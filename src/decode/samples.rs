@@ -121,7 +121,7 @@ impl Strategy for Samples {
 
     fn advance(&mut self, report: &mut Report) -> Result<Vec<usize>> {
         let mut parents = Vec::new();
-        for Sample { mut branch, sequence, mut drafter, outcome, .. } in std::mem::take(&mut self.live) {
+        for Sample { mut branch, sequence, mut drafter, outcome } in std::mem::take(&mut self.live) {
             if let Some(Progress { before, drafted, accepted, ending, traces }) = outcome.transpose()? {
                 if drafted > 0 {
                     drafter.learn(accepted);

@@ -1,7 +1,7 @@
 //! The log-probabilities of given tokens, a step's worth at a time.
 
 use super::choosers::best_token;
-use super::ranking::best;
+use super::logprob::top_logprobs;
 use super::{Event, Need, Report, Row, Score, Strategy, Task, Timings, TokenScore, log_sum_exp};
 use crate::error::{Cause, Result, fault};
 use crate::kernels::simd::Isa;
@@ -37,12 +37,11 @@ impl Scoring {
 
 fn score_token(isa: Isa, logits: &[f32], id: u32, options: ScoringOptions) -> TokenScore {
     let total = log_sum_exp(isa, logits);
-    let alternatives = best(isa, logits, options.alternatives).into_iter();
     TokenScore {
         id,
         logprob: f64::from(logits[id as usize]) - total,
         greedy: best_token(isa, logits) == id,
-        top: alternatives.map(|(id, logit)| (id, (f64::from(logit) - total) as f32)).collect(),
+        top: top_logprobs(isa, logits, total, options.alternatives).collect(),
         logits: if options.keeps_logits { logits.to_vec() } else { Vec::new() },
     }
 }

@@ -8,6 +8,7 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 
+use super::grammars::LARK_EXAMPLE;
 use super::schema::compact;
 use crate::encoding::{read_file, unescape};
 use crate::error::{Error, fault};
@@ -48,9 +49,7 @@ pub fn grammar_from_flag(flag: &str) -> Result<String, Error> {
     match (path.exists(), flag.contains(':')) {
         (true, _) => read_file(path, 1),
         (false, true) => Ok(flag.into()),
-        (false, false) => {
-            Err(fault!(Input, r#"there is no such file, and it has no rule, such as start: "yes" | "no""#))
-        }
+        (false, false) => Err(fault!(Input, "there is no such file, and it has no rule, such as {LARK_EXAMPLE}")),
     }
 }
 

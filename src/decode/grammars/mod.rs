@@ -24,6 +24,7 @@ use crate::text::markup::CallFormat;
 
 /// What llguidance says when no token may come next.
 pub const NO_WAY_ON: &str = "NoExtensionBias";
+pub const LARK_EXAMPLE: &str = r#"start: "yes" | "no""#;
 
 /// A compiled constraint, which requests share.
 #[derive(Clone)]
@@ -143,13 +144,15 @@ fn schema_grammar(source: &str) -> Result<TopLevelGrammar> {
 }
 
 fn lark_grammar(source: &str) -> Result<TopLevelGrammar> {
-    const EXAMPLE: &str = r#"start: "yes" | "no""#;
     let is_name = |name: &str| name.trim().chars().all(|c| c.is_alphanumeric() || "-_".contains(c));
     if source.lines().any(|line| line.split_once("::=").is_some_and(|(name, _)| is_name(name))) {
-        fail!(Settings, "`grammar` is in llama.cpp's GBNF; write it in Lark, such as {EXAMPLE}");
+        fail!(Settings, "`grammar` is in llama.cpp's GBNF; write it in Lark, such as {LARK_EXAMPLE}");
     }
     if !source.contains(':') {
-        fail!(Settings, "`grammar` has no rule, such as {EXAMPLE}; give its text, since only the flag takes a file");
+        fail!(
+            Settings,
+            "`grammar` has no rule, such as {LARK_EXAMPLE}; give its text, since only the flag takes a file"
+        );
     }
     Ok(TopLevelGrammar::from_lark(source.into()))
 }

@@ -10,7 +10,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Effect, LARGE, Sampler, Stage, few_enough, within};
+use super::{Effect, LARGE, Sampler, Stage, few_enough, recent_tokens, within};
 use crate::decode::{Context, Filter, Plan, Settings};
 use crate::error::Result;
 
@@ -48,7 +48,7 @@ fn start(plan: &Plan) -> Option<Stage> {
         multiplier: settings.dry_multiplier?,
         base: settings.dry_base?,
         allowed_length: settings.dry_allowed_length?,
-        window: settings.dry_penalty_last_n.map_or(usize::MAX, |window| window as usize),
+        window: settings.dry_penalty_last_n,
         breakers: settings.dry_sequence_breakers.as_deref()?.into(),
     })
 }
@@ -58,7 +58,7 @@ struct Dry {
     multiplier: f64,
     base: f64,
     allowed_length: usize,
-    window: usize,
+    window: Option<i64>,
     breakers: Arc<[String]>,
 }
 
@@ -92,7 +92,7 @@ impl Filter for Dry {
     }
 
     fn apply(&mut self, logits: &mut [f32], context: &Context) -> Result<()> {
-        let tokens = &context.tokens()[context.tokens().len().saturating_sub(self.window)..];
+        let tokens = recent_tokens(context, self.window);
         let lengths = repeat_lengths(tokens);
         let unbroken = self.tokens_after_breaker(tokens, lengths.iter().copied().max().unwrap_or(0), context);
 

@@ -21,7 +21,7 @@ mod xtc;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use super::{Filter, Plan, Settings};
+use super::{Context, Filter, Plan, Settings};
 use crate::error::{Result, fail};
 
 /// The samplers that run before the temperature, and so also apply to greedy decoding and to beams. They may ban every token.
@@ -90,6 +90,12 @@ pub fn within<T: PartialOrd + Display>(option: &str, value: Option<T>, range: Ra
         }
         value => Ok(value),
     }
+}
+
+/// The last `window` tokens of the prompt and the output, or all of them if there is no window.
+fn recent_tokens<'a>(context: &Context<'a>, window: Option<i64>) -> &'a [u32] {
+    let tokens = context.tokens();
+    window.map_or(tokens, |window| &tokens[tokens.len().saturating_sub(window as usize)..])
 }
 
 /// Gives back the share of the probability that a cut is to keep, or `None` if that is all of it.

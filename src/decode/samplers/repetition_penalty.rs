@@ -1,6 +1,6 @@
 //! Scales the logits of recent tokens, as in CTRL (Keskar et al., 2019).
 
-use super::{Effect, Sampler, Stage, within};
+use super::{Effect, Sampler, Stage, recent_tokens, within};
 use crate::decode::{Context, Filter, Plan, Settings};
 use crate::error::Result;
 
@@ -18,14 +18,14 @@ fn resolve(given: &Settings, effective: &mut Settings) -> Result<()> {
 
 fn start(plan: &Plan) -> Option<Stage> {
     let penalty = plan.settings.repetition_penalty?;
-    let window = plan.settings.repetition_window.map_or(usize::MAX, |window| window as usize);
+    let window = plan.settings.repetition_window;
     Effect::OnHistory { only_lowers: penalty >= 1.0 }.of(RepetitionPenalty { penalty: penalty as f32, window })
 }
 
 #[derive(Clone)]
 struct RepetitionPenalty {
     penalty: f32,
-    window: usize,
+    window: Option<i64>,
 }
 
 impl Filter for RepetitionPenalty {
@@ -34,7 +34,7 @@ impl Filter for RepetitionPenalty {
     }
 
     fn apply(&mut self, logits: &mut [f32], context: &Context) -> Result<()> {
-        let seen = &context.tokens()[context.tokens().len().saturating_sub(self.window)..];
+        let seen = recent_tokens(context, self.window);
         // All are read before any is written, so a token that was seen twice is penalised once.
         let before: Vec<_> = seen.iter().map(|&token| logits[token as usize]).collect();
         for (&token, logit) in seen.iter().zip(before) {

@@ -11,10 +11,9 @@ use std::fmt::Write;
 use llguidance::JsonCompileOptions;
 use serde_json::{Map, Value, json};
 
-use super::redundant::ANNOTATIONS;
-use super::{MOST_MIB, Role, prepare, target};
+use super::redundant::is_annotation;
+use super::{Role, prepare, refuse_large, target};
 use crate::decode::tools::Tool;
-use crate::encoding::MIB;
 use crate::error::{Result, fail};
 use crate::text::markup::{CallFormat, Notation};
 
@@ -56,7 +55,7 @@ fn adapt(value: &mut Value, role: Role) {
         members.retain(|name, value| match name.as_str() {
             "format" => FORMATS.iter().any(|known| value == known),
             "$id" => false,
-            name => !ANNOTATIONS.contains(&name) && !name.starts_with("x-"),
+            name => !is_annotation(name),
         });
         if let Some(Value::String(reference)) = members.get_mut("$ref") {
             *reference = reference.replacen('#', WHOLE, 1);
@@ -112,10 +111,7 @@ impl Rules {
 
     fn define(&mut self, name: &str, body: &str) -> Result<()> {
         writeln!(self.text, "{name}: {body}").expect("a string takes any text");
-        if self.text.len() > MOST_MIB * MIB {
-            fail!(Settings, "`json_schema` passes the limit of {MOST_MIB} MiB once each $ref is written out");
-        }
-        Ok(())
+        refuse_large(self.text.len())
     }
 
     fn add(&mut self, body: &str) -> Result<String> {

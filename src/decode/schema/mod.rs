@@ -127,9 +127,7 @@ impl<'a> Walk<'a> {
         let mut own = Extent { bytes: 2, levels: 0 };
         let mut add = |name: &str, part: Extent| {
             own = Extent { bytes: own.bytes + name.len() + part.bytes, levels: own.levels.max(part.levels + 1) };
-            if own.bytes > MOST_MIB * MIB {
-                fail!(Settings, "`json_schema` passes the limit of {MOST_MIB} MiB once each $ref is written out");
-            }
+            refuse_large(own.bytes)?;
             refuse_deep(level + own.levels)
         };
         match value {
@@ -174,6 +172,13 @@ impl<'a> Walk<'a> {
         self.targets.insert(reference, extent);
         Ok(extent)
     }
+}
+
+fn refuse_large(bytes: usize) -> Result<()> {
+    if bytes > MOST_MIB * MIB {
+        fail!(Settings, "`json_schema` passes the limit of {MOST_MIB} MiB once each $ref is written out");
+    }
+    Ok(())
 }
 
 fn refuse_deep(levels: usize) -> Result<()> {

@@ -25,13 +25,18 @@ const PATTERN_FORMATS: [&str; 15] = [
 
 /// Keywords that describe a value and never test it.
 #[rustfmt::skip]
-pub const ANNOTATIONS: [&str; 11] = [
+const ANNOTATIONS: [&str; 11] = [
     "title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment", "$schema",
     "contentEncoding", "contentMediaType",
 ];
 
 /// How many `$ref`s in a row are followed, which also ends a cycle.
 const MOST_REFERENCES: usize = 8;
+
+/// Whether a keyword is one of [`ANNOTATIONS`] or a vendor's extension, and so tests nothing.
+pub fn is_annotation(keyword: &str) -> bool {
+    ANNOTATIONS.contains(&keyword) || keyword.starts_with("x-")
+}
 
 pub fn remove_redundant_keywords(schema: &mut Value) {
     let root = schema.clone();
@@ -148,6 +153,6 @@ fn allows_all(schema: &Value, only: Option<&str>, root: &Value, references: usiz
             let target = value.as_str().and_then(|reference| target(root, reference));
             references < MOST_REFERENCES && target.is_some_and(|target| allows_all(target, only, root, references + 1))
         }
-        _ => ANNOTATIONS.contains(&keyword.as_str()) || keyword.starts_with("x-"),
+        _ => is_annotation(keyword),
     })
 }

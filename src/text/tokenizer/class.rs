@@ -1,19 +1,16 @@
 //! The tokenizer classes of transformers. Most of them keep only the vocabulary, the merges and the post-processor of
 //! `tokenizer.json`, and split text in a way of their own, whatever that file says.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokenizers::ModelWrapper;
 
 use super::Spelling;
 use super::pipeline::Pipeline;
+use super::steps::{QWEN_WORDS, QWEN35_WORDS, byte_level, metaspace, nfc, replace_spaces, split_then_byte_level};
 use crate::checkpoint::config::{Json, is_truthy};
 
 /// GPT-2's and Qwen's end token.
 pub const END_OF_TEXT: &str = "<|endoftext|>";
-pub const QWEN_WORDS: &str =
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-/// It keeps combining marks with their letters.
-pub const QWEN35_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Class {
@@ -105,23 +102,17 @@ impl Class {
         let option = |name: &str| options.get(name).filter(|value| !value.is_null()).map(is_truthy);
         let is_sentencepiece = self.spelling() == Some(Spelling::SentencePiece);
         let adds_space = option("add_prefix_space").unwrap_or(is_sentencepiece);
-        let bytes = |splits_words: bool| json!({"type": "ByteLevel", "add_prefix_space": adds_space, "trim_offsets": false, "use_regex": splits_words});
+        let bytes = |splits_words| byte_level(adds_space, splits_words);
         (pipeline.normalizer, pipeline.pre_tokenizer, pipeline.decoder) = match self {
             Self::AsSaved => return,
             Self::Gpt2 => (Value::Null, bytes(true), bytes(true)),
             Self::GptNeoX => {
                 pipeline.post_processor = None;
-                (json!({"type": "NFC"}), bytes(true), bytes(true))
+                (nfc(), bytes(true), bytes(true))
             }
             Self::Qwen2 | Self::Qwen35 => {
                 let pattern = if self == Self::Qwen2 { QWEN_WORDS } else { QWEN35_WORDS };
-                let words =
-                    json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
-                (
-                    json!({"type": "NFC"}),
-                    json!({"type": "Sequence", "pretokenizers": [words, bytes(false)]}),
-                    bytes(false),
-                )
+                (nfc(), split_then_byte_level(&[pattern], adds_space), bytes(false))
             }
             Self::Llama | Self::CodeLlama => {
                 let scheme = match (adds_space, option("legacy")) {
@@ -129,14 +120,9 @@ impl Class {
                     (true, Some(true)) if self == Self::Llama => "always",
                     (true, _) => "first",
                 };
-                let spaces = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
-                (Value::Null, spaces.clone(), spaces)
+                (Value::Null, metaspace(scheme), metaspace(scheme))
             }
-            Self::Gemma => {
-                let spaces =
-                    json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "never", "split": false});
-                (json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"}), Value::Null, spaces)
-            }
+            Self::Gemma => (replace_spaces(), Value::Null, metaspace("never")),
         };
         pipeline.added_tokens.clear();
         if let ModelWrapper::BPE(bpe) = &mut pipeline.model {

@@ -1,26 +1,19 @@
 //! The steps from text to tokens for a tokenizer that is saved as a list, as in GGUF, where they are only named.
 
-use std::collections::BTreeMap;
-
 use serde_json::{Value, json};
 use tokenizers::AddedToken;
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
 
 use super::TokenizerConfig;
-use super::class::{QWEN_WORDS, QWEN35_WORDS};
-use super::pipeline::Pipeline;
+use super::pipeline::{Pipeline, token_pairs};
+use super::steps::{DIGIT, GPT2_WORDS, GPT4O_WORDS, LLAMA3_WORDS, QWEN_WORDS, QWEN35_WORDS, TEKKEN_WORDS};
+use super::steps::{metaspace, nfc, replace_spaces, split_then_byte_level};
 use super::texts::TokenTexts;
 use crate::checkpoint::config::{Json, invalid};
 use crate::checkpoint::source::{Token, TokenKind, TokenList};
 use crate::error::{Result, fail};
 
 const HINT: &str = "name the original model's tokenizer with `tokenizer`";
-
-const GPT2_WORDS: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
-const LLAMA3_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const GPT4O_WORDS: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const TEKKEN_WORDS: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const DIGIT: &str = r"\p{N}";
 
 /// A way to split text into words, before their bytes are merged.
 struct PreTokenizer {
@@ -81,13 +74,11 @@ pub fn read(list: &TokenList, warnings: &mut Vec<String>) -> Result<(Pipeline, T
 
     let added = in_use().filter(|(_, token)| token.kind != TokenKind::Normal);
     let pipeline = Pipeline {
-        added_tokens: added.map(|(id, token)| (id, added_token(token))).collect::<BTreeMap<_, _>>(),
+        added_tokens: added.map(|(id, token)| (id, added_token(token))).collect(),
         normalizer: steps.normalizer,
         pre_tokenizer: steps.pre_tokenizer,
-        model: model.build().map_err(|why| invalid(&list.path, why))?.into(),
-        post_processor: None,
-        decoder: Value::Null,
         texts,
+        ..Pipeline::of_model(model.build().map_err(|why| invalid(&list.path, why))?)
     };
     let options = [
         ("add_bos_token", list.adds_start.unwrap_or(steps.adds_start).into()),
@@ -120,25 +111,19 @@ fn byte_level(list: &TokenList, warnings: &mut Vec<String>) -> Result<Steps> {
             None => fail!(Model, "{path} has the pre-tokenizer {name:.60?}, which is not supported; {HINT}"),
         },
     };
-    let split =
-        |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
-    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
-    let splitters: Vec<_> = known.patterns.iter().map(split).chain([bytes]).collect();
     Ok(Steps {
-        normalizer: if list.is_nfc.unwrap_or(known.is_nfc) { json!({"type": "NFC"}) } else { Value::Null },
-        pre_tokenizer: json!({"type": "Sequence", "pretokenizers": splitters}),
+        normalizer: if list.is_nfc.unwrap_or(known.is_nfc) { nfc() } else { Value::Null },
+        pre_tokenizer: split_then_byte_level(known.patterns, false),
         ignores_merges: known.is_llama3,
         adds_start: known.is_llama3,
     })
 }
 
 fn sentencepiece(list: &TokenList) -> Steps {
-    let spaces = json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"});
+    let spaces = replace_spaces();
     let (normalizer, pre_tokenizer) = match (list.adds_space.unwrap_or(list.model == "llama"), list.prepend_scheme) {
         (false, _) => (spaces, Value::Null),
-        (true, Some(scheme)) => {
-            (Value::Null, json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false}))
-        }
+        (true, Some(scheme)) => (Value::Null, metaspace(scheme)),
         (true, None) => {
             (json!({"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, spaces]}), Value::Null)
         }
@@ -167,7 +152,5 @@ fn merges_by_score(tokens: &[Token], ids: &Vocab) -> Merges {
     // A real token is short, and the cuts of a long one would take time with the square of its length.
     const LONGEST_BYTES: usize = 512;
     let texts = ranked.into_iter().map(|token| token.text).filter(|text| text.len() <= LONGEST_BYTES);
-    let cuts = texts.flat_map(|text| text.char_indices().skip(1).map(|(at, _)| text.split_at(at)));
-    let merges = cuts.filter(|&(left, right)| ids.contains_key(left) && ids.contains_key(right));
-    merges.map(|(left, right)| (left.to_owned(), right.to_owned())).collect()
+    texts.flat_map(|text| token_pairs(text, ids)).map(|(left, right)| (left.to_owned(), right.to_owned())).collect()
 }

@@ -43,14 +43,14 @@ impl Tokenizer {
 
         let [start_token, end_token] =
             ["bos_token", "eos_token"].map(|name| inner.token_to_id(config.token(name).unwrap_or(END_OF_TEXT)));
-        let (prefix, suffix) = if !has_post_processor {
+        let (prefix, suffix) = if has_post_processor {
+            tokens_around_a_text(&inner).map_err(|why| invalid(path, why))?
+        } else {
             let added = |option: &str, name: &str| {
                 let token = config.token(name).filter(|_| is_on(&config.options, option));
                 token.and_then(|token| inner.token_to_id(token)).into_iter().collect()
             };
             (added("add_bos_token", "bos_token"), added("add_eos_token", "eos_token"))
-        } else {
-            tokens_around_a_text(&inner).map_err(|why| invalid(path, why))?
         };
         let mut tokenizer = Self {
             inner,

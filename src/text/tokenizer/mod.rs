@@ -7,6 +7,7 @@ mod load;
 mod pipeline;
 mod saved_bpe;
 mod sections;
+mod steps;
 mod texts;
 
 pub use config::TokenizerConfig;

@@ -44,6 +44,19 @@ fn by_id<'de, D: serde::Deserializer<'de>>(json: D) -> Result<BTreeMap<u32, Adde
 }
 
 impl Pipeline {
+    /// A pipeline that has no step but the model, and whose `texts` are still empty.
+    pub fn of_model(model: BPE) -> Self {
+        Self {
+            added_tokens: BTreeMap::new(),
+            normalizer: Value::Null,
+            pre_tokenizer: Value::Null,
+            model: model.into(),
+            post_processor: None,
+            decoder: Value::Null,
+            texts: TokenTexts::default(),
+        }
+    }
+
     pub fn read(files: &VocabularyFiles, warnings: &mut Vec<String>) -> Result<Self> {
         let mut pipeline: Self = match files {
             VocabularyFiles::Whole(path) => {
@@ -53,15 +66,7 @@ impl Pipeline {
                 }
                 serde_json::from_str(&text).map_err(|why| invalid(path, why))?
             }
-            VocabularyFiles::Parts { vocabulary, merges } => Self {
-                added_tokens: BTreeMap::new(),
-                normalizer: Value::Null,
-                pre_tokenizer: Value::Null,
-                model: read_parts(vocabulary, merges, warnings)?.into(),
-                post_processor: None,
-                decoder: Value::Null,
-                texts: TokenTexts::default(),
-            },
+            VocabularyFiles::Parts { vocabulary, merges } => Self::of_model(read_parts(vocabulary, merges, warnings)?),
         };
         // Dropout skips merges at random, which is for training only.
         if let ModelWrapper::BPE(bpe) = &mut pipeline.model {
@@ -161,9 +166,11 @@ fn read_parts(vocabulary: &Path, merges: &Path, warnings: &mut Vec<String>) -> R
 /// How many tokens are two other tokens joined, although no merge joins them.
 fn lacking_merges(ids: &Vocab, merges: &Merges) -> usize {
     let merged: HashSet<_> = merges.iter().map(|(left, right)| format!("{left}{right}")).collect();
-    let is_pair = |token: &str| {
-        let mut halves = token.char_indices().skip(1).map(|(at, _)| token.split_at(at));
-        halves.any(|(left, right)| ids.contains_key(left) && ids.contains_key(right))
-    };
-    ids.keys().filter(|token| !merged.contains(*token) && is_pair(token)).count()
+    ids.keys().filter(|token| !merged.contains(*token) && token_pairs(token, ids).next().is_some()).count()
+}
+
+/// Each way to cut `text` into two tokens of the vocabulary.
+pub fn token_pairs<'a>(text: &'a str, ids: &Vocab) -> impl Iterator<Item = (&'a str, &'a str)> {
+    let cuts = text.char_indices().skip(1).map(|(at, _)| text.split_at(at));
+    cuts.filter(|&(left, right)| ids.contains_key(left) && ids.contains_key(right))
 }
