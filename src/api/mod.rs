@@ -1,4 +1,4 @@
-//! The public face: a [`Model`], the requests that it takes, and the [`Session`] that runs them.
+//! The public API: a [`Model`], the requests that it takes, and the [`Session`] that runs them.
 
 pub mod inside;
 mod labels;

@@ -159,15 +159,15 @@ impl Session {
         Ok(completion.unwrap_or_else(|| request.without_choices(timings)))
     }
 
-    /// `None` if `on_step` stopped it.
+    /// Steps until the request ends, and gives its completion. `None` if `on_step` stopped it.
     fn follow(&mut self, id: RequestId, mut on_step: impl FnMut(Vec<Event>) -> bool) -> Result<Option<Completion>> {
         // The unread events before this index are known to be of other requests.
-        let mut sorted = 0;
+        let mut checked = 0;
         loop {
             self.advance()?;
-            let (own, others): (Vec<_>, Vec<_>) = self.unread.drain(sorted..).partition(|(owner, _)| *owner == id);
+            let (own, others): (Vec<_>, Vec<_>) = self.unread.drain(checked..).partition(|(owner, _)| *owner == id);
             self.unread.extend(others);
-            sorted = self.unread.len();
+            checked = self.unread.len();
             let mut events = Vec::from_iter(own.into_iter().map(|(_, event)| event));
             let last = events.pop_if(|event| event.is_last());
             match (on_step(events), last) {

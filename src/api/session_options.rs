@@ -23,7 +23,8 @@ pub enum PrefixCache {
     /// What fits in the memory that the running requests have needed anyway. It suits a batch job.
     #[default]
     Lean,
-    /// The cache grows towards [`Model::cache_size`](crate::Model::cache_size) before anything goes. It suits a server.
+    /// The cache grows towards [`Model::cache_size`](crate::Model::cache_size) before anything is evicted. It suits a
+    /// server.
     Retained,
     /// As `Retained`, for a chat: requests run one at a time, and each goes on from the last one's very last token.
     Conversation,

@@ -11,13 +11,14 @@ use crate::kv::Footprint;
 
 struct Beam {
     branch: Branch,
+    /// The sum of the log-probabilities of its output.
     sum: f64,
     /// Set once its logits are read. It then waits for the other beams.
-    offers: Option<Result<Vec<Offer>>>,
+    candidates: Option<Result<Vec<BeamCandidate>>>,
 }
 
-/// A way for a beam to go on.
-struct Offer {
+/// A token that may extend a beam.
+struct BeamCandidate {
     token: u32,
     sum: f64,
     ends: bool,
@@ -25,31 +26,31 @@ struct Offer {
 }
 
 impl Beam {
-    /// Its best tokens: enough to include `width` that do not end the output, if there are so many.
-    fn make_offers(&mut self, logits: &[f32], width: usize) -> Result<Vec<Offer>> {
+    /// The beam's best next tokens: enough to include `width` that do not end the output, if there are so many.
+    fn find_candidates(&mut self, logits: &[f32], width: usize) -> Result<Vec<BeamCandidate>> {
         // The filters need the branch mutably, so the test for an ending uses a copy of it.
-        let judge = self.branch.clone();
+        let copy = self.branch.clone();
         let ranked = self.branch.with_copy(logits, |chain, logprobs, context| {
             scan::shift_and_divide(context.isa, logprobs, log_sum_exp(context.isa, logits) as f32, 1.0);
             chain.filter(logprobs, context)?;
-            let mut count = width + judge.plan.end_tokens.len();
+            let mut count = width + copy.plan.end_tokens.len();
             loop {
                 let ranked = best(context.isa, logprobs, count);
-                let going_on = ranked.iter().filter(|&&(token, _)| !judge.would_end(token)).count();
-                if going_on >= width || ranked.len() < count || judge.next_is_last() {
+                let going_on = ranked.iter().filter(|&&(token, _)| !copy.would_end(token)).count();
+                if going_on >= width || ranked.len() < count || copy.next_is_last() {
                     return Ok(ranked);
                 }
                 count *= 2;
             }
         })?;
         let describe = self.branch.describer(logits);
-        let offer = |(token, logprob): (u32, f32)| Offer {
+        let candidate = |(token, logprob): (u32, f32)| BeamCandidate {
             token,
             sum: self.sum + f64::from(logprob),
             ends: self.branch.would_end(token),
             logprob: describe.as_ref().map(|describe| describe(token)),
         };
-        Ok(ranked.into_iter().map(offer).collect())
+        Ok(ranked.into_iter().map(candidate).collect())
     }
 }
 
@@ -69,14 +70,14 @@ pub struct Beams {
 
 impl Beams {
     pub fn new(root: Branch, width: usize) -> Self {
-        Self { width, live: vec![Beam { branch: root, sum: 0.0, offers: None }], finished: Vec::new() }
+        Self { width, live: vec![Beam { branch: root, sum: 0.0, candidates: None }], finished: Vec::new() }
     }
 }
 
 impl Strategy for Beams {
     fn need(&self, sequence: usize) -> Need<'_> {
-        let Beam { branch, offers, .. } = &self.live[sequence];
-        Need { tokens: &branch.tokens, logits_from: branch.tokens.len() - usize::from(offers.is_none()) }
+        let Beam { branch, candidates, .. } = &self.live[sequence];
+        Need { tokens: &branch.tokens, logits_from: branch.tokens.len() - usize::from(candidates.is_none()) }
     }
 
     fn footprint(&self) -> Footprint {
@@ -87,44 +88,45 @@ impl Strategy for Beams {
         let width = self.width;
         let task = |(sequence, beam): (usize, &'a mut Beam)| -> Option<Task<'a>> {
             let logits = rows.iter().find(|row| row.sequence == sequence)?.logits;
-            Some(Box::new(move || beam.offers = Some(beam.make_offers(logits, width))))
+            Some(Box::new(move || beam.candidates = Some(beam.find_candidates(logits, width))))
         };
         self.live.iter_mut().enumerate().filter_map(task).collect()
     }
 
     fn advance(&mut self, report: &mut Report) -> Result<Vec<usize>> {
-        if self.live.iter().any(|beam| beam.offers.is_none()) {
+        if self.live.iter().any(|beam| beam.candidates.is_none()) {
             return Ok((0..self.live.len()).collect());
         }
-        let (mut previous, mut offers) = (std::mem::take(&mut self.live), Vec::new());
+        let (mut previous, mut candidates) = (std::mem::take(&mut self.live), Vec::new());
         for (parent, beam) in previous.iter_mut().enumerate() {
-            offers.extend(beam.offers.take().transpose()?.into_iter().flatten().map(|offer| (parent, offer)));
+            candidates
+                .extend(beam.candidates.take().transpose()?.into_iter().flatten().map(|candidate| (parent, candidate)));
         }
-        offers.sort_by(|a, b| b.1.sum.total_cmp(&a.1.sum));
+        candidates.sort_by(|a, b| b.1.sum.total_cmp(&a.1.sum));
 
         let first = &previous[0].branch;
         let length = (first.generated().len() + 1) as f64;
         let divisor = libm::pow(length, first.plan.settings.length_penalty.unwrap_or(1.0));
         let mut parents = Vec::new();
         let mut extensions = Vec::new();
-        let mut has_had_offer = vec![false; previous.len()];
-        for (rank, (parent, offer)) in offers.into_iter().enumerate() {
-            let fate = match offer.ends {
+        let mut has_had_candidate = vec![false; previous.len()];
+        for (rank, (parent, candidate)) in candidates.into_iter().enumerate() {
+            let fate = match candidate.ends {
                 true if rank < self.width => Fate::Finished,
                 false if self.live.len() < self.width => Fate::Kept,
                 _ => Fate::Dropped,
             };
-            let score = offer.sum / divisor;
-            // Each beam's best offer is traced too, so that none vanishes from the trace without a cause.
-            let is_beams_best = !std::mem::replace(&mut has_had_offer[parent], true);
+            let score = candidate.sum / divisor;
+            // Each beam's best candidate is traced too, so that none vanishes from the trace without a cause.
+            let is_beams_best = !std::mem::replace(&mut has_had_candidate[parent], true);
             if first.chain.traced_candidates.is_some_and(|count| rank < count || fate != Fate::Dropped || is_beams_best)
             {
-                let (id, vocabulary) = (offer.token, &first.plan.language.vocabulary);
+                let (id, vocabulary) = (candidate.token, &first.plan.language.vocabulary);
                 extensions.push(Extension {
                     parent,
                     id,
                     text: vocabulary.text(&[id]),
-                    sum: offer.sum,
+                    sum: candidate.sum,
                     fate,
                     before: String::new(),
                     bytes: vocabulary.bytes(id).to_vec(),
@@ -135,10 +137,10 @@ impl Strategy for Beams {
                 continue;
             }
             let mut branch = previous[parent].branch.clone();
-            match branch.push(offer.token, offer.logprob) {
+            match branch.push(candidate.token, candidate.logprob) {
                 Some(ending) => self.finished.push(Hypothesis { branch, ending, score }),
                 None => {
-                    self.live.push(Beam { branch, sum: offer.sum, offers: None });
+                    self.live.push(Beam { branch, sum: candidate.sum, candidates: None });
                     parents.push(parent);
                 }
             }

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
-use super::reply::Sorted;
+use super::reply::Parts;
 use super::{
     Chain, Choice, CompactLogprob, Compiled, Context, FinishReason, Guide, Piece, Plan, Plugins, TokenLogprob, Trace,
     describer, with_buffer,
@@ -21,11 +21,11 @@ pub struct Branch {
     pub text: TextStream,
     pub(super) reasoning: TextStream,
     pub(super) calls: Vec<ToolCall>,
-    /// How many of those have left with a piece.
+    /// How many of `calls` have been reported in a piece.
     pub(super) reported_calls: usize,
     pub(super) logprobs: Vec<CompactLogprob>,
     pub(super) end_logprob: Option<CompactLogprob>,
-    /// If false, log-probabilities leave with the pieces, in their compact form.
+    /// If false, log-probabilities are reported only in the pieces, in their compact form.
     pub(super) spells_logprobs: bool,
 }
 
@@ -51,7 +51,7 @@ impl Branch {
             spells_logprobs,
         };
         // A prefill may hold a whole call.
-        branch.take_sorted();
+        branch.take_parts();
         branch
     }
 
@@ -101,7 +101,7 @@ impl Branch {
             self.logprobs.extend(logprob);
             self.chain.accept(token);
             let stop = match self.plan.reply_form {
-                Some(_) => self.take_sorted(),
+                Some(_) => self.take_parts(),
                 None => self.text.push(self.plan.language.vocabulary.bytes(token)),
             };
             match stop {
@@ -118,7 +118,7 @@ impl Branch {
     fn end(&mut self, (mut reason, mut stop): Ending) -> Ending {
         if let Some(Guide::Reply(reader)) = self.chain.guide.as_mut().filter(|_| stop.is_none()) {
             reader.finish(reason != FinishReason::Eos);
-            stop = self.take_sorted();
+            stop = self.take_parts();
         }
         self.text.end();
         if stop.is_some() {
@@ -129,9 +129,9 @@ impl Branch {
     }
 
     /// Takes over what a reply's reader has settled. Gives the stop text that this completes, if any.
-    fn take_sorted(&mut self) -> Option<String> {
+    fn take_parts(&mut self) -> Option<String> {
         let Some(Guide::Reply(reader)) = &mut self.chain.guide else { return None };
-        let Sorted { reasoning, text, calls } = std::mem::take(&mut reader.sorted);
+        let Parts { reasoning, text, calls } = std::mem::take(&mut reader.parts);
         self.reasoning.push(&reasoning);
         for (name, arguments) in calls {
             self.calls.push(ToolCall { id: self.next_call_id(), name, arguments });
@@ -139,7 +139,8 @@ impl Branch {
         self.text.push(&text)
     }
 
-    /// The tokens count too, so that the calls of one conversation differ although each turn has the same seed.
+    /// A hash of the seed, the sample, the call's index and the tokens. The tokens are in it so that the calls of one
+    /// conversation differ although each turn has the same seed.
     fn next_call_id(&self) -> String {
         let numbers = [self.plan.seed, self.sample as u64, self.calls.len() as u64];
         let mut hasher = blake3::Hasher::new();

@@ -16,14 +16,14 @@ pub struct Plugins {
     pub chooser: Option<Box<dyn Chooser>>,
     /// If set, each step is traced with this many candidates.
     pub trace: Option<usize>,
-    /// If set, log-probabilities are not spelled. They come once, with the pieces, and the choices have none.
+    /// If set, log-probabilities come without the tokens' texts, and only with the pieces: the choices have none.
     pub compact_logprobs: bool,
 }
 
 #[derive(Clone)]
 pub struct Chain {
     pub guide: Option<Guide>,
-    /// These may ban every token.
+    /// The filters of [`EDITS`] and then the plugged-in ones. They may ban every token.
     edits: Vec<Box<dyn Filter>>,
     /// How many of the edits are built in. The plugged-in ones follow them.
     built_in_edits: usize,
@@ -80,13 +80,13 @@ impl Chain {
         }
     }
 
-    /// A temperature above 0 is the first of the shaping filters, and none of them is on without it.
+    /// Whether the token is drawn at random. The shaping filters are on only with a temperature above 0.
     fn draws(&self) -> bool {
         !self.shaping.is_empty()
     }
 
-    /// The built-in steps alone, since a plugged-in one must never see a guess. The guide shares nothing with this
-    /// chain's, so that guesses cannot use up its limits.
+    /// A copy with only the built-in steps, since a plugged-in one must never see a guess. The guide shares nothing
+    /// with this chain's, so that guesses cannot use up its limits.
     pub fn for_guesses(&self) -> Self {
         Self {
             guide: self.guide.as_ref().map(Guide::deep_clone),

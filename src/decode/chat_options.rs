@@ -43,7 +43,7 @@ impl Settings {
         }
     }
 
-    /// Of the effective settings, only those for a conversation. They are needed before the others, to make the prompt.
+    /// Resolves only the options of a conversation. They are needed before the others, to make the prompt.
     pub(crate) fn for_chat(given: &[&Self]) -> Result<Self> {
         let all = Self::merge(given.iter().copied());
         let choice = all.tool_choice.unwrap_or_default();

@@ -13,7 +13,7 @@ pub struct Pick {
     pub margin: f32,
 }
 
-/// Ties go to the lowest id.
+/// The token with the highest logit. Ties go to the lowest id.
 pub fn best_token(isa: Isa, logits: &[f32]) -> u32 {
     let mut first = usize::MAX;
     scan::visit_between(isa, logits, scan::max(isa, logits), f32::INFINITY, |token| {

@@ -5,18 +5,20 @@ use std::sync::Arc;
 use llguidance::Matcher;
 use llguidance::toktrie::SimpleVob;
 
-use super::grammars::{NO_WAY_ON, brief};
-use super::numbers::NumberWatch;
+use super::grammars::{NO_TOKEN_ALLOWED, one_line};
+use super::numbers::DigitLimit;
 use super::{Grammar, Language, Plan};
 use crate::error::{Error, Result};
 
 #[derive(Clone)]
 pub struct Constraint {
+    /// The option that gave the grammar.
     pub option: &'static str,
     matcher: Matcher,
     language: Arc<Language>,
     end_tokens: Arc<[u32]>,
-    number: Option<NumberWatch>,
+    /// Set if the output is JSON.
+    number: Option<DigitLimit>,
 }
 
 impl Constraint {
@@ -26,7 +28,7 @@ impl Constraint {
             matcher: grammar.matcher(),
             language: Arc::clone(&plan.language),
             end_tokens: Arc::clone(&plan.end_tokens),
-            number: plan.settings.json_schema.as_ref().map(|_| NumberWatch::default()),
+            number: plan.settings.json_schema.as_ref().map(|_| DigitLimit::default()),
         }
     }
 
@@ -63,17 +65,18 @@ impl Constraint {
     pub fn accept(&mut self, token: u32) {
         // The matcher keeps an error, and gives it at the next step.
         self.matcher.consume_token(token).ok();
-        self.number = self.number.map(|watch| watch.after_all(self.language.vocabulary.bytes(token)));
+        self.number = self.number.map(|number| number.after_all(self.language.vocabulary.bytes(token)));
     }
 }
 
-/// A schema's own dead ends are refused when it is compiled. What is left depends on the vocabulary or on the output.
+/// Rewords llguidance's failure during an output. A schema's own dead ends are refused when it is compiled, so the
+/// cause lies in the vocabulary or in the output so far.
 pub(super) fn explain_failure(option: &str, why: &str) -> Error {
-    match brief(why) {
-        why if why.contains(NO_WAY_ON) && option == "grammar" => Error::decoding(
+    match one_line(why) {
+        why if why.contains(NO_TOKEN_ALLOWED) && option == "grammar" => Error::decoding(
             "no token may come next; check that each rule can end, and allow characters that the model can write",
         ),
-        why if why.contains(NO_WAY_ON) => Error::decoding(
+        why if why.contains(NO_TOKEN_ALLOWED) => Error::decoding(
             "the model has no token for any text that may come next; allow characters that it can write",
         ),
         why => Error::decoding(format!("following it takes too much work; simplify it ({why})")),

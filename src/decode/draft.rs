@@ -28,7 +28,7 @@ pub struct Drafter {
 }
 
 impl Drafter {
-    /// For another sample of the same prompt. Their guesses share one copy of the constraint's tables.
+    /// A drafter for another sample of the same prompt. The two share one copy of the constraint's tables.
     pub fn for_sibling(&mut self, root: &Branch) -> Self {
         if root.chain.guide.is_some() && root.plan.draft != Draft::Off {
             self.chain_after_output(root);

@@ -37,7 +37,7 @@ impl Event {
 pub struct Completion {
     /// The prompt's tokens that the model read.
     pub prompt_tokens: usize,
-    /// Those that `truncate` dropped from its start.
+    /// How many tokens `truncate` dropped from the prompt's start.
     #[serde(skip_serializing_if = "is_zero")]
     pub truncated_tokens: usize,
     /// The seed that was given, or the one that was drawn.

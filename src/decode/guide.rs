@@ -55,12 +55,13 @@ impl Guide {
         after.is_complete()
     }
 
-    /// Adds to a shortlist what it will ban after `guesses`. `None` if every logit must then be computed.
+    /// Adds to a shortlist the tokens that the guide will ban after `guesses`. `None` if every logit must then be
+    /// computed.
     pub fn narrow(&self, mut shortlist: Shortlist, guesses: &[u32]) -> Option<Shortlist> {
         let Self::Reply(reader) = self else { return None };
         let mut ahead = Reader::clone(reader);
         guesses.iter().for_each(|&guess| ahead.accept(guess));
-        match ahead.few_bans() {
+        match ahead.bans_if_unconstrained() {
             Some(banned) => shortlist.demoted.extend(banned),
             // An error is ignored here. Either a guess was wrong and the row is not used, or the filter itself reports it.
             None => {

@@ -46,7 +46,7 @@ impl Labelling {
         }
     }
 
-    /// False if there is none left.
+    /// Moves on to the next path. False if there is none left.
     fn start_next_path(&mut self) -> bool {
         let [done, path, ..] = &self.labels.paths[self.path..] else { return false };
         let common = common_length(done, path);
@@ -98,7 +98,7 @@ impl Strategy for Labelling {
         self.fresh.resize_with(rows.len(), Default::default);
         let mut tasks: Vec<Task> = Vec::new();
         for ((depth, fresh), &Row { logits, .. }) in (first_depth..).zip(&mut self.fresh).zip(rows) {
-            let predicted = labels.going_on_from(&labels.paths[self.path][..depth]);
+            let predicted = labels.extensions_of(&labels.paths[self.path][..depth]);
             tasks.push(Box::new(move || {
                 let total = log_sum_exp(isa, logits);
                 let tokens = labels.spellings[predicted.clone()].iter().map(|spelling| spelling.tokens[depth]);

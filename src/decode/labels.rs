@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use crate::error::{Result, fail};
 
-const MOST_LABELS: usize = 1024;
-const LONGEST_LABEL: usize = 256;
+const MAX_LABELS: usize = 1024;
+const MAX_LABEL_BYTES: usize = 256;
 
 #[derive(Debug)]
 pub struct LabelSet {
@@ -21,22 +21,22 @@ pub struct LabelSet {
 #[derive(Debug)]
 pub struct Spelling {
     pub tokens: Vec<u32>,
-    /// An index into the names.
+    /// The index of its label in [`LabelSet::names`].
     label: usize,
 }
 
 impl LabelSet {
     /// Refuses names that cannot be labels of any model.
     pub fn check_names(names: &[String]) -> Result<()> {
-        if !(2..=MOST_LABELS).contains(&names.len()) {
-            fail!(Settings, "`labels` needs from 2 to {MOST_LABELS} labels, such as yes,no, and has {}", names.len());
+        if !(2..=MAX_LABELS).contains(&names.len()) {
+            fail!(Settings, "`labels` needs from 2 to {MAX_LABELS} labels, such as yes,no, and has {}", names.len());
         }
         for (index, name) in names.iter().enumerate() {
             if name.trim().is_empty() {
                 fail!(Settings, "`labels` has an empty label; leave it out");
             }
-            if name.len() > LONGEST_LABEL {
-                fail!(Settings, "`labels` has a label that is longer than the limit of {LONGEST_LABEL} bytes");
+            if name.len() > MAX_LABEL_BYTES {
+                fail!(Settings, "`labels` has a label that is longer than the limit of {MAX_LABEL_BYTES} bytes");
             }
             if names[..index].contains(name) {
                 fail!(Settings, "`labels` has {name:?} twice; leave one out");
@@ -71,13 +71,13 @@ impl LabelSet {
         Ok(Self { names, spellings, paths })
     }
 
-    /// The tokens of the longest spelling.
+    /// How many tokens the longest spelling has.
     pub fn longest(&self) -> usize {
         self.spellings.iter().map(|spelling| spelling.tokens.len()).max().unwrap_or(0)
     }
 
     /// The spellings that begin with `start` and go on after it.
-    pub fn going_on_from(&self, start: &[u32]) -> Range<usize> {
+    pub fn extensions_of(&self, start: &[u32]) -> Range<usize> {
         let first = self.spellings.partition_point(|spelling| spelling.tokens[..] <= *start);
         first..first + self.spellings[first..].partition_point(|spelling| spelling.tokens.starts_with(start))
     }
@@ -91,7 +91,7 @@ impl LabelSet {
         let best = logprobs.iter().copied().fold(f64::NEG_INFINITY, f64::max);
         let mut own: Vec<_> = logprobs.iter().map(|logprob| libm::exp(logprob - best)).collect();
         for (index, spelling) in self.spellings.iter().enumerate().rev() {
-            let longer: f64 = own[self.going_on_from(&spelling.tokens)].iter().sum();
+            let longer: f64 = own[self.extensions_of(&spelling.tokens)].iter().sum();
             own[index] = (own[index] - longer).max(0.0);
         }
         let mut sums = vec![0.0; self.names.len()];

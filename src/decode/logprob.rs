@@ -1,7 +1,7 @@
 //! A token's log-probability and its alternatives.
 //!
-//! A [`TokenLogprob`] spells every token, which takes about fifteen times the memory of a [`CompactLogprob`]. So decoding
-//! keeps the compact form, and spells it only for a caller that wants it spelled.
+//! A [`TokenLogprob`] holds every token's text, which takes about fifteen times the memory of a [`CompactLogprob`]. So
+//! decoding keeps the compact form, and adds the texts only for a caller that wants them.
 
 use std::sync::Arc;
 

@@ -27,7 +27,7 @@ impl NgramGuesser {
             _ if matched >= trusted => (matched - 1).min(spare_rows),
             _ => 0,
         };
-        // A copy that reaches the end is of a repeating pattern.
+        // If the copy reaches the end of the tokens, the text is in a loop, so the copy starts over.
         tokens[next..].iter().copied().cycle().take(count.min(LONGEST_DRAFT)).collect()
     }
 
@@ -37,7 +37,7 @@ impl NgramGuesser {
     }
 }
 
-/// How many of the last tokens occurred before, and where the latest such run is followed.
+/// The length of the longest suffix that also occurs earlier, and the index just after its latest such occurrence.
 pub fn longest_match(tokens: &[u32]) -> (usize, usize) {
     let common = |end: usize| {
         tokens[..end].iter().rev().zip(tokens.iter().rev()).take(LONGEST_MATCH).take_while(|(a, b)| a == b).count()

@@ -6,7 +6,7 @@ use crate::text::Vocabulary;
 
 /// Follows JSON far enough to count a number's digits. A schema can bound a number's value but not its length.
 #[derive(Clone, Copy, Default)]
-pub enum NumberWatch {
+pub enum DigitLimit {
     #[default]
     Elsewhere,
     InString,
@@ -14,8 +14,8 @@ pub enum NumberWatch {
     DigitsLeft(usize),
 }
 
-impl NumberWatch {
-    /// As many as a 64-bit integer has, and as many decimals as an f64 keeps.
+impl DigitLimit {
+    /// A number may have as many whole digits as a 64-bit integer, and as many decimals as an f64 keeps.
     const WHOLE_DIGITS: usize = 20;
     const DECIMALS: usize = 15;
     const EXPONENT_DIGITS: usize = 2;

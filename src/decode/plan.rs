@@ -29,7 +29,7 @@ pub struct Plan {
     pub labels: Option<Arc<LabelSet>>,
     /// Set if the output is to be split into thinking, an answer and tool calls.
     pub reply_form: Option<Arc<ReplyForm>>,
-    /// A reply is a text of its own, and a continuation is the rest of the prompt's.
+    /// Whether the output starts a new text, as a reply without a prefill does. Otherwise it continues the prompt's.
     is_reply: bool,
 }
 
@@ -100,7 +100,7 @@ impl Plan {
         Ok(Arc::new(Self { labels: Some(Arc::clone(labels)), ..plan }))
     }
 
-    /// For odds that come from no model. It cannot go to an engine.
+    /// A plan for filtering logits that the caller supplies. It cannot go to an engine.
     pub fn without_prompt(language: &Arc<Language>, given: &[&Settings]) -> Result<Arc<Self>> {
         Self::resolved(language, Vec::new(), Settings::resolve(given, &language.defaults)?, language.context)
             .map(Arc::new)
@@ -172,7 +172,7 @@ impl Plan {
         }
     }
 
-    /// Where an output's bytes go.
+    /// A new stream that turns an output's bytes into text and watches for the stop texts.
     pub fn text_stream(&self) -> TextStream {
         // Under a constraint, a first space is there because the constraint asks for it. A reader trims its parts itself.
         let is_free = self.settings.constraint().is_none() && self.reply_form.is_none();
@@ -180,7 +180,7 @@ impl Plan {
         TextStream::new(self.settings.stop.as_deref().unwrap_or_default()).dropping_first_space(drops_space)
     }
 
-    /// `tokens` starts with the prompt.
+    /// What the filters see for the token after `tokens`, which start with the prompt.
     pub fn context<'a>(&'a self, tokens: &'a [u32], sample: usize) -> Context<'a> {
         let Language { vocabulary, isa, .. } = &*self.language;
         Context { tokens, prompt_len: self.prompt.len(), seed: self.seed, sample, vocabulary, isa: *isa }
@@ -190,7 +190,7 @@ impl Plan {
         self.settings.samples.unwrap_or(1)
     }
 
-    /// Samples can take turns in the cache, but beams must be there together.
+    /// The room that the request needs in the cache. Samples can take turns there, but beams must be there together.
     pub fn footprint(&self) -> Footprint {
         let (sequences, shared_tokens) = (self.settings.beams.unwrap_or(1), self.prompt.len());
         Footprint { sequences, tokens: shared_tokens + self.limit.tokens - 1, shared_tokens }

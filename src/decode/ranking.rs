@@ -17,19 +17,19 @@ pub fn by_rank(a: &Ranked, b: &Ranked) -> Ordering {
 pub fn best_unordered(isa: Isa, logits: &[f32], count: usize) -> Vec<Ranked> {
     let mut found = Vec::new();
     // A token below this logit cannot be among the best.
-    let mut bar = f32::MIN;
+    let mut threshold = f32::MIN;
     let Some(last) = count.checked_sub(1) else { return found };
     let keep_best = |found: &mut Vec<Ranked>| {
         let worst = found.select_nth_unstable_by(last, by_rank).1.1;
         found.truncate(count);
         worst
     };
-    scan::visit_between(isa, logits, bar, f32::INFINITY, |token| {
+    scan::visit_between(isa, logits, threshold, f32::INFINITY, |token| {
         found.push((token as u32, logits[token]));
         if found.len() / 2 > count {
-            bar = keep_best(&mut found).next_up();
+            threshold = keep_best(&mut found).next_up();
         }
-        bar
+        threshold
     });
     if found.len() > count {
         keep_best(&mut found);

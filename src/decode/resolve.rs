@@ -3,7 +3,7 @@
 //! The options that say when an output ends, or how many there are, are settled here. Each sampler settles its own.
 
 use super::Settings;
-use super::samplers::{CUTS, EDITS, SHAPING, few_enough, within};
+use super::samplers::{CUTS, EDITS, SHAPING, check_texts, within};
 use super::schema::check_size;
 use crate::error::{Result, fail};
 
@@ -27,7 +27,7 @@ impl Settings {
         within("beams", self.beams, 1..=MAX_BRANCHES)?;
         within("length_penalty", self.length_penalty, -10.0..=10.0)?;
         within("logprobs", self.logprobs, 0..=MAX_ALTERNATIVES)?;
-        if few_enough("stop", &self.stop, MAX_STOPS, MAX_STOP_BYTES)?.iter().flatten().any(String::is_empty) {
+        if check_texts("stop", &self.stop, MAX_STOPS, MAX_STOP_BYTES)?.iter().flatten().any(String::is_empty) {
             fail!(Settings, "`stop` has an empty text, which would match at once; leave it out");
         }
         self.check_constraint()?;
@@ -60,7 +60,7 @@ impl Settings {
         sources.into_iter().filter_map(|(option, source)| Some((option, source.as_deref()?)))
     }
 
-    /// Settings that have been checked have at most one.
+    /// The option that constrains the output, and its source. Settings that have been checked have at most one.
     pub(crate) fn constraint(&self) -> Option<(&'static str, &str)> {
         self.constraints().next()
     }
@@ -129,7 +129,7 @@ impl Settings {
             }
             return Ok(());
         };
-        // These two temperatures ask for nothing that beams do not do.
+        // A temperature of 0 (no sampling) or 1 (no scaling) does not contradict beam search.
         beside.temperature.take_if(|&mut temperature| temperature == 0.0 || temperature == 1.0);
         let mut sampling = Self::default();
         [SHAPING, CUTS].into_iter().flatten().try_for_each(|sampler| (sampler.resolve)(&beside, &mut sampling))?;

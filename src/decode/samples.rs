@@ -22,7 +22,7 @@ struct Sample {
 
 /// What one step did for a sample.
 struct Progress {
-    /// Its generated tokens before the step.
+    /// How many tokens it had generated before the step.
     before: usize,
     drafted: usize,
     accepted: usize,
@@ -36,7 +36,7 @@ impl Sample {
         Self { branch, sequence, drafter, outcome: None }
     }
 
-    /// Each row after the first holds only if the guess before it was right.
+    /// Chooses a token from each row in turn. A row after the first is valid only if the guess before it was right.
     fn choose(&mut self, rows: &[&[f32]]) -> Result<Progress> {
         let (branch, mut accepted, mut traces) = (&mut self.branch, 0, Vec::new());
         let (before, drafted) = (branch.generated().len(), rows.len() - 1);
@@ -65,15 +65,15 @@ pub struct Samples {
     plan: Arc<Plan>,
     live: Vec<Sample>,
     /// How many samples the prompt has yet to be forked into.
-    unborn: usize,
+    unforked: usize,
     finished: BTreeMap<usize, Choice>,
 }
 
 impl Samples {
     pub fn new(root: Branch) -> Self {
         let plan = Arc::clone(&root.plan);
-        let unborn = plan.choices() - 1;
-        Self { plan, live: vec![Sample::new(root, 0, Drafter::default())], unborn, finished: BTreeMap::new() }
+        let unforked = plan.choices() - 1;
+        Self { plan, live: vec![Sample::new(root, 0, Drafter::default())], unforked, finished: BTreeMap::new() }
     }
 }
 
@@ -107,7 +107,7 @@ impl Strategy for Samples {
     }
 
     fn read<'a>(&'a mut self, rows: &[Row<'a>]) -> Vec<Task<'a>> {
-        for sample in 1..=std::mem::take(&mut self.unborn) {
+        for sample in 1..=std::mem::take(&mut self.unforked) {
             let Sample { branch, drafter, .. } = &mut self.live[0];
             let sibling = Sample::new(Branch { sample, ..branch.clone() }, 0, drafter.for_sibling(branch));
             self.live.push(sibling);

@@ -7,12 +7,12 @@ use crate::error::Result;
 use crate::kv::Footprint;
 use crate::step::Shortlist;
 
-/// One sequence of a strategy.
+/// One sequence's tokens, and the logits that its strategy needs for them.
 #[derive(Clone, Copy)]
 pub struct Need<'a> {
     pub tokens: &'a [u32],
-    /// The logits of every position from this one on are wanted. At `tokens.len()`, the sequence is waiting. What is
-    /// cached from here on was a wrong guess.
+    /// The logits of every position from this one on are wanted. At `tokens.len()`, the sequence is waiting. Anything
+    /// cached from this position on came from a wrong guess, and must be dropped.
     pub logits_from: usize,
 }
 

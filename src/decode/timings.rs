@@ -16,7 +16,7 @@ pub struct Timings {
     pub prefill_tokens_per_s: f64,
     /// Passes of the model. Each adds a token to every sample or beam that is still going, or more if guesses hold.
     pub decode_steps: usize,
-    /// Those steps, and the most guesses that each accepted for one sample.
+    /// The number of those steps, plus for each step the most guesses that one sample had accepted.
     pub decode_tokens: usize,
     /// Guesses that were checked, for all samples.
     pub drafted_tokens: usize,

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::error::{Result, fail, fault};
 
-const LONGEST_NAME: usize = 128;
+const MAX_NAME_BYTES: usize = 128;
 const EXAMPLE: &str = r#"{"type": "function", "function": {"name": "...", "parameters": {"type": "object", ...}}}"#;
 
 /// What decoding needs of a tool. The chat template gets all that the user wrote.
@@ -40,10 +40,10 @@ impl Tool {
             );
         };
         let is_plain = |letter: char| letter.is_alphanumeric() || "_-.:/ ".contains(letter);
-        if name.is_empty() || name.len() > LONGEST_NAME || !name.chars().all(is_plain) {
+        if name.is_empty() || name.len() > MAX_NAME_BYTES || !name.chars().all(is_plain) {
             fail!(
                 Settings,
-                "`tools` has a name that cannot be called: {name:.60?}; use up to {LONGEST_NAME} letters, digits, _ and -"
+                "`tools` has a name that cannot be called: {name:.60?}; use up to {MAX_NAME_BYTES} letters, digits, _ and -"
             );
         }
         let parameters = match &function["parameters"] {
@@ -55,7 +55,7 @@ impl Tool {
         let Some(mut parameters) = parameters else {
             fail!(Settings, "`tools` gives {name} parameters that are not the schema of an object: write {EXAMPLE}");
         };
-        // A schema under another name would be passed over, and the tool would seem to take no arguments.
+        // A schema under another name would be ignored, and the tool would seem to take no arguments.
         let is_misnamed = |(field, value): &(&String, &Value)| value["properties"].is_object() && *field != "response";
         if function["parameters"].is_null()
             && let Some((field, _)) = function.as_object().into_iter().flatten().find(is_misnamed)

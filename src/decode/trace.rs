@@ -30,7 +30,7 @@ pub struct Trace {
     pub(crate) possible: usize,
     /// How many tokens were left for the draw.
     pub kept: usize,
-    /// Of the model's own distribution, in nats.
+    /// The entropy of the model's own distribution, in nats.
     pub entropy: f64,
     /// The model's likeliest tokens, best first.
     pub candidates: Vec<Candidate>,
@@ -60,7 +60,7 @@ pub struct Candidate {
     pub id: u32,
     /// Its bytes as text, with U+FFFD for part of a character.
     pub text: String,
-    /// The model's own.
+    /// Its logit before any filter.
     pub logit: f32,
     /// Its probability before any filter.
     pub model_prob: f64,
@@ -102,12 +102,12 @@ struct Snapshot {
 }
 
 /// One step's logits, from the model's own to those of the draw.
-struct Stages<'a> {
+struct Recording<'a> {
     raw: &'a [f32],
     snapshots: Vec<Snapshot>,
 }
 
-impl Stages<'_> {
+impl Recording<'_> {
     /// Each filter, with a token's logit before and after it.
     fn changes(&self, id: u32) -> impl Iterator<Item = (&Snapshot, f32, f32)> {
         let mut logit = self.raw[id as usize];
@@ -117,7 +117,7 @@ impl Stages<'_> {
         })
     }
 
-    /// A plugged-in filter may bring a token back, so it is the last cut that counts.
+    /// The filter that cut a token. A plugged-in filter may bring a token back, so it is the last cut that counts.
     fn cut_by(&self, id: u32) -> Option<String> {
         let (snapshot, _, after) =
             self.changes(id).filter(|&(_, before, after)| (before == CUT) != (after == CUT)).last()?;
@@ -156,9 +156,9 @@ fn around_cut(order: &[u32], logits: &[f32]) -> BTreeSet<usize> {
 impl Chain {
     /// As [`choose`](Self::choose) on `logits`, which is a copy of `raw`, and describes the best `count` tokens.
     pub fn trace(&mut self, raw: &[f32], logits: &mut [f32], context: &Context, count: usize) -> Result<Trace> {
-        let mut stages = Stages { raw, snapshots: Vec::new() };
+        let mut recording = Recording { raw, snapshots: Vec::new() };
         let mut watch = |phase, name: &str, logits: &[f32]| {
-            stages.snapshots.push(Snapshot { phase, name: name.into(), logits: logits.to_vec() });
+            recording.snapshots.push(Snapshot { phase, name: name.into(), logits: logits.to_vec() });
         };
         let Pick { token: chosen, margin } = self.choose_watched(logits, context, &mut watch)?;
         if self.is_greedy() {
@@ -167,13 +167,13 @@ impl Chain {
             watch(Phase::Cut, "temperature", logits);
         }
 
-        let [model, shaped, draw] = [raw, stages.shaped(), logits].map(|logits| {
+        let [model, shaped, draw] = [raw, recording.shaped(), logits].map(|logits| {
             let total = log_sum_exp(context.isa, logits);
             move |id: u32| libm::exp(f64::from(logits[id as usize]) - total).min(1.0)
         });
         let mut totals = vec![None; raw.len()];
         let mut total = 0.0;
-        for (id, _) in best(context.isa, stages.shaped(), raw.len()) {
+        for (id, _) in best(context.isa, recording.shaped(), raw.len()) {
             total += shaped(id);
             totals[id as usize] = Some(f64::min(total, 1.0));
         }
@@ -187,13 +187,13 @@ impl Chain {
                 logit: raw[id as usize],
                 model_prob: model(id),
                 prob: draw(id),
-                cut_by: stages.cut_by(id),
+                cut_by: recording.cut_by(id),
                 total: totals[id as usize],
                 rank: index + 1,
                 bytes: context.token_bytes(id).to_vec(),
                 shaped_prob: totals[id as usize].map(|_| shaped(id)),
-                lowered_by: stages.moved_by(id, Ordering::Less),
-                raised_by: stages.moved_by(id, Ordering::Greater),
+                lowered_by: recording.moved_by(id, Ordering::Less),
+                raised_by: recording.moved_by(id, Ordering::Greater),
             }
         };
         let survivors =
@@ -207,7 +207,7 @@ impl Chain {
             entropy: order.iter().map(|&id| model(id)).filter(|&p| p > 0.0).fold(0.0, |sum, p| sum - p * libm::log(p)),
             candidates: (0..count.min(order.len())).map(describe).collect(),
             drawn: describe(order.iter().position(|&id| id == chosen).unwrap_or_default()),
-            filters: stages.snapshots.iter().map(survivors).collect(),
+            filters: recording.snapshots.iter().map(survivors).collect(),
             around_cut: around_cut(&order, logits).split_off(&count).into_iter().map(describe).collect(),
         })
     }

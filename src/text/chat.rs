@@ -75,6 +75,7 @@ impl Tokenizer {
     }
 }
 
+/// Ends a rendered prompt where [`CONTINUE_TAG`] begins.
 fn cut_at_tag(text: &mut String) -> Result<()> {
     let Some(at) = text.rfind(CONTINUE_TAG.trim_end()) else {
         fail!(Input, "the model's chat template leaves out the message that is to be continued; end with a whole one");
@@ -111,7 +112,7 @@ fn alias_reasoning(fields: &mut Json) {
     fields.insert("reasoning_content".into(), reasoning);
 }
 
-/// False if there was none.
+/// Puts `mark` inside each control token that the JSON's strings spell. False if there was none.
 fn break_controls(json: &mut Value, controls: &[&str], mark: char) -> bool {
     let mut has_found = false;
     match json {

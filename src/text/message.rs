@@ -16,7 +16,7 @@ pub struct Message {
     pub role: String,
     /// A control token that is spelled here stays text.
     pub content: String,
-    /// Templates may read more, such as `name`.
+    /// Its other fields, such as `name`, which a template may read.
     #[serde(flatten)]
     others: Map<String, Value>,
 }

@@ -10,8 +10,9 @@ pub struct TextStream {
     partial: Vec<u8>,
     /// How much of `text` can no longer be part of a stop text.
     settled: usize,
+    /// How much of `text` has been given out by `take_new`.
     taken: usize,
-    /// Set until the first byte has come.
+    /// Whether a leading space is still to be dropped. The first byte clears it.
     drops_space: bool,
 }
 

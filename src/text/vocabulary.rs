@@ -43,7 +43,7 @@ impl Vocabulary {
         Self { controls, ..self }
     }
 
-    /// Whether it marks structure, such as the end of a turn, and is not text.
+    /// Whether a token marks structure, such as the end of a turn, and is not text.
     pub fn is_control(&self, token: u32) -> bool {
         self.controls.contains(&token)
     }
@@ -71,7 +71,8 @@ impl Vocabulary {
         &from_first[..from_first.partition_point(|&id| self.bytes(id).starts_with(start))]
     }
 
-    /// The longest token that `text` begins with. Of two with the same bytes, it is the later, which is not a fallback.
+    /// The longest token that `text` begins with. Of two with the same bytes, it is the later, since a byte-fallback
+    /// token has the lower id.
     pub fn longest_prefix(&self, text: &[u8]) -> Option<u32> {
         let spelled = |bytes| self.starting_with(bytes).iter().take_while(move |&&id| self.bytes(id) == bytes).max();
         (1..=text.len()).rev().find_map(|length| spelled(&text[..length])).copied()

@@ -1,4 +1,4 @@
-//! A request's tools, compiled, and the vocabulary as a format of calls divides it.
+//! A request's compiled tools, and the sets of tokens that speed up their masks in one call format.
 
 use std::sync::Arc;
 
@@ -8,8 +8,8 @@ use llguidance::earley::{Parser, SlicedBiasComputer};
 use llguidance::toktrie::{SimpleVob, TokTrie};
 use regex::Regex;
 
-use super::brief;
 use super::dead_ends::refuse_dead_ends;
+use super::one_line;
 use crate::decode::schema::call_grammar;
 use crate::decode::tools::Tool;
 use crate::error::{Result, fault};
@@ -19,7 +19,7 @@ use crate::text::markup::{CallFormat, Quote};
 pub struct CallGrammar {
     pub format: &'static CallFormat,
     pub tokens: Arc<CallTokens>,
-    /// It takes a call's translation into JSON.
+    /// The parser before its first byte. It reads a call's translation into JSON.
     pub start: Parser,
 }
 
@@ -36,7 +36,7 @@ impl CallGrammar {
             let parser = factory.create_parser(grammar).map_err(|why| {
                 // The user has not seen the grammar that this position is in.
                 let position = Regex::new(r"^at line [^:]*: (failed to compile JSON schema: )?");
-                let why = brief(&why.to_string());
+                let why = one_line(&why.to_string());
                 fault!(
                     Settings,
                     "`json_schema` cannot be enforced: {}; leave that out, and check it in the tool",
@@ -57,7 +57,7 @@ impl CallGrammar {
 }
 
 pub struct CallTokens {
-    /// It has every token, and finds those that fit in a JSON string without trying each.
+    /// Holds the trie of all tokens, and finds those that fit in a JSON string without trying each.
     pub slicer: Arc<SlicedBiasComputer>,
     /// The control tokens that are markers of the format. No other control token may be in a call.
     pub markers: TokTrie,
@@ -67,7 +67,7 @@ pub struct CallTokens {
 /// How the tokens behave inside one kind of string.
 pub struct StringTokens {
     quote: &'static Quote,
-    /// Those that are their own translation.
+    /// The tokens that translate to themselves.
     pub plain: SimpleVob,
     pub others: TokTrie,
 }

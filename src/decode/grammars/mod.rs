@@ -16,14 +16,14 @@ use llguidance::{JsonCompileOptions, Matcher, ParserFactory};
 use regex::Regex;
 use serde_json::{Value, json};
 
-use super::schema::{MOST_PROPERTIES, prepare};
+use super::schema::{MAX_PROPERTIES, prepare};
 use super::tools::Tool;
 use crate::error::{Error, Result, fail, fault};
 use crate::text::Vocabulary;
 use crate::text::markup::CallFormat;
 
 /// What llguidance says when no token may come next.
-pub const NO_WAY_ON: &str = "NoExtensionBias";
+pub const NO_TOKEN_ALLOWED: &str = "NoExtensionBias";
 pub const LARK_EXAMPLE: &str = r#"start: "yes" | "no""#;
 
 /// A compiled constraint, which requests share.
@@ -52,7 +52,7 @@ pub struct Grammars {
 }
 
 impl Grammars {
-    /// How many are kept.
+    /// How many compiled constraints and lists of tools are cached.
     pub fn count(&self) -> usize {
         self.of_outputs.len() + self.of_calls.len()
     }
@@ -97,8 +97,8 @@ impl Grammars {
         // Some grammars show only at their first step that they allow nothing.
         let failure =
             matcher.get_error().or_else(|| matcher.clone().compute_mask_or_eos().err().map(|why| why.to_string()));
-        match failure.as_deref().map(brief) {
-            Some(why) if why.contains(NO_WAY_ON) => {
+        match failure.as_deref().map(one_line) {
+            Some(why) if why.contains(NO_TOKEN_ALLOWED) => {
                 fail!(
                     Settings,
                     "`{option}` allows no text that the model can write; check that each part of it can end"
@@ -110,7 +110,7 @@ impl Grammars {
     }
 }
 
-/// Its only end token is an extra one, since each request has its own.
+/// llguidance's view of a vocabulary. Its end token is an extra id, since each request has its own end tokens.
 fn factory(vocabulary: &Vocabulary) -> Result<ParserFactory> {
     let size = vocabulary.size() as u32;
     let spelling = |id: u32| match vocabulary.bytes(id) {
@@ -126,7 +126,7 @@ fn factory(vocabulary: &Vocabulary) -> Result<ParserFactory> {
     let limits = factory.quiet().limits_mut();
     limits.verbose_errors = false;
     // Each optional property that may come next takes four items, which the defaults allow for only 500.
-    limits.max_items_in_row = 16 * MOST_PROPERTIES;
+    limits.max_items_in_row = 16 * MAX_PROPERTIES;
     limits.step_max_items = 25 * limits.max_items_in_row;
     Ok(factory)
 }
@@ -157,8 +157,8 @@ fn lark_grammar(source: &str) -> Result<TopLevelGrammar> {
     Ok(TopLevelGrammar::from_lark(source.into()))
 }
 
-/// One line, without the excerpt of the generated grammar that may follow.
-pub(super) fn brief(why: &str) -> String {
+/// llguidance's message as one line, without the excerpt of the generated grammar that may follow.
+pub(super) fn one_line(why: &str) -> String {
     let is_excerpt =
         |line: &str| line.trim_start_matches(|c: char| c.is_ascii_digit()).trim_start().starts_with(['|', '^', '<']);
     let lines = why.lines().map(str::trim).filter(|line| !is_excerpt(line));

@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 
 impl Reader {
     pub fn next_tokens(&mut self) -> Result<Next> {
-        if let Some(banned) = self.few_bans() {
+        if let Some(banned) = self.bans_if_unconstrained() {
             return Ok(Next::AllBut(banned));
         }
         self.offer_answer();
@@ -36,14 +36,14 @@ impl Reader {
     }
 
     /// The tokens that are banned, if the model may write freely now.
-    pub fn few_bans(&self) -> Option<Vec<u32>> {
+    pub fn bans_if_unconstrained(&self) -> Option<Vec<u32>> {
         let is_free = match self.phase {
             Phase::Thinking if !self.label.is_empty() => true,
             Phase::Thinking => self.form.budget.is_none_or(|budget| self.thought_tokens < budget),
-            Phase::Start { .. } | Phase::Answer => !self.is_bound(),
+            Phase::Start { .. } | Phase::Answer => !self.is_constrained(),
             Phase::Call(_) | Phase::Done | Phase::Failed => false,
         };
-        let early_ends = self.end_tokens.iter().copied().filter(|_| self.is_bound());
+        let early_ends = self.end_tokens.iter().copied().filter(|_| self.is_constrained());
         is_free.then(|| self.overruns().into_iter().chain(early_ends).collect())
     }
 
@@ -81,7 +81,7 @@ impl Reader {
         let mut banned = Vec::new();
         for (rest, marker) in self.markers() {
             let is_call = matches!(marker, Marker::OpenCall(_));
-            if !is_call && !self.is_bound() {
+            if !is_call && !self.is_constrained() {
                 continue;
             }
             let does_not_fit = |&token: &u32| match &vocabulary.bytes(token)[rest.len()..] {

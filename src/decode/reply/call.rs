@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 
 use crate::decode::constraint::explain_failure;
 use crate::decode::grammars::CallGrammar;
-use crate::decode::numbers::NumberWatch;
+use crate::decode::numbers::DigitLimit;
 use crate::error::{Error, Result};
 use crate::text::Vocabulary;
 use crate::text::markup::{CallFormat, Cursor, Opening};
@@ -26,7 +26,7 @@ struct Reading {
     /// The translation so far, which `parser` and `number` have taken.
     json: Vec<u8>,
     parser: Parser,
-    number: NumberWatch,
+    number: DigitLimit,
     /// The cursor that the parser's cached mask is for.
     masked_at: Option<Cursor>,
 }
@@ -34,7 +34,7 @@ struct Reading {
 impl OpenCall {
     pub fn new(grammar: Arc<CallGrammar>) -> Self {
         let (cursor, parser) = (Cursor::BEFORE_OPENING, grammar.start.deep_clone());
-        let blank = Reading { cursor, json: Vec::new(), parser, number: NumberWatch::default(), masked_at: None };
+        let blank = Reading { cursor, json: Vec::new(), parser, number: DigitLimit::default(), masked_at: None };
         Self { grammar, readings: Vec::from_iter(blank.moved(cursor, Cursor::FIRST_JSON)) }
     }
 
@@ -50,7 +50,8 @@ impl OpenCall {
         copy
     }
 
-    /// `None` if the byte fits no tool. If it is the last, this gives the name and the arguments of each call.
+    /// Reads one byte. `None` if it fits no tool. If it ends the call, gives the name and the arguments of each tool
+    /// called, and until then an empty list.
     pub fn read(&mut self, byte: u8) -> Option<Vec<(String, String)>> {
         for mut reading in std::mem::take(&mut self.readings) {
             let mut moves = reading.moves(self.grammar.format, byte);

@@ -23,7 +23,7 @@ pub struct ReplyForm {
 
 pub struct Calls {
     pub format: &'static CallFormat,
-    /// Those that may be called.
+    /// The tools that may be called.
     pub tools: Vec<Tool>,
     pub is_forced: bool,
     pub is_single: bool,
@@ -41,7 +41,7 @@ pub(super) enum Marker {
     OpenThinking,
     CloseThinking,
     OpenCall(&'static Opening),
-    /// It belongs inside a call.
+    /// A marker that belongs inside a call, and is dropped anywhere else.
     Inner,
     EndOfReply,
 }

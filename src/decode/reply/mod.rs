@@ -13,9 +13,9 @@
 mod allowed;
 mod call;
 mod form;
+mod parts;
 mod reader;
-mod sorted;
 
 pub use form::{ReplyForm, call_format};
+pub use parts::Parts;
 pub use reader::Reader;
-pub use sorted::Sorted;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::call::OpenCall;
 use super::form::{Marker, ReplyForm, Thought};
-use super::sorted::{Sorted, Trimmer};
+use super::parts::{Parts, Trimmer};
 use crate::decode::grammars::CallGrammar;
 use crate::decode::{Constraint, Language, Plan};
 
@@ -32,7 +32,7 @@ pub struct Reader {
     /// That constraint, if it has accepted every token since the last marker or gap.
     pub(super) answer: Option<Constraint>,
     pub(super) trimmer: Trimmer,
-    pub sorted: Sorted,
+    pub parts: Parts,
 }
 
 #[derive(Clone)]
@@ -46,7 +46,7 @@ pub(super) enum Phase {
     Answer,
     Call(OpenCall),
     Done,
-    /// It was given bytes that it does not allow.
+    /// A call went on with bytes that fit none of the tools.
     Failed,
 }
 
@@ -76,18 +76,18 @@ impl Reader {
             first_answer: None,
             answer: None,
             trimmer: Trimmer::default(),
-            sorted: Sorted::default(),
+            parts: Parts::default(),
         };
         // A constraint applies to what is generated, so the prefill is read without it.
         form.prefill.bytes().for_each(|byte| reader.read(byte));
         reader.first_answer = answer.filter(|_| !form.forces_call()).map(Arc::new);
-        if matches!(reader.phase, Phase::Answer) && reader.is_bound() {
+        if matches!(reader.phase, Phase::Answer) && reader.is_constrained() {
             reader.phase = BETWEEN_PARTS;
             reader.held.clear();
         }
         reader.held_from_prefill = reader.held.len();
         reader.trimmer.blank.clear();
-        reader.sorted = Sorted { calls: reader.sorted.calls, ..Sorted::default() };
+        reader.parts = Parts { calls: reader.parts.calls, ..Parts::default() };
         reader
     }
 
@@ -102,7 +102,7 @@ impl Reader {
         copy
     }
 
-    /// The option on whose account it bans tokens now.
+    /// The option that is the reason for its current bans. Errors and traces name it.
     pub fn option(&self) -> &'static str {
         match (&self.phase, &self.first_answer) {
             (Phase::Start { .. } | Phase::Answer, Some(answer)) => answer.option,
@@ -124,7 +124,7 @@ impl Reader {
     }
 
     /// Whether the reply must be a call, or an answer that fits a constraint.
-    pub(super) fn is_bound(&self) -> bool {
+    pub(super) fn is_constrained(&self) -> bool {
         self.form.forces_call() || self.first_answer.is_some()
     }
 
@@ -136,7 +136,7 @@ impl Reader {
     }
 
     pub fn accept(&mut self, token: u32) {
-        self.sorted = Sorted::default();
+        self.parts = Parts::default();
         let language = Arc::clone(&self.language);
         let bytes = language.vocabulary.bytes(token);
         match &mut self.phase {
@@ -162,7 +162,7 @@ impl Reader {
             self.write(byte);
         }
         if matches!(self.phase, Phase::Answer) && !self.has_called {
-            self.trimmer.flush(&mut self.sorted.text);
+            self.trimmer.flush(&mut self.parts.text);
         }
     }
 
@@ -177,7 +177,7 @@ impl Reader {
                 Some(calls) => {
                     let is_single = self.form.calls.as_ref().is_some_and(|calls| calls.is_single);
                     self.phase = if is_single { Phase::Done } else { BETWEEN_PARTS };
-                    self.sorted.calls.extend(calls);
+                    self.parts.calls.extend(calls);
                     self.has_called = true;
                 }
                 None => self.phase = Phase::Failed,
@@ -209,7 +209,7 @@ impl Reader {
         self.held.push(byte);
         let begun = self.markers().min_by_key(|(rest, _)| rest.len());
         match begun {
-            Some(([], marker)) => self.obey(marker),
+            Some(([], marker)) => self.apply_marker(marker),
             Some(_) => {}
             // The first byte is text, but a marker may begin at a later one.
             None => {
@@ -223,8 +223,8 @@ impl Reader {
         }
     }
 
-    /// A marker that is out of place is dropped.
-    fn obey(&mut self, marker: Marker) {
+    /// Enters the phase that a complete marker begins. A marker that is out of place is dropped.
+    fn apply_marker(&mut self, marker: Marker) {
         self.held.clear();
         self.held_from_prefill = 0;
         self.answer = None;
@@ -246,13 +246,13 @@ impl Reader {
     fn write(&mut self, byte: u8) {
         match self.phase {
             _ if self.held_from_prefill > 0 => self.held_from_prefill -= 1,
-            Phase::Thinking => self.trimmer.push(byte, &mut self.sorted.reasoning),
+            Phase::Thinking => self.trimmer.push(byte, &mut self.parts.reasoning),
             // Under a constraint, all white space is there because the constraint allows it.
             _ if self.answer.is_some() => {
                 self.trimmer = Trimmer::default();
-                self.sorted.text.push(byte);
+                self.parts.text.push(byte);
             }
-            _ => self.trimmer.push(byte, &mut self.sorted.text),
+            _ => self.trimmer.push(byte, &mut self.parts.text),
         }
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind};
 
-use super::{CUT, Effect, Sampler, Stage, few_enough};
+use super::{CUT, Effect, Sampler, Stage, check_texts};
 use crate::decode::{Context, Filter, Plan, Settings};
 use crate::error::{Result, fail};
 
@@ -18,7 +18,7 @@ const MAX_TEXTS: usize = 1024;
 const MAX_TEXT_BYTES: usize = 256;
 
 fn resolve(given: &Settings, effective: &mut Settings) -> Result<()> {
-    let texts = few_enough("ban", &given.ban, MAX_TEXTS, MAX_TEXT_BYTES)?;
+    let texts = check_texts("ban", &given.ban, MAX_TEXTS, MAX_TEXT_BYTES)?;
     if texts.iter().flatten().any(String::is_empty) {
         fail!(Settings, "`ban` has an empty text, which every output contains; leave it out");
     }
@@ -46,7 +46,7 @@ struct Ban {
     texts: Arc<[String]>,
     /// The tokens that hold a whole text.
     always: Arc<[u32]>,
-    /// Their spelling never joins the output, so they are never cut.
+    /// An end token's text never joins the output, so these are never cut.
     end_tokens: Arc<[u32]>,
 }
 

@@ -10,7 +10,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Effect, LARGE, Sampler, Stage, few_enough, recent_tokens, within};
+use super::{Effect, LARGE, Sampler, Stage, check_texts, recent_tokens, within};
 use crate::decode::{Context, Filter, Plan, Settings};
 use crate::error::Result;
 
@@ -26,7 +26,7 @@ fn resolve(given: &Settings, effective: &mut Settings) -> Result<()> {
     let multiplier = within("dry_multiplier", given.dry_multiplier, 0.0..=LARGE)?;
     let base = within("dry_base", given.dry_base, 1.0..=LARGE)?;
     let window = within("dry_penalty_last_n", given.dry_penalty_last_n, -1..=u32::MAX.into())?;
-    let breakers = few_enough("dry_sequence_breakers", &given.dry_sequence_breakers, MAX_BREAKERS, MAX_BREAKER_BYTES)?;
+    let breakers = check_texts("dry_sequence_breakers", &given.dry_sequence_breakers, MAX_BREAKERS, MAX_BREAKER_BYTES)?;
     if multiplier.is_some_and(|multiplier| multiplier > 0.0) && window != Some(0) {
         effective.dry_multiplier = multiplier;
         effective.dry_base = base.or(Some(1.75));

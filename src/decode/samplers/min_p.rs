@@ -25,8 +25,8 @@ impl Filter for MinP {
     }
 
     fn apply(&mut self, logits: &mut [f32], context: &Context) -> Result<()> {
-        let bar = f64::from(scan::max(context.isa, logits)) + libm::log(self.0) - SLACK;
-        scan::cut_below(context.isa, logits, bar as f32);
+        let threshold = f64::from(scan::max(context.isa, logits)) + libm::log(self.0) - SLACK;
+        scan::cut_below(context.isa, logits, threshold as f32);
         Ok(())
     }
 }

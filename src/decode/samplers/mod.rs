@@ -35,7 +35,8 @@ pub const EDITS: &[Sampler] = &[
     dry::SAMPLER,
 ];
 
-/// The samplers that make the odds which top-p adds up. They apply only to a random draw, and always leave a token.
+/// The samplers that shape the distribution which top-p sees. They apply only to a random draw, and always leave a
+/// token.
 pub const SHAPING: &[Sampler] = &[temperature::SAMPLER, top_n_sigma::SAMPLER, top_k::SAMPLER];
 
 /// Top-p and the samplers after it. They too apply only to a random draw, and always leave a token.
@@ -107,7 +108,12 @@ fn share_to_keep(option: &str, p: Option<f64>) -> Result<Option<f64>> {
 }
 
 /// Gives a list of texts back, unless it is past these limits.
-pub fn few_enough(option: &str, texts: &Option<Vec<String>>, most: usize, bytes: usize) -> Result<Option<Vec<String>>> {
+pub fn check_texts(
+    option: &str,
+    texts: &Option<Vec<String>>,
+    most: usize,
+    bytes: usize,
+) -> Result<Option<Vec<String>>> {
     if texts.as_ref().is_some_and(|texts| texts.len() > most) {
         fail!(Settings, "`{option}` takes up to {most} texts; leave some out");
     }

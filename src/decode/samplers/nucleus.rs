@@ -44,7 +44,8 @@ pub struct Edge {
     pub last_key: f32,
 }
 
-/// The tokens with a key from `low` up must weigh at least `target`, and none may have a key of `high` or more.
+/// Finds the edge by bisection. The tokens with a key from `low` up must weigh at least `target`, and none may have a
+/// key of `high` or more.
 pub fn edge(isa: Isa, keys: &[f32], weights: &[f32], target: f64, mut low: f32, mut high: f32) -> Edge {
     let mut count_from_low = keys.len();
     let mut count_from_high = 0;
@@ -60,17 +61,17 @@ pub fn edge(isa: Isa, keys: &[f32], weights: &[f32], target: f64, mut low: f32, 
         }
     }
 
-    let mut doubtful = Vec::new();
+    let mut near_edge = Vec::new();
     scan::visit_between(isa, keys, low, high, |token| {
-        doubtful.push((token as u32, keys[token]));
+        near_edge.push((token as u32, keys[token]));
         low
     });
-    doubtful.sort_unstable_by(by_rank);
+    near_edge.sort_unstable_by(by_rank);
     let is_needed = |&&(token, _): &&Ranked| {
         let is_short = mass < target;
         mass += f64::from(weights[token as usize]);
         is_short
     };
-    let outside = doubtful.split_off(doubtful.iter().take_while(is_needed).count());
-    Edge { low, outside, last_key: doubtful.last().map_or(low, |&(_, key)| key) }
+    let outside = near_edge.split_off(near_edge.iter().take_while(is_needed).count());
+    Edge { low, outside, last_key: near_edge.last().map_or(low, |&(_, key)| key) }
 }

@@ -30,8 +30,8 @@ impl Filter for TopNSigma {
         let count = uncut().count() as f64;
         let mean = uncut().sum::<f64>() / count;
         let variance = uncut().map(|logit| (logit - mean) * (logit - mean)).sum::<f64>() / count;
-        let bar = f64::from(scan::max(context.isa, logits)) - self.0 * variance.sqrt() * (1.0 + SLACK);
-        scan::cut_below(context.isa, logits, bar as f32);
+        let threshold = f64::from(scan::max(context.isa, logits)) - self.0 * variance.sqrt() * (1.0 + SLACK);
+        scan::cut_below(context.isa, logits, threshold as f32);
         Ok(())
     }
 }

@@ -8,7 +8,7 @@ use crate::error::Result;
 
 pub const SAMPLER: Sampler = Sampler { resolve, start };
 
-/// Its coin must not depend on the number that draws the token, which is stream 0.
+/// Whether XTC applies in a step must be independent of the number that draws the token, which is stream 0.
 const RANDOM_STREAM: u64 = 1;
 
 fn resolve(given: &Settings, effective: &mut Settings) -> Result<()> {

@@ -17,12 +17,12 @@ use crate::decode::tools::Tool;
 use crate::error::{Result, fail};
 use crate::text::markup::{CallFormat, Notation};
 
-/// A rule's parameter has one bit for each property that has been written.
-const MOST_UNORDERED: usize = 64;
-/// Those that llguidance knows. To JSON Schema any format is only a remark, so a tool is not refused for another.
+/// The most properties that may come in any order. A rule's parameter has one bit for each that has been written.
+const MAX_UNORDERED: usize = 64;
+/// The formats that llguidance knows. Any other is dropped, since JSON Schema treats a format only as an annotation.
 const FORMATS: [&str; 10] =
     ["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
-/// Where a part of a schema that is compiled by itself finds the whole.
+/// The pointer to a tool's whole schema, for the `$ref`s in a part of it that is compiled by itself.
 const WHOLE: &str = "#/$defs/whole";
 
 pub fn call_grammar(tools: &[Tool], format: &CallFormat, is_single: bool) -> Result<String> {
@@ -98,8 +98,9 @@ fn allows_nothing(schema: &Value) -> bool {
 struct Rules {
     text: String,
     count: usize,
+    /// The name of the rule for each `$ref` of the current tool.
     of_reference: HashMap<String, String>,
-    /// By the text of a schema that llguidance compiles.
+    /// The name of the rule for each schema that llguidance compiles, by that schema's text.
     of_schema: HashMap<String, String>,
 }
 
@@ -169,7 +170,7 @@ impl Walk<'_> {
         if !(is_plain && is_closed && required.iter().all(is_listed)) {
             return self.by_llguidance(schema);
         }
-        if properties.len() > MOST_UNORDERED {
+        if properties.len() > MAX_UNORDERED {
             let mut closed = schema.clone();
             closed["additionalProperties"] = false.into();
             return self.by_llguidance(&closed);
@@ -190,7 +191,7 @@ impl Walk<'_> {
         self.rules.define(&name, &body).map(|()| name)
     }
 
-    /// Each property at most once, in any order. The required ones have the lowest bits.
+    /// A rule that takes each property at most once, in any order. The required ones have the lowest bits.
     fn object(&mut self, properties: &Map<String, Value>, required: &[Value]) -> Result<String> {
         let (needed, optional): (Vec<_>, Vec<_>) =
             properties.iter().partition(|(name, _)| required.iter().any(|required| required == *name));

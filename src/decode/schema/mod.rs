@@ -14,15 +14,15 @@ use serde_json::{Map, Value};
 use crate::encoding::MIB;
 use crate::error::{Result, fail};
 
-const MOST_SOURCE_KIB: usize = 256;
-pub(super) const MOST_PROPERTIES: usize = 1000;
-/// These two are with each `$ref` written out.
-const MOST_LEVELS: usize = 256;
-const MOST_MIB: usize = 8;
-/// It holds numbers as f64.
+const MAX_SOURCE_KIB: usize = 256;
+pub(super) const MAX_PROPERTIES: usize = 1000;
+/// The limits on a schema's depth and size once each `$ref` is written out.
+const MAX_LEVELS: usize = 256;
+const MAX_MIB: usize = 8;
+/// llguidance holds numbers as f64, which is exact for the integers below this.
 const LARGEST_INTEGER: f64 = (1u64 << 53) as f64;
 
-/// Those that narrow what a schema allows.
+/// The keywords that narrow what a schema allows.
 #[rustfmt::skip]
 const CONSTRAINING: [&str; 32] = [
     "type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "not", "if", "format", "pattern", "minLength",
@@ -45,12 +45,12 @@ pub(super) fn compact(text: &str) -> Option<String> {
 
 /// Refuses the source of a constraint, or of `tools`, if it is too large to compile. JSON's indentation does not count.
 pub(super) fn check_size(option: &str, source: &str) -> Result<()> {
-    let fits = |source: &str| source.len() <= MOST_SOURCE_KIB << 10;
+    let fits = |source: &str| source.len() <= MAX_SOURCE_KIB << 10;
     let is_json = ["json_schema", "tools"].contains(&option);
     if fits(source) || (is_json && compact(source).is_some_and(|compacted| fits(&compacted))) {
         return Ok(());
     }
-    fail!(Settings, "`{option}` is larger than the limit of {MOST_SOURCE_KIB} KiB")
+    fail!(Settings, "`{option}` is larger than the limit of {MAX_SOURCE_KIB} KiB")
 }
 
 /// What a `$ref` points to, if it is a pointer into the schema itself.
@@ -65,7 +65,7 @@ pub fn idle_keywords(schema: &str) -> Option<String> {
     (!names.is_empty() && !names.iter().any(|name| CONSTRAINING.contains(name))).then(|| names.join(", "))
 }
 
-/// A bound as wide as a 64-bit type's is drawn in to one that can be compiled.
+/// Clamps a bound as wide as a 64-bit integer's to one that llguidance can compile.
 fn narrow_bounds(value: &mut Value, role: Role) -> Result<()> {
     for item in value.as_array_mut().into_iter().flatten() {
         narrow_bounds(item, role)?;
@@ -93,7 +93,7 @@ enum Role {
     Schema,
     NamedSchemas,
     Constant,
-    Remark,
+    Annotation,
 }
 
 impl Role {
@@ -102,7 +102,7 @@ impl Role {
             (Self::Schema, "properties" | "patternProperties" | "$defs" | "definitions") => Self::NamedSchemas,
             (Self::Schema, "dependencies" | "dependentSchemas" | "dependentRequired") => Self::NamedSchemas,
             (Self::Schema, "const" | "enum") => Self::Constant,
-            (Self::Schema, "default" | "examples") => Self::Remark,
+            (Self::Schema, "default" | "examples") => Self::Annotation,
             (Self::NamedSchemas, _) => Self::Schema,
             _ => self,
         }
@@ -117,7 +117,7 @@ struct Extent {
 
 struct Walk<'a> {
     root: &'a Value,
-    /// By `$ref`. One that is still being measured counts as nothing, which ends a cycle.
+    /// The extent of each `$ref`'s target. One that is still being measured counts as nothing, which ends a cycle.
     targets: HashMap<&'a str, Extent>,
 }
 
@@ -133,7 +133,7 @@ impl<'a> Walk<'a> {
         match value {
             Value::Object(members) => {
                 if role == Role::Schema {
-                    vet_object_keywords(members)?;
+                    check_object_keywords(members)?;
                 }
                 for (name, member) in members {
                     match member.as_str().filter(|_| role == Role::Schema && name == "$ref") {
@@ -175,23 +175,23 @@ impl<'a> Walk<'a> {
 }
 
 fn refuse_large(bytes: usize) -> Result<()> {
-    if bytes > MOST_MIB * MIB {
-        fail!(Settings, "`json_schema` passes the limit of {MOST_MIB} MiB once each $ref is written out");
+    if bytes > MAX_MIB * MIB {
+        fail!(Settings, "`json_schema` passes the limit of {MAX_MIB} MiB once each $ref is written out");
     }
     Ok(())
 }
 
 fn refuse_deep(levels: usize) -> Result<()> {
-    if levels > MOST_LEVELS {
-        fail!(Settings, "`json_schema` passes the limit of {MOST_LEVELS} levels once each $ref is written out");
+    if levels > MAX_LEVELS {
+        fail!(Settings, "`json_schema` passes the limit of {MAX_LEVELS} levels once each $ref is written out");
     }
     Ok(())
 }
 
-fn vet_object_keywords(schema: &Map<String, Value>) -> Result<()> {
+fn check_object_keywords(schema: &Map<String, Value>) -> Result<()> {
     let required = schema.get("required").and_then(Value::as_array).map_or(0, Vec::len);
-    if schema.get("properties").and_then(Value::as_object).map_or(0, Map::len).max(required) > MOST_PROPERTIES {
-        fail!(Settings, "`json_schema` has an object past the limit of {MOST_PROPERTIES} properties");
+    if schema.get("properties").and_then(Value::as_object).map_or(0, Map::len).max(required) > MAX_PROPERTIES {
+        fail!(Settings, "`json_schema` has an object past the limit of {MAX_PROPERTIES} properties");
     }
     // A grammar cannot keep a free name from coming twice.
     if schema.get("minProperties").and_then(Value::as_f64) > Some(required.max(1) as f64) {

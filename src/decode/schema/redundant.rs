@@ -9,7 +9,7 @@ use super::{Role, target};
 
 type Schema = Map<String, Value>;
 
-/// Formats that any string has. They say how to show or use it.
+/// Formats that every string satisfies. They say how to show or use it.
 #[rustfmt::skip]
 const OPEN_FORMATS: [&str; 12] = [
     "", "path", "file-path", "directory-path", "password", "binary", "string", "text", "textarea", "multiline",
@@ -31,7 +31,7 @@ const ANNOTATIONS: [&str; 11] = [
 ];
 
 /// How many `$ref`s in a row are followed, which also ends a cycle.
-const MOST_REFERENCES: usize = 8;
+const MAX_REFERENCES: usize = 8;
 
 /// Whether a keyword is one of [`ANNOTATIONS`] or a vendor's extension, and so tests nothing.
 pub fn is_annotation(keyword: &str) -> bool {
@@ -48,7 +48,7 @@ fn visit(value: &mut Value, role: Role, root: &Value) {
         Value::Array(items) => items.iter_mut().for_each(|item| visit(item, role, root)),
         Value::Object(members) => {
             if role == Role::Schema {
-                // zod writes `undefined` so. It is the same as the schema `false`, which llguidance does know.
+                // This is how zod writes `undefined`. It is the same as the schema `false`, which llguidance does know.
                 if members.get("not").is_some_and(|not| allows_all(not, None, root, 0)) {
                     members.shift_remove("not");
                     members.insert("allOf".into(), vec![false].into());
@@ -151,7 +151,7 @@ fn allows_all(schema: &Value, only: Option<&str>, root: &Value, references: usiz
         "pattern" => value.as_str().is_some_and(|pattern| ["", "^", ".*", "^.*"].contains(&pattern)),
         "$ref" => {
             let target = value.as_str().and_then(|reference| target(root, reference));
-            references < MOST_REFERENCES && target.is_some_and(|target| allows_all(target, only, root, references + 1))
+            references < MAX_REFERENCES && target.is_some_and(|target| allows_all(target, only, root, references + 1))
         }
         _ => is_annotation(keyword),
     })

@@ -47,7 +47,7 @@ pub struct Opening {
     /// Once the model has written this, it is in a call.
     pub marker: &'static str,
     pub before_name: &'static [&'static str],
-    /// Such a marker is ordinary text anywhere but at the start of the answer.
+    /// If set, the marker is ordinary text anywhere but at the start of the answer.
     pub is_only_at_start: bool,
 }
 
@@ -64,7 +64,7 @@ pub struct Notation {
 pub struct Quote {
     pub open: &'static str,
     pub close: &'static str,
-    /// Each with the JSON that it stands for.
+    /// Each escape, with the JSON that it stands for.
     pub escapes: &'static [(&'static str, &'static str)],
     /// What the string cannot hold as plain text. Whatever ends it must begin as one of these does.
     pub never: &'static [&'static str],
@@ -89,11 +89,11 @@ impl Quote {
 /// A tool's name, in any format.
 pub static NAME: Quote = Quote::bare(&["\"", ">", "{", "("]);
 
-/// Templates write these as JSON or as Python does, and some use both.
+/// The literals of JSON and of Python, each with its JSON. Some templates use both kinds.
 pub const WORDS: [(&str, &str); 6] =
     [("true", "true"), ("false", "false"), ("null", "null"), ("True", "true"), ("False", "false"), ("None", "null")];
 
-/// Those of JSON and of Python.
+/// The string escapes of JSON and of Python.
 #[rustfmt::skip]
 const ESCAPES: &[(&str, &str)] = &[
     (r#"\""#, r#"\""#), (r"\\", r"\\"), (r"\n", r"\n"), (r"\r", r"\r"), (r"\t", r"\t"), (r"\b", r"\b"), (r"\f", r"\f"),

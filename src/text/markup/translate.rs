@@ -59,7 +59,7 @@ enum Role {
 const NOT_NESTED: u64 = 1;
 const IN_NAME: Place = InString::start(&NAME, Role::Name);
 
-/// Is given each reading, and the translation with that reading's JSON at its end.
+/// A callback that gets each reading, and the translation with that reading's JSON at its end.
 type OnReading<'a> = &'a mut dyn FnMut(Cursor, &mut Vec<u8>);
 
 impl Cursor {
@@ -176,7 +176,7 @@ impl Step<'_> {
         }
     }
 
-    /// Any value but a string.
+    /// Reads the byte as the start of any value but a string.
     fn start_value(&mut self, cursor: Cursor) {
         if self.byte.is_ascii_digit() || self.byte == b'-' {
             self.arrive(&[self.byte], cursor.at(Place::Number));

@@ -98,7 +98,7 @@ impl Class {
     }
 
     /// Replaces the steps of `pipeline` with the class's own.
-    pub fn impose(self, pipeline: &mut Pipeline, options: &Json) {
+    pub fn replace_steps(self, pipeline: &mut Pipeline, options: &Json) {
         let option = |name: &str| options.get(name).filter(|value| !value.is_null()).map(is_truthy);
         let is_sentencepiece = self.spelling() == Some(Spelling::SentencePiece);
         let adds_space = option("add_prefix_space").unwrap_or(is_sentencepiece);

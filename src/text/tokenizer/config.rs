@@ -29,11 +29,11 @@ pub struct TokenizerConfig {
     /// The members of `tokenizer_config.json`, and of `special_tokens_map.json` where that counts.
     pub options: Json,
     pub(super) class: Class,
-    /// Such as `eos_token`. Chat templates see these.
+    /// The special tokens that have a name, such as `eos_token`. Chat templates see these.
     pub named_tokens: Vec<(String, AddedToken)>,
     /// Special tokens without a name.
     extra_tokens: Vec<AddedToken>,
-    /// By id. Those of `tokenizer.json` are not among them.
+    /// The added tokens by id, apart from those of `tokenizer.json`.
     listed_tokens: BTreeMap<u32, AddedToken>,
     /// The file that `options` come from.
     pub options_file: Option<PathBuf>,

@@ -22,7 +22,7 @@ impl Tokenizer {
         let has_post_processor =
             matches!(saved, SavedTokenizer::Files(TokenizerFiles { vocabulary: VocabularyFiles::Whole(_), .. }));
         let listed = config.tokens_with_ids(&pipeline.added_tokens);
-        config.class.impose(&mut pipeline, &config.options);
+        config.class.replace_steps(&mut pipeline, &config.options);
         let Some(spelling) = pipeline.spelling() else {
             fail!(Model, "{} is not of a supported kind: byte-level or SentencePiece", path.display());
         };

@@ -30,7 +30,7 @@ pub struct Tokenizer {
     suffix: Vec<u32>,
     /// Whether encoding puts a space before a text.
     adds_space: bool,
-    /// Whether decoding takes one away.
+    /// Whether decoding drops a space at the start of a text.
     drops_first_space: bool,
     /// Whether an added token is plain text even if the vocabulary has it, as in GGUF.
     has_plain_added_tokens: bool,
@@ -51,7 +51,7 @@ impl Tokenizer {
         self.encode_first(text, usize::MAX)
     }
 
-    /// The first `count` of those.
+    /// The first `count` tokens that [`encode`](Self::encode) would give.
     pub fn encode_first(&self, text: &str, count: usize) -> Result<Vec<u32>> {
         let body = encode_in_sections(text, count, |section, is_start| self.section(section, is_start, None))?;
         Ok(self.prefix.iter().chain(&body).chain(&self.suffix).copied().take(count).collect())

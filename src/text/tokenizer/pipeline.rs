@@ -92,7 +92,7 @@ impl Pipeline {
         })
     }
 
-    /// The steps that make tokens say how they are spelled. Failing those, the decoder does.
+    /// How the vocabulary writes bytes, as the pre-tokenizer and the normalizer show, or failing those the decoder.
     pub fn spelling(&self) -> Option<Spelling> {
         let all = [&self.pre_tokenizer, &self.normalizer, &self.decoder].into_iter().flat_map(steps);
         let spellings: Vec<_> = all

@@ -1,7 +1,7 @@
 //! The `model` of `tokenizer.json`, if it is of the usual kind.
 //!
 //! The `tokenizers` crate copies the whole of it several times while it finds out which kind it is, which would be most
-//! of a start. This reads it in one pass.
+//! of the start-up time. This reads it in one pass.
 
 use std::fmt;
 

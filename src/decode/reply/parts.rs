@@ -1,8 +1,8 @@
-//! A reply's bytes on their way out, without the white space that only sets its parts apart.
+//! A reply's thinking, answer and calls as they are parsed, without the white space between them.
 
-/// What the latest token has settled.
+/// What the latest token has added to each part of the reply.
 #[derive(Clone, Default)]
-pub struct Sorted {
+pub struct Parts {
     pub reasoning: Vec<u8>,
     pub text: Vec<u8>,
     /// The name and the arguments of each call that it completed.
