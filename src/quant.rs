@@ -69,9 +69,8 @@ impl Quant {
         [Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2K, Q3K, Q4K, Q5K, Q6K, Iq4Nl, Iq4Xs]
     };
 
-    /// Its name, and the bytes of one unit.
     #[inline(always)]
-    const fn facts(self) -> (&'static str, usize) {
+    const fn name_and_unit_bytes(self) -> (&'static str, usize) {
         match self {
             Self::Q8_0 => ("Q8_0", 34),
             Self::Q4_0 => ("Q4_0", 18),
@@ -89,7 +88,7 @@ impl Quant {
     }
 
     pub fn name(self) -> &'static str {
-        self.facts().0
+        self.name_and_unit_bytes().0
     }
 
     #[inline(always)]
@@ -111,7 +110,7 @@ impl Quant {
 
     #[inline(always)]
     pub fn unit_bytes(self) -> usize {
-        self.facts().1
+        self.name_and_unit_bytes().1
     }
 
     /// The code whose level is 0. `None` for the types that look their levels up.

@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 use hf_hub::{Cache, CacheRepo, Repo, RepoType};
 
 pub use super::environment::cache_folder;
-use super::files::{CONFIG, Files, Wanted, names_in};
+use super::files::{CONFIG, Files, Wanted, create_parent, entries_of, names_in};
 use super::gguf::file_names;
 use super::location::Repository;
 use crate::error::{Result, cannot};
@@ -51,7 +51,7 @@ impl RepositoryCache {
         Self { cache: Cache::new(root.to_owned()), repo, variant: repository.variant.clone() }
     }
 
-    /// In the user's cache.
+    /// The repository's place in the user's own cache.
     pub fn of(repository: &Repository) -> Self {
         Self::new(&cache_folder(), repository)
     }
@@ -95,7 +95,7 @@ impl RepositoryCache {
     }
 
     pub fn set_commit(&self, commit: &str) -> io::Result<()> {
-        // hf-hub rewrites a ref in place, where another run could read it half written, so a right one is left alone.
+        // hf-hub rewrites a ref in place, where another run could read it half written, so a current one is left alone.
         if is_commit(self.repo.revision()) || self.commit().is_some_and(|known| known == commit) {
             return Ok(());
         }
@@ -134,13 +134,13 @@ impl RepositoryCache {
         Ok(search.ok().map(|files| Snapshot { commit, files, unknown }))
     }
 
-    /// What it holds of this model: the whole folder, or the files of one GGUF variant in every snapshot.
+    /// What the cache holds of this model: the whole folder, or the files of one GGUF variant in every snapshot.
     pub fn downloads(&self) -> Vec<PathBuf> {
         let Some(variant) = &self.variant else {
             return Vec::from_iter(Some(self.folder()).filter(|path| path.exists()));
         };
         let mut paths = Vec::new();
-        for snapshot in fs::read_dir(self.folder().join("snapshots")).into_iter().flatten().flatten() {
+        for snapshot in entries_of(&self.folder().join("snapshots")) {
             let names = names_in(&snapshot.path());
             let parts = file_names::choose(&names, variant, "").map(file_names::parts).unwrap_or_default();
             paths.extend(parts.iter().map(|part| snapshot.path().join(part)).filter(|path| path.exists()));
@@ -193,8 +193,8 @@ impl RepositoryCache {
         create_parent(&path)?;
         let target = format!("{}blobs/{blob}", "../".repeat(name.split('/').count() + 1));
         // The link is made under another name and then renamed, so that it replaces a damaged file in one step.
-        match tempfile::Builder::new().make_in(self.blobs(), |draft| symlink(&target, draft)) {
-            Ok(draft) => draft.persist(&path)?,
+        match tempfile::Builder::new().make_in(self.blobs(), |temporary| symlink(&target, temporary)) {
+            Ok(temporary) => temporary.persist(&path)?,
             Err(_) => fs::rename(self.blobs().join(blob), &path)?,
         }
         fs::remove_file(self.absence_mark(commit, name)).ok();
@@ -225,17 +225,11 @@ fn symlink(_: &str, _: &Path) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
-fn create_parent(path: &Path) -> io::Result<()> {
-    path.parent().map_or(Ok(()), fs::create_dir_all)
-}
-
 /// The bytes of the files at or below `path`. Links are not followed.
 fn disk_usage(path: &Path) -> u64 {
     match path.symlink_metadata() {
         Ok(file) if file.is_file() => file.len(),
-        Ok(folder) if folder.is_dir() => {
-            fs::read_dir(path).into_iter().flatten().flatten().map(|entry| disk_usage(&entry.path())).sum()
-        }
+        Ok(folder) if folder.is_dir() => entries_of(path).map(|entry| disk_usage(&entry.path())).sum(),
         _ => 0,
     }
 }
@@ -243,7 +237,7 @@ fn disk_usage(path: &Path) -> u64 {
 /// The hub id of everything in the cache, and `id:TYPE` for each GGUF file. Not all of them can be run.
 pub fn cached_names() -> Vec<String> {
     let mut names = Vec::new();
-    for folder in fs::read_dir(cache_folder()).into_iter().flatten().flatten() {
+    for folder in entries_of(&cache_folder()) {
         let id = folder.file_name().to_string_lossy().strip_prefix("models--").map(|id| id.replacen("--", "/", 1));
         let Some(id) = id else { continue };
         let cache = RepositoryCache::of(&Repository::new(&id, None));

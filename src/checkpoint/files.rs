@@ -1,6 +1,8 @@
 //! Which files make up a checkpoint. The same search runs on a folder and on the hub.
 
 use std::collections::BTreeSet;
+use std::fs::{self, DirEntry};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
@@ -12,14 +14,14 @@ use crate::error::{Error, Result, fault};
 pub const CONFIG: &str = "config.json";
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
-/// The files of a tokenizer's options and of its chat template.
-pub const TOKENIZER_SETTINGS: [&str; 2] = ["tokenizer_config.json", "chat_template.jinja"];
+pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
 pub const WEIGHT_FILES: [&str; 4] =
     ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
 const ADAPTER_FILES: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 
 /// Refuses a `config.json` that cannot be run.
-pub type Vet<'a> = &'a dyn Fn(&Path) -> Result<()>;
+pub type ConfigCheck<'a> = &'a dyn Fn(&Path) -> Result<()>;
 
 /// Gives the path of the file with this name, if there is one.
 pub type Find<'a> = &'a mut dyn FnMut(&str) -> Result<Option<PathBuf>>;
@@ -41,8 +43,8 @@ pub enum Role {
 #[derive(Clone, Copy)]
 pub struct Wanted<'a> {
     pub role: Role,
-    /// `None` if neither the weights nor a configuration that can be run is needed.
-    pub weights: Option<Vet<'a>>,
+    /// Set if the weights are wanted. The check runs on `config.json` before they are looked for.
+    pub weights: Option<ConfigCheck<'a>>,
     /// False if the tokenizer comes from elsewhere.
     pub tokenizer: bool,
 }
@@ -54,7 +56,7 @@ pub struct Files {
     pub generation_config: Option<PathBuf>,
     pub tokenizer: Option<TokenizerFiles>,
     pub weights: Vec<PathBuf>,
-    /// If so, `weights` are the parts of a GGUF file, which holds all the rest too.
+    /// Whether `weights` are the parts of a GGUF file, which also holds the configuration and the tokenizer.
     pub is_gguf: bool,
 }
 
@@ -94,8 +96,8 @@ impl Files {
                 return missing("config.json, and is an adapter itself; give a whole model as the base");
             }
             (None, Some(_)) => return missing("config.json, so it is not a transformers checkpoint; check `model`"),
-            (Some(config), Some(vet)) => {
-                vet(config)?;
+            (Some(config), Some(check)) => {
+                check(config)?;
                 files.generation_config = find(GENERATION_CONFIG)?;
             }
             (_, None) => {}
@@ -129,13 +131,13 @@ impl Files {
         Ok(weights.map(|weights| Self { weights, ..files }))
     }
 
-    /// `name` is any part of the file.
+    /// Finds all parts of a GGUF model, given the name of any one of them.
     pub(super) fn search_gguf(place: &str, find: Find, name: &str) -> Result<Search> {
         let parts = find_all(place, file_names::parts(name), "which is a part of the model", find)?;
         Ok(parts.map(|weights| Self { weights, is_gguf: true, ..Self::default() }))
     }
 
-    /// Fingerprints depend on this order.
+    /// Every file that was found. Fingerprints depend on this order.
     pub fn all(&self) -> impl Iterator<Item = &Path> {
         let configs = [&self.adapter_config, &self.config, &self.generation_config].into_iter().flatten();
         configs.chain(self.tokenizer.iter().flat_map(TokenizerFiles::all)).chain(&self.weights).map(PathBuf::as_path)
@@ -145,7 +147,7 @@ impl Files {
         self.all().filter_map(|path| path.metadata().ok()).map(|metadata| metadata.len()).sum()
     }
 
-    /// Those that decide the weights' values.
+    /// The files on which the weights' values depend.
     pub(super) fn of_weights(&self) -> impl Iterator<Item = &Path> {
         self.adapter_config.iter().chain(&self.config).chain(&self.weights).map(PathBuf::as_path)
     }
@@ -161,8 +163,8 @@ impl Files {
 
 impl TokenizerFiles {
     fn search(find: Find) -> Result<Option<Self>> {
-        let [config, chat_template] = TOKENIZER_SETTINGS;
-        let (config, chat_template) = (find(config)?, find(chat_template)?);
+        let config = find(TOKENIZER_CONFIG)?;
+        let chat_template = find(CHAT_TEMPLATE)?;
         let vocabulary = if let Some(whole) = find("tokenizer.json")? {
             VocabularyFiles::Whole(whole)
         } else if let (Some(vocabulary), Some(merges)) = (find("vocab.json")?, find("merges.txt")?) {
@@ -197,7 +199,7 @@ impl VocabularyFiles {
     }
 }
 
-/// `why` says why each is needed.
+/// Finds every one of `names`. The error for a missing one includes `why`, which says why it is needed.
 fn find_all(
     place: &str,
     names: impl IntoIterator<Item = String>,
@@ -216,9 +218,9 @@ fn find_all(
 
 fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
     let contents = read_config(index)?;
-    let places = contents.get("weight_map").and_then(Value::as_object);
-    let places = places.ok_or_else(|| invalid(index, "it has no weight_map"))?;
-    places.values().map(|name| file_name(name, index).map(String::from)).collect()
+    let weight_map = contents.get("weight_map").and_then(Value::as_object);
+    let weight_map = weight_map.ok_or_else(|| invalid(index, "it has no weight_map"))?;
+    weight_map.values().map(|name| file_name(name, index).map(String::from)).collect()
 }
 
 /// A file that `source` names. It must not lead out of the checkpoint's folder.
@@ -227,13 +229,21 @@ fn file_name<'a>(name: &'a Value, source: &Path) -> Result<&'a str> {
     plain.ok_or_else(|| fault!(Model, "{} lists {name}, which is not a file of this checkpoint", source.display()))
 }
 
+/// What a folder holds, or nothing if it cannot be read.
+pub(super) fn entries_of(folder: &Path) -> impl Iterator<Item = DirEntry> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten()
+}
+
+pub(super) fn create_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)
+}
+
 /// The names of the files in a folder and in the folders just below it, in order.
 pub(super) fn names_in(folder: &Path) -> Vec<String> {
-    let entries = |folder: &Path| std::fs::read_dir(folder).into_iter().flatten().flatten();
     let mut names = Vec::new();
-    for entry in entries(folder) {
+    for entry in entries_of(folder) {
         let name = entry.file_name().to_string_lossy().into_owned();
-        names.extend(entries(&entry.path()).map(|inner| format!("{name}/{}", inner.file_name().display())));
+        names.extend(entries_of(&entry.path()).map(|inner| format!("{name}/{}", inner.file_name().display())));
         names.push(name);
     }
     names.retain(|name| folder.join(name).is_file());

@@ -24,12 +24,13 @@ impl Identity {
             return of_one(only);
         }
         let all = places.iter().map(|place| Ok(of_one(place)?.current)).collect::<Result<String>>()?;
-        let current = blake3::hash(all.as_bytes()).to_hex()[..40].to_owned();
+        let current = fingerprint(blake3::hash(all.as_bytes()));
         Ok(Self { first_release: current.clone(), current })
     }
 
     fn of_folder(files: &Files) -> Result<Self> {
-        let (mut current, mut first_release) = (blake3::Hasher::new(), blake3::Hasher::new());
+        let mut current = blake3::Hasher::new();
+        let mut first_release = blake3::Hasher::new();
         for path in files.all() {
             let hash = hash_file(path)?;
             current.update(hash.as_bytes());
@@ -37,9 +38,13 @@ impl Identity {
                 first_release.update(hash.as_bytes());
             }
         }
-        let [current, first_release] = [current, first_release].map(|all| all.finalize().to_hex()[..40].to_owned());
-        Ok(Self { current, first_release })
+        Ok(Self { current: fingerprint(current.finalize()), first_release: fingerprint(first_release.finalize()) })
     }
+}
+
+/// A fingerprint has as many digits as a hub commit.
+fn fingerprint(hash: blake3::Hash) -> String {
+    hash.to_hex()[..40].to_owned()
 }
 
 fn hash_file(path: &Path) -> Result<blake3::Hash> {

@@ -35,7 +35,7 @@ impl Repository {
         Self { id: id.to_owned(), revision: revision.unwrap_or(DEFAULT_REVISION).to_owned(), variant: None }
     }
 
-    /// Without the revision.
+    /// `owner/name` or `owner/name:variant`, without the revision.
     pub fn name(&self) -> String {
         self.variant.as_ref().map_or_else(|| self.id.clone(), |variant| format!("{}:{variant}", self.id))
     }
@@ -51,7 +51,7 @@ impl fmt::Display for Repository {
 }
 
 impl Location {
-    /// `option` is the one that gave the name.
+    /// `option` is the option that gave the name, for error messages.
     pub fn of(model: &str, option: &str) -> Result<Self> {
         let path = Path::new(model);
         let name = model.split(['@', ':']).next().unwrap_or_default();

@@ -13,6 +13,9 @@ use memmap2::Mmap;
 use super::config::refuse_lfs_pointer;
 use crate::error::{Result, cannot, fail};
 
+/// The size of a transparent huge page.
+pub const LARGE_PAGE: usize = 2 << 20;
+
 /// Bytes that are in memory or mapped from a file.
 pub type SharedBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
@@ -21,18 +24,18 @@ pub type SharedBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
 pub struct Mapped {
     map: Arc<Mmap>,
     range: Range<usize>,
-    /// Only for a model's own files.
-    origin: Option<Arc<Origin>>,
+    /// Set for a model's own files, to notice if one is rewritten. A packed copy has none.
+    source: Option<Arc<SourceFile>>,
 }
 
-struct Origin {
+struct SourceFile {
     path: PathBuf,
     file: File,
     modified: Option<SystemTime>,
 }
 
-fn modified(file: &File) -> Option<SystemTime> {
-    file.metadata().and_then(|facts| facts.modified()).ok()
+pub(super) fn modified(file: &File) -> Option<SystemTime> {
+    file.metadata().and_then(|metadata| metadata.modified()).ok()
 }
 
 impl Mapped {
@@ -41,15 +44,18 @@ impl Mapped {
         let file = File::open(path).map_err(cannot("read", path))?;
         let mapped = Self::of(&file).map_err(cannot("map", path))?;
         refuse_lfs_pointer(path, mapped.as_ref())?;
-        Ok(Self { origin: Some(Arc::new(Origin { path: path.to_owned(), modified: modified(&file), file })), ..mapped })
+        Ok(Self {
+            source: Some(Arc::new(SourceFile { path: path.to_owned(), modified: modified(&file), file })),
+            ..mapped
+        })
     }
 
     pub fn of(file: &File) -> io::Result<Self> {
         // SAFETY: the map is only read, as bytes. If a model's file is rewritten meanwhile, the values are wrong, and
-        // the load is refused when it ends, as is any later lookup. A packed copy is replaced only by renaming. If a file is cut short, a read
-        // raises SIGBUS, which the program reports.
+        // the load is refused when it ends, as is any later lookup. A packed copy is replaced only by renaming. If a
+        // file is cut short, a read raises SIGBUS, which the program reports.
         let map = unsafe { Mmap::map(file) }?;
-        Ok(Self { range: 0..map.len(), map: Arc::new(map), origin: None })
+        Ok(Self { range: 0..map.len(), map: Arc::new(map), source: None })
     }
 
     /// `None` if `range` reaches past the end.
@@ -62,10 +68,9 @@ impl Mapped {
     pub fn release(&self, _bytes: Range<usize>) {
         #[cfg(unix)]
         {
-            // Reading a page maps its neighbours too.
-            const NEIGHBOURS: usize = 2 << 20;
-            let start = (self.range.start + _bytes.start).saturating_sub(NEIGHBOURS);
-            let end = (self.range.start + _bytes.end + NEIGHBOURS).min(self.map.len());
+            // Reading a page maps its neighbours too, up to a large page of them.
+            let start = (self.range.start + _bytes.start).saturating_sub(LARGE_PAGE);
+            let end = (self.range.start + _bytes.end + LARGE_PAGE).min(self.map.len());
             // SAFETY: the map is a read-only view of a file, so a later read brings the same bytes back.
             unsafe { self.map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, end - start) }.ok();
         }
@@ -77,8 +82,8 @@ impl Mapped {
 
     /// A file that was deleted, or replaced by renaming, is still whole in the mapping, and is not refused.
     pub fn refuse_if_rewritten(&self) -> Result<()> {
-        match self.origin.as_ref().filter(|origin| modified(&origin.file) != origin.modified) {
-            Some(origin) => fail!(Model, "{} changed while the model was in use; load it again", origin.path.display()),
+        match self.source.as_ref().filter(|source| modified(&source.file) != source.modified) {
+            Some(source) => fail!(Model, "{} changed while the model was in use; load it again", source.path.display()),
             None => Ok(()),
         }
     }

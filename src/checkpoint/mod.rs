@@ -28,8 +28,8 @@ use std::sync::{Arc, OnceLock};
 
 use adapter::{Adapter, AdapterConfig};
 use config::Document;
-pub use files::{Files, TokenizerFiles, Vet, VocabularyFiles};
-use files::{Role, Wanted};
+use files::{ConfigCheck, Role, Wanted};
+pub use files::{Files, TokenizerFiles, VocabularyFiles};
 pub use hub::DownloadObserver;
 use identity::Identity;
 pub use place::{HubAccess, Place};
@@ -42,11 +42,11 @@ use crate::error::{Result, fail};
 pub struct Opening<'a> {
     /// It may be an adapter, whose configuration then names the base.
     pub model: &'a str,
-    /// To merge into `model`. Naming it in both fields is the same as naming it only in `model`.
+    /// An adapter to merge into `model`. Naming it in both fields is the same as naming it only in `model`.
     pub adapter: Option<&'a str>,
     pub tokenizer: Option<&'a str>,
     /// A check of `config.json`, which runs before the weights are downloaded. `None` if no weights are needed.
-    pub weights: Option<Vet<'a>>,
+    pub weights: Option<ConfigCheck<'a>>,
     pub access: HubAccess,
     pub observer: &'a DownloadObserver,
 }
@@ -59,30 +59,30 @@ pub struct Checkpoint {
     pub source: Box<dyn Source>,
     /// The model, and then any adapter and any tokenizer from elsewhere.
     places: Vec<Arc<Place>>,
-    /// Which of those was given as the model.
+    /// The index in `places` of the one that was given as the model.
     named: usize,
     identity: OnceLock<Identity>,
 }
 
 impl Checkpoint {
     pub fn open(opening: Opening) -> Result<Self> {
-        let borrowed =
-            opening.tokenizer.map(|name| Opening { weights: None, ..opening }.place(name, Role::Tokenizer, true));
-        let borrowed = borrowed.transpose()?;
+        let open_tokenizer = |name| Opening { weights: None, ..opening }.place(name, Role::Tokenizer, true);
+        let other_tokenizer = opening.tokenizer.map(open_tokenizer).transpose()?;
         let role = if opening.adapter.is_some() { Role::Adapter } else { Role::ModelOrAdapter };
-        let first = opening.place(opening.adapter.unwrap_or(opening.model), role, borrowed.is_none())?;
+        let first = opening.place(opening.adapter.unwrap_or(opening.model), role, other_tokenizer.is_none())?;
 
         let (mut source, mut places) = match &first.files.adapter_config {
             None => (source_of(&first)?, vec![first]),
             Some(path) => {
                 let config = AdapterConfig::read(path)?;
-                let base = opening.base_of(&first, &config, borrowed.is_none() && first.files.tokenizer.is_none())?;
+                let base =
+                    opening.base_of(&first, &config, other_tokenizer.is_none() && first.files.tokenizer.is_none())?;
                 let adapter = Adapter::open(source_of(&base)?, Arc::clone(&first), config)?;
                 (Box::new(adapter) as Box<dyn Source>, vec![base, first])
             }
         };
         let named = if opening.names_the_base() { 0 } else { places.len() - 1 };
-        if let Some(place) = borrowed {
+        if let Some(place) = other_tokenizer {
             source = Box::new(WithTokenizer { model: source, tokenizer: source_of(&place)? });
             places.push(place);
         }

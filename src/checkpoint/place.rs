@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::cache::{RepositoryCache, Snapshot};
 use super::environment;
-use super::files::{CONFIG, Files, Role, TOKENIZER_SETTINGS, WEIGHT_FILES, Wanted, names_in};
+use super::files::{CHAT_TEMPLATE, CONFIG, Files, Role, TOKENIZER_CONFIG, WEIGHT_FILES, Wanted, names_in};
 use super::gguf::file_names;
 use super::hub::{Download, DownloadObserver};
 use super::location::{Location, Repository};
@@ -34,7 +34,7 @@ pub struct Place {
     pub(super) has_weights_in_use: bool,
     /// Set if the files come from the hub.
     pub(super) commit: Option<String>,
-    /// What the system said of each file when it was found.
+    /// Each file's size and times when it was found.
     pub(super) versions: Vec<Option<Version>>,
 }
 
@@ -54,7 +54,7 @@ impl Place {
             fail!(Model, "{name} is a GGUF file, but `adapter` takes the folder that peft saved");
         }
         if wanted.tokenizer && place.files.tokenizer.is_none() && !place.files.is_gguf {
-            let unused = TOKENIZER_SETTINGS.into_iter().filter(|file| place.folder.join(file).is_file());
+            let unused = [TOKENIZER_CONFIG, CHAT_TEMPLATE].into_iter().filter(|file| place.folder.join(file).is_file());
             place.warnings.extend(unused.map(|file| {
                 format!("{name} has {file} but no vocabulary, so the base's tokenizer and template are used; add tokenizer.json")
             }));
@@ -153,7 +153,7 @@ impl Place {
         fault!(Model, "{} is cut short or damaged ({why}); {}", path.display(), self.remedy)
     }
 
-    /// What `model` can name it by from now on: its folder, or its first GGUF file.
+    /// The path that `model` can be given to open it again: its folder, or its first GGUF file.
     pub fn path(&self) -> &Path {
         if self.files.is_gguf { &self.files.weights[0] } else { &self.folder }
     }

@@ -29,13 +29,13 @@ pub struct TokenList<'a> {
     /// `gpt2` for byte-level merges, `llama` for SentencePiece's scores, or `gemma4` for SentencePiece with merges.
     pub model: &'a str,
     pub pre_tokenizer: Option<&'a str>,
-    /// By id.
+    /// A token's index is its id.
     pub tokens: Vec<Token<'a>>,
     /// Each is two tokens with a space between them.
     pub merges: Vec<&'a str>,
-    /// Such as `bos_token`, each with its id.
+    /// The names of special tokens, such as `bos_token`, each with its id.
     pub named_tokens: Vec<(&'static str, usize)>,
-    /// These are `None` where the file leaves them to the usual for its kind.
+    /// These are `None` where the file does not say, and the default for its kind of tokenizer applies.
     pub adds_start: Option<bool>,
     pub adds_end: Option<bool>,
     pub adds_space: Option<bool>,

@@ -3,8 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use super::mapping::Mapped;
-use super::mapping::SharedBytes;
+use super::mapping::{Mapped, SharedBytes};
 use super::packed::PackedCopy;
 use super::stored::Stored;
 use crate::error::Result;
@@ -20,7 +19,7 @@ pub enum Layout {
 #[derive(Clone)]
 pub struct Tensor {
     pub shape: Vec<usize>,
-    /// The values along all axes but the first.
+    /// How many values a row has: the product of all axes but the first.
     row_len: usize,
     stored: Stored,
     values: Values,
@@ -34,7 +33,7 @@ enum Values {
     Owned(Arc<Vec<f32>>),
     /// Each part with the index of its first row.
     Stacked(Vec<(usize, Tensor)>),
-    /// The distance between neighbours along each axis is not that of row-major order.
+    /// A view with a stride for each axis, for values that are not in row-major order.
     Strided(Box<Tensor>, Vec<usize>),
     /// See [`Tensor::regrouped`].
     Regrouped(Box<Tensor>, [usize; 3]),
@@ -93,8 +92,8 @@ impl Tensor {
         Self::new(&[columns, rows], self.stored, Values::Strided(Box::new(self), vec![1, columns]))
     }
 
-    /// Takes the rows as stretches of `[a, b, run]`, and makes each of those `[b, a, run]`. With `[2, 3, 1]`, the rows
-    /// `q k v q k v` become `q q k k v v`. The rows must be a whole number of stretches.
+    /// Reshapes the rows to `[-1, a, b, run]`, and swaps the axes `a` and `b`. With `[2, 3, 1]`, the rows `q k v q k v`
+    /// become `q q k k v v`. The number of rows must be a multiple of `a * b * run`.
     pub fn regrouped(self, axes: [usize; 3]) -> Self {
         let copy = self.copy.clone();
         Self { copy, ..Self::new(&self.shape.clone(), self.stored, Values::Regrouped(Box::new(self), axes)) }
@@ -265,7 +264,7 @@ impl Tensor {
         self.mapping().into_iter().for_each(Mapped::release_file);
     }
 
-    /// For a tensor that is still read after the model has loaded.
+    /// Fails if its file has changed. It is for a tensor that is still read after the model has loaded.
     pub fn refuse_if_rewritten(&self) -> Result<()> {
         self.mapping().map_or(Ok(()), Mapped::refuse_if_rewritten)
     }
@@ -311,7 +310,7 @@ fn before_regrouping(row: usize, [a, b, run]: [usize; 3]) -> usize {
     row - within + (in_a * b + in_b) * run + within % run
 }
 
-/// The parts that hold some of `values`: the index of each one's first, and which of its own those are.
+/// Each part that holds some of `values`, with the index at which the part starts, and those values' range within it.
 fn overlaps(parts: &[(usize, Tensor)], values: Range<usize>) -> impl Iterator<Item = (usize, &Tensor, Range<usize>)> {
     parts.iter().filter_map(move |(first_row, part)| {
         let first = first_row * part.row_len;

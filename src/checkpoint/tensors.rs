@@ -13,7 +13,7 @@ use crate::error::{Result, fail, fault};
 #[derive(Clone)]
 pub(super) struct Entry {
     pub file: PathBuf,
-    /// Or the name of an encoding that cannot hold weights.
+    /// The error is the name of the tensor's encoding, if that cannot hold weights.
     pub tensor: Result<Tensor, String>,
     /// Whether the file has the matrix the other way round than transformers does.
     pub is_transposed: bool,
@@ -53,7 +53,7 @@ impl Tensors {
         self.entries.keys().filter(|name| name.starts_with(prefix) && name.ends_with(".weight")).min()
     }
 
-    /// Those whose names `is_wanted` accepts.
+    /// The tensors whose names `is_wanted` accepts.
     pub fn matching(&self, is_wanted: impl Fn(&String) -> bool) -> impl Iterator<Item = &Tensor> {
         self.entries.iter().filter(move |(name, _)| is_wanted(name)).filter_map(|(_, entry)| entry.tensor.as_ref().ok())
     }

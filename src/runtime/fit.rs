@@ -8,9 +8,10 @@ use crate::error::{Result, byte_size, fail};
 use crate::kernels::formats::Format;
 use crate::model::Architecture;
 
-/// About what the weights take at each format.
+/// About how many bytes this model's weights take on `processor` in `format`. Tables that stay mapped are left out.
 pub fn bytes_needed(model: &Architecture, tensors: &Tensors, processor: &Processor, format: Format) -> u64 {
-    let (shape, mapped) = (model.shape(KvFormat::F32), model.mapped_tables(tensors));
+    let shape = model.shape(KvFormat::F32);
+    let mapped = model.mapped_tables(tensors);
     let in_mapped: usize = tensors.matching(|name| mapped.contains(name)).map(Tensor::element_count).sum();
     let parameters = shape.parameters.saturating_sub(in_mapped);
     let stored_bytes = || {
@@ -27,7 +28,8 @@ pub fn bytes_needed(model: &Architecture, tensors: &Tensors, processor: &Process
     }
 }
 
-/// About what the weights take. The narrow copy and the rough head are left out, since they can be done without.
+/// About how many bytes so many weights take on our kernels. The narrow copy and the rough head are optional, and are
+/// left out.
 pub fn weight_bytes(parameters: usize, format: Format) -> u64 {
     let bits = match format {
         Format::F32 => 32,
@@ -42,19 +44,18 @@ pub fn weight_bytes(parameters: usize, format: Format) -> u64 {
 pub fn refuse_unless_it_fits(
     model: &str,
     need: impl Fn(Format) -> u64,
-    held: &WeightFormat,
+    &WeightFormat { format, name }: &WeightFormat,
     memory: usize,
 ) -> Result<()> {
-    let &WeightFormat { format, name } = held;
     if need(format) <= memory as u64 {
         return Ok(());
     }
     // A format that is suggested also leaves the KV cache its quarter.
-    let fix =
-        match [Format::F16, Format::Q8, Format::Q4].into_iter().find(|&format| need(format) <= memory as u64 / 4 * 3) {
-            Some(narrower) => format!("`weights` {} would fit, in {}", narrower.name(), byte_size(need(narrower))),
-            None => format!("even q4 needs {}, so use a smaller model", byte_size(need(Format::Q4))),
-        };
+    let fits = |&format: &Format| need(format) <= memory as u64 / 4 * 3;
+    let fix = match [Format::F16, Format::Q8, Format::Q4].into_iter().find(fits) {
+        Some(narrower) => format!("`weights` {} would fit, in {}", narrower.name(), byte_size(need(narrower))),
+        None => format!("even q4 needs {}, so use a smaller model", byte_size(need(Format::Q4))),
+    };
     let [need, memory] = [need(format), memory as u64].map(byte_size);
     fail!(Memory, "{model} needs {need} at {name}, but the device has {memory}; {fix}")
 }

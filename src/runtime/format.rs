@@ -24,10 +24,10 @@ pub fn format_of(weights: Weights, tensors: &Tensors) -> WeightFormat {
     WeightFormat { format, name: format.name() }
 }
 
-pub fn rounding_warning(model: &str, tensors: &Tensors, held: &WeightFormat) -> Option<String> {
-    let stored = tensors.quantization.filter(|_| !matches!(held.format, Format::Quant | Format::F32))?;
+pub fn rounding_warning(model: &str, tensors: &Tensors, weights: &WeightFormat) -> Option<String> {
+    let stored = tensors.quantization.filter(|_| !matches!(weights.format, Format::Quant | Format::F32))?;
     Some(format!(
         "{model} is {stored} already, and `weights` {} rounds it a second time; auto keeps its own numbers",
-        held.name
+        weights.name
     ))
 }

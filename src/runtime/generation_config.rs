@@ -6,7 +6,6 @@ use serde_json::Value;
 
 use crate::checkpoint::config::{Document, Json, is_on, is_truthy};
 use crate::decode::{Plan, Settings};
-
 use crate::error::{Result, fail};
 
 /// The options that become our defaults, under the same names.
@@ -30,8 +29,8 @@ enum Effect {
     /// Whenever it is given, since zero is a token.
     IfGiven,
     UnlessOne,
-    /// If it is between 0 and 1, and tokens are drawn.
-    CutsDraws,
+    /// If it is between 0 and 1, and `do_sample` is on.
+    IfTruncating,
     /// If it ends an output sooner than we would.
     IfShort,
 }
@@ -53,10 +52,10 @@ const NOT_APPLIED: [(&str, Effect, Option<&str>); 28] = [
     ("forced_bos_token_id", Effect::IfGiven, None),
     ("forced_eos_token_id", Effect::IfGiven, None),
     ("force_words_ids", Effect::IfOn, Some("regex")),
-    ("typical_p", Effect::CutsDraws, Some("typical_p")),
-    ("top_h", Effect::CutsDraws, None),
-    ("epsilon_cutoff", Effect::CutsDraws, None),
-    ("eta_cutoff", Effect::CutsDraws, None),
+    ("typical_p", Effect::IfTruncating, Some("typical_p")),
+    ("top_h", Effect::IfTruncating, None),
+    ("epsilon_cutoff", Effect::IfTruncating, None),
+    ("eta_cutoff", Effect::IfTruncating, None),
     ("encoder_repetition_penalty", Effect::UnlessOne, None),
     ("encoder_no_repeat_ngram_size", Effect::IfOn, None),
     ("exponential_decay_length_penalty", Effect::IfOn, None),
@@ -79,7 +78,7 @@ impl<'a> GenerationConfig<'a> {
         let Document { path, json: mut options } = own.unwrap_or_else(|| {
             let mut config = model_config.clone();
             config.json.retain(|name, value| {
-                OLD_DEFAULTS.iter().all(|&old| Some(old) != number(value).map(|number| (&**name, number)))
+                number(value).is_none_or(|number| !OLD_DEFAULTS.contains(&(name.as_str(), number)))
             });
             config
         });
@@ -95,9 +94,9 @@ impl<'a> GenerationConfig<'a> {
         ids.filter_map(|id| id.as_u64()?.try_into().ok())
     }
 
-    /// A wrong value is an error only if transformers would use it.
+    /// The model's default settings. A wrong value is an error only if transformers would use it.
     pub fn defaults(&self) -> Result<Settings> {
-        let draws = is_on(&self.options, "do_sample");
+        let do_sample = is_on(&self.options, "do_sample");
         let mut defaults = Json::new();
         for (name, value) in self.options.iter().filter(|(name, _)| APPLIED.contains(&name.as_str())) {
             let alone = serde_json::from_value::<Settings>(serde_json::json!({name: value}));
@@ -105,7 +104,7 @@ impl<'a> GenerationConfig<'a> {
             // The file spells its options bare, and they are not the user's flags.
             match alone.and_then(|alone| alone.check_ranges().map_err(|why| why.with_bare_options())) {
                 Ok(()) => _ = defaults.entry(name).or_insert(value.clone()),
-                Err(_) if !draws && name != "repetition_penalty" => {}
+                Err(_) if !do_sample && name != "repetition_penalty" => {}
                 // transformers keeps one token at least.
                 Err(_) if name == "top_p" && number(value) == Some(0.0) => {
                     _ = defaults.insert("top_k".into(), 1.into())
@@ -113,13 +112,13 @@ impl<'a> GenerationConfig<'a> {
                 Err(why) => fail!(Model, "{}: {why}", self.path.display()),
             }
         }
-        if self.options.contains_key("do_sample") && !draws {
+        if self.options.contains_key("do_sample") && !do_sample {
             defaults.insert("temperature".into(), 0.into());
         }
         Ok(serde_json::from_value(defaults.into()).unwrap_or_default())
     }
 
-    /// One for each option that would change the result in transformers, and that we do not apply.
+    /// A warning for each option that would change the result in transformers, and that we do not apply.
     pub fn warnings(&self) -> Vec<String> {
         let file = self.path.file_name().unwrap_or_default().display();
         let warning = |(name, effect, ours): (&str, Effect, Option<&str>)| {
@@ -128,7 +127,7 @@ impl<'a> GenerationConfig<'a> {
                 Effect::IfOn => is_truthy(value),
                 Effect::IfGiven => true,
                 Effect::UnlessOne => number(value) != Some(1.0),
-                Effect::CutsDraws => {
+                Effect::IfTruncating => {
                     is_on(&self.options, "do_sample") && number(value).is_some_and(|share| share > 0.0 && share < 1.0)
                 }
                 Effect::IfShort => number(value)? < Plan::DEFAULT_MAX_TOKENS as f64,

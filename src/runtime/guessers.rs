@@ -89,7 +89,7 @@ impl Runtime {
     }
 }
 
-/// Tables that differ only in their padding count as the same.
+/// Describes the first token in which two vocabularies differ. Padding at the end is no difference.
 fn difference(model: &Vocabulary, draft: &Vocabulary) -> Option<String> {
     let token = (0..model.size().max(draft.size()) as u32).find(|&token| model.bytes(token) != draft.bytes(token))?;
     let [in_draft, in_model] = [draft, model].map(|vocabulary| match vocabulary.text(&[token]) {

@@ -26,8 +26,8 @@ use crate::system::available_memory;
 
 /// Finds a model's files, downloading them as `access` allows, unless its configuration is one that we cannot run.
 pub fn open_checkpoint(name: &str, options: &LoadOptions, access: HubAccess) -> Result<Checkpoint> {
-    let vet = |config: &Path| Architecture::of(&Document::read(config)?).map(drop);
-    Checkpoint::open(Opening { weights: Some(&vet), ..opening(name, options, access) })
+    let check = |config: &Path| Architecture::of(&Document::read(config)?).map(drop);
+    Checkpoint::open(Opening { weights: Some(&check), ..opening(name, options, access) })
 }
 
 /// Finds only the files of a model's tokenizer.
@@ -76,8 +76,8 @@ impl Runtime {
         let config = checkpoint.source.config()?;
         let architecture = Architecture::of(&config)?;
         let mut tensors = checkpoint.source.tensors()?;
-        let held = format_of(weights(tensors.quantization.is_some()), &tensors);
-        let (processor, fallback) = processor.able_to_run(held.format, &architecture);
+        let weight_format = format_of(weights(tensors.quantization.is_some()), &tensors);
+        let (processor, fallback) = processor.able_to_run(weight_format.format, &architecture);
         // candle cannot keep a state of f32 in the blocks of a tensor of f16.
         let needs_f32 = !processor.has_cpu_bits() && architecture.shape(KvFormat::F32).cache.groups.have_a_state();
         let kv = match options.kv {
@@ -86,28 +86,31 @@ impl Runtime {
                 checkpoint.warnings.push(warning.into());
                 KvFormat::F32
             }
-            Kv::Auto if held.format.is_integer() && processor.has_cpu_bits() => KvFormat::F16,
+            Kv::Auto if weight_format.format.is_integer() && processor.has_cpu_bits() => KvFormat::F16,
             Kv::Auto | Kv::F32 => KvFormat::F32,
             Kv::F16 => KvFormat::F16,
         };
         let memory = processor.memory();
         let need = |format| bytes_needed(&architecture, &tensors, &processor, format);
-        refuse_unless_it_fits(&checkpoint.name, need, &held, memory)?;
-        let weight_bytes = need(held.format);
+        refuse_unless_it_fits(&checkpoint.name, need, &weight_format, memory)?;
+        let weight_bytes = need(weight_format.format);
         let copies =
             (options.packed_copies && processor.has_cpu_bits()).then(CopyFolder::from_environment).transpose()?;
 
         let (copy, network, text) = std::thread::scope(|scope| {
             let text = scope.spawn(|| Text::load_for(&checkpoint, &config, &architecture.shape(kv), isa));
-            let copy = copies.and_then(|folder| PackedCopy::open(&folder, &checkpoint, held.name)).map(Arc::new);
+            let copy =
+                copies.and_then(|folder| PackedCopy::open(&folder, &checkpoint, weight_format.name)).map(Arc::new);
             copy.iter().for_each(|copy| tensors.keep_in(copy));
-            let on_cpu = CpuBackend::new(Arc::clone(&cpu), held.format);
+            let on_cpu = CpuBackend::new(Arc::clone(&cpu), weight_format.format);
             let network = match &processor {
                 Processor::Cpu => architecture.load(on_cpu, &tensors, kv),
                 Processor::Cuda(gpu) => {
                     CudaBackend::new(gpu, on_cpu).and_then(|backend| architecture.load(backend, &tensors, kv))
                 }
-                Processor::Candle(gpu) => architecture.load(CandleBackend::new(gpu.clone(), held.format), &tensors, kv),
+                Processor::Candle(gpu) => {
+                    architecture.load(CandleBackend::new(gpu.clone(), weight_format.format), &tensors, kv)
+                }
             };
             (copy, network, text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });
@@ -119,7 +122,7 @@ impl Runtime {
         if let Some(writer) = copy_writer.clone() {
             network = Arc::new(WritesCopy { network, writer });
         }
-        let rounding = rounding_warning(&checkpoint.name, &tensors, &held);
+        let rounding = rounding_warning(&checkpoint.name, &tensors, &weight_format);
         checkpoint
             .warnings
             .extend(architecture.warnings().iter().cloned().chain(tensors.warnings).chain(rounding).chain(warnings));
@@ -134,7 +137,7 @@ impl Runtime {
             cache_bytes: options.cache_bytes.unwrap_or(memory / 4),
             processor,
             why_no_gpu: None,
-            weights: held,
+            weights: weight_format,
             weight_bytes,
             copy_writer,
             narrow_copy_bytes: Err("it was loaded without guessers".into()),

@@ -40,7 +40,7 @@ pub struct Runtime {
     /// Why `auto` found no GPU, in a build that supports one.
     pub why_no_gpu: Option<Error>,
     pub weights: WeightFormat,
-    /// About what the weights take.
+    /// About how many bytes the weights take.
     weight_bytes: u64,
     /// Set if this run is to leave a packed copy.
     pub copy_writer: Option<Arc<Writer>>,
@@ -71,8 +71,8 @@ impl Runtime {
         Budget { blocks: self.cache_bytes / cache.bytes_per_block(), groups: &cache.groups }
     }
 
-    /// How far a long-lived engine's cache may grow just to keep prefixes. Such a cache does fill, so it leaves half of
-    /// what the weights do not take, whatever its budget.
+    /// How far a long-lived engine's cache may grow just to keep prefixes. Such a cache always fills up, so whatever
+    /// its budget, it takes at most half of the memory that the weights leave.
     pub fn retained_cache_bytes(&self) -> usize {
         self.cache_bytes.min(self.processor.memory().saturating_sub(self.all_weight_bytes() as usize) / 2)
     }

@@ -39,15 +39,14 @@ impl Processor {
         Ok((processor, None))
     }
 
-    /// Leaves a model that our CUDA kernels lack to candle, on the same device, and then also gives a warning.
+    /// Falls back to candle on the same device, with a warning, if our CUDA kernels cannot run this model.
     pub(super) fn able_to_run(self, format: Format, model: &Architecture) -> (Self, Option<String>) {
         let Self::Cuda(gpu) = &self else { return (self, None) };
         let shape = model.shape(KvFormat::F32);
-        let lacking = cuda::unsupported(format, shape.vocabulary, &shape.cache, model.has_gated_attention());
-        let Some(what) = lacking else { return (self, None) };
-        let would_run =
-            cuda::unsupported(Format::Q8, shape.vocabulary, &shape.cache, model.has_gated_attention()).is_none();
-        let fix = if would_run { "; `weights` q8 or f16 would convert it" } else { "" };
+        let unsupported =
+            |format| cuda::unsupported(format, shape.vocabulary, &shape.cache, model.has_gated_attention());
+        let Some(what) = unsupported(format) else { return (self, None) };
+        let fix = if unsupported(Format::Q8).is_none() { "; `weights` q8 or f16 would convert it" } else { "" };
         let warning = format!(
             "{} has no kernels for {what}, so this model runs on candle's, which do not give the CPU's bits{fix}",
             gpu.kind
@@ -64,7 +63,7 @@ impl Processor {
         }
     }
 
-    /// `None` for the CPU.
+    /// The device in words for the user. `None` for the CPU.
     pub fn description(&self) -> Option<&str> {
         match self {
             Self::Cpu => None,
@@ -83,7 +82,7 @@ impl Processor {
         self.has_cpu_bits() && WITH_CPU_BITS.contains(&name)
     }
 
-    /// What holds the weights and the KV cache.
+    /// The bytes of the memory that holds the weights and the KV cache.
     pub fn memory(&self) -> usize {
         let own = match self {
             Self::Cpu => None,

@@ -19,7 +19,7 @@ pub struct Text {
 }
 
 impl Text {
-    /// It reads no weights, and takes a model of any architecture.
+    /// Reads no weights, and so works for a model of any architecture.
     pub fn load(checkpoint: &Checkpoint) -> Result<Self> {
         let saved = checkpoint.source.tokenizer()?;
         let model_config = match saved {
@@ -33,7 +33,7 @@ impl Text {
             fault!(Model, "the tokenizer of {} is damaged; {}", place.name, place.remedy)
         })??;
         let template = match Template::load(&checkpoint.tokenizer_place().name, &tokenizer.config) {
-            // This may pass, and must not be remembered as the template's fault.
+            // A failed read may be temporary, so it fails the load and is not kept as the template's error.
             Err(why) if why.kind() == ErrorKind::Io => return Err(why),
             template => template,
         };
@@ -81,11 +81,11 @@ impl Text {
     fn check_fit(&mut self, checkpoint: &Checkpoint, vocabulary: usize) -> Result<()> {
         let (size, name) = (self.tokenizer.size(), &checkpoint.tokenizer_place().name);
         let model = &checkpoint.places()[0].name;
-        let misfit = format!("the tokenizer of {name} has {size} tokens, but {model} has {vocabulary}");
+        let mismatch = format!("the tokenizer of {name} has {size} tokens, but {model} has {vocabulary}");
         if size > vocabulary + vocabulary / 100 {
-            fail!(Model, "{misfit}; give `tokenizer` the one that the model was trained with");
+            fail!(Model, "{mismatch}; give `tokenizer` the one that the model was trained with");
         } else if size < vocabulary - vocabulary / 50 {
-            self.warnings.push(format!("{misfit}; if it is not the model's own, the output will be nonsense"));
+            self.warnings.push(format!("{mismatch}; if it is not the model's own, the output will be nonsense"));
         }
         Ok(())
     }

@@ -29,13 +29,13 @@ const HARMLESS_INITS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 
 pub struct AdapterConfig {
     pub document: Document,
-    rank: ByModule,
-    alpha: ByModule,
+    rank: PerModule,
+    alpha: PerModule,
 }
 
-/// A number, and the other numbers of the modules whose names end in a pattern.
-struct ByModule {
-    usual: f64,
+/// A setting's default, and its overrides for the modules whose names end in a pattern.
+struct PerModule {
+    default: f64,
     patterns: Vec<(Regex, f64)>,
 }
 
@@ -58,8 +58,8 @@ impl AdapterConfig {
         if let Some(init) = text("init_lora_weights").filter(|init| !HARMLESS_INITS.contains(&&*init.to_lowercase())) {
             fail!(Model, "{place} sets init_lora_weights to {init:.60}, which changes the base's weights; {MERGE}");
         }
-        let rank = ByModule::read(&document, "r", "rank_pattern")?;
-        let alpha = ByModule::read(&document, "lora_alpha", "alpha_pattern")?;
+        let rank = PerModule::read(&document, "r", "rank_pattern")?;
+        let alpha = PerModule::read(&document, "lora_alpha", "alpha_pattern")?;
         Ok(Self { document, rank, alpha })
     }
 
@@ -87,7 +87,7 @@ impl AdapterConfig {
         saved.filter_map(Value::as_str).any(|end| module.ends_with(end))
     }
 
-    /// False if it may pick among the layers, by their numbers or by a pattern.
+    /// False if the configuration may select only some layers, by their numbers or by a pattern.
     pub fn targets_every_layer(&self) -> bool {
         let json = &self.document.json;
         let is_given = |option| json.get(option).is_some_and(|value| !value.is_null());
@@ -103,8 +103,8 @@ impl AdapterConfig {
     }
 }
 
-impl ByModule {
-    fn read(Document { path, json }: &Document, usual: &str, patterns: &str) -> Result<Self> {
+impl PerModule {
+    fn read(Document { path, json }: &Document, default: &str, patterns: &str) -> Result<Self> {
         let number = |option: &str, value: &Value| {
             value.as_f64().ok_or_else(|| invalid(path, format!("{option} has {:.60} for a number", value.to_string())))
         };
@@ -115,12 +115,12 @@ impl ByModule {
             Ok((regex.map_err(unreadable)?, number(patterns, value)?))
         };
         let given = json.get(patterns).and_then(Value::as_object).into_iter().flatten();
-        let usual = json.get(usual).map_or(Ok(8.0), |value| number(usual, value))?;
-        Ok(Self { usual, patterns: given.map(pattern).collect::<Result<_>>()? })
+        let default = json.get(default).map_or(Ok(8.0), |value| number(default, value))?;
+        Ok(Self { default, patterns: given.map(pattern).collect::<Result<_>>()? })
     }
 
     /// The first pattern that matches decides.
     fn of(&self, module: &str) -> f64 {
-        self.patterns.iter().find(|(pattern, _)| pattern.is_match(module)).map_or(self.usual, |&(_, number)| number)
+        self.patterns.iter().find(|(pattern, _)| pattern.is_match(module)).map_or(self.default, |&(_, number)| number)
     }
 }

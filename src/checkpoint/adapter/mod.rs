@@ -28,9 +28,9 @@ pub(super) struct Adapter {
 /// The tensors of the adapter's file.
 #[derive(Default)]
 struct Saved {
-    /// By the name of the tensor that each replaces.
+    /// The tensors that were saved whole, by the name of the one that each replaces.
     whole: BTreeMap<String, Tensor>,
-    /// By the name of the module.
+    /// The low-rank updates, by the name of the module.
     updates: BTreeMap<String, Update>,
 }
 
@@ -39,14 +39,19 @@ struct Update {
     a: Option<Tensor>,
     b: Option<Tensor>,
     bias: Option<Tensor>,
-    is_of_a_table: bool,
+    is_embedding: bool,
+}
+
+/// The names of the tensors with a row for each token: each family's embeddings, and then the head.
+fn table_names() -> impl Iterator<Item = &'static str> {
+    EMBEDDINGS.into_iter().chain([HEAD])
 }
 
 impl Source for Adapter {
     /// An adapter that was trained with more tokens saves the larger tables.
     fn config(&self) -> Result<Document> {
         let mut config = self.base.config()?;
-        let table = EMBEDDINGS.into_iter().chain([HEAD]).find_map(|name| self.saved.whole.get(name)?.shape.first());
+        let table = table_names().find_map(|name| self.saved.whole.get(name)?.shape.first());
         let text_model = match config.json.get_mut("text_config").and_then(|inner| inner.as_object_mut()) {
             Some(inner) => inner,
             None => &mut config.json,
@@ -69,12 +74,12 @@ impl Source for Adapter {
     fn tensors(&self) -> Result<Tensors> {
         let mut merger = Merger {
             adapter: self,
-            config: self.base.config()?.json,
+            base_config: self.base.config()?.json,
             tensors: self.base.tensors()?,
             shared_table: None,
         };
         merger.refuse_reordered_heads()?;
-        merger.settle_tables()?;
+        merger.tie_or_untie_tables()?;
         merger.warn_of_unadapted_layers();
         for (name, tensor) in &self.saved.whole {
             merger.replace(name, tensor.clone())?;
@@ -92,7 +97,7 @@ impl Adapter {
         Ok(Self { saved: Saved::read(&place)?, base, place, config })
     }
 
-    fn misfit(&self, why: String) -> Error {
+    fn mismatch(&self, why: String) -> Error {
         let base = self.config.base().map(|base| format!(", which it calls {base:.200}")).unwrap_or_default();
         let name = &self.place.name;
         fault!(Model, "the adapter {name} does not fit this model ({why}); give the one that it was trained on{base}")
@@ -116,7 +121,7 @@ impl Saved {
                 continue;
             };
             let update = saved.updates.entry(parts[..at].join(".")).or_default();
-            update.is_of_a_table |= parts[at].starts_with("lora_embedding");
+            update.is_embedding |= parts[at].starts_with("lora_embedding");
             *match parts[at..] {
                 ["lora_A", "weight"] | ["lora_embedding_A"] => &mut update.a,
                 ["lora_B", "weight"] | ["lora_embedding_B"] => &mut update.b,
@@ -134,8 +139,7 @@ impl Saved {
 /// The base's tensors, on their way to being the merged model's.
 struct Merger<'a> {
     adapter: &'a Adapter,
-    /// The base's.
-    config: Json,
+    base_config: Json,
     tensors: Tensors,
     /// The name of the embeddings, if they are also the head.
     shared_table: Option<String>,
@@ -151,7 +155,7 @@ impl Merger<'_> {
     }
 
     fn entry(&self, name: &str) -> Result<(String, Entry)> {
-        let name = self.base_name(name).ok_or_else(|| self.adapter.misfit(format!("there is no {name:.100}")))?;
+        let name = self.base_name(name).ok_or_else(|| self.adapter.mismatch(format!("there is no {name:.100}")))?;
         let entry = self.tensors.entries[&name].clone();
         Ok((name, entry))
     }
@@ -159,7 +163,7 @@ impl Merger<'_> {
     /// In the GGUF file of a larger Qwen3.5, the heads of DeltaNet are in another order than an adapter has them.
     fn refuse_reordered_heads(&self) -> Result<()> {
         let Saved { whole, updates } = &self.adapter.saved;
-        if is_on(&self.config, "gguf_head_order")
+        if is_on(&self.base_config, "gguf_head_order")
             && whole.keys().chain(updates.keys()).any(|name| name.contains(".linear_attn."))
         {
             fail!(
@@ -173,13 +177,12 @@ impl Merger<'_> {
     }
 
     /// Leaves tied tables as one tensor, or makes them two if the adapter trained them apart.
-    fn settle_tables(&mut self) -> Result<()> {
+    fn tie_or_untie_tables(&mut self) -> Result<()> {
         let saved = &self.adapter.saved;
         let module = |name: &'static str| name.trim_end_matches(".weight");
         let is_updated = |name| saved.updates.contains_key(module(name));
-        let mut tables = EMBEDDINGS.into_iter().chain([HEAD]);
-        let (own_name, is_tied) = embeddings_of(&self.config);
-        if !is_tied || !tables.clone().any(|name| is_updated(name) || saved.whole.contains_key(name)) {
+        let (own_name, is_tied) = embeddings_of(&self.base_config);
+        if !is_tied || !table_names().any(|name| is_updated(name) || saved.whole.contains_key(name)) {
             return Ok(());
         }
         let (embeddings, entry) =
@@ -188,7 +191,7 @@ impl Merger<'_> {
         // peft ties the trained copies only if it knows the embeddings by their name, which is not so for GPT-2.
         let has_tied_copies = self.adapter.config.asks_for_tied_tables()
             && saved.whole.get(HEAD).zip(saved.whole.get(own_name)).is_some_and(|(head, own)| head.equals(own));
-        let has_copies = tables.any(|name| self.adapter.config.saves(module(name)));
+        let has_copies = table_names().any(|name| self.adapter.config.saves(module(name)));
         let stays_tied = (has_tied_copies || !has_copies) && head.equals(&entry.usable(&embeddings)?);
         self.tensors.entries.insert(embeddings.clone(), entry);
         if stays_tied {
@@ -215,7 +218,7 @@ impl Merger<'_> {
             && self.adapter.config.targets_every_layer()
         {
             let why = format!("it has weights for only {adapted} of {all} layers");
-            self.tensors.warnings.push(self.adapter.misfit(why).to_string());
+            self.tensors.warnings.push(self.adapter.mismatch(why).to_string());
         }
     }
 
@@ -234,7 +237,7 @@ impl Merger<'_> {
     }
 
     fn replace(&mut self, name: &str, tensor: Tensor) -> Result<()> {
-        let is_table = name == HEAD || EMBEDDINGS.contains(&name);
+        let is_table = table_names().any(|table| table == name);
         let (name, entry) = self.entry(name)?;
         let mut shape = entry.usable(&name)?.shape;
         if entry.is_transposed {
@@ -243,7 +246,7 @@ impl Merger<'_> {
         // A table may have more tokens than the base's.
         let fixed_axes = usize::from(is_table)..;
         if tensor.shape.get(fixed_axes.clone()) != shape.get(fixed_axes) {
-            return Err(self.adapter.misfit(format!("its {name} has the shape {:?}, not {shape:?}", tensor.shape)));
+            return Err(self.adapter.mismatch(format!("its {name} has the shape {:?}, not {shape:?}", tensor.shape)));
         }
         if tensor.shape.len() == 2 {
             self.tensors.floats = self.tensors.floats.common(tensor.stored());
@@ -253,7 +256,7 @@ impl Merger<'_> {
         Ok(())
     }
 
-    fn update(&mut self, module: &str, Update { a, b, bias, is_of_a_table }: Update) -> Result<()> {
+    fn update(&mut self, module: &str, Update { a, b, bias, is_embedding }: Update) -> Result<()> {
         let Adapter { place, config, .. } = self.adapter;
         let damaged = |why: &str| place.damaged(&place.files.weights[0], format!("{module:.100} {why}"));
         let (a, b) = a.zip(b).ok_or_else(|| damaged("has only one of its two matrices"))?;
@@ -269,9 +272,9 @@ impl Merger<'_> {
             );
         }
         let weights = format!("{module}.weight");
-        // GPT-2's matrices have their inputs first, and so has a table, whose input is an id.
-        let is_of_gpt2 = self.config["model_type"] == "gpt2" && module.contains(".c_");
-        let has_inputs_first = is_of_a_table || is_of_gpt2 && !self.entry(&weights)?.1.is_transposed;
+        // GPT-2's Conv1D matrices have their inputs first, and so do embeddings, whose input is an id.
+        let is_conv1d = self.base_config["model_type"] == "gpt2" && module.contains(".c_");
+        let has_inputs_first = is_embedding || is_conv1d && !self.entry(&weights)?.1.is_transposed;
         let factors = if has_inputs_first { [a.transposed(), b.transposed()] } else { [b, a] };
         self.add(&weights, config.scale(module), factors)?;
         let Some(bias) = bias else { return Ok(()) };
@@ -285,7 +288,7 @@ impl Merger<'_> {
         let tensor = entry.usable(&name)?;
         let shape = [factors[0].shape[0], factors[1].shape[1]];
         if tensor.shape != shape && [&tensor.shape[..], &[1]].concat() != shape {
-            return Err(self.adapter.misfit(format!("it updates {name} as {shape:?}, which is {:?}", tensor.shape)));
+            return Err(self.adapter.mismatch(format!("it updates {name} as {shape:?}, which is {:?}", tensor.shape)));
         }
         // Sixteen bits would lose much of a small update, but less than a quantized model has lost already.
         let stored = if self.tensors.quantization.is_some() { Stored::F16 } else { Stored::F32 };

@@ -8,6 +8,7 @@ use std::sync::Arc;
 pub(super) use weights::read_weights;
 
 use super::config::Document;
+use super::files::CONFIG;
 use super::place::Place;
 use super::source::{SavedTokenizer, Source};
 use super::tensors::Tensors;
@@ -41,6 +42,6 @@ impl Source for Folder {
                 self.0.name
             );
         }
-        Ok(Tensors::new(&self.0.name, "config.json", entries))
+        Ok(Tensors::new(&self.0.name, CONFIG, entries))
     }
 }

@@ -14,7 +14,7 @@ use zip::{CompressionMethod, ZipArchive};
 pub struct View {
     pub kind: DType,
     pub shape: Vec<usize>,
-    /// From its first value to its last.
+    /// The bytes from its first value to its last.
     pub bytes: Range<usize>,
     /// The distance between neighbours along each axis, in values, if they are not in row-major order.
     pub strides: Option<Vec<usize>>,
@@ -62,7 +62,8 @@ fn without_attributes(value: Object) -> Object {
     }
 }
 
-/// `None` if the sizes overflow, or repeat values to make a tensor of more than its storage holds.
+/// The bytes of the file that a tensor spans, or `None` if the sizes overflow. A tensor that repeats values counts
+/// with its full size, so that it cannot be larger than its storage.
 fn extent(layout: &Layout, kind: DType, storage_start: usize) -> Option<Range<usize>> {
     // candle gives this offset in bytes.
     let start = storage_start.checked_add(layout.start_offset())?;

@@ -33,7 +33,7 @@ pub fn read_weights(place: &Place) -> Result<HashMap<String, Entry>> {
 
 fn read_safetensors(place: &Place, path: &Path, file: &Mapped) -> Result<Vec<Named>> {
     let (header, metadata) = SafeTensors::read_metadata(file.as_ref()).map_err(|why| place.damaged(path, why))?;
-    let data = size_of::<u64>() + header;
+    let start = size_of::<u64>() + header;
     let named = metadata.tensors().into_iter().map(|(name, info)| {
         let stored = match info.dtype {
             Dtype::F32 => Ok(Stored::F32),
@@ -41,7 +41,7 @@ fn read_safetensors(place: &Place, path: &Path, file: &Mapped) -> Result<Vec<Nam
             Dtype::BF16 => Ok(Stored::Bf16),
             other => Err(format!("{other:?}")),
         };
-        let bytes = file.part(data + info.data_offsets.0..data + info.data_offsets.1);
+        let bytes = file.part(start + info.data_offsets.0..start + info.data_offsets.1);
         let bytes = bytes.ok_or_else(|| place.damaged(path, format!("{name} lies past its end")))?;
         Ok((name, stored.map(|stored| Tensor::mapped(bytes, stored, &info.shape))))
     });

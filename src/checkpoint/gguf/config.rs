@@ -3,10 +3,11 @@
 use serde_json::{Value, json};
 
 use super::Gguf;
+use super::header::Header;
 use crate::checkpoint::config::{Json, is_truthy};
 use crate::error::{Result, fail};
 
-/// The tensors that hold options: for each pair of a head, a number by which its frequency is divided.
+/// The tensors that hold RoPE's options and no weights. Each has a divisor for each of a head's frequencies.
 pub const ROPE_TENSORS: [&str; 3] = ["rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"];
 
 impl Gguf {
@@ -25,13 +26,10 @@ impl Gguf {
 
     /// The values of a key that may be one for all layers, or a list with one for each.
     pub(super) fn by_layer(&self, key: &str) -> Result<Vec<Value>> {
-        if let Some(for_all) = self.option(key) {
-            return Ok(vec![for_all.clone()]);
+        match self.option(key) {
+            Some(for_all) => Ok(vec![for_all.clone()]),
+            None => self.list(&format!("{}.{key}", self.architecture()), Header::values),
         }
-        let part = &self.parts[0];
-        part.header
-            .values(part.file.as_ref(), &format!("{}.{key}", self.architecture()))
-            .map_err(|why| self.damaged(why))
     }
 
     pub(super) fn head_size(&self) -> Option<usize> {
@@ -45,23 +43,23 @@ impl Gguf {
             fail!(Model, "{} holds no weights, so it can only serve as a tokenizer", self.path().display());
         };
         let mut config = Json::new();
-        for (key, option) in family.options {
+        for (key, option) in family.required_options.iter().copied().flatten() {
             let Some(value) = self.option(key) else {
                 return Err(self.damaged(format!("it has no single number for {architecture}.{key}")));
             };
             config.insert((*option).into(), value.clone());
         }
-        let more =
-            family.more_options.iter().filter_map(|(key, option)| Some(((*option).into(), self.option(key)?.clone())));
-        config.extend(more);
+        for &(key, option) in family.more_options {
+            config.extend(self.option(key).map(|value| (option.into(), value.clone())));
+        }
 
         // For several families the converter writes a wrong size of the MLP, so that comes from a shape.
         let mlp_size = self.shape_of("blk.0.ffn_down.weight").and_then(<[_]>::last);
         let has = |tensor: &str| self.shape_of(tensor).is_some();
-        let of_all = json!({
+        let common = json!({
             "model_type": family.model_type, "vocab_size": vocabulary, "tie_word_embeddings": !has("output.weight"),
         });
-        let of_its_kind = match architecture {
+        let sizes = match architecture {
             "gpt2" | "starcoder" => json!({"n_inner": mlp_size}),
             _ => json!({
                 "intermediate_size": mlp_size,
@@ -73,14 +71,14 @@ impl Gguf {
                 "rope_parameters": self.rope()?,
             }),
         };
-        for options in [of_all, of_its_kind, self.own_options()?] {
+        for options in [common, sizes, self.family_options()?] {
             config.extend(options.as_object().cloned().unwrap_or_default());
         }
         Ok(config)
     }
 
-    /// What only one family has.
-    fn own_options(&self) -> Result<Value> {
+    /// The options that only this family has.
+    fn family_options(&self) -> Result<Value> {
         let path = self.path().display();
         Ok(match self.architecture() {
             "gemma3" => self.gemma3()?,
@@ -107,7 +105,8 @@ impl Gguf {
         })
     }
 
-    /// `layer_types` and `rope_parameters` of a model with two kinds of attention. A file without a window has no layers that slide.
+    /// `layer_types` and `rope_parameters` of a model with both full and sliding attention. The types are `None` unless
+    /// the file lists them layer by layer.
     pub(super) fn kinds_of_layer(&self) -> Result<(Option<Vec<&'static str>>, Value)> {
         let kind = |slides: &Value| if is_truthy(slides) { "sliding_attention" } else { "full_attention" };
         let pattern = self.by_layer("attention.sliding_window_pattern")?;
@@ -147,12 +146,11 @@ impl Gguf {
 
     fn rope(&self) -> Result<Value> {
         let head_size = self.head_size().unwrap_or(0) as u64;
-        let turned = self.option("rope.dimension_count").and_then(Value::as_u64).unwrap_or(head_size);
-        if turned != head_size && !["gptneox", "phi3", "qwen35"].contains(&self.architecture()) {
+        let rotated = self.option("rope.dimension_count").and_then(Value::as_u64).unwrap_or(head_size);
+        if rotated != head_size && !["gptneox", "phi3", "qwen35"].contains(&self.architecture()) {
             fail!(Model, "{} rotates only part of each head, which is not supported", self.path().display());
         }
-        let [divisors, short_factors, long_factors] =
-            ROPE_TENSORS.map(|name| self.number_for_each_pair(name, turned / 2));
+        let [divisors, short_factors, long_factors] = ROPE_TENSORS.map(|name| self.rope_factors(name, rotated / 2));
         let long_factors = long_factors?;
         let scaling = |key: &str| self.option(&format!("rope.scaling.{key}"));
         let factor =
@@ -172,8 +170,8 @@ impl Gguf {
         Ok(json!({
             "rope_type": kind,
             "rope_theta": self.option("rope.freq_base"),
-            // The half keeps the share from being rounded down to one element less.
-            "partial_rotary_factor": if turned == head_size { 1.0 } else { (turned as f64 + 0.5) / head_size as f64 },
+            // Adding a half keeps `factor * head_size` from being rounded down to one element less.
+            "partial_rotary_factor": if rotated == head_size { 1.0 } else { (rotated as f64 + 0.5) / head_size as f64 },
             "factor": factor,
             "original_max_position_embeddings": scaling("original_context_length"),
             "attention_factor": scaling(if kind == "yarn" { "yarn_attn_factor" } else { "attn_factor" }),
@@ -186,8 +184,8 @@ impl Gguf {
         }))
     }
 
-    fn number_for_each_pair(&self, name: &str, pairs: u64) -> Result<Option<Vec<f32>>> {
-        let Some((part, info)) = self.tensor_infos().find(|(_, info)| info.name == name) else { return Ok(None) };
+    fn rope_factors(&self, name: &str, pairs: u64) -> Result<Option<Vec<f32>>> {
+        let Some((part, info)) = self.tensor_info(name) else { return Ok(None) };
         match self.tensor(part, info)? {
             numbers if numbers.element_count() as u64 == pairs => Ok(Some(numbers.to_vec())),
             _ => Err(self.damaged(format!("{name} does not fit its heads"))),

@@ -4,32 +4,32 @@ use super::Gguf;
 use crate::checkpoint::tensors::HEAD;
 use crate::error::{Result, fail};
 
-/// Pairs GGUF's word with that of transformers.
-type Words = &'static [(&'static str, &'static str)];
+/// Each row is a name in GGUF, and the same thing's name in transformers.
+type Renames = &'static [(&'static str, &'static str)];
 
 pub struct Family {
     architecture: &'static str,
     pub model_type: &'static str,
     /// The keys that a file must have.
-    pub options: Words,
+    pub required_options: &'static [Renames],
     /// The keys that it may have.
-    pub more_options: Words,
-    modules: Words,
+    pub more_options: Renames,
+    modules: Renames,
     layers: &'static str,
-    /// The first table that has a module counts.
-    layer_modules: &'static [Words],
+    /// The tables are searched in order.
+    layer_modules: &'static [Renames],
 }
 
 const GPT2: Family = Family {
     architecture: "gpt2",
     model_type: "gpt2",
-    options: &[
+    required_options: &[&[
         ("context_length", "n_positions"),
         ("embedding_length", "n_embd"),
         ("block_count", "n_layer"),
         ("attention.head_count", "n_head"),
         ("attention.layer_norm_epsilon", "layer_norm_epsilon"),
-    ],
+    ]],
     more_options: &[],
     modules: &[
         ("token_embd", "transformer.wte"),
@@ -47,16 +47,19 @@ const GPT2: Family = Family {
     ]],
 };
 
+const SIZES: Renames = &[
+    ("context_length", "max_position_embeddings"),
+    ("embedding_length", "hidden_size"),
+    ("block_count", "num_hidden_layers"),
+    ("attention.head_count", "num_attention_heads"),
+];
+
 const GPT_NEOX: Family = Family {
     architecture: "gptneox",
     model_type: "gpt_neox",
-    options: &[
-        ("context_length", "max_position_embeddings"),
-        ("embedding_length", "hidden_size"),
-        ("block_count", "num_hidden_layers"),
-        ("attention.head_count", "num_attention_heads"),
-        ("attention.layer_norm_epsilon", "layer_norm_eps"),
-        ("use_parallel_residual", "use_parallel_residual"),
+    required_options: &[
+        SIZES,
+        &[("attention.layer_norm_epsilon", "layer_norm_eps"), ("use_parallel_residual", "use_parallel_residual")],
     ],
     more_options: &[],
     modules: &[("token_embd", "gpt_neox.embed_in"), ("output_norm", "gpt_neox.final_layer_norm")],
@@ -71,7 +74,7 @@ const GPT_NEOX: Family = Family {
     ]],
 };
 
-const LLAMA_LAYER: Words = &[
+const LLAMA_LAYER: Renames = &[
     ("attn_norm", "input_layernorm"),
     ("attn_q", "self_attn.q_proj"),
     ("attn_k", "self_attn.k_proj"),
@@ -84,13 +87,13 @@ const LLAMA_LAYER: Words = &[
     ("ffn_up", "mlp.up_proj"),
     ("ffn_down", "mlp.down_proj"),
 ];
-const PHI3_LAYER: Words = &[("attn_qkv", "self_attn.qkv_proj"), ("ffn_up", "mlp.gate_up_proj")];
-const NORMS_AFTER: Words = &[
+const PHI3_LAYER: Renames = &[("attn_qkv", "self_attn.qkv_proj"), ("ffn_up", "mlp.gate_up_proj")];
+const NORMS_AFTER: Renames = &[
     ("post_attention_norm", "post_attention_layernorm"),
     ("ffn_norm", "pre_feedforward_layernorm"),
     ("post_ffw_norm", "post_feedforward_layernorm"),
 ];
-const GEMMA4_LAYER: Words = &[
+const GEMMA4_LAYER: Renames = &[
     ("inp_gate", "per_layer_input_gate"),
     ("proj", "per_layer_projection"),
     ("post_norm", "post_per_layer_input_norm"),
@@ -100,13 +103,7 @@ const GEMMA4_LAYER: Words = &[
 const LLAMA: Family = Family {
     architecture: "llama",
     model_type: "llama",
-    options: &[
-        ("context_length", "max_position_embeddings"),
-        ("embedding_length", "hidden_size"),
-        ("block_count", "num_hidden_layers"),
-        ("attention.head_count", "num_attention_heads"),
-        ("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
-    ],
+    required_options: &[SIZES, &[("attention.layer_norm_rms_epsilon", "rms_norm_eps")]],
     more_options: &[],
     modules: &[("token_embd", "model.embed_tokens"), ("output_norm", "model.norm")],
     layers: "model.layers",
@@ -151,7 +148,7 @@ const GEMMA4: Family = Family {
     ..like_llama("gemma4")
 };
 
-const LFM_LAYER: Words = &[
+const LFM_LAYER: Renames = &[
     ("attn_norm", "operator_norm"),
     ("shortconv.in_proj", "conv.in_proj"),
     ("shortconv.conv", "conv.conv"),
@@ -164,20 +161,16 @@ const LFM_LAYER: Words = &[
     ("ffn_down", "feed_forward.w2"),
     ("post_ffw_norm", "post_ffn_norm"),
 ];
-const LFM2_LAYER: Words = &[
+const LFM2_LAYER: Renames = &[
     ("attn_q_norm", "self_attn.q_layernorm"),
     ("attn_k_norm", "self_attn.k_layernorm"),
     ("attn_output", "self_attn.out_proj"),
 ];
 
 const LFM2: Family = Family {
-    options: &[
-        ("context_length", "max_position_embeddings"),
-        ("embedding_length", "hidden_size"),
-        ("block_count", "num_hidden_layers"),
-        ("attention.head_count", "num_attention_heads"),
-        ("attention.layer_norm_rms_epsilon", "norm_eps"),
-        ("shortconv.l_cache", "conv_L_cache"),
+    required_options: &[
+        SIZES,
+        &[("attention.layer_norm_rms_epsilon", "norm_eps"), ("shortconv.l_cache", "conv_L_cache")],
     ],
     modules: &[
         ("token_embd", "model.embed_tokens"),
@@ -191,7 +184,7 @@ const LFM2: Family = Family {
 const LFM3: Family =
     Family { architecture: "lfm3", model_type: "lfm3", layer_modules: &[LFM_LAYER, LLAMA_LAYER], ..LFM2 };
 
-const QWEN35_LAYER: Words = &[
+const QWEN35_LAYER: Renames = &[
     ("attn_qkv", "linear_attn.in_proj_qkv"),
     ("attn_gate", "linear_attn.in_proj_z"),
     ("ssm_beta", "linear_attn.in_proj_b"),
@@ -216,7 +209,7 @@ const QWEN35: Family = Family {
 };
 
 /// The tensors of a layer that are no module's weight or bias in transformers, by architecture.
-const LOOSE_TENSORS: [(&str, &str, &str); 3] = [
+const BARE_PARAMETERS: [(&str, &str, &str); 3] = [
     ("gemma4", "layer_output_scale.weight", "layer_scalar"),
     ("qwen35", "ssm_a", "linear_attn.A_log"),
     ("qwen35", "ssm_dt.bias", "linear_attn.dt_bias"),
@@ -247,20 +240,20 @@ static FAMILIES: [Family; 15] = [
 impl Family {
     /// The name that transformers gives a tensor. `None` if the family has no such part.
     pub fn name_of(&self, tensor: &str) -> Option<String> {
-        let ours = |table: &Words, module| Some(table.iter().find(|row| row.0 == module)?.1);
+        let rename = |table: &Renames, module| Some(table.iter().find(|row| row.0 == module)?.1);
         let Some((layer, within)) = in_layer(tensor) else {
             let (module, part) = tensor.split_once('.')?;
             return if tensor == "output.weight" {
                 Some(HEAD.into())
             } else {
-                Some(format!("{}.{part}", ours(&self.modules, module)?))
+                Some(format!("{}.{part}", rename(&self.modules, module)?))
             };
         };
-        if let Some((_, _, name)) = LOOSE_TENSORS.iter().find(|row| (row.0, row.1) == (self.architecture, within)) {
+        if let Some((_, _, name)) = BARE_PARAMETERS.iter().find(|row| (row.0, row.1) == (self.architecture, within)) {
             return Some(format!("{}.{layer}.{name}", self.layers));
         }
         let (module, part) = within.rsplit_once('.').filter(|(_, part)| ["weight", "bias"].contains(part))?;
-        let module = self.layer_modules.iter().find_map(|table| ours(table, module))?;
+        let module = self.layer_modules.iter().find_map(|table| rename(table, module))?;
         Some(format!("{}.{layer}.{module}.{part}", self.layers))
     }
 }

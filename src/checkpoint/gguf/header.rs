@@ -18,6 +18,7 @@ pub const MAGIC: &[u8; 4] = b"GGUF";
 const MOST_ENTRIES: usize = 1 << 16;
 const MOST_LIST_ITEMS: usize = 1 << 22;
 const MOST_AXES: usize = 4;
+const MOST_LIST_DEPTH: usize = 4;
 const TEXT: u32 = 8;
 const LIST: u32 = 9;
 
@@ -77,7 +78,7 @@ impl Header {
         self.lists.get(key).map(|list| list.count)
     }
 
-    /// Empty if there is no such list.
+    /// A list of texts. Empty if there is no such list.
     pub fn texts<'a>(&self, file: &'a [u8], key: &str) -> Parsed<Vec<&'a str>> {
         let not_text = || format!("{key} holds something that is not text");
         self.items(file, key, |reader, kind| match kind {
@@ -86,7 +87,7 @@ impl Header {
         })
     }
 
-    /// Empty if there is no such list.
+    /// A list of 32-bit numbers. Empty if there is no such list.
     pub fn numbers(&self, file: &[u8], key: &str) -> Parsed<Vec<f32>> {
         self.items(file, key, |reader, kind| match kind {
             5 => Ok(i32::from_le_bytes(reader.array()?) as f32),
@@ -175,7 +176,7 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// Passes over a list that lies within `depth` others.
+    /// Skips a list, and gives its place. It is nested in `depth` other lists.
     fn list(&mut self, depth: usize) -> Parsed<List> {
         let (kind, count) = (self.u32()?, self.count("items in one list", MOST_LIST_ITEMS)?);
         let list = List { kind, count, start: self.at };
@@ -185,7 +186,7 @@ impl<'a> Reader<'a> {
             4..=6 => 4,
             10..=12 => 8,
             TEXT => return (0..count).try_for_each(|_| self.text().map(drop)).map(|()| list),
-            LIST if depth < MOST_AXES => {
+            LIST if depth < MOST_LIST_DEPTH => {
                 return (0..count).try_for_each(|_| self.list(depth + 1).map(drop)).map(|()| list);
             }
             LIST => return Err("its lists are nested too deeply".into()),

@@ -29,7 +29,7 @@ use crate::quant::Quant;
 
 pub(super) struct Gguf {
     place: Arc<Place>,
-    /// The first has the metadata.
+    /// Only the first part has the model's metadata.
     parts: Vec<Part>,
 }
 
@@ -74,12 +74,22 @@ impl Gguf {
         self.value(key)?.as_str()
     }
 
+    /// Reads a list of the metadata with one of [`Header`]'s methods.
+    fn list<'a, T>(&'a self, key: &str, read: impl Fn(&Header, &'a [u8], &str) -> Result<T, String>) -> Result<T> {
+        let Part { header, file, .. } = &self.parts[0];
+        read(header, file.as_ref(), key).map_err(|why| self.damaged(why))
+    }
+
     fn tensor_infos(&self) -> impl Iterator<Item = (&Part, &TensorInfo)> {
         self.parts.iter().flat_map(|part| part.header.tensors.iter().map(move |info| (part, info)))
     }
 
+    fn tensor_info(&self, name: &str) -> Option<(&Part, &TensorInfo)> {
+        self.tensor_infos().find(|(_, info)| info.name == name)
+    }
+
     fn shape_of(&self, name: &str) -> Option<&[usize]> {
-        self.tensor_infos().find(|(_, info)| info.name == name).map(|(_, info)| &info.shape[..])
+        self.tensor_info(name).map(|(_, info)| &info.shape[..])
     }
 
     fn tensor(&self, part: &Part, TensorInfo { name, shape, kind, offset }: &TensorInfo) -> Result<Tensor> {
@@ -112,12 +122,8 @@ impl Gguf {
             tensors.filter(|tensor| tensor.stored() == Stored::Quant(quant)).map(Tensor::element_count).sum()
         };
         let commonest = Quant::ALL.into_iter().max_by_key(weights_of).filter(|quant| weights_of(quant) > 0)?;
-        Some(
-            self.value("general.file_type")
-                .and_then(Value::as_u64)
-                .and_then(types::file_type)
-                .unwrap_or(commonest.name()),
-        )
+        let stated = self.value("general.file_type").and_then(Value::as_u64).and_then(types::file_type);
+        Some(stated.unwrap_or(commonest.name()))
     }
 }
 
@@ -173,7 +179,7 @@ impl Source for Gguf {
                 }
             }
         }
-        // The table of positions is f32 in a file of any type, and is kept exactly at any width.
+        // The table of positions is f32 in a file of any type, and is kept exactly in any format.
         let floats = common_floats(entries.iter().filter(|(name, _)| !name.contains(".wpe.")).map(|(_, entry)| entry));
         let quantization = self.quantization(&entries);
         let mut tensors = Tensors::new(&self.place.name, "metadata", entries);

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::Gguf;
+use super::header::Header;
 use crate::checkpoint::config::Json;
 use crate::checkpoint::source::{Token, TokenKind, TokenList};
 use crate::error::{Result, fail};
@@ -35,17 +36,13 @@ impl Gguf {
         self.value(&format!("tokenizer.ggml.{name}_token_id"))?.as_u64()?.try_into().ok()
     }
 
-    fn texts(&self, key: &str) -> Result<Vec<&str>> {
-        self.parts[0].header.texts(self.parts[0].file.as_ref(), key).map_err(|why| self.damaged(why))
-    }
-
-    /// Empty, or one number for each token.
-    fn for_each_token(&self, key: &str) -> Result<Vec<f32>> {
-        let (header, file) = (&self.parts[0].header, self.parts[0].file.as_ref());
+    /// A list with one number for each token. It is empty if the file has no such list.
+    fn per_token(&self, key: &str) -> Result<Vec<f32>> {
+        let header = &self.parts[0].header;
         if header.list_len(key).is_some_and(|len| Some(len) != header.list_len(TOKENS)) {
             return Err(self.damaged(format!("{key} does not have one entry for each token")));
         }
-        header.numbers(file, key).map_err(|why| self.damaged(why))
+        self.list(key, Header::numbers)
     }
 
     pub(super) fn generation_options(&self) -> Result<Json> {
@@ -53,7 +50,8 @@ impl Gguf {
             Some((option.into(), self.value(&format!("general.sampling.{key}"))?.clone()))
         };
         let mut options: Json = SAMPLING.into_iter().filter_map(given).collect();
-        let spelled = self.texts(TOKENS)?.into_iter().enumerate().filter(|(_, text)| END_TOKENS.contains(text));
+        let spelled =
+            self.list(TOKENS, Header::texts)?.into_iter().enumerate().filter(|(_, text)| END_TOKENS.contains(text));
         let ends = ["eos", "eot", "eom"].into_iter().filter_map(|name| self.token_id(name));
         options.insert("eos_token_id".into(), ends.chain(spelled.map(|(id, _)| id)).collect());
         options.insert("bos_token_id".into(), self.token_id("bos").into());
@@ -61,12 +59,12 @@ impl Gguf {
     }
 
     pub(super) fn token_list(&self) -> Result<TokenList<'_>> {
-        let texts = self.texts(TOKENS)?;
+        let texts = self.list(TOKENS, Header::texts)?;
         let Some(model) = self.text("tokenizer.ggml.model").filter(|_| !texts.is_empty()) else {
             fail!(Model, "{} has no tokenizer; name the original model's with `tokenizer`", self.path().display());
         };
-        let kinds = self.for_each_token("tokenizer.ggml.token_type")?;
-        let scores = self.for_each_token("tokenizer.ggml.scores")?;
+        let kinds = self.per_token("tokenizer.ggml.token_type")?;
+        let scores = self.per_token("tokenizer.ggml.scores")?;
         // GGUF has no place for a token's flags, so llama.cpp knows those of Phi-3 by the model's name.
         let name = self.text("general.name").unwrap_or_default().to_lowercase();
         let is_phi3 = name.contains("phi-3") || name.contains("phi3");
@@ -81,7 +79,7 @@ impl Gguf {
             model,
             pre_tokenizer: self.text("tokenizer.ggml.pre"),
             tokens: texts.into_iter().enumerate().map(token).collect(),
-            merges: self.texts("tokenizer.ggml.merges")?,
+            merges: self.list("tokenizer.ggml.merges", Header::texts)?,
             named_tokens: NAMED_TOKENS.iter().filter_map(|&(key, name)| Some((name, self.token_id(key)?))).collect(),
             adds_start: flag("add_bos_token"),
             adds_end: flag("add_eos_token"),

@@ -3,7 +3,7 @@
 use crate::checkpoint::tensors::Stored;
 use crate::quant::Quant;
 
-/// By number. Those that were withdrawn are empty.
+/// The name of each type, indexed by its number. A type that was withdrawn has an empty name.
 #[rustfmt::skip]
 const TENSOR_TYPES: [&str; 44] = [
     "F32", "F16", "Q4_0", "Q4_1", "", "", "Q5_0", "Q5_1", "Q8_0", "Q8_1",

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use fluent_uri::UriRef;
 use ureq::Agent;
-use ureq::http::{Method, Response, StatusCode, Uri};
+use ureq::http::{self, Method, StatusCode, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 
 use super::failure::{Failure, Refusal};
@@ -21,7 +21,7 @@ use crate::checkpoint::files::is_plain_path;
 
 const MOST_REDIRECTS: usize = 10;
 
-type Answer = Response<ureq::Body>;
+type Response = http::Response<ureq::Body>;
 
 pub struct Settings {
     /// Where requests go: the public hub, or a mirror of it.
@@ -106,7 +106,8 @@ impl Client {
     pub fn describe(&self, path: &str, timeout: Option<Duration>) -> Result<Listing, Failure> {
         let timeout = timeout.unwrap_or(Duration::MAX).min(self.settings.timeout);
         // A renamed model redirects within the hub. A file that is kept elsewhere is described by its redirect.
-        let follows = |answer: &Answer, target: &Uri| header(answer, "x-linked-etag").is_none() && self.is_hub(target);
+        let follows =
+            |answer: &Response, target: &Uri| header(answer, "x-linked-etag").is_none() && self.is_hub(target);
         let answer = self.send(&Request { method: Method::HEAD, start: 0, timeout }, path, follows)?;
 
         let commit = header(&answer, "x-repo-commit").filter(|commit| is_commit(commit));
@@ -149,11 +150,16 @@ impl Client {
     }
 
     /// The answer at the end of the redirects that `follows` accepts.
-    fn send(&self, request: &Request, path: &str, follows: impl Fn(&Answer, &Uri) -> bool) -> Result<Answer, Failure> {
+    fn send(
+        &self,
+        request: &Request,
+        path: &str,
+        follows: impl Fn(&Response, &Uri) -> bool,
+    ) -> Result<Response, Failure> {
         let mut url: Uri = format!("{}/{path}", self.settings.endpoint).parse().map_err(|_| Failure::BadAddress)?;
         let mut token = self.settings.token.as_deref().filter(|_| !self.token_was_rejected());
         for _ in 0..MOST_REDIRECTS {
-            // Once a request has left the hub, no other host can lead the token anywhere.
+            // After a redirect to another host the token is dropped for good, even if that host redirects back.
             token = token.filter(|_| self.is_hub(&url));
             let answer = self.send_once(request, &url, token)?;
             match answer.status().as_u16() {
@@ -181,7 +187,7 @@ impl Client {
         Err(Failure::NotAHub)
     }
 
-    fn send_once(&self, request: &Request, url: &Uri, token: Option<&str>) -> Result<Answer, Failure> {
+    fn send_once(&self, request: &Request, url: &Uri, token: Option<&str>) -> Result<Response, Failure> {
         let mut builder = if request.method == Method::HEAD { self.agent.head(url) } else { self.agent.get(url) };
         if let Some(token) = token {
             builder = builder.header("Authorization", format!("Bearer {token}"));
@@ -201,7 +207,7 @@ impl Client {
     }
 }
 
-fn header<'a>(answer: &'a Answer, name: &str) -> Option<&'a str> {
+fn header<'a>(answer: &'a Response, name: &str) -> Option<&'a str> {
     answer.headers().get(name)?.to_str().ok()
 }
 

@@ -15,10 +15,10 @@ use std::time::Duration;
 use client::{Client, Contents, Listing, Settings};
 use failure::Failure;
 use retry::Policy;
-use verify::is_whole;
+use verify::is_intact;
 
 use super::cache::{Entry, RepositoryCache, Snapshot, is_weights};
-use super::files::{ADAPTER_CONFIG, CONFIG, Files, Role, Wanted};
+use super::files::{ADAPTER_CONFIG, CONFIG, Files, Role, TOKENIZER_CONFIG, Wanted};
 use super::gguf::file_names;
 use super::location::Repository;
 use crate::error::{Error, Result, fault};
@@ -32,12 +32,12 @@ const RENEW_TOKEN: &str = "renew HF_TOKEN, or run 'hf auth login'";
 type ProgressCallback = Arc<dyn Fn(&str, u64, u64) + Send + Sync>;
 type WaitCallback = Arc<dyn Fn(&str) + Send + Sync>;
 
-/// Whom a download tells how it is going.
+/// The callbacks through which a download reports its progress.
 #[derive(Clone, Default)]
 pub struct DownloadObserver {
-    /// Told a file's name, the bytes that have arrived, and its size.
+    /// Called with a file's name, the bytes that have arrived, and its size.
     pub progress: Option<ProgressCallback>,
-    /// Told what the download is about to wait for.
+    /// Called with what the download is about to wait for.
     pub wait: Option<WaitCallback>,
 }
 
@@ -79,7 +79,8 @@ impl<'a> Download<'a> {
         Ok(self.finish(commit, files, warnings))
     }
 
-    /// The commit that the revision stands for. The hub tells it with any file, and nearly all have the first one tried.
+    /// The commit that the revision stands for. The hub names it when it describes any file, so this asks about the
+    /// files that the repository is most likely to have.
     fn current_commit(&self, wanted: Wanted) -> Result<String> {
         let Repository { id, revision, .. } = self.repository;
         let usual = if wanted.role == Role::Adapter { ADAPTER_CONFIG } else { CONFIG };
@@ -88,7 +89,7 @@ impl<'a> Download<'a> {
             Err(failure) if failure.is_absent_file() => failure,
             Err(failure) => return Err(self.explain(usual, &failure)),
         };
-        let other = if wanted.role == Role::Tokenizer { "tokenizer_config.json" } else { ADAPTER_CONFIG };
+        let other = if wanted.role == Role::Tokenizer { TOKENIZER_CONFIG } else { ADAPTER_CONFIG };
         if let Ok(listing) = self.describe(revision, other) {
             return Ok(listing.commit);
         }
@@ -174,19 +175,19 @@ impl<'a> Download<'a> {
 
     fn store(&mut self, commit: &str, name: &str, listing: &Listing) -> Result<PathBuf, Failure> {
         let path = self.cache.snapshot_folder(commit).join(name);
-        if is_whole(&path, listing) {
+        if is_intact(&path, listing) {
             return Ok(path);
         }
         if self.lock.is_none() {
             let notice = format!("waiting for another download of {} to finish", self.repository);
             self.lock = self.cache.lock(|| self.observer.announce_wait(&notice));
             // The run that held the lock may have fetched this very file.
-            if is_whole(&path, listing) {
+            if is_intact(&path, listing) {
                 return Ok(path);
             }
         }
         let blob = self.cache.blobs().join(&listing.etag);
-        if !is_whole(&blob, listing) {
+        if !is_intact(&blob, listing) {
             self.download_blob(commit, name, listing, &blob)?;
         }
         self.cache.link(commit, name, &listing.etag).map_err(Failure::Disk)?;
@@ -227,7 +228,7 @@ impl<'a> Download<'a> {
             return Err(Failure::Connection("it ended before the file did".into()));
         }
         file.sync_data().map_err(Failure::Disk)?;
-        if !is_whole(part, listing) {
+        if !is_intact(part, listing) {
             fs::remove_file(part).map_err(Failure::Disk)?;
             return Err(Failure::Damaged);
         }

@@ -35,7 +35,7 @@ impl Proxies {
         self.0.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
 
-    /// `None` for a direct connection. A proxy that cannot be used is an error, and is never gone around.
+    /// `None` for a direct connection. A proxy that cannot be used is an error, and is never bypassed.
     pub fn for_url(&self, url: &Uri) -> Result<Option<Proxy>, Failure> {
         let exemptions = self.get("no_proxy").unwrap_or_default().to_ascii_lowercase();
         if exemptions.split(',').any(|pattern| is_exempt(url, pattern.trim())) {

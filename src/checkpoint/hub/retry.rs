@@ -5,13 +5,13 @@ use std::time::Duration;
 use super::DownloadObserver;
 use super::failure::Failure;
 
-/// It doubles with each failure in a row.
+/// The wait before the first retry. It doubles with each failure in a row.
 const FIRST_WAIT: Duration = Duration::from_millis(250);
 /// A damaged file must be fetched again from its start, which may be gigabytes.
 const MOST_DAMAGED_RETRIES: u32 = 2;
 
 pub struct Policy {
-    /// How many attempts in a row may be repeated although none of them got further.
+    /// How many retries in a row may bring no new bytes.
     retries: u32,
     /// A hub that asks for a longer wait than this is given up on.
     longest_wait: Duration,
@@ -25,8 +25,9 @@ impl Policy {
     /// For a model that can run without the answer.
     pub const BRIEF: Self = Self { retries: 2, longest_wait: Duration::from_secs(2), retries_unreachable_hub: false };
 
-    /// Repeats `attempt` while it fails in ways that may pass. `received` counts the bytes of the file `name` that have
-    /// arrived, and an attempt that gets further than any before it resets the count of failures.
+    /// Repeats `attempt` while it fails in ways that may be temporary.
+    /// `received` counts the bytes of the file `name` that have arrived. An attempt that gets further than any before
+    /// it resets the count of failures.
     pub fn retry<T>(
         &self,
         name: &str,
@@ -39,7 +40,7 @@ impl Policy {
         let mut damaged = 0;
         loop {
             let failure = match attempt() {
-                Err(failure) if self.allows(&failure) => failure,
+                Err(failure) if self.is_retryable(&failure) => failure,
                 outcome => return outcome,
             };
             if matches!(failure, Failure::Damaged) {
@@ -61,7 +62,7 @@ impl Policy {
         }
     }
 
-    fn allows(&self, failure: &Failure) -> bool {
+    fn is_retryable(&self, failure: &Failure) -> bool {
         match failure {
             Failure::Refused(refusal) => matches!(refusal.status, 408 | 429 | 500..),
             Failure::Connection(_) | Failure::Timeout => self.retries_unreachable_hub,

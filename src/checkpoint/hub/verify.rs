@@ -9,8 +9,9 @@ use ring::digest::{Algorithm, Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use super::client::Listing;
 use crate::checkpoint::cache::is_hex;
 
-/// The hub names a large file by its SHA-256, and a small one by its Git object id. Failing both, the size must do.
-pub fn is_whole(path: &Path, Listing { etag, size: listed, .. }: &Listing) -> bool {
+/// The hub names a large file by its SHA-256, and a small one by its Git object id. With any other name, only the
+/// size is checked.
+pub fn is_intact(path: &Path, Listing { etag, size: listed, .. }: &Listing) -> bool {
     let check = || -> io::Result<bool> {
         let file = File::open(path)?;
         let size = file.metadata()?.len();

@@ -18,20 +18,17 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::mapping::Mapped;
-use crate::checkpoint::mapping::SharedBytes;
+use crate::checkpoint::mapping::{LARGE_PAGE, Mapped, SharedBytes, modified};
 
 const ALIGNMENT: usize = 64;
-/// Linux keeps a file that was written in whole large pages on such pages, and can then map it as fast as our own memory.
-const LARGE_PAGE: usize = 2 << 20;
 const TRAILER: usize = size_of::<u64>() + blake3::OUT_LEN;
 
 /// What a copy was made from.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Origin {
-    /// It changes with the files, the width and the layout.
+    /// A hash that changes with the model's files, the weights' format and the layout.
     pub key: String,
-    /// Those files and their folders.
+    /// The model's files and their folders.
     pub paths: Vec<String>,
 }
 
@@ -59,11 +56,14 @@ pub fn size(records: &Records) -> u64 {
 }
 
 pub fn write(file: &File, origin: Origin, records: &Records) -> io::Result<()> {
+    // Linux caches a file that was written in whole large pages on such pages, and maps it as fast as our own memory.
     let mut writer = BufWriter::with_capacity(LARGE_PAGE, file);
-    let (mut hasher, mut written, mut places) = (blake3::Hasher::new(), 0, HashMap::new());
+    let mut hasher = blake3::Hasher::new();
+    let mut written = 0;
+    let mut ranges = HashMap::new();
     for (name, bytes) in records {
         let bytes = (**bytes).as_ref();
-        places.insert(name.clone(), written..written + bytes.len());
+        ranges.insert(name.clone(), written..written + bytes.len());
         for mut rest in [bytes, &[0; ALIGNMENT][..bytes.len().next_multiple_of(ALIGNMENT) - bytes.len()]] {
             // No piece crosses the end of a large page, so the buffer is written only when it is full.
             while let Some(piece) = rest.split_off(..rest.len().min(LARGE_PAGE - written % LARGE_PAGE))
@@ -75,7 +75,7 @@ pub fn write(file: &File, origin: Origin, records: &Records) -> io::Result<()> {
             }
         }
     }
-    let index = serde_json::to_vec(&Index { origin, records: places, contents: hasher.finalize().to_string() })?;
+    let index = serde_json::to_vec(&Index { origin, records: ranges, contents: hasher.finalize().to_string() })?;
     writer.write_all(&[&index[..], &(index.len() as u64).to_le_bytes(), blake3::hash(&index).as_bytes()].concat())?;
     writer.flush()?;
     mark_as_used(file)?;
@@ -102,28 +102,28 @@ impl CopyFile {
         (end == index_start).then_some(Self { file, records: whole.part(0..index_start)?, index })
     }
 
-    pub fn origin(&self) -> &Origin {
-        &self.index.origin
+    /// As [`open`](Self::open), but `None` also if the copy was made from something else, or has been written to.
+    pub fn open_current(path: &Path, origin: &Origin) -> Option<Self> {
+        Self::open(path).filter(|file| file.index.origin == *origin && file.is_untouched())
     }
 
     /// Whether one of its files lies at or below one of `paths`.
     pub fn comes_from(&self, paths: &[PathBuf]) -> bool {
-        self.origin().paths.iter().any(|own| paths.iter().any(|path| Path::new(own).starts_with(path)))
+        self.index.origin.paths.iter().any(|own| paths.iter().any(|path| Path::new(own).starts_with(path)))
     }
 
     /// Whether no other program has written to it.
-    pub fn is_untouched(&self) -> bool {
-        let modified = self.file.metadata().and_then(|metadata| metadata.modified()).ok();
-        let modified = modified.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-        modified.is_some_and(|time| time.subsec_nanos().is_multiple_of(1_000_000))
+    fn is_untouched(&self) -> bool {
+        let since_epoch = modified(&self.file).and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+        since_epoch.is_some_and(|time| time.subsec_nanos().is_multiple_of(1_000_000))
     }
 
-    /// Hashes all of it.
-    pub fn is_whole(&self) -> bool {
+    /// Whether the records still have the hash that they were written with. This reads the whole file.
+    pub fn is_intact(&self) -> bool {
         self.is_untouched() && blake3::hash(self.records.as_ref()).to_string() == self.index.contents
     }
 
-    /// Maps all its pages. On a disk that is read-only it is not marked, which loses nothing.
+    /// Marks the copy as recently used, unless its disk is read-only, and maps all its pages.
     pub fn start_using(&self) {
         mark_as_used(&self.file).ok();
         self.records.populate();

@@ -8,6 +8,7 @@ use std::time::SystemTime;
 use super::file::{self, CopyFile, Origin, Records};
 use super::room::free_bytes;
 use crate::checkpoint::environment;
+use crate::checkpoint::files::{create_parent, entries_of};
 use crate::error::{Result, cannot, fault};
 
 const DEFAULT_LIMIT: u64 = 10_000_000_000;
@@ -42,16 +43,16 @@ impl CopyFolder {
 
     /// Makes the folder, and says whether it is new.
     pub(super) fn make(&self) -> io::Result<bool> {
-        self.path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        create_parent(&self.path)?;
         match fs::create_dir(&self.path) {
             Err(why) if why.kind() == io::ErrorKind::AlreadyExists => Ok(false),
             made => made.map(|()| true),
         }
     }
 
-    /// The least recently used come first.
+    /// The files with this extension, least recently used first.
     fn files(&self, extension: &str) -> Vec<Listed> {
-        let paths = fs::read_dir(&self.path).into_iter().flatten().flatten().map(|entry| entry.path());
+        let paths = entries_of(&self.path).map(|entry| entry.path());
         let listed = |path: PathBuf| {
             let metadata = path.metadata().ok().filter(|_| path.extension().is_some_and(|own| own == extension))?;
             Some(Listed { bytes: metadata.len(), last_used: metadata.modified().ok()?, path })
@@ -78,7 +79,7 @@ impl CopyFolder {
         let paths = absolute(paths);
         let mut copies = self.copies();
         copies.retain(|copy| match CopyFile::open(&copy.path) {
-            Some(file) => file.comes_from(&paths) && !file.is_whole(),
+            Some(file) => file.comes_from(&paths) && !file.is_intact(),
             None => !is_forbidden(&copy.path),
         });
         copies
@@ -109,10 +110,10 @@ impl CopyFolder {
     /// Writes the copy under another name and then renames it, so that no run ever sees a part of one.
     pub(super) fn add(&self, path: &Path, origin: Origin, records: &Records) -> io::Result<()> {
         let name = path.file_stem().unwrap_or_default().to_string_lossy();
-        let is_ours =
+        let is_same_copy =
             |file: &Listed| file.path.file_name().is_some_and(|own| own.to_string_lossy().starts_with(&*name));
-        let is_written = || CopyFile::open(path).is_some_and(|file| *file.origin() == origin && file.is_untouched());
-        if self.remove_abandoned().iter().any(is_ours) || is_written() || is_forbidden(path) {
+        let is_written = || CopyFile::open_current(path, &origin).is_some();
+        if self.remove_abandoned().iter().any(is_same_copy) || is_written() || is_forbidden(path) {
             return Ok(());
         }
         let bytes = file::size(records);
@@ -121,11 +122,11 @@ impl CopyFolder {
             return Err(io::ErrorKind::StorageFull.into());
         }
         self.shrink_to(self.limit.saturating_sub(bytes));
-        let draft =
+        let temporary =
             tempfile::Builder::new().prefix(&*name).suffix(&format!(".{UNFINISHED}")).tempfile_in(&self.path)?;
-        draft.as_file().lock().ok();
-        file::write(draft.as_file(), origin, records)?;
-        draft.persist(path)?;
+        temporary.as_file().lock().ok();
+        file::write(temporary.as_file(), origin, records)?;
+        temporary.persist(path)?;
         // Other runs may have added copies meanwhile.
         self.shrink_to(self.limit);
         Ok(())

@@ -29,7 +29,7 @@ pub const LAYOUT: u32 = 1;
 pub struct PackedCopy {
     folder: CopyFolder,
     path: PathBuf,
-    width: String,
+    format_name: String,
     origin: Origin,
     stored: Option<CopyFile>,
     gathered: Mutex<Records>,
@@ -37,15 +37,22 @@ pub struct PackedCopy {
 
 impl PackedCopy {
     /// `None` if no copy is to be kept.
-    pub fn open(folder: &CopyFolder, checkpoint: &Checkpoint, width: &str) -> Option<Self> {
-        let origin = (folder.limit > 0).then(|| origin(checkpoint, width))?.ok()?;
+    pub fn open(folder: &CopyFolder, checkpoint: &Checkpoint, format_name: &str) -> Option<Self> {
+        let origin = (folder.limit > 0).then(|| origin(checkpoint, format_name))?.ok()?;
         // The same paths give the same name, so the copy of a model that was saved again replaces the stale one.
         let paths = blake3::hash(origin.paths.join("\n").as_bytes()).to_hex();
-        let label = format!("{:.40}-{width}", checkpoint.name).replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+        let label = format!("{:.40}-{format_name}", checkpoint.name).replace(|c: char| !c.is_ascii_alphanumeric(), "-");
         let path = folder.path.join(format!("{label}-{:.16}.{}", paths.as_str(), folder::EXTENSION));
-        let stored = CopyFile::open(&path).filter(|file| *file.origin() == origin && file.is_untouched());
+        let stored = CopyFile::open_current(&path, &origin);
         stored.iter().for_each(CopyFile::start_using);
-        Some(Self { folder: folder.clone(), path, width: width.to_owned(), origin, stored, gathered: Mutex::default() })
+        Some(Self {
+            folder: folder.clone(),
+            path,
+            format_name: format_name.to_owned(),
+            origin,
+            stored,
+            gathered: Mutex::default(),
+        })
     }
 
     pub(super) fn get_or_add(
@@ -64,7 +71,7 @@ impl PackedCopy {
     /// To be called once the model is loaded. `None` if there is nothing to write, or it cannot be kept.
     pub fn writer(&self, checkpoint: &Checkpoint) -> Option<Writer> {
         let records = std::mem::take(&mut *self.gathered.lock());
-        let is_unchanged = || origin(checkpoint, &self.width).is_ok_and(|now| now == self.origin);
+        let is_unchanged = || origin(checkpoint, &self.format_name).is_ok_and(|now| now == self.origin);
         if self.stored.is_some() || file::size(&records) > self.folder.limit || !is_unchanged() {
             return None;
         }
@@ -75,10 +82,11 @@ impl PackedCopy {
     }
 }
 
-/// Knows the files by what the system says of them, and by a few samples, since some disks keep only coarse times.
-fn origin(checkpoint: &Checkpoint, width: &str) -> io::Result<Origin> {
+/// Identifies the files by their sizes and times, and by a few samples of their bytes, since some disks keep only
+/// coarse times.
+fn origin(checkpoint: &Checkpoint, format_name: &str) -> io::Result<Origin> {
     let mut key = blake3::Hasher::new();
-    key.update(format!("{} {LAYOUT} {width}", env!("CARGO_PKG_VERSION")).as_bytes());
+    key.update(format!("{} {LAYOUT} {format_name}", env!("CARGO_PKG_VERSION")).as_bytes());
     let mut paths = Vec::new();
     for place in checkpoint.places().iter().filter(|place| place.has_weights_in_use) {
         paths.push(place.folder.canonicalize()?);
@@ -104,7 +112,7 @@ fn hash_samples(path: &Path, into: &mut blake3::Hasher) -> io::Result<()> {
     Ok(())
 }
 
-/// Writes a copy on a thread of its own. Dropping it waits for a writing that has begun.
+/// Writes a copy on a thread of its own. Dropping it waits for the write to end, if it has begun.
 pub struct Writer {
     /// The folder, if it was made for this copy.
     pub new_folder: Option<CopyFolder>,
@@ -118,7 +126,7 @@ enum State {
 }
 
 impl Writer {
-    /// Only the first call does anything.
+    /// Starts the write. Later calls do nothing.
     pub fn begin(&self) {
         let mut state = self.state.lock();
         *state = match std::mem::replace(&mut *state, State::Done) {
@@ -127,7 +135,7 @@ impl Writer {
         };
     }
 
-    /// Returns when a writing that has begun is over.
+    /// Waits for the write to end. One that has not begun is cancelled.
     pub fn wait(&self) {
         if let State::Writing(thread) = std::mem::replace(&mut *self.state.lock(), State::Done) {
             thread.join().ok();
