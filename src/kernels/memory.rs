@@ -9,10 +9,10 @@ use bytemuck::{Pod, Zeroable};
 use memmap2::{MmapMut, MmapRaw};
 use parking_lot::Mutex;
 
+use crate::checkpoint::mapping::LARGE_PAGE;
 use crate::error::{Result, byte_size, fault};
 
 pub const CACHE_LINE: usize = 64;
-const LARGE_PAGE: usize = 2 << 20;
 const ARENA_MAPPING: usize = 64 << 20;
 
 /// Starts a local value on a cache line. That aligns the function's whole stack frame, so the vectors that it spills
@@ -48,7 +48,7 @@ impl Region {
         Some(front)
     }
 
-    /// As many values as fit.
+    /// The bytes as a slice of as many values as fit.
     #[inline]
     pub fn get<T: Pod>(&self) -> &[T] {
         // SAFETY: the range lies in the mapping, which `self` keeps mapped, and no other region overlaps it.
@@ -94,7 +94,7 @@ impl Arena {
 /// Recycles short-lived buffers, which saves a page fault for every page of every activation.
 #[derive(Default)]
 pub struct ScratchPool {
-    /// Smallest first.
+    /// The buffers that are not in use, smallest first.
     idle: Arc<Mutex<Vec<Region>>>,
 }
 

@@ -4,18 +4,18 @@ use super::simd::{LANES, Simd};
 
 pub struct LayerNorm {
     pub gain: Vec<f32>,
-    /// Without one it is RMS norm, which leaves the mean in.
+    /// Without a bias it is RMS norm, which leaves the mean in.
     pub bias: Option<Vec<f32>>,
     pub epsilon: f32,
 }
 
 impl LayerNorm {
-    /// Normalises each run of `x` that is as long as the gain. `room` must be as long too.
+    /// Normalises each run of `x` that is as long as the gain. `buffer` must be as long too.
     #[inline(always)]
-    pub fn apply_in_place<S: Simd>(&self, s: S, x: &mut [f32], room: &mut [f32]) {
-        for run in x.chunks_mut(room.len()) {
-            room.copy_from_slice(run);
-            self.apply(s, room, run);
+    pub fn apply_in_place<S: Simd>(&self, s: S, x: &mut [f32], buffer: &mut [f32]) {
+        for run in x.chunks_mut(buffer.len()) {
+            buffer.copy_from_slice(run);
+            self.apply(s, buffer, run);
         }
     }
 

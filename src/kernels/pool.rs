@@ -1,7 +1,7 @@
-//! A thread pool for many short parallel calls: decoding one token makes about sixty.
+//! A thread pool for many short parallel calls: decoding one token makes sixty or more.
 //!
 //! Each thread starts on its own *share* of the tasks and then helps with the others'. The caller works too, and waits
-//! only for workers that have joined, so one that the system has put aside delays nobody. Between calls workers spin,
+//! only for workers that have joined, so one that the system has preempted delays nobody. Between calls workers spin,
 //! then yield, then park, so that programs that share cores do not starve each other.
 //!
 //! A thread joins a call with one addition, and finds a share that needs help from one bit for each. It never looks at
@@ -120,7 +120,7 @@ impl Pool {
             return self.run_and_count(tasks, task);
         }
         let worth_sharing = tasks > 1 && !self.workers.is_empty();
-        let Some(_turn) = worth_sharing.then(|| self.busy.try_lock()).flatten() else {
+        let Some(_guard) = worth_sharing.then(|| self.busy.try_lock()).flatten() else {
             return (0..tasks).for_each(task);
         };
         let shared = &*self.shared;
@@ -254,7 +254,8 @@ impl Shared {
         }
     }
 
-    /// Searching on from one's own place keeps the helpers apart.
+    /// A share that still has tasks. Each thread searches from its own index on, so that they steal from different
+    /// shares.
     fn untaken_share_after(&self, index: usize) -> Option<usize> {
         let words = (index / 64..self.untaken.len()).chain(0..index / 64);
         let mut untaken = words.map(|word| (word, self.untaken[word].0.load(Relaxed)));

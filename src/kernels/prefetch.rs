@@ -80,7 +80,7 @@ pub struct Prefetch {
 }
 
 impl Prefetch {
-    /// It never asks for anything.
+    /// A prefetcher that never asks for anything.
     pub const NONE: Self =
         Self { stripe: std::ptr::null(), pace: Pace { requests: 0, work: 1, credit: 0 }, has_streams: false };
 
@@ -126,7 +126,7 @@ pub struct Gather<'a> {
 }
 
 impl<'a> Gather<'a> {
-    /// They are all asked for by the time that `work` units have been done.
+    /// All runs are asked for by the time that `work` units have been done.
     pub fn new(starts: &'a [*const u8], run_bytes: usize, work: usize) -> Self {
         let requests = starts.len().div_ceil(STREAMS) * run_bytes.div_ceil(CACHE_LINE);
         Self { starts, run_bytes, offset: 0, pace: Pace::new(requests, work) }

@@ -7,9 +7,10 @@ use super::simd::{Isa, LANES, Simd, dispatch};
 /// Values summed in f32 before the sum is carried over to f64.
 pub const RUN: usize = 32 * LANES;
 
-const CUT: f32 = f32::NEG_INFINITY;
+/// The logit of a token that has been ruled out.
+pub const CUT: f32 = f32::NEG_INFINITY;
 
-/// The largest value, or NaN if there is one.
+/// The largest value, or NaN if any value is NaN.
 pub fn max(isa: Isa, values: &[f32]) -> f32 {
     dispatch!(isa, |s| {
         let (mut highest, mut numbers) = (s.splat(CUT), u16::MAX);

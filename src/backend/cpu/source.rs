@@ -47,7 +47,7 @@ impl<'a> TensorSource<'a> {
         if model != Format::Quant || keeps_codes { model } else { Format::of_floats(self.tensor.stored()) }
     }
 
-    /// Rearranges one value for each of the tensor's outputs.
+    /// Puts one value for each of the tensor's outputs, such as a bias, in the order of the packed outputs.
     pub fn in_packed_order(&self, values: &[f32]) -> Vec<f32> {
         (0..self.outputs()).map(|output| self.stored_output(output).map_or(0.0, |stored| values[stored])).collect()
     }
@@ -92,7 +92,7 @@ impl Source for TensorSource<'_> {
             }
             return;
         }
-        // A few outputs are turned at a time, which lets the compiler store them as one vector.
+        // A few outputs are transposed at a time, which lets the compiler store them as one vector.
         const TOGETHER: usize = 4;
         let mut by_output = [[0.0; SLAB_INPUTS]; TOGETHER];
         for first in (0..SLAB_OUTPUTS).step_by(TOGETHER) {

@@ -12,7 +12,7 @@ use crate::kernels::matmul::{Finish, Input, Product};
 use crate::kernels::matrix::{Matrix, Source, slab_ranges};
 use crate::kernels::norm::LayerNorm;
 
-/// With the centre's logit, these fill one slab.
+/// The outlier channels and the centre's logit together fill one slab.
 const OUTLIER_CHANNELS: usize = SLAB_INPUTS - 1;
 
 pub struct Split {
@@ -89,7 +89,9 @@ impl Split {
 /// The mean of a few runs of vectors. Any centre is added back exactly, so it need only be near the true mean.
 fn centre_of(source: &dyn Source) -> Vec<f32> {
     const RUNS: usize = 16;
-    let (mut sums, mut taken, mut staging) = (vec![0.0; source.inputs()], 0, [[0.0; SLAB_OUTPUTS]; SLAB_INPUTS]);
+    let mut sums = vec![0.0; source.inputs()];
+    let mut taken = 0;
+    let mut staging = [[0.0; SLAB_OUTPUTS]; SLAB_INPUTS];
     for start in (0..source.outputs()).step_by(source.outputs().div_ceil(RUNS).next_multiple_of(SLAB_OUTPUTS)) {
         let run = start..source.outputs().min(start + SLAB_OUTPUTS);
         for inputs in slab_ranges(source.inputs()) {
@@ -103,14 +105,16 @@ fn centre_of(source: &dyn Source) -> Vec<f32> {
 }
 
 impl Centring {
-    /// Rows of activations as the inputs of the two matrices. The outlier channels leave the first, whose rounding they
-    /// would coarsen.
+    /// Divides rows of activations into the inputs of `rest` and those of `outliers`. The outlier channels are zeroed
+    /// in the former, whose rounding they would coarsen.
     pub fn divide(&self, x: &[f32]) -> (Vec<f32>, Vec<f32>) {
         let (mut rest, mut outliers) = (x.to_vec(), Vec::new());
         for row in rest.chunks_mut(self.centre.len()) {
-            let shared: f64 = row.iter().zip(&self.centre).map(|(&x, &centre)| f64::from(x) * f64::from(centre)).sum();
-            outliers
-                .extend(self.channels.iter().map(|&channel| std::mem::take(&mut row[channel])).chain([shared as f32]));
+            let centre_logit: f64 =
+                row.iter().zip(&self.centre).map(|(&x, &centre)| f64::from(x) * f64::from(centre)).sum();
+            outliers.extend(
+                self.channels.iter().map(|&channel| std::mem::take(&mut row[channel])).chain([centre_logit as f32]),
+            );
         }
         (rest, outliers)
     }
@@ -142,7 +146,7 @@ impl Source for Part<'_> {
     fn read(&self, inputs: Range<usize>, outputs: Range<usize>, staging: &mut Staging) {
         let Centring { centre, channels } = self.centring;
         if self.is_outliers {
-            // Each is read into the first row, so that row's own comes last.
+            // `read` fills the first row, so the channels go in reverse, and the first row's own channel comes last.
             for (row, &channel) in channels.iter().enumerate().rev() {
                 self.source.read(channel..channel + 1, outputs.clone(), staging);
                 staging[row] = staging[0].map(|weight| weight - centre[channel]);

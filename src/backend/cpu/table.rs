@@ -14,7 +14,7 @@ use crate::step::Shortlist;
 
 pub enum Table {
     Whole(Matrix, Option<Shortcut>),
-    /// The matrix is the split's rest again at 8 bits, where 4 would be too few for embeddings.
+    /// A tied q4 head also keeps the split's rest at 8 bits, since 4 are too few for embeddings.
     Split(Split, Option<Matrix>),
 }
 
@@ -24,8 +24,8 @@ impl Table {
     }
 
     pub(super) fn head(backend: &CpuBackend, tensor: &Tensor, norm: Option<&LayerNorm>, embeds: bool) -> Result<Self> {
-        let (source, channels) =
-            (TensorSource::new(tensor, Layout::OutputsFirst), norm.map(outlier_channels).unwrap_or_default());
+        let source = TensorSource::new(tensor, Layout::OutputsFirst);
+        let channels = norm.map(outlier_channels).unwrap_or_default();
         let format = source.format_within(backend.format);
         if let (Format::F32 | Format::F16, _) | (Format::Bf16, Stored::Bf16) = (format, tensor.stored()) {
             return Ok(Self::Whole(backend.pack_whole(&source, format)?, Some(Shortcut::new(channels))));

@@ -72,7 +72,7 @@ impl Cache {
         Ok(())
     }
 
-    /// Doubles, since each allocation makes the device wait.
+    /// At least doubles the cache, up to its limit, since each allocation makes the device wait.
     fn grow(&mut self, needed: usize) -> Result<()> {
         if needed <= self.blocks.len() {
             return Ok(());

@@ -15,7 +15,7 @@ const LARGEST_VOCABULARY: usize = 65_535 * 16;
 
 #[derive(Clone)]
 pub struct Gpu {
-    /// As results name it.
+    /// Its name in results.
     pub kind: &'static str,
     pub description: String,
     /// The same device as candle drives it, for the models that our kernels lack.

@@ -1,4 +1,4 @@
-//! One launch of a kernel, and the kernels' arguments. Each struct has a twin in `kernels/`, which explains its fields.
+//! One launch of a kernel, and the kernels' arguments. Each struct mirrors one in `kernels/`, which explains it.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -10,6 +10,8 @@ pub type Address = u64;
 /// How many threads a block of any kernel has.
 pub const THREADS: usize = 256;
 
+/// `MOST_CANDIDATES` in `candidates.cuh`.
+const MOST_CANDIDATES: usize = 255;
 const MOST_ARGUMENT_WORDS: usize = size_of::<Product>() / size_of::<u64>();
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -32,7 +34,7 @@ impl Launch {
         }
     }
 
-    /// Only for the kernels whose arguments end in such a list.
+    /// The list of fused operations at the end of the arguments. Only products and `rowwise` have one.
     pub(super) fn row_operations(&mut self) -> &mut RowOperations {
         let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut self.arguments);
         bytemuck::from_bytes_mut(&mut bytes[self.argument_bytes - size_of::<RowOperations>()..self.argument_bytes])
@@ -46,8 +48,8 @@ fn words<T: Pod, const N: usize>(value: T) -> [u64; N] {
     words
 }
 
-/// Declares structs that have the layout of their twins. `Pod` refuses one with hidden padding.
-macro_rules! twins {
+/// Declares structs with the layout of those in `kernels/`. `Pod` refuses one with hidden padding.
+macro_rules! kernel_structs {
     ($($name:ident { $($field:ident: $type:ty),+ $(,)? })+) => {$(
         #[derive(Clone, Copy, Default, Pod, Zeroable)]
         #[repr(C)]
@@ -55,7 +57,7 @@ macro_rules! twins {
     )+};
 }
 
-twins! {
+kernel_structs! {
     Columns { first: Address, stride: u32, count: u32 }
     Norm { gain: Address, bias: Address, epsilon: f32, size: u32 }
     RowPosition { blocks: Address, first_block: u32, position: u32 }
@@ -99,7 +101,7 @@ twins! {
 #[repr(C)]
 pub struct Candidates {
     pub count: u64,
-    pub list: [Candidate; 255],
+    pub list: [Candidate; MOST_CANDIDATES],
 }
 
 /// The operands of one kind of `RowOperation`.

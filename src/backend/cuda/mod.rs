@@ -20,23 +20,23 @@ use cache::Cache;
 #[cfg(feature = "cuda-emulated")]
 pub use driver::emulated::{Calls, Emulator};
 pub use driver::{Buffer, Driver};
+use gpu::STATES_AND_GATES;
 pub use gpu::{Gpu, unsupported};
 use launch::{Add, Launch, Multiply, Operands, Rotate, Scale};
 use parking_lot::Mutex;
-use product::{Finish, MOST_BANDS, MOST_LONE_ROWS};
+use product::{Finish, MOST_BANDS, MOST_UNTILED_ROWS};
 use queue::Queue;
 use rows::Rows;
 use weights::{Head, Linear, Norm, Table};
 
 use super::cpu::{self, CpuBackend};
 use super::{
-    Activation, Attention, Backend, CacheLayer, CacheShape, KvFormat, Layout, Logits, Meter, Normed, Part, Qkv,
+    Activation, Attention, Backend, CacheLayer, CacheShape, KvFormat, LayerNorm, Layout, Logits, Meter, Normed, Part,
+    Qkv, Recurrence, Recurring,
 };
-use crate::backend::{LayerNorm, Recurrence, Recurring};
 use crate::checkpoint::tensors::Tensor;
-use crate::error::{Result, fail};
+use crate::error::{Error, Result, fault};
 use crate::step::{Shortlist, Step};
-use gpu::STATES_AND_GATES;
 
 pub struct CudaBackend {
     /// It packs the weights, looks up embeddings, and keeps the meter.
@@ -61,7 +61,7 @@ impl CudaBackend {
         })
     }
 
-    /// A profile cuts the step into many parts, which are not worth their graphs.
+    /// Sends the queued work. Profiling cuts a step into many small parts, so it uses no graphs.
     fn send(&self, queue: &mut Queue) -> Result<()> {
         queue.send(!self.meter().is_profiling())
     }
@@ -74,6 +74,10 @@ impl CudaBackend {
     fn embeddings(table: cpu::Table) -> Table {
         Table { embeddings: Some(table), head: None }
     }
+}
+
+fn lacks_states_and_gates() -> Error {
+    fault!(Device, "our CUDA kernels lack {STATES_AND_GATES}; use `device` candle-cuda")
 }
 
 impl Backend for CudaBackend {
@@ -114,7 +118,7 @@ impl Backend for CudaBackend {
     }
 
     fn load_recurrence(&self, _: Recurrence) -> Result<Infallible> {
-        fail!(Device, "our CUDA kernels lack {STATES_AND_GATES}; use `device` candle-cuda")
+        Err(lacks_states_and_gates())
     }
 
     fn meter(&self) -> &Meter {
@@ -132,7 +136,7 @@ impl Backend for CudaBackend {
     }
 
     fn run_to_completion<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let _turn = self.step_lock.lock();
+        let _guard = self.step_lock.lock();
         self.queue.lock().begin_step();
         // A step that wants no logits has not been sent yet.
         let outcome = work().and_then(|value| self.send(&mut self.queue.lock()).map(|()| value));
@@ -178,7 +182,7 @@ impl Backend for CudaBackend {
     }
 
     fn gate(&self, _: &Rows, _: &mut Rows) -> Result<()> {
-        fail!(Device, "our CUDA kernels lack {STATES_AND_GATES}; use `device` candle-cuda")
+        Err(lacks_states_and_gates())
     }
 
     fn add(&self, factor: f32, y: &Rows, x: &mut Rows) -> Result<()> {
@@ -206,7 +210,7 @@ impl Backend for CudaBackend {
         let y = self.project(linear, x, Activation::Identity)?;
         let queue = &mut self.queue.lock();
         // These rows are wide, so in a batch each gets a block of its own.
-        if y.count > MOST_LONE_ROWS {
+        if y.count > MOST_UNTILED_ROWS {
             queue.end_fusion();
         }
         for (role, columns) in heads.columns() {

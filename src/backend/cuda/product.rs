@@ -11,11 +11,11 @@ use crate::kernels::simd::LANES;
 
 /// Up to this many rows each get blocks of their own. They read the weights once each, but from the second-level cache,
 /// and keep more of the device busy than a tile would.
-pub const MOST_LONE_ROWS: usize = 8;
+pub const MOST_UNTILED_ROWS: usize = 8;
 /// The most bands of rows whose blocks can be counted as they finish.
 pub const MOST_BANDS: usize = 4096;
 
-/// What happens to a product on its way out.
+/// A product's epilogue: what is applied to its sums before they are stored.
 #[derive(Clone, Copy)]
 pub struct Finish {
     /// Add to what the output holds, rather than replace it.
@@ -65,7 +65,7 @@ impl CudaBackend {
     fn tile(&self, rows: usize, linear: &Linear) -> Tile {
         let large_tiles: usize = Tile::Large.grid(rows, linear).iter().product();
         match rows {
-            ..=MOST_LONE_ROWS => Tile::OneRow,
+            ..=MOST_UNTILED_ROWS => Tile::OneRow,
             33.. if large_tiles >= self.driver.multiprocessors() => Tile::Large,
             _ => Tile::Small,
         }

@@ -25,18 +25,18 @@ pub struct Queue {
     launches: Vec<Launch>,
     /// How many rows the last launch has, if operations on them can be fused into it.
     fusable_rows: Option<usize>,
-    /// There are several only in a step that outgrows the buffer of the steps before it.
+    /// The step's inputs. There are several uploads only in a step that outgrows the buffer of the steps before it.
     uploads: Vec<Upload>,
-    /// For activations. One is free when nothing else refers to it.
+    /// The buffers for activations. One is free when nothing else refers to it.
     buffers: Vec<Arc<Buffer>>,
-    /// Latest first.
+    /// The launches of recent steps, latest first.
     recent: VecDeque<SentStep>,
     failed_captures: usize,
 }
 
 struct SentStep {
     launches: Vec<Launch>,
-    /// It is captured when the launches come for the second time.
+    /// The graph is captured when the same launches are sent a second time.
     graph: Option<Box<dyn Graph>>,
 }
 

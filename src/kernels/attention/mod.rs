@@ -35,7 +35,7 @@ pub const PAGES_AHEAD: usize = 16;
 
 pub struct Query<'a> {
     pub vector: &'a [f32],
-    /// The positions that it attends to. Neither end lies before that of the query before.
+    /// The positions that it attends to. From one query to the next, neither end of the range moves back.
     pub visible: Range<usize>,
 }
 
@@ -164,11 +164,11 @@ struct Segment<'a> {
     /// How many vectors a query has.
     strips: usize,
     pages: usize,
-    /// By tile, then strip, then row.
+    /// The scaled queries, indexed by tile, then strip, then row.
     scaled: &'a mut [Lanes],
-    /// By tile, then page, then row.
+    /// The scores, indexed by tile, then page, then row.
     scores: &'a mut [Lanes],
-    /// By query.
+    /// Each query's partial result.
     partials: &'a mut [Lanes],
 }
 

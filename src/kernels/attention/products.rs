@@ -14,7 +14,7 @@ pub const CHUNK_PAGES: usize = TILE_VECTORS;
 pub struct Chunk<'a, T> {
     /// The last page stands in for any that are missing.
     pages: [Page<'a, T>; CHUNK_PAGES],
-    /// Later slots may hold what another sequence left there.
+    /// How many positions are valid. Later slots may hold what another sequence left there.
     positions: usize,
 }
 
@@ -35,16 +35,16 @@ impl<'a, T: Entry> Chunk<'a, T> {
         self.positions.div_ceil(PAGE_TOKENS)
     }
 
-    /// Copies this chunk into `room` as f32.
+    /// Copies this chunk into `buffer` as f32.
     #[inline(always)]
-    pub fn widen<S: Simd>(self, s: S, room: &mut [Strip<f32>]) -> Chunk<'_, f32> {
+    pub fn widen<S: Simd>(self, s: S, buffer: &mut [Strip<f32>]) -> Chunk<'_, f32> {
         let strips = self.pages[0].len();
-        for (page, wide) in self.pages[..self.count()].iter().zip(room.chunks_mut(strips)) {
+        for (page, wide) in self.pages[..self.count()].iter().zip(buffer.chunks_mut(strips)) {
             for (narrow, wide) in page.as_flattened().iter().zip(wide.as_flattened_mut()) {
                 s.store(T::widen(s, narrow), wide);
             }
         }
-        Chunk { pages: std::array::from_fn(|page| &room[page * strips..][..strips]), positions: self.positions }
+        Chunk { pages: std::array::from_fn(|page| &buffer[page * strips..][..strips]), positions: self.positions }
     }
 
     /// `queries` are by strip and `scores` by page. The unit of work for `ahead` is a vector that is read.

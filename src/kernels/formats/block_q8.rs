@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use half::bf16;
 
-use super::rounding::{ROUNDER, from_bf16, insert, inverse, round_activations, to_bf16};
+use super::rounding::{AWAY_FROM_ZERO, ROUNDER, from_bf16, insert, inverse, round_activations, to_bf16};
 use super::{Multiply, SLAB_INPUTS, Slab, TileSums};
 use crate::kernels::prefetch::Prefetch;
 use crate::kernels::simd::{Codes, Dot, LANES, Lanes, QUADS, Simd};
@@ -18,19 +18,19 @@ pub struct BlockQ8 {
 }
 
 impl Slab for BlockQ8 {
-    /// An integer for the slab, and a float for the whole.
+    /// Each output needs an integer sum for the current slab, and a float for its total.
     const REGISTERS_PER_SUM: usize = 2;
 
     #[inline(always)]
     fn encode<'a, S: Simd>(&mut self, s: S, panel: usize, weights: impl Fn(usize) -> &'a Lanes) {
-        // `poison` is 0, or NaN if a weight is not finite.
-        let (mut largest, mut poison) = (s.zero(), s.zero());
+        // `zero_or_nan` becomes NaN if a weight is not finite.
+        let (mut largest, mut zero_or_nan) = (s.zero(), s.zero());
         for input in 0..SLAB_INPUTS {
             let weights = s.load(weights(input));
             largest = s.max(largest, s.max(weights, s.sub(s.zero(), weights)));
-            poison = s.mul_add(weights, s.zero(), poison);
+            zero_or_nan = s.mul_add(weights, s.zero(), zero_or_nan);
         }
-        self.scales[panel] = to_bf16(s.lanes(s.mul_add(largest, s.splat(1.0 / 127.0), poison)), 0xffff);
+        self.scales[panel] = to_bf16(s.lanes(s.mul_add(largest, s.splat(1.0 / 127.0), zero_or_nan)), AWAY_FROM_ZERO);
         let inverse = inverse(s, s.load_bf16(&self.scales[panel]));
         for (quad, stored) in self.codes.iter_mut().enumerate() {
             let mut codes = [0; LANES];
@@ -49,7 +49,7 @@ impl Slab for BlockQ8 {
     }
 }
 
-/// Packed, since only then can a generic struct be shown to have no padding.
+/// One row's 32 rounded activations. It is packed, since only then can a generic struct be shown to have no padding.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, packed)]
 pub struct Inputs<Parts> {

@@ -10,7 +10,8 @@ use crate::kernels::prefetch::{Prefetch, STRIPE};
 use crate::kernels::simd::{LANES, Lanes, Simd};
 use crate::kernels::tile::{TILE_VECTORS, add_products};
 
-/// By input, then panel. `SHARED` says that many tiles pass over it, so that each has little to prefetch.
+/// A slab of floats, indexed by input and then panel. `SHARED` says that many tiles pass over it, so that each has
+/// little to prefetch.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct Float<T, const SHARED: bool = false>([[[T; LANES]; TILE_VECTORS]; SLAB_INPUTS]);

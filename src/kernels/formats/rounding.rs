@@ -10,12 +10,16 @@ pub const ROUNDER: f32 = (3 << 22) as f32;
 /// A scale below this counts as 0, so that its inverse is finite.
 pub const TINY: f32 = 1e-30;
 
-/// 32 activations as multiples of one scale.
+// The rounding modes of `to_bf16`.
+pub const AWAY_FROM_ZERO: u32 = 0xffff;
+pub const TO_NEAREST: u32 = 0x8000;
+
+/// 32 activations, rounded to 8-bit integers with one scale.
 pub struct Rounded {
     pub quads: Quads,
     /// NaN if any activation is.
     pub scale: f32,
-    /// The sum of the multiples.
+    /// The sum of the 32 integers in `quads`.
     pub sum: f32,
     /// For each half of the block, that sum over the first two bytes of each quad, and over the last two.
     pub pair_sums: [[i32; 2]; 2],
@@ -44,7 +48,7 @@ fn pair_sums<S: Simd>(s: S, multiples: S::Vector) -> [i32; 2] {
     [(sums[0].to_bits() as i16).into(), (sums[2].to_bits() as i16).into()]
 }
 
-/// The length of the vector by which rounding moves a row.
+/// The L2 norm of the error that rounding a row of activations makes.
 pub fn rounding_error(isa: Isa, row: &[f32]) -> f32 {
     let squares = row.chunks(SLAB_INPUTS).map(|group| {
         let mut padded = [0.0; SLAB_INPUTS];
@@ -56,7 +60,7 @@ pub fn rounding_error(isa: Isa, row: &[f32]) -> f32 {
     squares.sum::<f32>().sqrt()
 }
 
-/// Cuts each value to 16 bits. Its magnitude goes up if `carry` is 0xffff, and to the nearest if it is 0x8000.
+/// Cuts each value to 16 bits, after adding `carry`: [`AWAY_FROM_ZERO`] or [`TO_NEAREST`].
 #[inline(always)]
 pub fn to_bf16(values: Lanes, carry: u32) -> [bf16; LANES] {
     let mut narrow = [bf16::ZERO; LANES];
@@ -66,7 +70,7 @@ pub fn to_bf16(values: Lanes, carry: u32) -> [bf16; LANES] {
     narrow
 }
 
-/// Unlike the crate's own, this has no branch for NaN.
+/// Unlike `bf16::to_f32`, this has no branch for NaN.
 #[inline(always)]
 pub fn from_bf16(value: bf16) -> f32 {
     f32::from_bits(u32::from(value.to_bits()) << 16)

@@ -7,7 +7,7 @@ use crate::kernels::simd::{Isa, LANES, Lanes, Simd, dispatch};
 use crate::kernels::tile::TILE_VECTORS;
 use crate::kernels::window::Window;
 
-/// What happens to a product on its way out.
+/// A product's epilogue: what is applied to its sums before they are stored.
 #[derive(Clone, Copy)]
 pub struct Finish<'a> {
     pub bias: Option<&'a [f32]>,
@@ -20,7 +20,7 @@ pub struct Finish<'a> {
 impl Finish<'_> {
     pub const PLAIN: Self = Self { bias: None, accumulate: false, activation: Activation::Identity };
 
-    /// What `write` will touch is in memory or another core's cache, and can come while the tile is multiplied.
+    /// Prefetches the bias and the outputs that `write` will touch, so that they arrive while the tile is multiplied.
     pub(super) fn prefetch(self, isa: Isa, rows: Range<usize>, window: &mut Window) {
         dispatch!(isa, |s| {
             let fetch = |values: &[f32]| values.chunks(LANES).for_each(|line| s.prefetch_near(line.as_ptr().cast()));

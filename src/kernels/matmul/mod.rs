@@ -76,13 +76,13 @@ impl<'a> Input<'a> {
         Self { values, norm: None }
     }
 
-    /// Row `row`, which is as long as `room`, and is put there if it has to be normalised.
+    /// Row `row`, which is as long as `buffer`, and is put there if it has to be normalised.
     #[inline(always)]
-    fn row<S: Simd>(self, s: S, row: usize, room: &'a mut [f32]) -> &'a [f32] {
-        let values = &self.values[row * room.len()..][..room.len()];
+    fn row<S: Simd>(self, s: S, row: usize, buffer: &'a mut [f32]) -> &'a [f32] {
+        let values = &self.values[row * buffer.len()..][..buffer.len()];
         let Some(norm) = self.norm else { return values };
-        norm.apply(s, values, room);
-        room
+        norm.apply(s, values, buffer);
+        buffer
     }
 }
 

@@ -23,7 +23,7 @@ use crate::kernels::window::Window;
 use crate::quant::Quant;
 
 const MOST_ROWS_BY_PANEL: usize = 12;
-/// The most rows of a tile on that route.
+/// The most rows of a tile by panel.
 const PANEL_TILE_ROWS: usize = 4;
 /// The most rows of a tile by group. A band's last tile may reach past its end, so there are as many spare rows.
 const GROUP_TILE_ROWS: usize = 8;
@@ -63,11 +63,11 @@ pub fn pack<D: Dot>(d: D, cpu: &Cpu, input: Input, weights: &Matrix, route: Rout
         spare.fill([0; LANES]);
     }
     cpu.pool.for_each(used.chunks_mut(PANEL_TILE_ROWS * layout.lines).enumerate(), |(task, packed)| {
-        with_thread_buffer(weights.inputs, |room| {
+        with_thread_buffer(weights.inputs, |buffer| {
             enabled!(
                 d,
                 for (row, packed) in (task * PANEL_TILE_ROWS..).zip(packed.chunks_mut(layout.lines)) {
-                    layout.pack(d, input.row(d.floats(), row, room), packed);
+                    layout.pack(d, input.row(d.floats(), row, buffer), packed);
                 }
             );
         });
@@ -89,14 +89,14 @@ pub fn compute<D: Dot>(d: D, product: &Product, finish: Finish, window: &mut Win
     let pass = Pass { d, panels, blocks, packed: product.packed.get(), layout: route.layout, rows: rows.clone() };
 
     with_thread_buffer(rows.len().next_multiple_of(GROUP_TILE_ROWS), |totals: &mut [Totals]| {
-        with_thread_buffer(TILE_VECTORS, |rooms: &mut [Room]| {
+        with_thread_buffer(TILE_VECTORS, |buffers: &mut [WideGroup]| {
             if !route.is_by_group {
                 finish.prefetch(isa, rows.clone(), window);
-                pass.by_panel(&mut rooms[0].factors, &mut totals[..rows.len()]);
+                pass.by_panel(&mut buffers[0].factors, &mut totals[..rows.len()]);
             } else if const { D::REGISTERS >= 32 } {
-                pass.by_group::<GROUP_TILE_ROWS>(rooms, totals, window);
+                pass.by_group::<GROUP_TILE_ROWS>(buffers, totals, window);
             } else {
-                pass.by_group::<{ GROUP_TILE_ROWS / 2 }>(rooms, totals, window);
+                pass.by_group::<{ GROUP_TILE_ROWS / 2 }>(buffers, totals, window);
             }
         });
         finish.write(isa, totals, rows, window);
@@ -106,7 +106,7 @@ pub fn compute<D: Dot>(d: D, product: &Product, finish: Finish, window: &mut Win
 /// One panel's group in its form for many rows.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Room {
+struct WideGroup {
     codes: [Codes; GROUP_BLOCKS * QUADS],
     factors: Factors,
 }
@@ -176,7 +176,7 @@ impl<D: Dot> Pass<'_, D> {
         });
     }
 
-    fn by_group<const R: usize>(&self, rooms: &mut [Room], totals: &mut [Totals], window: &Window) {
+    fn by_group<const R: usize>(&self, buffers: &mut [WideGroup], totals: &mut [Totals], window: &Window) {
         let d = self.d;
         totals.fill(Totals::default());
         let tiles = &mut totals.as_chunks_mut::<R>().0[..self.rows.len().div_ceil(R)];
@@ -185,12 +185,12 @@ impl<D: Dot> Pass<'_, D> {
         let groups = self.blocks.div_ceil(GROUP_BLOCKS);
 
         for index in 0..groups {
-            for (&(quant, lines), room) in self.panels.iter().zip(&mut *rooms) {
+            for (&(quant, lines), buffer) in self.panels.iter().zip(&mut *buffers) {
                 let group = Group::new(quant, self.blocks, index);
                 let (header, codes) = group.split(lines);
                 enabled!(d, {
-                    group.load_factors(d.floats(), header, &mut room.factors);
-                    with_packing!(quant, |P| widen::<P, D>(d, codes, &mut room.codes));
+                    group.load_factors(d.floats(), header, &mut buffer.factors);
+                    with_packing!(quant, |P| widen::<P, D>(d, codes, &mut buffer.codes));
                 });
             }
             let group = Group::new(self.panels[0].0, self.blocks, index);
@@ -210,12 +210,12 @@ impl<D: Dot> Pass<'_, D> {
                     ahead[1].advance(d.floats(), 1);
                     let rows = self.tile::<R>(tile * R, &group);
                     let next_rows = self.tile::<R>((tile + 1) * R, &group);
-                    for (panel, (&(quant, _), room)) in self.panels.iter().zip(&*rooms).enumerate() {
+                    for (panel, (&(quant, _), buffer)) in self.panels.iter().zip(&*buffers).enumerate() {
                         for row in next_rows {
                             row.prefetch(d.floats(), 2 * panel, with_parts);
                             row.prefetch(d.floats(), 2 * panel + 1, with_parts);
                         }
-                        let weights = (&room.codes[..group.blocks * QUADS], &room.factors, needs_floors(quant));
+                        let weights = (&buffer.codes[..group.blocks * QUADS], &buffer.factors, needs_floors(quant));
                         with_packing!(quant, |P| multiply_wide::<<P as Packing>::Wide, D, R>(
                             d, weights, &rows, totals, panel
                         ));

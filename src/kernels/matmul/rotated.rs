@@ -55,11 +55,11 @@ pub fn pack<D: Dot>(d: D, cpu: &Cpu, input: Input, weights: &Matrix, Route { lay
         let first_row = task * TILE_ROWS;
         let values = &input.values[first_row * weights.inputs..];
         let mut prefetch = Prefetch::after(values, 1, true);
-        with_thread_buffer(weights.inputs, |room| {
+        with_thread_buffer(weights.inputs, |buffer| {
             enabled!(
                 d,
                 for (row, packed) in (first_row..).zip(packed.chunks_mut(layout.stride)) {
-                    let row = input.row(d.floats(), row, room);
+                    let row = input.row(d.floats(), row, buffer);
                     layout.pack(d, row, weights, packed, (rows > BAND_STEP).then_some(&mut prefetch));
                 }
             );
@@ -135,14 +135,14 @@ impl Pass<'_> {
         let output_rows: Vec<_> = self.rows.clone().map(|row| window.address(row)).collect();
         let scales: Vec<GroupScale> = self.activations.scales_by_group(self.rows.clone(), groups.len());
 
-        with_thread_buffer(TILE_VECTORS, |rooms: &mut [[Codes; WIDE_LINES]]| {
+        with_thread_buffer(TILE_VECTORS, |buffers: &mut [[Codes; WIDE_LINES]]| {
             for (index, group) in groups.iter().enumerate() {
                 let mut weights = [&[][..]; TILE_VECTORS];
-                let panels = self.panels.chunks(self.layout.words).zip(&mut *rooms);
+                let panels = self.panels.chunks(self.layout.words).zip(&mut *buffers);
                 enabled!(
                     d,
-                    for (weights, (panel, room)) in weights.iter_mut().zip(panels) {
-                        *weights = F::widen(d, &panel[group.words.clone()], room);
+                    for (weights, (panel, buffer)) in weights.iter_mut().zip(panels) {
+                        *weights = F::widen(d, &panel[group.words.clone()], buffer);
                     }
                 );
                 let work = rows * group.blocks.len() * TILE_VECTORS;

@@ -24,7 +24,7 @@ const SLABS_PER_STRETCH: usize = 24;
 const TILES_PER_BAND: usize = 48;
 /// From this many tiles on, a stretch takes its form for many rows.
 const TILES_TO_SHARE: usize = 4;
-/// The same where that form is a widened copy, which must repay its making.
+/// The same where that form is a widened copy, which takes time to make.
 const TILES_TO_WIDEN: usize = 20;
 
 /// Up to this many tiles are limited by memory and not by arithmetic, so the order of their reads matters.
@@ -53,11 +53,11 @@ pub fn pack<F: Multiply<S>, S: Features>(
     let tasks = packed.get_mut::<F::Inputs>().chunks_mut(TILE_ROWS * weights.depth());
     cpu.pool.for_each(tasks.enumerate(), |(tile, packed)| {
         let rows = even_part(all_rows, tiles, tile);
-        with_thread_buffer(weights.inputs, |room| {
+        with_thread_buffer(weights.inputs, |buffer| {
             enabled!(
                 s,
                 for (index, row) in rows.clone().enumerate() {
-                    let (full, rest) = input.row(floats, row, room).as_chunks();
+                    let (full, rest) = input.row(floats, row, buffer).as_chunks();
                     let mut padded = [0.0; SLAB_INPUTS];
                     padded[..rest.len()].copy_from_slice(rest);
                     for slab in 0..weights.depth() {

@@ -82,7 +82,7 @@ pub trait Dot: Features + 'static {
 /// How far to shift a 16-bit word left to bring one of its multipliers to the top.
 #[inline(always)]
 pub(super) const fn shift_to_top(field: usize) -> i32 {
-    // From a table, a vector of the shift is one load.
+    // With a table, broadcasting the shift to a vector takes one load.
     const SHIFTS: &[i32; 4] = &[11, 6, 1, 0];
     SHIFTS[field % 4]
 }

@@ -35,7 +35,7 @@ unsafe extern "C" {
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Calls {
     pub allocations: usize,
-    /// The bytes of each.
+    /// The size in bytes of each upload and each download.
     pub uploads: Vec<usize>,
     pub downloads: Vec<usize>,
     /// The kernels that were launched one by one.
@@ -142,7 +142,7 @@ impl Emulator {
 }
 
 impl Driver for Emulator {
-    /// So few that even a tiny model's products use every size of tile.
+    /// There are so few that even a tiny model's products use every size of tile.
     fn multiprocessors(&self) -> usize {
         2
     }

@@ -1,4 +1,4 @@
-// `exp` and the activations. Each takes the steps of its twin in `src/kernels/math.rs`, and so gives its bits.
+// `exp` and the activations. Each takes the same steps as in `src/kernels/math.rs`, and so gives the same bits.
 #pragma once
 #include "common.cuh"
 

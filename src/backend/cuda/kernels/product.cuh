@@ -1,4 +1,4 @@
-// What the matrix products share: their inputs, and the way out for their sums.
+// What the matrix products share: their inputs, and the epilogue that stores their sums.
 //
 // `blockIdx.x` picks the rows and `blockIdx.y` the outputs. A block takes either one row by 16 outputs, so that even a
 // small matrix is read by many blocks, or a *tile* of 16 or 64 rows by 64 outputs. A *column* is an output's place in

@@ -36,7 +36,7 @@ pub struct Group {
     pub first_block: usize,
     pub blocks: usize,
     runs: usize,
-    /// Of the scales, and also of the floors.
+    /// The bytes that the scales take. Any floors take as many.
     factor_bytes: usize,
     header_lines: usize,
     /// Where it starts in its panel.

@@ -64,9 +64,9 @@ pub trait Rotated {
         prefetch: &mut Prefetch,
     ) -> ([D::Ints; R], Vector<D>);
 
-    /// The group's form for many rows, which may be a larger copy in `room`. Its first line is the scales in f32. Unless
-    /// it [keeps its nibbles](keeps_nibbles), it is in the format of [`Q8`].
-    fn widen<'a, D: Dot>(d: D, group: &'a [u32], room: &'a mut [Codes; WIDE_LINES]) -> &'a [Codes];
+    /// The group's form for many rows, which may be a larger copy in `buffer`. Its first line is the scales in f32.
+    /// Unless it [keeps its nibbles](keeps_nibbles), it is in the format of [`Q8`].
+    fn widen<'a, D: Dot>(d: D, group: &'a [u32], buffer: &'a mut [Codes; WIDE_LINES]) -> &'a [Codes];
 
     /// For many rows: the integer sums of `R` of them with `P` widened groups.
     fn multiply_wide<D: Dot, const R: usize, const P: usize>(

@@ -14,7 +14,7 @@ use half::bf16;
 
 use super::activations::{BLOCK_RUNS, RUN_INPUTS};
 use super::{BLOCK_INPUTS, GroupInputs, Prefetch, Q8, Rotated, Vector, WIDE_LINES, keeps_nibbles, largest_magnitudes};
-use crate::kernels::formats::rounding::{ROUNDER, TINY, from_bf16, insert, inverse, to_bf16};
+use crate::kernels::formats::rounding::{ROUNDER, TINY, TO_NEAREST, from_bf16, insert, inverse, to_bf16};
 use crate::kernels::memory::LineAligned;
 use crate::kernels::simd::{Codes, Dot, LANES, Lanes, MULTIPLIER_BITS, Multipliers, Portable, QUADS, Simd, Sums};
 use crate::kernels::tile::unrolled;
@@ -36,7 +36,7 @@ type RunPair = [Sums; QUADS + 1];
 
 pub struct Q4;
 
-/// The scales, and then the multipliers.
+/// How many words a group's scales and multipliers take.
 #[inline(always)]
 fn header_words(blocks: usize) -> usize {
     (1 + (blocks * BLOCK_RUNS).div_ceil(RUNS_PER_WORD)) * HALF_LINE
@@ -50,7 +50,7 @@ fn split(group: &[u32], blocks: usize) -> (&[bf16; LANES], &[Multipliers], &[Run
     (bytemuck::cast_ref(&header[0]), &header[1..], runs.as_chunks().0.as_chunks().0)
 }
 
-/// The header is always shorter than a block's nibbles.
+/// How many blocks a group has. The division drops the header, which is always shorter than a block's nibbles.
 #[inline(always)]
 fn blocks_in(group: &[u32]) -> usize {
     size_of_val(group) / (BLOCK_RUNS * size_of::<Run>())
@@ -93,14 +93,14 @@ fn best_multiplier<S: Simd>(s: S, run: &[Lanes; RUN_INPUTS], per_scale: S::Vecto
 
     let mut best = s.splat(1.0);
     let mut least_error = s.splat(f32::INFINITY);
-    for nudge in [0.0, 1.0, -1.0, 2.0] {
-        let size = s.min(s.max(s.add(nearest, s.splat(nudge)), s.splat(1.0)), s.splat(TOP_MULTIPLIER));
+    for offset in [0.0, 1.0, -1.0, 2.0] {
+        let size = s.min(s.max(s.add(nearest, s.splat(offset)), s.splat(1.0)), s.splat(TOP_MULTIPLIER));
         let multiplier = s.mul(size, sign);
         let inverse = s.div(per_scale, multiplier);
         let mut squares = s.zero();
         for weights in run {
-            let miss = s.sub(s.mul(s.load(weights), inverse), nearest_level(s, s.load(weights), inverse));
-            squares = s.mul_add(miss, miss, squares);
+            let residual = s.sub(s.mul(s.load(weights), inverse), nearest_level(s, s.load(weights), inverse));
+            squares = s.mul_add(residual, residual, squares);
         }
         let error = s.mul(squares, s.mul(size, size));
         best = s.if_less(error, least_error, multiplier, best);
@@ -125,7 +125,7 @@ impl Rotated for Q4 {
         let scale = s.mul(largest_magnitudes(s, weights), s.splat(1.0 / (8.0 * TOP_MULTIPLIER)));
         let per_scale = inverse(s, scale);
 
-        let mut overlap = s.zero();
+        let mut dot = s.zero();
         let mut squares = s.zero();
         for (index, (weights, run)) in weights.as_chunks::<RUN_INPUTS>().0.iter().zip(runs).enumerate() {
             let multiplier = best_multiplier(s, weights, per_scale);
@@ -147,15 +147,15 @@ impl Rotated for Q4 {
                     let level = nearest_level(s, s.load(&weights[input]), inverse);
                     insert(&mut codes, s.lanes(s.add(level, s.splat(ROUNDER + 8.0))), 15, shift(input));
                     let rounded = s.mul(level, multiplier);
-                    overlap = s.mul_add(rounded, s.load(&weights[input]), overlap);
+                    dot = s.mul_add(rounded, s.load(&weights[input]), dot);
                     squares = s.mul_add(rounded, rounded, squares);
                 }
                 *line = codes;
             }
         }
         // The scale is refitted by least squares to the levels that were chosen.
-        let refitted = s.if_less(s.splat(TINY), scale, s.div(overlap, squares), scale);
-        header[0] = bytemuck::cast(to_bf16(s.lanes(refitted), 0x8000));
+        let refitted = s.if_less(s.splat(TINY), scale, s.div(dot, squares), scale);
+        header[0] = bytemuck::cast(to_bf16(s.lanes(refitted), TO_NEAREST));
     }
 
     fn decode(group: &[u32], lane: usize, into: &mut [f32]) {
@@ -212,11 +212,11 @@ impl Rotated for Q4 {
     }
 
     #[inline(always)]
-    fn widen<'a, D: Dot>(d: D, group: &'a [u32], room: &'a mut [Codes; WIDE_LINES]) -> &'a [Codes] {
+    fn widen<'a, D: Dot>(d: D, group: &'a [u32], buffer: &'a mut [Codes; WIDE_LINES]) -> &'a [Codes] {
         let s = d.floats();
         let (scales, multipliers, runs) = split(group, blocks_in(group));
         let pair_lines = QUADS + usize::from(keeps_nibbles::<Self, D>());
-        let wide = &mut room[..1 + runs.len() / 2 * pair_lines];
+        let wide = &mut buffer[..1 + runs.len() / 2 * pair_lines];
         wide[0] = bytemuck::cast(s.lanes(s.load_bf16(scales)));
         for (index, (runs, lines)) in
             runs.as_chunks::<2>().0.iter().zip(wide[1..].chunks_exact_mut(pair_lines)).enumerate()
