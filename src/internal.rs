@@ -3,7 +3,7 @@
 
 pub mod api {
     pub mod inside {
-        pub use crate::api::inside::{model_of, plan_of, prepared_of, runtime_of, session_on, stream_in};
+        pub use crate::api::inside::{model_of, needs_chat, plan_of, prepared_of, runtime_of, session_on, stream_in};
     }
 }
 
@@ -31,7 +31,7 @@ pub mod backend {
 pub mod batch {
     pub use crate::batch::{
         Batch, Existing, FieldRoles, OutputFile, Resumed, RowTemplate, Shard, Survey, Table, TableOptions,
-        check_labels, refuse_stdout_onto, row_seed,
+        check_labels, is_formula, refuse_stdout_onto, row_seed,
     };
 }
 
@@ -186,7 +186,11 @@ pub mod quant {
 }
 
 pub mod record {
-    pub use crate::record::{Provenance, Record};
+    pub use crate::record::{Provenance, Record, call_as_json, json_line};
+}
+
+pub mod replace {
+    pub use crate::replace::check_folder;
 }
 
 pub mod rows {

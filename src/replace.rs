@@ -17,6 +17,14 @@ fn target(path: &Path) -> io::Result<PathBuf> {
     path.canonicalize().or_else(|_| std::path::absolute(path))
 }
 
+/// Says why no file can be made at `path`, before any work is spent on it.
+pub fn check_folder(path: &Path) -> Result<(), &'static str> {
+    match path.parent() {
+        Some(folder) if folder != Path::new("") && !folder.is_dir() => Err("its folder does not exist; make it first"),
+        _ => Ok(()),
+    }
+}
+
 /// A file without a name, which vanishes even if the program is killed. It lies beside `path`, since the system's
 /// temporary folder is often in memory.
 pub fn scratch_beside(path: &Path) -> io::Result<File> {

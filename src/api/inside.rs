@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Model, Prepared, Session, Stream};
-use crate::decode::{Language, Plan, Plugins};
+use crate::decode::{Language, Plan, Plugins, Settings};
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::runtime::Runtime;
@@ -18,6 +18,11 @@ pub fn runtime_of(model: &Model) -> &Runtime {
 
 pub fn prepared_of(plan: Arc<Plan>, plugins: Plugins) -> Result<Prepared> {
     Prepared::new(plan, plugins)
+}
+
+/// Whether the settings have an option that only a conversation can have.
+pub fn needs_chat(settings: &Settings) -> bool {
+    settings.chat_option().is_some()
 }
 
 pub fn plan_of(prepared: &Prepared) -> &Arc<Plan> {

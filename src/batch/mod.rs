@@ -22,7 +22,7 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 pub use shard::Shard;
 pub use survey::Survey;
-pub use table::{Table, TableOptions};
+pub use table::{Table, TableOptions, is_formula};
 pub use template::RowTemplate;
 
 use crate::openai::request::without_thinking;

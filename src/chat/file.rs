@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use crate::Message;
 use crate::encoding::{MIB, read_file};
 use crate::error::{Result, cannot, fail, fault};
-use crate::replace::{Readers, replace};
+use crate::replace::{Readers, check_folder, replace};
 use crate::rows::{MESSAGES, key};
 
 const LIMIT_MIB: usize = 256;
@@ -64,9 +64,7 @@ pub fn save(path: &Path, messages: &[Message]) -> Result<()> {
             fail!(Io, "{name} has fields beside its messages, which would be lost; give another name");
         }
     }
-    if path.parent().is_some_and(|folder| folder != Path::new("") && !folder.is_dir()) {
-        fail!(Io, "cannot write {name}: its folder does not exist; make it first");
-    }
+    check_folder(path).map_err(|why| fault!(Io, "cannot write {name}: {why}"))?;
     let text =
         loadable_text(messages).map_err(|why| fault!(Input, "{name} was not saved, as it would not load: {why}"))?;
     replace(path, Readers::Owner, |mut file| file.write_all(text.as_bytes())).map(drop).map_err(cannot("write", path))

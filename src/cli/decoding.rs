@@ -2,6 +2,7 @@
 
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 use nextok::Settings;
+use nextok::internal::api::inside::needs_chat;
 
 use super::exit::Outcome;
 
@@ -81,8 +82,7 @@ impl Decoding {
 
     /// Whether a flag is given that only a conversation can have.
     pub fn needs_chat(&self) -> bool {
-        let Settings { tools, think, template_arg, prefill, .. } = &self.settings;
-        tools.is_some() || think.is_some() || template_arg.is_some() || prefill.is_some()
+        needs_chat(&self.settings)
     }
 
     /// The settings that the flags give. They are checked here, so that a wrong value is refused before a model is

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Arg, ArgAction, Args, ValueHint};
+use nextok::internal::replace::check_folder;
 use nextok::internal::rows::has_extension;
 use nextok::{Device, Kv, LoadOptions, Model, Notice, NoticeKind, Settings, Weights};
 use parking_lot::Mutex;
@@ -30,9 +31,7 @@ pub fn output_path(extensions: &'static [&str]) -> impl Fn(&str) -> Result<PathB
         if !extensions.iter().any(|wanted| has_extension(path, wanted)) {
             return Err(format!("give a name that ends in .{}", extensions.join(" or .")));
         }
-        if path.parent().is_some_and(|folder| folder != Path::new("") && !folder.is_dir()) {
-            return Err("its folder does not exist; make it first".into());
-        }
+        check_folder(path)?;
         Ok(path.to_owned())
     }
 }

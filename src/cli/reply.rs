@@ -1,7 +1,7 @@
 //! Shows a reply as it comes: its thinking dimmed, then its answer, and each tool call as a line of JSON.
 
+use nextok::internal::record::call_as_json;
 use nextok::{Piece, ToolCall};
-use serde_json::json;
 
 use super::exit::Outcome;
 use super::terminal::{self, DIM};
@@ -41,7 +41,7 @@ impl ReplyPrinter {
         self.typewriter.write(text, tokens)?;
         for ToolCall { name, arguments, .. } in calls {
             self.begin(Part::Call)?;
-            self.typewriter.write(&format!(r#"{{"name":{},"arguments":{arguments}}}"#, json!(name)), 1)?;
+            self.typewriter.write(&call_as_json(name, arguments), 1)?;
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ use std::io::{self, IsTerminal, Write};
 
 use anstyle::{AnsiColor, Style};
 use indicatif::{ProgressBar, ProgressStyle};
+use nextok::internal::record::json_line;
 use serde::Serialize;
 
 use super::exit::{Outcome, Stop};
@@ -46,7 +47,7 @@ pub fn write(style: Style, text: &str) -> io::Result<()> {
 }
 
 pub fn print_json(value: &impl Serialize) -> Outcome {
-    print(&(serde_json::to_string(value).map_err(|why| Stop::writing_stdout(why.into()))? + "\n"))
+    print(&json_line(value))
 }
 
 /// Prints a dim line on standard error. A failure is ignored, since there is nowhere to report it.

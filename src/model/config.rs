@@ -131,8 +131,7 @@ impl Config {
         kinds.resize(self.layer_count()?, "full_attention".into());
         let window = |kind: &String| match kind.as_str() {
             "full_attention" | "attention" => Ok(None),
-            "sliding_attention" if tokens.is_some() => Ok(tokens),
-            "sliding_attention" => fail!(Model, "layer_types has sliding_attention, but no sliding_window is in force"),
+            "sliding_attention" => require_window(tokens),
             other => {
                 fail!(Model, "{other:?} in layer_types is not supported; full_attention and sliding_attention are")
             }
@@ -207,6 +206,14 @@ impl Config {
 /// `option` is what an error calls the value.
 pub fn deserialize<T: DeserializeOwned>(option: &str, value: &Value) -> Result<T> {
     serde_path_to_error::deserialize(value).map_err(|why| fault!(Model, "{option}: {why}"))
+}
+
+/// The window of a layer that `layer_types` says to have one.
+pub fn require_window(tokens: Window) -> Result<Window> {
+    if tokens.is_none() {
+        fail!(Model, "layer_types has sliding_attention, but no sliding_window is in force");
+    }
+    Ok(tokens)
 }
 
 pub fn check_size(option: &str, size: usize) -> Result<usize> {

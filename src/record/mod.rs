@@ -115,3 +115,8 @@ fn prompt_to_json<S: Serializer>(prompt: &Prompt, json: S) -> Result<S::Ok, S::E
 pub fn json_line(value: &impl Serialize) -> String {
     serde_json::to_string(value).expect("results have text keys and cannot fail to serialise") + "\n"
 }
+
+/// A tool call for a person to read. Unlike in OpenAI's form, its arguments are an object and not a string.
+pub fn call_as_json(name: &str, arguments: &str) -> String {
+    format!(r#"{{"name":{},"arguments":{arguments}}}"#, serde_json::json!(name))
+}

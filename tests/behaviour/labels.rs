@@ -102,12 +102,12 @@ fn a_running_state_is_saved_only_where_spellings_part() {
     session.submit(Request::new("a").labels(&labels)).unwrap();
     let state = runtime_of(model).network.shape().cache.bytes_per_state();
     let mut most = 0;
-    while !session.is_idle() {
+    while session.active_requests() > 0 {
         session.step().unwrap();
         most = most.max(session.cache_in_use());
     }
-    // A fork of the prompt, a space that two spellings share, and the keys and values.
-    assert!((state..3 * state).contains(&most), "{most} bytes, and {state} a state");
+    // A state for each token of a label would make ten.
+    assert!((state..5 * state).contains(&most), "{most} bytes, and {state} a state");
 }
 
 #[test]

@@ -92,6 +92,7 @@ fn damage_is_the_divergence_from_the_reference() {
 
 #[test]
 fn what_cannot_be_scored_is_refused() {
+    Folder::empty().run("score missing").fails(1, &["nextok score -"]);
     pipe("score -", "a").fails(1, &["at least 2 tokens"]);
     pipe("score - --stride 129", "a b c").fails(2, &["--stride", "128"]);
     pipe("score --pairs - --stride 5", "").fails(2, &["--stride"]);

@@ -8,6 +8,7 @@ use serde_json::value::RawValue;
 use super::schema::properties;
 use crate::FinishReason;
 use crate::batch::result_line::{Call, Output, ResultLine};
+use crate::record::call_as_json;
 use crate::rows::{Cell, Heading, Row, key};
 
 /// The fields of the input, in the order in which they were first met.
@@ -226,8 +227,7 @@ fn is_whole(choice: &Output) -> bool {
 
 /// A JSON list, in which the arguments are objects and so can be read at a glance.
 fn calls(choice: &Output) -> Option<String> {
-    let spelled =
-        |Call { function }: &Call| format!(r#"{{"name":{},"arguments":{}}}"#, json!(function.name), function.arguments);
+    let spelled = |Call { function }: &Call| call_as_json(&function.name, &function.arguments);
     (!choice.tool_calls.is_empty())
         .then(|| format!("[{}]", Vec::from_iter(choice.tool_calls.iter().map(spelled)).join(",")))
 }

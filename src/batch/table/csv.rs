@@ -41,7 +41,7 @@ impl<W: Write> Writer<W> {
 }
 
 /// Whether a spreadsheet might evaluate the cell. Some pass over tabs and line ends at its start.
-fn is_formula(cell: &str) -> bool {
+pub fn is_formula(cell: &str) -> bool {
     /// With a decimal point or comma, and perhaps separators of thousands, an exponent or a percent sign.
     static NUMBER: LazyLock<Regex> = LazyLock::new(|| {
         let digits = r"[0-9]+([.,][0-9]*)?|[.,][0-9]+|[0-9]{1,3}([.,][0-9]{3})+([.,][0-9]+)?";

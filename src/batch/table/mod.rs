@@ -7,6 +7,7 @@ mod columns;
 mod csv;
 mod schema;
 
+pub use csv::is_formula;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Seek, Write};
 use std::path::{Path, PathBuf};

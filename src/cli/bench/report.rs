@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use nextok::internal::batch::is_formula;
 use nextok::internal::bench::{Achieved, Figures, Limits, Outcome, Percentiles, Phase, Summary, Sweep};
 use serde_json::{Map, Value};
 
@@ -128,8 +129,7 @@ pub fn csv(outcomes: &[Outcome]) -> String {
         columns.insert(name.into(), Value::Null);
     }
     let cell = |value: Option<&Value>| match value {
-        // A spreadsheet would run such a text as a formula.
-        Some(Value::String(text)) if text.starts_with(['=', '+', '-', '@', '\t', '\r']) => format!("'{text}"),
+        Some(Value::String(text)) if is_formula(text) => format!("'{text}"),
         Some(Value::String(text)) => text.clone(),
         Some(Value::Null) | None => String::new(),
         Some(other) => other.to_string(),

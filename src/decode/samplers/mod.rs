@@ -23,6 +23,7 @@ use std::ops::RangeInclusive;
 
 use super::{Context, Filter, Plan, Settings};
 use crate::error::{Result, fail};
+pub use crate::kernels::scan::CUT;
 
 /// The samplers that run before the temperature, and so also apply to greedy decoding and to beams. They may ban every token.
 pub const EDITS: &[Sampler] = &[
@@ -74,8 +75,6 @@ impl Effect {
         Some(Stage { filter: Box::new(filter), effect: self })
     }
 }
-
-pub const CUT: f32 = f32::NEG_INFINITY;
 
 /// A bound on options that keeps every logit finite.
 pub const LARGE: f64 = 1e9;

@@ -6,7 +6,7 @@ use serde_json::json;
 use super::{Family, llama};
 use crate::checkpoint::config::Json;
 use crate::error::{Result, fail};
-use crate::model::config::{Config, check_size};
+use crate::model::config::{Config, check_size, require_window};
 use crate::model::description::{Description, Layer, Mixer};
 use crate::model::recurrent::{Convolution, Recurrent, Rule};
 use crate::model::rope::{Rope, RopeOptions};
@@ -86,8 +86,8 @@ fn lfm3(config: &mut Config) -> Result<Description> {
     let kinds = config.layer_types(&[CONV, FULL, SLIDING])?;
     let usual_kind = |index: usize| if index == 0 { CONV } else { [SLIDING, CONV, FULL, CONV][index % 4] };
     let kind = |index: usize| kinds.as_ref().map_or(usual_kind(index), |kinds| &kinds[index]);
-    let window = config.window()?;
-    model.set_windows((0..config.layer_count()?).map(|index| window.filter(|_| kind(index) == SLIDING)));
+    let window = |index| if kind(index) == SLIDING { require_window(config.window()?) } else { Ok(None) };
+    model.set_windows((0..config.layer_count()?).map(window).collect::<Result<Vec<_>>>()?);
 
     let (hidden, heads) = (config.size("hidden_size")?, config.grouped_heads()?);
     for (index, layer) in model.layers.iter_mut().enumerate() {
@@ -100,9 +100,6 @@ fn lfm3(config: &mut Config) -> Result<Description> {
         }
         match kind(index) {
             CONV => make_convolution(config, layer)?,
-            SLIDING if window.is_none() => {
-                fail!(Model, "layer_types has sliding_attention, but no sliding_window is in force")
-            }
             other => layer.attention_mut().rope = Some(usize::from(other == SLIDING)),
         }
     }

@@ -40,6 +40,7 @@ const PRE_TOKENIZERS: [PreTokenizer; 9] = [
     },
     PreTokenizer { names: &["dbrx", "smaug-bpe"], patterns: &[LLAMA3_WORDS], ..PLAIN },
     PreTokenizer { names: &["qwen2", "deepseek-r1-qwen"], patterns: &[QWEN_WORDS], is_nfc: true, ..PLAIN },
+    // transformers normalises for Qwen3.5 too, but llama.cpp does so only if the file says it, and its tests hold to that.
     PreTokenizer { names: &["qwen35"], patterns: &[QWEN35_WORDS], ..PLAIN },
     PreTokenizer { names: &["gpt-4o"], patterns: &[GPT4O_WORDS], ..PLAIN },
     PreTokenizer { names: &["tekken"], patterns: &[TEKKEN_WORDS], is_llama3: true, ..PLAIN },
