@@ -1,6 +1,7 @@
 """Checkpoints with seeded random weights, for gpu-check. Making them needs no Python packages."""
 
 import json
+import math
 import random
 import string
 from array import array
@@ -28,6 +29,16 @@ GEMMA4 = QWEN3 | {
     "num_kv_shared_layers": 2,
     "hidden_size_per_layer_input": 32,
     "final_logit_softcapping": 30.0,
+}
+QWEN35 = QWEN3 | {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+    "rms_norm_eps": 1e-3,
 }
 QWEN3_0_6B = QWEN3 | {
     "vocab_size": 151936,
@@ -142,6 +153,31 @@ def gemma4(folder: Path, vocabulary: int) -> Path:
         tensors[f"model.{name}.weight"] = ([size], array("f", (gain * (1 + x) for x in noise(source, size))))
     config = GEMMA4 | {"vocab_size": vocabulary, "vocab_size_per_layer_input": vocabulary}
     return write_checkpoint(folder, config, tensors)
+
+
+def qwen35(folder: Path, vocabulary: int) -> Path:
+    """It has gated DeltaNet, with its convolution and its running state, and gated attention."""
+    attention = {"q_proj": [1152, 576], "k_proj": [192, 576], "v_proj": [192, 576], "o_proj": [576, 576]}
+    attention |= {"q_norm": [64], "k_norm": [64]}
+    delta_net = {f"in_proj_{name}": [rows, 576] for name, rows in {"qkv": 512, "z": 256, "a": 4, "b": 4}.items()}
+    delta_net |= {"conv1d": [512, 1, 4], "out_proj": [576, 256]}
+    shapes = {"embed_tokens": [vocabulary, 576], "norm": [576]}
+    tensors: Weights = {}
+    for index, (mixer, parts) in enumerate(
+        [("linear_attn", delta_net), ("self_attn", attention), ("linear_attn", delta_net)]
+    ):
+        layer = f"layers.{index}"
+        shapes |= {f"{layer}.{mixer}.{name}": shape for name, shape in parts.items()}
+        for name, shape in {"gate": [1536, 576], "up": [1536, 576], "down": [576, 1536]}.items():
+            shapes[f"{layer}.mlp.{name}_proj"] = shape
+        shapes |= {f"{layer}.{name}_layernorm": [576] for name in ("input", "post_attention")}
+        if parts is delta_net:
+            tensors[f"model.{layer}.{mixer}.norm.weight"] = ([64], array("f", [1] * 64))
+            tensors[f"model.{layer}.{mixer}.A_log"] = ([4], array("f", [-5, -3, -1, 1]))
+            tensors[f"model.{layer}.{mixer}.dt_bias"] = ([4], array("f", [0.5] * 4))
+    source = random.Random(4)
+    tensors |= {f"model.{name}.weight": (shape, noise(source, math.prod(shape))) for name, shape in shapes.items()}
+    return write_checkpoint(folder, QWEN35 | {"vocab_size": vocabulary}, tensors)
 
 
 def write_checkpoint(folder: Path, config: Json, tensors: Weights, dtype: str = "F32") -> Path:
