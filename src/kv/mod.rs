@@ -106,10 +106,8 @@ impl BlockPool {
         while self.groups.have_a_window() && end > least && self.needed(table, end) > free {
             end = least.max(end - BLOCK_TOKENS);
         }
-        match table.first_cut_within(end) {
-            Some(cut) if self.groups.have_a_state() && self.needed(table, end) > free => cut,
-            _ => end,
-        }
+        let is_short = || self.needed(table, end) + self.blocks.kept_for_branch_points() > free;
+        table.first_cut_within(end).filter(|_| self.groups.have_a_state() && is_short()).unwrap_or(end)
     }
 
     /// Empties the table if the logits at `position` need the other set of LongRoPE's frequencies than its keys have.

@@ -117,14 +117,13 @@ impl BlockPool {
     fn spend_on(&self, table: &BlockTable, tokens: usize, reason: Reason, spare: &mut usize) -> bool {
         let size = self.groups.state_blocks;
         let passed_in_step = || size * self.pinned.iter().filter(|state| state.reason == Reason::Passed).count();
+        // Only the snapshot of a branch point may evict another such.
+        let protected = self.blocks.kept_for_branch_points();
         let is_worth_it = match reason {
-            _ if table.cuts.contains(&tokens) => *spare >= size,
             Reason::BranchPoint => *spare >= size,
-            // It must neither evict the snapshot of a branch point, nor take the room for the next one.
-            Reason::Passed => {
-                *spare >= 2 * size + self.blocks.kept_for_branch_points()
-                    && passed_in_step() + size <= self.blocks.limits.passed
-            }
+            _ if table.cuts.contains(&tokens) => *spare >= size + protected,
+            // It also leaves room for the next branch point.
+            Reason::Passed => *spare >= 2 * size + protected && passed_in_step() + size <= self.blocks.limits.passed,
             Reason::Spent | Reason::SequenceEnded => false,
         };
         *spare -= if is_worth_it { size } else { 0 };
