@@ -31,7 +31,7 @@ pub(super) fn plain_name(name: &str) -> Option<String> {
         | ["language_model", rest @ ..] => (&["model"][..], rest),
         all => (&[][..], all),
     };
-    // transformers renames LFM3's gate as it loads it, so adapters have the other name.
+    // LFM3's files call its attention gate `gate_proj`, and transformers and adapters call it `g_proj`.
     Some([start, rest].concat().join(".").replace(".self_attn.gate_proj.", ".self_attn.g_proj."))
 }
 

@@ -129,7 +129,7 @@ impl Engine {
             before.prompt.branch_point = branch_point;
         }
         if self.blocks.groups().have_a_state() {
-            // Keys and values outlast snapshots, and show where it parts from older prompts.
+            // Keys and values outlast snapshots, and so show where this prompt parts from older ones too.
             branch_point = branch_point.max(self.blocks.tokens_with_keys(prompt));
         }
         PromptMarks { tokens: prompt.len(), branch_point }

@@ -141,8 +141,8 @@ impl<'a> Scheduler<'a> {
         given.logit_rows += logit_rows;
     }
 
-    /// What the other sequences that are under way need for their next token. No state that could be done without may
-    /// take those blocks.
+    /// What the other sequences that are under way need for their next token. Snapshots and other optional states
+    /// must leave them those blocks.
     fn needed_by_others(&self, rank: usize) -> usize {
         if !self.blocks.groups().have_a_state() {
             return 0;

@@ -54,6 +54,15 @@ pub struct Growth {
     pub state: Transition,
 }
 
+/// What the prefix cache has of a sequence's next tokens.
+#[derive(Default)]
+struct Found {
+    /// One for each block after the table's full ones, up to the last from which the sequence can go on.
+    prefixes: Vec<Prefix>,
+    /// How far the keys and values reach, in tokens. That is further if the snapshot there is missing.
+    tokens_with_keys: usize,
+}
+
 pub struct BlockPool {
     groups: LayerGroups,
     blocks: Allocator,
@@ -99,7 +108,8 @@ impl BlockPool {
     }
 
     /// How far towards `tokens` a table should grow in one step, when `free` blocks are to be had. A window's blocks come
-    /// back after each step, so shorter steps need fewer. Stopping before the tokens that may be taken back saves a state.
+    /// back after each step, so shorter steps need fewer. So does a step that ends before any guess, since it
+    /// saves no state to roll back to.
     pub fn step_end(&self, table: &BlockTable, tokens: usize, free: usize) -> usize {
         let mut end = self.groups.longrope_switch.filter(|_| !table.is_long).map_or(tokens, |short| short.min(tokens));
         let least = table.cached + BLOCK_TOKENS;
@@ -142,7 +152,7 @@ impl BlockPool {
 
     /// Takes over the full blocks that already hold the next of `tokens`. They may replace a partly filled last block.
     pub fn reuse_prefix(&mut self, table: &mut BlockTable, tokens: &[u32]) {
-        let (found, _) = self.findable(table, tokens);
+        let found = self.findable(table, tokens).prefixes;
         if found.is_empty() {
             return;
         }
@@ -165,20 +175,20 @@ impl BlockPool {
 
     /// How many of the first `tokens` a new sequence would find in the cache.
     pub fn findable_tokens(&self, tokens: &[u32]) -> usize {
-        self.findable(&BlockTable::default(), tokens).0.len() * BLOCK_TOKENS
+        self.findable(&BlockTable::default(), tokens).prefixes.len() * BLOCK_TOKENS
     }
 
     /// How many of the first `tokens` have their keys and values in the cache, with or without a snapshot after them.
     pub fn tokens_with_keys(&self, tokens: &[u32]) -> usize {
-        self.findable(&BlockTable::default(), tokens).1
+        self.findable(&BlockTable::default(), tokens).tokens_with_keys
     }
 
-    /// The prefixes of the blocks after the table's full ones, up to the last at which every group can go on. A group
-    /// with a window needs only the blocks within it. Also gives the tokens that this would be if no snapshot were needed.
-    fn findable(&self, table: &BlockTable, tokens: &[u32]) -> (Vec<Prefix>, usize) {
+    /// A sequence can go on from the end of a block if every group has its keys there, and any state its snapshot. A
+    /// group with a window needs only the blocks within it.
+    fn findable(&self, table: &BlockTable, tokens: &[u32]) -> Found {
         let own = table.cached / BLOCK_TOKENS;
         if !self.has_prefix_cache || own >= tokens.len() / BLOCK_TOKENS {
-            return (Vec::new(), 0);
+            return Found::default();
         }
         let windows = &self.groups.windows;
         // For each group, the block from which there is no gap.
@@ -203,7 +213,7 @@ impl BlockPool {
             }
         }
         prefixes.truncate(usable);
-        (prefixes, with_keys)
+        Found { prefixes, tokens_with_keys: with_keys }
     }
 
     /// Makes room for all of `tokens`, which the next forward pass will write. The blocks that this fills can be

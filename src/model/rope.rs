@@ -99,6 +99,14 @@ impl RopeOptions {
         Self::of(option, options, config)
     }
 
+    /// For a family whose `rope_parameters` has an object for each kind of layer.
+    pub fn for_kind_of_layer(config: &Config, kind: &str, usual_theta: f32) -> Result<Self> {
+        let by_kind: Json = config.get("rope_parameters")?;
+        let mut options = by_kind.get(kind).and_then(Value::as_object).cloned().unwrap_or_default();
+        options.entry("rope_theta").or_insert(usual_theta.into());
+        Self::of("rope_parameters", options, config)
+    }
+
     /// `options` are one object that `config` has under the name `option`.
     pub fn of(option: &str, mut options: Json, config: &Config) -> Result<Self> {
         let context = config.size("max_position_embeddings")?;

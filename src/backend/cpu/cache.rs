@@ -45,6 +45,17 @@ fn page_bytes(layer: &CacheLayer, kv: KvFormat) -> usize {
     page_len(layer.shape.head_size) * PAGE_TOKENS * LANES * kv.bytes()
 }
 
+/// Lends several blocks at once. Their ids must be ascending, with none twice.
+fn blocks_mut(blocks: &mut [Region], ids: impl Iterator<Item = BlockId>) -> impl Iterator<Item = &mut Region> {
+    let mut blocks = blocks.iter_mut();
+    let mut next_id = 0;
+    ids.map(move |id| {
+        let block = blocks.nth(id - next_id).expect("the step's blocks exist");
+        next_id = id + 1;
+        block
+    })
+}
+
 impl Cache {
     pub fn new(shape: &CacheShape) -> Self {
         let page_bytes = |layer| page_bytes(layer, shape.kv);
@@ -105,13 +116,9 @@ impl Cache {
         let head_bytes = PAGES_PER_BLOCK * page_bytes(&layer, self.kv);
         let writes = &self.writes[layer.group];
         let mut heads = Vec::with_capacity(writes.len() * layer.shape.kv_heads);
-        let mut blocks = self.blocks.iter_mut();
-        let mut next_id = 0;
-        for write in writes {
-            let block = blocks.nth(write.block - next_id).expect("a step writes each block once");
+        for block in blocks_mut(&mut self.blocks, writes.iter().map(|write| write.block)) {
             let lane = &mut block.get_mut()[layer.lane * self.lane_bytes..];
             heads.extend(lane.chunks_mut(head_bytes).take(layer.shape.kv_heads).map(Mutex::new));
-            next_id = write.block + 1;
         }
         Writer { kv: self.kv, shape: layer.shape, writes, heads }
     }
@@ -122,12 +129,9 @@ impl Cache {
         let in_layer = layer.values.start / len..layer.values.end.div_ceil(len);
         let states = step.spans.iter().flat_map(Span::states);
         let ids: BTreeSet<_> = states.flat_map(|state| &state[in_layer.clone()]).copied().collect();
-        let (mut blocks, mut next_id) = (self.blocks.iter_mut(), 0);
-        let lane = |id: BlockId| {
-            let block = blocks.nth(id - std::mem::replace(&mut next_id, id + 1)).expect("the step's blocks exist");
-            (id, &mut block.get_mut()[layer.lane * self.lane_bytes / size_of::<f32>()..][..len])
-        };
-        States::new(ids.into_iter().map(lane), len)
+        let first = layer.lane * self.lane_bytes / size_of::<f32>();
+        let lanes = blocks_mut(&mut self.blocks, ids.iter().copied()).map(|block| &mut block.get_mut()[first..][..len]);
+        States::new(ids.iter().copied().zip(lanes), len)
     }
 
     /// The pages of one head that hold these positions of a span.

@@ -1,7 +1,8 @@
 //! The model's narrow copy as a guesser, and when that copy is made.
 //!
 //! The copy reads the model's own cache, so it needs no prefill. It writes rough keys and values past the end of a
-//! sequence, where no other can find them, and the exact pass then overwrites them. A running state it advances in a copy.
+//! sequence, where no other can find them, and the exact pass then overwrites them. It works on a copy of a running
+//! state, so the exact one stays as it was.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::{Family, gemma3, llama};
 use crate::backend::Heads;
-use crate::checkpoint::config::{Json, is_on};
+use crate::checkpoint::config::is_on;
 use crate::error::{Result, fail, fault};
 use crate::kv::Window;
 use crate::model::config::{Config, check_heads, check_size};
@@ -117,9 +117,7 @@ fn heads(config: &mut Config, windows: &[Window]) -> Result<[Heads; 2]> {
 }
 
 fn rope(config: &Config, kind: &str, heads: Heads) -> Result<Rope> {
-    let by_kind: Json = config.get("rope_parameters")?;
-    let options = by_kind.get(kind).and_then(|options| options.as_object()).cloned();
-    RopeOptions::of("rope_parameters", options.unwrap_or_default(), config)?.for_whole_heads(heads.size)
+    RopeOptions::for_kind_of_layer(config, kind, 1e4)?.for_whole_heads(heads.size)
 }
 
 fn add_per_layer_embeddings(model: &mut Description, config: &Config) -> Result<()> {

@@ -112,11 +112,7 @@ fn lfm3_ropes(config: &Config, head_size: usize) -> Result<Vec<Rope>> {
     if !by_kind.values().any(|options| options.is_object()) {
         fail!(Model, "rope_parameters must have an object for {FULL} and one for {SLIDING}");
     }
-    let rope = |kind: &str| {
-        let mut options = by_kind.get(kind).and_then(|options| options.as_object()).cloned().unwrap_or_default();
-        options.entry("rope_theta").or_insert(1e6.into());
-        RopeOptions::of("rope_parameters", options, config)?.for_whole_heads(head_size)
-    };
+    let rope = |kind| RopeOptions::for_kind_of_layer(config, kind, 1e6)?.for_whole_heads(head_size);
     Ok(vec![rope(FULL)?, rope(SLIDING)?])
 }
 
