@@ -59,7 +59,7 @@ pub struct Growth {
 struct Found {
     /// One for each block after the table's full ones, up to the last from which the sequence can go on.
     prefixes: Vec<Prefix>,
-    /// How far the keys and values reach, in tokens. That is further if the snapshot there is missing.
+    /// How many tokens have their keys and values. This reaches beyond `prefixes` where a snapshot is missing.
     tokens_with_keys: usize,
 }
 
@@ -183,8 +183,8 @@ impl BlockPool {
         self.findable(&BlockTable::default(), tokens).tokens_with_keys
     }
 
-    /// A sequence can go on from the end of a block if every group has its keys there, and any state its snapshot. A
-    /// group with a window needs only the blocks within it.
+    /// A sequence can go on from the end of a block if every group has its keys up to there. A group with a window
+    /// needs only the blocks within it. A model with a running state also needs a snapshot at that place.
     fn findable(&self, table: &BlockTable, tokens: &[u32]) -> Found {
         let own = table.cached / BLOCK_TOKENS;
         if !self.has_prefix_cache || own >= tokens.len() / BLOCK_TOKENS {
